@@ -1,0 +1,31 @@
+// Helpers that compile for the host and for the device.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define HIGHWAY_INLINE __host__ __device__ __forceinline__
+#else
+#define HIGHWAY_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace highway_ext {
+
+// The floating-point type behind an untyped pointer.
+enum class Dtype : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+HIGHWAY_INLINE constexpr int size_of(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
+template <typename Int>
+HIGHWAY_INLINE constexpr Int ceil_div(Int value, int divisor) {
+  return value / divisor + (value % divisor != 0 ? 1 : 0);
+}
+
+template <typename Int>
+HIGHWAY_INLINE constexpr Int round_up(Int value, int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace highway_ext

@@ -1,0 +1,68 @@
+// The few things that a layer does differently on each kind of device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "lstm/args.h"
+
+namespace highway_ext::lstm {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // The dtype in which a layer of this dtype is computed and its gates are saved.
+  virtual at::ScalarType compute_type(at::ScalarType dtype) const = 0;
+
+  // Moves contiguous int32 lengths from the host to `device`, without waiting for it.
+  virtual at::Tensor upload(const at::Tensor& lengths, at::Device device) const = 0;
+
+  // Copies an [a, b, c] tensor into the corner of a contiguous [a, rows, columns] one, and fills
+  // the rest with zeros. With `lengths`, source[i, j] counts as zero unless i < lengths[j].
+  virtual at::Tensor copy_padded(const at::Tensor& source, int64_t rows, int64_t columns,
+                                 const int32_t* lengths) const = 0;
+
+  // product = left @ right. Each factor is row-major or column-major; the product is row-major.
+  virtual void multiply(const at::Tensor& left, const at::Tensor& right,
+                        const at::Tensor& product) const = 0;
+
+  // `weight_hh` is the tensor behind args.layer.weight_hh.
+  virtual void recur_forward(const ForwardArgs& args, const at::Tensor& weight_hh) const = 0;
+
+  // Returns a matrix whose column sums are those of `grad_gates`: itself, or one with fewer rows.
+  virtual at::Tensor recur_backward(const BackwardArgs& args, const at::Tensor& weight_hh,
+                                    const at::Tensor& grad_gates) const = 0;
+
+  // Like copy_padded, but returns `source` itself if it is laid out like that already.
+  at::Tensor padded(const at::Tensor& source, int64_t rows, int64_t columns) const {
+    const bool ready = source.size(1) == rows && source.size(2) == columns &&
+                       source.is_contiguous() &&
+                       reinterpret_cast<uintptr_t>(source.const_data_ptr()) % 16 == 0;
+    return ready ? source : copy_padded(source, rows, columns, nullptr);
+  }
+
+  // A [blocks * hidden, columns] weight as [blocks * padded hidden, padded columns].
+  at::Tensor padded_weight(const at::Tensor& weight, int64_t hidden) const {
+    return padded(weight.unflatten(0, {-1, hidden}), round_up(hidden, kAlignment),
+                  round_up(weight.size(1), kAlignment))
+        .flatten(0, 1);
+  }
+};
+
+const Backend& cpu_backend();
+const Backend& cuda_backend();
+
+inline Dtype dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return Dtype::kFloat16;
+    case at::kBFloat16:
+      return Dtype::kBFloat16;
+    case at::kFloat:
+      return Dtype::kFloat32;
+    default:
+      return Dtype::kFloat64;
+  }
+}
+
+}  // namespace highway_ext::lstm

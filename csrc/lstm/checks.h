@@ -1,0 +1,41 @@
+// Argument checks for the LSTM's operators.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "lstm/ops.h"
+
+namespace highway_ext::lstm {
+
+// The sizes of a layer whose arguments agree with each other.
+struct Sizes {
+  int64_t steps;
+  int64_t batch;
+  int64_t features;
+  int64_t hidden;
+  int64_t padded;
+  int64_t gates;
+  int64_t projections;
+  int64_t saved;
+
+  int64_t tokens() const { return steps * batch; }
+};
+
+// The type of the cell state, the dropout mask and all sums.
+inline at::ScalarType wide_type(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// Checks what the forward and the backward operator both take.
+Sizes check_layer(const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
+                  const OptionalTensor& lengths, const OptionalTensor& mask, bool highway);
+
+// Checks that `tensor`, if given, has this shape and is on the input's device. Its dtype must be
+// the input's unless another is named.
+void check_tensor(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
+                  const at::Tensor& input, std::optional<at::ScalarType> dtype = std::nullopt);
+
+// Checks lengths as the user gave them. Their values are checked only if they are on the host.
+void check_lengths(const at::Tensor& lengths, const at::Tensor& input);
+
+}  // namespace highway_ext::lstm

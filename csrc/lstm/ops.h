@@ -1,0 +1,33 @@
+// The operators behind HighwayLSTM: one direction of one layer, on the CPU or the GPU.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <tuple>
+
+namespace highway_ext::lstm {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+// Checks `lengths` against a [steps, batch, ...] input, and returns them as int32 on its device.
+at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input);
+
+// Returns output, h_n, c_n, and the gates and cells for `backward`, which are empty unless `save`.
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(
+    const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
+    const OptionalTensor& bias_ih, const OptionalTensor& bias_hh, const OptionalTensor& h_0,
+    const OptionalTensor& c_0, const OptionalTensor& lengths, const OptionalTensor& mask,
+    bool highway, bool reverse, bool save);
+
+// Returns the gradients of input, weight_ih, weight_hh, bias_ih, bias_hh, h_0 and c_0.
+// `wanted` covers the first three and the biases as one; a gradient not wanted comes back empty.
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
+         const OptionalTensor& grad_c_n, const at::Tensor& input, const at::Tensor& weight_ih,
+         const at::Tensor& weight_hh, const OptionalTensor& lengths, const OptionalTensor& mask,
+         const at::Tensor& output, const at::Tensor& gates, const at::Tensor& cells, bool highway,
+         bool reverse, std::array<bool, 4> wanted);
+
+}  // namespace highway_ext::lstm

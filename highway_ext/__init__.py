@@ -1,0 +1,5 @@
+"""Hand-written CUDA kernels that PyTorch lacks."""
+
+from .lstm import HighwayLSTM
+
+__all__ = ["HighwayLSTM"]

@@ -1,0 +1,108 @@
+"""The layer's derivative and fake kernels, shared by the autograd.Function and the operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _loader  # noqa: F401  (it registers the operators)
+
+_forward = torch.ops.highway_ext.lstm_forward.default
+_backward = torch.ops.highway_ext.lstm_backward.default
+prepare_lengths = torch.ops.highway_ext.lstm_lengths.default
+
+_ALIGNMENT = 8  # kAlignment in csrc/lstm/args.h
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the cell state and of the dropout mask."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return _forward(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        input, weight_ih, weight_hh, *_, lengths, mask, ctx.highway, ctx.reverse, ctx.saved = inputs
+        sequence, _, _, gates, cells = output
+        ctx.save_for_backward(input, weight_ih, weight_hh, lengths, mask, sequence, gates, cells)
+        ctx.mark_non_differentiable(gates, cells)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not ctx.saved:
+            raise RuntimeError(
+                "HighwayLSTM: this graph was traced without gradients, so it saved nothing for a "
+                "backward pass. Trace or export it again with gradients enabled."
+            )
+        needed = ctx.needs_input_grad
+        wanted = [needed[0], needed[1], needed[2], needed[3] or needed[4]]
+        results = _backward(*grads[:3], *ctx.saved_tensors, ctx.highway, ctx.reverse, wanted)
+        return *(grad if needed[i] else None for i, grad in enumerate(results)), *[None] * 5
+
+
+def run_layer(
+    tensors: list[Tensor | None],
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    highway: bool,
+    reverse: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Runs one direction of one layer, and returns output, h_n and c_n.
+
+    `tensors` holds input, weight_ih, weight_hh, bias_ih, bias_hh, h_0 and c_0.
+    """
+    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    run = _Layer.apply if save else _forward
+    return run(*tensors, lengths, mask, highway, reverse, save)[:3]
+
+
+torch.library.register_autograd(_forward, _Layer.backward, setup_context=_Layer.setup_context)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError("HighwayLSTM has no second derivative")
+
+
+torch.library.register_autograd(_backward, _refuse_second_derivative)
+
+
+@torch.library.register_fake(prepare_lengths)
+def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
+    return input.new_empty(input.shape[1], dtype=torch.int32)
+
+
+@torch.library.register_fake(_forward)
+def _fake_forward(
+    input: Tensor, weight_ih: Tensor, weight_hh: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    *_, highway, _, save = others
+    (steps, batch, _), hidden = input.shape, weight_hh.shape[1]
+    padded = (hidden + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    tokens = steps * batch if save else 0
+    wide = wide_dtype(input.dtype)
+    computed = wide if input.device.type == "cpu" else input.dtype
+    return (
+        input.new_empty(steps, batch, hidden),
+        input.new_empty(batch, hidden),
+        input.new_empty(batch, hidden),
+        input.new_empty(tokens, (6 if highway else 5) * padded, dtype=computed),
+        input.new_empty(tokens, padded, dtype=wide),
+    )
+
+
+@torch.library.register_fake(_backward)
+def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
+    input, weight_ih, weight_hh = inputs[3:6]
+    wanted = inputs[-1]
+    shapes = input.shape, weight_ih.shape, weight_hh.shape, weight_ih.shape[:1], weight_hh.shape[:1]
+    state = input.shape[1], weight_hh.shape[1]
+    return (
+        *(input.new_empty(shape if wanted[min(i, 3)] else 0) for i, shape in enumerate(shapes)),
+        input.new_empty(state),
+        input.new_empty(state),
+    )
