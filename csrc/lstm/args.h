@@ -12,8 +12,10 @@
 namespace highway_ext::lstm {
 
 // Our own buffers pad the hidden size to a multiple of this, so that any layer gets aligned
-// vector accesses and cuBLAS's fast kernels. Units in the padding stay zero.
-inline constexpr int kAlignment = 8;
+// vector accesses. Units in the padding stay zero.
+inline constexpr int kAlignment = 16;
+// cuBLAS's fast kernels need the input's features padded to a multiple of this.
+inline constexpr int kFeatureAlignment = 8;
 
 // One direction of one layer.
 struct Layer {
@@ -57,20 +59,20 @@ struct ForwardArgs {
   void* c_n;     // [batch, hidden]
 };
 
-// A [steps, batch, size] tensor with any strides, counted in elements.
-struct StridedSequence {
+// A [steps * batch, hidden] matrix whose strides, counted in elements, are at most kMaxStride.
+struct StridedMatrix {
   const void* data;
-  int64_t step_stride;
-  int64_t row_stride;
+  int64_t token_stride;
   int64_t unit_stride;
 };
+inline constexpr int64_t kMaxStride = int64_t{1} << 28;
 
 struct BackwardArgs {
   Layer layer;
   const void* gates;            // as the forward pass saved them
   const void* cells;            // likewise
   const void* output;           // [steps, batch, hidden]
-  StridedSequence grad_output;  // null data for zeros
+  StridedMatrix grad_output;  // null data for zeros
   const void* grad_h_n;         // [batch, hidden], or null for zeros
   const void* grad_c_n;         // [batch, hidden], or null for zeros
   void* grad_gates;             // [steps, batch, projections, padded]; zero past a row's length

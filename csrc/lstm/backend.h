@@ -41,10 +41,9 @@ class Backend {
     return ready ? source : copy_padded(source, rows, columns, nullptr);
   }
 
-  // A [blocks * hidden, columns] weight as [blocks * padded hidden, padded columns].
-  at::Tensor padded_weight(const at::Tensor& weight, int64_t hidden) const {
-    return padded(weight.unflatten(0, {-1, hidden}), round_up(hidden, kAlignment),
-                  round_up(weight.size(1), kAlignment))
+  // A [blocks * hidden, any] weight as [blocks * padded hidden, columns].
+  at::Tensor padded_weight(const at::Tensor& weight, int64_t hidden, int64_t columns) const {
+    return padded(weight.unflatten(0, {-1, hidden}), round_up(hidden, kAlignment), columns)
         .flatten(0, 1);
   }
 };

@@ -55,11 +55,27 @@ class Call {
 
   // The input as a [tokens, padded features] matrix.
   at::Tensor tokens_of(const at::Tensor& input, bool clear_padding) const {
-    const int64_t columns = round_up(sizes.features, kAlignment);
+    const int64_t columns = round_up(sizes.features, kFeatureAlignment);
     return (clear_padding && layer.lengths != nullptr
                 ? backend.copy_padded(converted(input), sizes.batch, columns, layer.lengths)
                 : backend.padded(converted(input), sizes.batch, columns))
         .flatten(0, 1);
+  }
+
+  at::Tensor input_weight(const at::Tensor& weight_ih) const {
+    return backend.padded_weight(converted(weight_ih), sizes.hidden,
+                                 round_up(sizes.features, kFeatureAlignment));
+  }
+
+  // A [steps, batch, hidden] tensor as a [tokens, hidden] matrix, copied only if its strides demand
+  // it. So the gradient of a sum, or of one half of a concatenation, is read where it lies.
+  StridedMatrix lend_matrix(const OptionalTensor& sequence) {
+    if (!sequence) return {};
+    at::Tensor matrix = converted(*sequence).flatten(0, 1);
+    if (std::max(matrix.stride(0), matrix.stride(1)) > kMaxStride) {
+      matrix = matrix.clone(at::MemoryFormat::Contiguous);
+    }
+    return {lent_.emplace_back(matrix).const_data_ptr(), matrix.stride(0), matrix.stride(1)};
   }
 
   at::Tensor product(const at::Tensor& left, const at::Tensor& right) const {
@@ -142,7 +158,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(
   if (!empty) {
     // What padding projects to is never read, so NaN there does no harm.
     call.backend.multiply(call.tokens_of(input, /*clear_padding=*/false),
-                          call.backend.padded_weight(call.converted(weight_ih), sizes.hidden).t(),
+                          call.input_weight(weight_ih).t(),
                           gates.narrow(1, 0, sizes.projections * sizes.padded));
     call.backend.recur_forward(
         {call.layer, call.lend(bias_ih), call.lend(bias_hh), call.lend(h_0), call.lend(c_0),
@@ -182,14 +198,9 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
   const at::Tensor grad_c_0 = empty ? call.carried_over(grad_c_n) : call.new_state();
   at::Tensor bias_terms = grad_gates;
   if (!empty) {
-    const at::Tensor grads = grad_output ? call.converted(*grad_output) : at::Tensor();
-    const StridedSequence sequence = grad_output
-                                         ? StridedSequence{grads.const_data_ptr(), grads.stride(0),
-                                                           grads.stride(1), grads.stride(2)}
-                                         : StridedSequence{};
     bias_terms = call.backend.recur_backward(
         {call.layer, saved_gates.const_data_ptr(), saved_cells.const_data_ptr(), call.lend(output),
-         sequence, call.lend(grad_h_n), call.lend(grad_c_n), grad_gates.data_ptr(),
+         call.lend_matrix(grad_output), call.lend(grad_h_n), call.lend(grad_c_n), grad_gates.data_ptr(),
          grad_h_0.data_ptr(), grad_c_0.data_ptr()},
         call.recurrent, grad_gates);
   }
@@ -197,7 +208,7 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
   std::array<at::Tensor, 5> grads;
   auto& [grad_input, grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh] = grads;
   if (wanted[0]) {
-    const at::Tensor weight = call.backend.padded_weight(call.converted(weight_ih), sizes.hidden);
+    const at::Tensor weight = call.input_weight(weight_ih);
     grad_input = call.product(grad_gates, weight)
                      .narrow(1, 0, sizes.features)
                      .contiguous()

@@ -11,7 +11,7 @@ _forward = torch.ops.highway_ext.lstm_forward.default
 _backward = torch.ops.highway_ext.lstm_backward.default
 prepare_lengths = torch.ops.highway_ext.lstm_lengths.default
 
-_ALIGNMENT = 8  # kAlignment in csrc/lstm/args.h
+_ALIGNMENT = 16  # kAlignment in csrc/lstm/args.h
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,67 @@
+#include "common/blas_cuda.h"
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDADataType.h>
+#include <ATen/cuda/Exceptions.h>
+
+namespace highway_ext {
+namespace {
+
+// The handle is PyTorch's, so its math mode is put back.
+class MathMode {
+ public:
+  MathMode(cublasHandle_t handle, cublasMath_t mode) : handle_(handle) {
+    TORCH_CUDABLAS_CHECK(cublasGetMathMode(handle, &previous_));
+    TORCH_CUDABLAS_CHECK(cublasSetMathMode(handle, mode));
+  }
+  MathMode(const MathMode&) = delete;
+  MathMode& operator=(const MathMode&) = delete;
+  ~MathMode() { cublasSetMathMode(handle_, previous_); }
+
+ private:
+  cublasHandle_t handle_;
+  cublasMath_t previous_{};
+};
+
+// cuBLAS is column-major, so it sees a row-major matrix as its transpose.
+struct Transposed {
+  explicit Transposed(const at::Tensor& matrix)
+      : operation(matrix.stride(1) == 1 ? CUBLAS_OP_N : CUBLAS_OP_T),
+        leading(static_cast<int>(operation == CUBLAS_OP_N
+                                     ? std::max(matrix.stride(0), matrix.size(1))
+                                     : std::max(matrix.stride(1), matrix.size(0)))) {}
+
+  cublasOperation_t operation;
+  int leading;
+};
+
+}  // namespace
+
+void cublas_multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& product,
+                     bool tf32) {
+  if (left.size(1) == 0) product.zero_();
+  if (left.size(1) == 0 || product.numel() == 0) return;
+
+  const cudaDataType type = at::cuda::ScalarTypeToCudaDataType(left.scalar_type());
+  const bool doubles = type == CUDA_R_64F;
+  const cublasComputeType_t sums = doubles                       ? CUBLAS_COMPUTE_64F
+                                   : tf32 && type == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                : CUBLAS_COMPUTE_32F;
+  static constexpr std::array<float, 2> kFloats{0, 1};
+  static constexpr std::array<double, 2> kDoubles{0, 1};
+  const auto scalar = [&](int value) -> const void* {
+    return doubles ? static_cast<const void*>(&kDoubles[value]) : &kFloats[value];
+  };
+
+  cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
+  const MathMode mode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+  const Transposed a(right), b(left), c(product);
+  TORCH_CUDABLAS_CHECK(cublasGemmEx(
+      handle, a.operation, b.operation, static_cast<int>(right.size(1)),
+      static_cast<int>(left.size(0)), static_cast<int>(left.size(1)), scalar(1),
+      right.const_data_ptr(), type, a.leading, left.const_data_ptr(), type, b.leading, scalar(0),
+      product.data_ptr(), at::cuda::ScalarTypeToCudaDataType(product.scalar_type()), c.leading,
+      sums, CUBLAS_GEMM_DEFAULT));
+}
+
+}  // namespace highway_ext

@@ -1,0 +1,72 @@
+// Launching a kernel, and turning a CUDA error into an exception.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "common/cuda/device.h"
+
+namespace highway_ext {
+
+inline void check_cuda(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the caller's next CUDA call would report it again.
+  throw std::runtime_error(std::string("highway_ext: CUDA error while ") + doing + ": " +
+                           cudaGetErrorString(status));
+}
+
+// Launch(blocks, threads, stream).with_shared(bytes).run(kernel, arguments...)
+class Launch {
+ public:
+  Launch(dim3 blocks, dim3 threads, cudaStream_t stream)
+      : config_{blocks, threads, 0, stream, &attribute_, 0} {}
+  Launch(const Launch&) = delete;
+
+  Launch& with_shared(int bytes) {
+    config_.dynamicSmemBytes = bytes;
+    return *this;
+  }
+
+  Launch& in_clusters_of(unsigned blocks) {
+    attribute_.id = cudaLaunchAttributeClusterDimension;
+    attribute_.val.clusterDim = {blocks, 1, 1};
+    config_.numAttrs = 1;
+    return *this;
+  }
+
+  // The kernel starts only when all its blocks can be resident, so they may wait for each other.
+  Launch& cooperatively() {
+    attribute_.id = cudaLaunchAttributeCooperative;
+    attribute_.val.cooperative = 1;
+    config_.numAttrs = 1;
+    return *this;
+  }
+
+  const cudaLaunchConfig_t& config() const { return config_; }
+
+  // Lifts a kernel's default limits. They are per kernel, so every thread must set the same ones.
+  template <typename Kernel>
+  void permit(Kernel kernel, int shared_bytes) const {
+    check_cuda(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "raising a kernel's shared memory limit");
+    if (attribute_.id == cudaLaunchAttributeClusterDimension) {
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+                 "raising a kernel's cluster size limit");
+    }
+  }
+
+  template <typename Kernel, typename... Arguments>
+  void run(Kernel kernel, const Arguments&... arguments) const {
+    if (config_.dynamicSmemBytes > 0) permit(kernel, current_device().shared_bytes);
+    check_cuda(cudaLaunchKernelEx(&config_, kernel, arguments...), "launching a kernel");
+  }
+
+ private:
+  cudaLaunchAttribute attribute_{};
+  cudaLaunchConfig_t config_;
+};
+
+}  // namespace highway_ext

@@ -1,0 +1,96 @@
+// Element types, short vectors of them, and conversion to and from the type that sums are kept in.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstddef>
+#include <type_traits>
+
+#include "common/portable.h"
+
+namespace highway_ext {
+
+template <typename T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Moves as one access.
+template <typename T, int kSize>
+struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
+  T values[kSize];
+
+  __device__ T& operator[](int i) { return values[i]; }
+  __device__ const T& operator[](int i) const { return values[i]; }
+};
+
+// 16-bit elements live in 32-bit words. Given the elements themselves, the compiler shuffles them
+// between registers as soon as they are loaded, and so waits for a load that was issued early.
+template <typename T>
+using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
+
+// The `index`-th element of a word.
+template <typename T>
+__device__ Wide<T> widen(Word<T> word, int index = 0) {
+  if constexpr (std::is_same_v<T, __half>) {
+    float low, high;
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+        : "=f"(low), "=f"(high)
+        : "r"(word));
+    return index == 0 ? low : high;
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __uint_as_float(index == 0 ? word << 16 : word & 0xffff0000u);
+  } else {
+    return word;
+  }
+}
+
+// kSize adjacent elements, as they lie in memory.
+template <typename T, int kSize>
+struct Packed {
+  static constexpr int kPerWord = sizeof(Word<T>) / sizeof(T);
+  Vector<Word<T>, kSize / kPerWord> words;
+
+  __device__ static Packed from(const Vector<Wide<T>, kSize>& values) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kSize / kPerWord; ++i) {
+      if constexpr (std::is_same_v<T, __half>) {
+        const __half2 pair = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
+        packed.words[i] = reinterpret_cast<const uint32_t&>(pair);
+      } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
+        packed.words[i] = reinterpret_cast<const uint32_t&>(pair);
+      } else {
+        packed.words[i] = values[i];
+      }
+    }
+    return packed;
+  }
+
+  __device__ Wide<T> operator[](int i) const { return widen<T>(words[i / kPerWord], i % kPerWord); }
+
+  __device__ void store_element(int i, std::byte* place) const {
+    if constexpr (kPerWord == 2) {
+      *reinterpret_cast<uint16_t*>(place) = words[i / 2] >> (i % 2 * 16);
+    } else {
+      *reinterpret_cast<T*>(place) = words[i];
+    }
+  }
+};
+
+// Calls `function` with a value of the type that `dtype` names.
+template <typename Function>
+void dispatch_dtype(Dtype dtype, Function function) {
+  switch (dtype) {
+    case Dtype::kFloat16:
+      return function(__half{});
+    case Dtype::kBFloat16:
+      return function(__nv_bfloat16{});
+    case Dtype::kFloat32:
+      return function(float{});
+    case Dtype::kFloat64:
+      return function(double{});
+  }
+}
+
+}  // namespace highway_ext

@@ -1,0 +1,15 @@
+// Which tiers the architecture being compiled has. A kernel's body is guarded by one of these, and
+// the host asks Device::tier before it launches that kernel.
+#pragma once
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define HIGHWAY_HAS_AMPERE 1
+#else
+#define HIGHWAY_HAS_AMPERE 0
+#endif
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HIGHWAY_HAS_HOPPER 1
+#else
+#define HIGHWAY_HAS_HOPPER 0
+#endif

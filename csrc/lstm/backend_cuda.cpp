@@ -1,0 +1,104 @@
+#include <c10/cuda/CUDAStream.h>
+
+#include "common/blas_cuda.h"
+#include "lstm/backend.h"
+#include "lstm/checks.h"
+#include "lstm/cuda/kernels.h"
+#include "lstm/paths_cuda.h"
+
+namespace highway_ext::lstm {
+namespace {
+
+using cuda::Pass;
+using cuda::Path;
+
+cudaStream_t current_stream() { return c10::cuda::getCurrentCUDAStream(); }
+
+at::Tensor scratch(const at::Tensor& beside, size_t bytes) {
+  return beside.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
+}
+
+// Runs the stepwise path: `launch_beat` makes an operand, and cuBLAS multiplies it by `weight`.
+template <typename Args, typename LaunchBeat>
+void run_stepwise(const Args& args, const at::Tensor& weight, LaunchBeat launch_beat) {
+  const Layer& layer = args.layer;
+  const at::Tensor carried = scratch(weight, cuda::carried_bytes(layer));
+  const at::Tensor operand = weight.new_empty({layer.batch, weight.size(0)});
+  const at::Tensor sums =
+      weight.new_empty({layer.batch, weight.size(1)}, wide_type(weight.scalar_type()));
+  const cuda::StepBuffers buffers{carried.data_ptr(), operand.data_ptr(), sums.data_ptr()};
+  launch_beat(args, buffers, 0, current_stream());
+  for (int step = 0; step < layer.steps; ++step) {
+    cublas_multiply(operand, weight, sums, allows_tf32());
+    launch_beat(args, buffers, step + 1, current_stream());
+  }
+}
+
+class CudaBackend final : public Backend {
+ public:
+  at::ScalarType compute_type(at::ScalarType dtype) const override { return dtype; }
+
+  at::Tensor upload(const at::Tensor& lengths, at::Device device) const override {
+    at::Tensor copy = lengths.new_empty(lengths.sizes(), lengths.options().device(device));
+    cuda::upload(lengths.const_data_ptr<int32_t>(), copy.data_ptr<int32_t>(), lengths.numel(),
+                 current_stream());
+    return copy;
+  }
+
+  at::Tensor copy_padded(const at::Tensor& source, int64_t rows, int64_t columns,
+                         const int32_t* lengths) const override {
+    at::Tensor copy = source.new_empty({source.size(0), rows, columns});
+    cuda::copy_padded({dtype_of(source), source.const_data_ptr(), copy.data_ptr(), lengths,
+                       source.size(0), source.stride(0), source.stride(1), source.stride(2),
+                       source.size(1), source.size(2), rows, columns},
+                      current_stream());
+    return copy;
+  }
+
+  void multiply(const at::Tensor& left, const at::Tensor& right,
+                const at::Tensor& product) const override {
+    cublas_multiply(left, right, product, allows_tf32());
+  }
+
+  void recur_forward(const ForwardArgs& args, const at::Tensor& weight_hh) const override {
+    const Layer& layer = args.layer;
+    const cuda::Plan plan = choose_plan(Pass::kForward, layer);
+    if (plan.path == Path::kStepwise) {
+      run_stepwise(args, padded_weight(weight_hh, layer.hidden, layer.padded).t(),
+                   cuda::forward_beat);
+      return;
+    }
+    const at::Tensor memory = scratch(weight_hh, cuda::workspace_bytes(layer, plan));
+    const auto launch = plan.path == Path::kCluster ? cuda::cluster_forward : cuda::grid_forward;
+    launch(args, plan,
+           cuda::prepare_workspace(Pass::kForward, layer, plan, memory.data_ptr(), current_stream()),
+           current_stream());
+  }
+
+  at::Tensor recur_backward(const BackwardArgs& args, const at::Tensor& weight_hh,
+                            const at::Tensor& grad_gates) const override {
+    const Layer& layer = args.layer;
+    const cuda::Plan plan = choose_plan(Pass::kBackward, layer);
+    if (plan.path == Path::kStepwise) {
+      run_stepwise(args, padded_weight(weight_hh, layer.hidden, layer.padded), cuda::backward_beat);
+      return grad_gates;
+    }
+    const at::Tensor memory = scratch(weight_hh, cuda::workspace_bytes(layer, plan));
+    at::Tensor bias_terms =
+        grad_gates.new_empty({cuda::bias_term_rows(plan), grad_gates.size(1)}, at::kFloat);
+    const auto launch = plan.path == Path::kCluster ? cuda::cluster_backward : cuda::grid_backward;
+    launch(args, plan,
+           cuda::prepare_workspace(Pass::kBackward, layer, plan, memory.data_ptr(), current_stream()),
+           bias_terms.data_ptr<float>(), current_stream());
+    return bias_terms;
+  }
+};
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static const CudaBackend backend;
+  return backend;
+}
+
+}  // namespace highway_ext::lstm

@@ -1,0 +1,70 @@
+// The two copies that bring a layer's arguments into shape, each in one launch.
+#include <algorithm>
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/numeric.cuh"
+#include "lstm/cuda/kernels.h"
+
+namespace highway_ext::lstm::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A thread writes one vector.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) lstm_copy_padded(PaddedCopy args) {
+  using Chunk = Vector<T, kFeatureAlignment>;
+  const int64_t chunk = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x;
+  const int64_t line = chunk / (args.columns / kFeatureAlignment), step = line / args.rows;
+  if (step >= args.steps) return;
+  const int64_t row = line - step * args.rows, column = chunk * kFeatureAlignment - line * args.columns;
+
+  Chunk values{};
+  if (row < args.source_rows && (args.lengths == nullptr || step < args.lengths[row])) {
+    const T* from = static_cast<const T*>(args.source) + step * args.step_stride +
+                    row * args.row_stride + column * args.column_stride;
+    if (args.column_stride == 1 && column + kFeatureAlignment <= args.source_columns &&
+        reinterpret_cast<uintptr_t>(from) % alignof(Chunk) == 0) {
+      values = *reinterpret_cast<const Chunk*>(from);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kFeatureAlignment; ++i) {
+        if (column + i < args.source_columns) values[i] = from[i * args.column_stride];
+      }
+    }
+  }
+  static_cast<Chunk*>(args.copy)[chunk] = values;
+}
+
+// As many as fit in the 4 KB that any card allows for a kernel's arguments.
+constexpr int kParcelValues = 1000;
+
+struct Parcel {
+  int32_t values[kParcelValues];
+};
+
+__global__ void __launch_bounds__(kParcelValues) lstm_upload(Parcel parcel, int32_t* device) {
+  device[threadIdx.x] = parcel.values[threadIdx.x];
+}
+
+}  // namespace
+
+void copy_padded(const PaddedCopy& args, cudaStream_t stream) {
+  const int64_t chunks = args.steps * args.rows * (args.columns / kFeatureAlignment);
+  if (chunks == 0) return;
+  dispatch_dtype(args.dtype, [&](auto element) {
+    Launch(ceil_div(chunks, kThreads), kThreads, stream)
+        .run(lstm_copy_padded<decltype(element)>, args);
+  });
+}
+
+void upload(const int32_t* host, int32_t* device, int64_t count, cudaStream_t stream) {
+  for (int64_t done = 0; done < count; done += kParcelValues) {
+    const int values = static_cast<int>(std::min<int64_t>(count - done, kParcelValues));
+    Parcel parcel{};
+    std::copy_n(host + done, values, parcel.values);
+    Launch(1, values, stream).run(lstm_upload, parcel, device + done);
+  }
+}
+
+}  // namespace highway_ext::lstm::cuda

@@ -1,0 +1,20 @@
+// Chooses the path for a call on the current card, and lets tests force one and ask which ran.
+#pragma once
+
+#include <optional>
+
+#include "lstm/cuda/plan.h"
+
+namespace highway_ext::lstm {
+
+// Whether float32 may use TF32: PyTorch's setting for cuDNN's RNNs.
+bool allows_tf32();
+
+// Throws if a path is forced and the layer cannot take it.
+cuda::Plan choose_plan(cuda::Pass pass, const Layer& layer);
+
+// These are process-wide, since autograd runs the backward pass on a thread of its own.
+void force_path(std::optional<cuda::Path> path);
+std::optional<cuda::Path> last_path(cuda::Pass pass);
+
+}  // namespace highway_ext::lstm
