@@ -23,7 +23,8 @@ class BuildAndRecord(BuildExtension):
     def run(self) -> None:
         super().run()
         module = Path(self.get_ext_fullpath("highway_ext.native"))
-        module.with_name("_built.json").write_text(json.dumps(RECIPE.record))
+        record = json.dumps({"version": self.distribution.get_version(), **RECIPE.record})
+        module.with_name("_built.json").write_text(record)
 
 
 setup(

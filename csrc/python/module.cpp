@@ -1,7 +1,11 @@
-#include <pybind11/pybind11.h>
-
-#include "lstm/cpu/recurrence.h"
+// The pybind11 module. Importing it also registers the operators. Names that start with an
+// underscore are for this package and its tests.
+#include "python/bindings.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  module.def("_lstm_instruction_set", &highway_ext::lstm::cpu::instruction_set);
+  highway_ext::bind_lstm(module);
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  highway_ext::bind_device(module);
+  highway_ext::bind_lstm_paths(module);
+#endif
 }

@@ -11,6 +11,7 @@ _forward = torch.ops.highway_ext.lstm_forward.default
 _backward = torch.ops.highway_ext.lstm_backward.default
 prepare_lengths = torch.ops.highway_ext.lstm_lengths.default
 
+_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "h_0", "c_0", "lengths", "mask"
 _ALIGNMENT = 16  # kAlignment in csrc/lstm/args.h
 
 
@@ -73,6 +74,8 @@ torch.library.register_autograd(_backward, _refuse_second_derivative)
 
 @torch.library.register_fake(prepare_lengths)
 def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
+    if lengths.is_meta and not input.is_meta:
+        raise ValueError(f"HighwayLSTM: lengths is on meta, but the input is on {input.device}")
     return input.new_empty(input.shape[1], dtype=torch.int32)
 
 
@@ -80,7 +83,13 @@ def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
 def _fake_forward(
     input: Tensor, weight_ih: Tensor, weight_hh: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
-    *_, highway, _, save = others
+    *optional, highway, _, save = others
+    # One meta tensor among real ones sends the call here, past the operator's own checks.
+    for name, tensor in zip(_NAMES, (weight_ih, weight_hh, *optional), strict=False):
+        if tensor is not None and tensor.device != input.device:
+            raise ValueError(
+                f"HighwayLSTM: {name} is on {tensor.device}, but the input is on {input.device}"
+            )
     (steps, batch, _), hidden = input.shape, weight_hh.shape[1]
     padded = (hidden + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
     tokens = steps * batch if save else 0

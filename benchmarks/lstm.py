@@ -1,0 +1,192 @@
+"""Times HighwayLSTM beside its peers and prints Markdown tables: `python -m benchmarks.lstm`."""
+
+import argparse
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from highway_ext import HighwayLSTM
+from tests.lstm import harness, reference
+
+from .measure import Work, cpu_ms, gpu_ms, graph_ms, peak_megabytes, print_comparison, print_table
+
+
+class Shape(NamedTuple):
+    layers: int
+    features: int
+    hidden: int
+    batch: int
+    steps: int
+    direction: str = "alternating"
+
+
+SHAPES = {
+    "srl": Shape(8, 200, 300, 80, 50),
+    "tagger": Shape(2, 256, 256, 32, 128),
+    "mid": Shape(4, 512, 512, 64, 256),
+    "wide": Shape(2, 1024, 1024, 64, 256),
+    "stream": Shape(4, 256, 256, 1, 512, "forward"),
+    "bulk": Shape(2, 512, 512, 512, 100),
+}
+MODES = "inference", "training"
+Shapes = dict[str, Shape]
+
+
+class Case:
+    """One shape in one dtype: our layer, an input, and the output's gradient."""
+
+    def __init__(self, shape: Shape, device: str, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        self.shape = shape
+        self.options: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.lstm = HighwayLSTM(
+            shape.features, shape.hidden, shape.layers, direction=shape.direction, **self.options
+        )
+        self.input = torch.randn(shape.steps, shape.batch, shape.features, **self.options)
+        self.grad = torch.randn(shape.steps, shape.batch, shape.hidden, **self.options)
+
+    def check(self) -> "Case":
+        """Compares our output with the reference's, in float64."""
+        with torch.no_grad():
+            expected, _ = reference.stack(copy.deepcopy(self.lstm).double(), self.input.double())
+            allowed = harness.tolerance_for(self.lstm, self.input)
+            harness.assert_near(self.lstm(self.input)[0], expected, allowed)
+        return self
+
+    def work(self, mode: str, module: nn.Module, run: Callable[..., Any] | None = None) -> Work:
+        """One forward pass, or in training that and the gradients of the input and parameters."""
+        call = run or module
+        if mode == "inference":
+            return torch.no_grad()(lambda: call(self.input))
+        input = self.input.detach().requires_grad_()
+        sources = [input, *module.parameters()]
+        return lambda: torch.autograd.grad(call(input)[0], sources, self.grad)
+
+    def ours(self, mode: str) -> Work:
+        return self.work(mode, self.lstm)
+
+    def loop(self, mode: str, cell: Callable[..., Any] = reference.cell) -> Work:
+        return self.work(mode, self.lstm, partial(reference.stack, self.lstm, cell=cell))
+
+    def cudnn(self, mode: str) -> Work:
+        layers, features, hidden, *_ = self.shape
+        return self.work(mode, nn.LSTM(features, hidden, layers, **self.options))
+
+    def cudnn_by_layer(self, mode: str) -> Work:
+        """PyTorch picks cuDNN's persistent kernels only for a module of one layer."""
+        layers, features, hidden, *_ = self.shape
+        sizes = [features] + [hidden] * (layers - 1)
+        stack = nn.ModuleList(nn.LSTM(size, hidden, **self.options) for size in sizes)
+
+        def run(input: Tensor) -> tuple[Tensor]:
+            for layer in stack:
+                input, _ = layer(input)
+            return (input,)
+
+        return self.work(mode, stack, run)
+
+
+def cases(shapes: Shapes, device: str, dtype: torch.dtype) -> Iterator[tuple[str, Case]]:
+    for name, shape in shapes.items():
+        yield name, Case(shape, device, dtype).check()
+
+
+def against_cudnn(shapes: Shapes, label: str, dtype: torch.dtype, tf32: bool = True) -> None:
+    times: dict[str, dict[str, list[float]]] = {mode: {} for mode in MODES}
+    with harness.tf32(tf32):
+        for name, case in cases(shapes, "cuda", dtype):
+            for mode in MODES:
+                ours, cudnn = case.ours(mode), case.cudnn(mode)
+                best = min(graph_ms(cudnn), graph_ms(case.cudnn_by_layer(mode)))
+                times[mode][name] = [graph_ms(ours), best, gpu_ms(ours), gpu_ms(cudnn)]
+    for mode in MODES:
+        rows = times[mode].items()
+        graphed = {name: {"ours": row[0], "cuDNN at its best": row[1]} for name, row in rows}
+        print_comparison(f"{label}, {mode}, both in CUDA graphs", "ms", graphed)
+        eager = {name: {"ours": row[2], "nn.LSTM": row[3]} for name, row in rows}
+        print_comparison(f"{label}, {mode}, no graphs", "ms", eager)
+
+
+def against_compiled_cell(shapes: Shapes) -> None:
+    times = {}
+    for name, case in cases(shapes, "cuda", torch.float16):
+        torch.compiler.reset()
+        cell = torch.compile(reference.cell, fullgraph=True, dynamic=False)
+        times[name] = {
+            "ours": graph_ms(case.ours("training")),
+            "compiled cell": graph_ms(case.loop("training", cell)),
+        }
+    print_comparison("float16, training, both in CUDA graphs", "ms", times)
+
+
+def memory_and_growth(shapes: Shapes) -> None:
+    rows = []
+    for name, shape in shapes.items():
+        case = Case(shape, "cuda", torch.float16)
+        longer = Case(shape._replace(steps=10 * shape.steps), "cuda", torch.float16).ours("training")
+        ours, theirs = peak_megabytes(case.ours("training")), peak_megabytes(case.cudnn("training"))
+        time = graph_ms(longer) / graph_ms(case.ours("training"))
+        growth = f"{peak_megabytes(longer) / ours:.1f}x", f"{time:.1f}x"
+        rows.append([name, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", *growth])
+    header = ["MB", "ours", "nn.LSTM", "ours / nn.LSTM", "memory, 10x steps", "time, 10x steps"]
+    print_table("float16, training: peak memory, and growth with the steps", header, rows)
+
+
+def on_cpu(shapes: Shapes) -> None:
+    times: dict[str, dict[str, dict[str, float]]] = {mode: {} for mode in MODES}
+    for name, case in cases(shapes, "cpu", torch.float32):
+        for mode in MODES:
+            times[mode][name] = {"ours": cpu_ms(case.ours(mode)), "loop": cpu_ms(case.loop(mode))}
+    for mode in MODES:
+        print_comparison(f"CPU, float32, {torch.get_num_threads()} threads, {mode}", "ms", times[mode])
+
+
+SUITES: dict[str, Callable[[Shapes], None]] = {
+    "float16": partial(against_cudnn, label="float16", dtype=torch.float16),
+    "bfloat16": partial(against_cudnn, label="bfloat16", dtype=torch.bfloat16),
+    "tf32": partial(against_cudnn, label="float32 with TF32", dtype=torch.float32),
+    "float32": partial(against_cudnn, label="float32", dtype=torch.float32, tf32=False),
+    "compiled": against_compiled_cell,
+    "memory": memory_and_growth,
+    "cpu": on_cpu,
+}
+
+
+def parse_shape(text: str) -> tuple[str, Shape]:
+    if text in SHAPES:
+        return text, SHAPES[text]
+    sizes = text.split(",")
+    if len(sizes) != 5 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither one of {', '.join(SHAPES)} nor layers,input,hidden,batch,steps"
+        )
+    layers, features, hidden, batch, steps = map(int, sizes)
+    return text, Shape(layers, features, hidden, batch, steps)
+
+
+def main() -> None:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.lstm", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES if gpu else ["cpu"])
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        type=parse_shape,
+        default=SHAPES.items(),
+        help=f"any of {', '.join(SHAPES)}, or layers,input,hidden,batch,steps",
+    )
+    options = parser.parse_args()
+    if not gpu and set(options.suites) != {"cpu"}:
+        parser.error("no GPU was found, and only the cpu suite runs without one")
+    card = f", {torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}" if gpu else ""
+    print(f"torch {torch.__version__}{card}")
+    for suite in options.suites:
+        SUITES[suite](dict(options.shapes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+#include "common/cuda/device.h"
+#include "common/portable.h"
+#include "python/bindings.h"
+
+namespace highway_ext {
+
+namespace py = pybind11;
+
+void bind_device(py::module_& module) {
+  py::enum_<Dtype>(module, "_Dtype", py::module_local())
+      .value("float16", Dtype::kFloat16)
+      .value("bfloat16", Dtype::kBFloat16)
+      .value("float32", Dtype::kFloat32)
+      .value("float64", Dtype::kFloat64);
+  py::enum_<Tier>(module, "_Tier", py::module_local())
+      .value("basic", Tier::kBasic)
+      .value("ampere", Tier::kAmpere)
+      .value("hopper", Tier::kHopper);
+  py::class_<Device>(module, "_Device", py::module_local())
+      .def(py::init<Tier, int, int, bool, decltype(Device::resident_clusters)>())
+      .def_readonly("tier", &Device::tier)
+      .def_readonly("multiprocessors", &Device::multiprocessors)
+      .def_readonly("shared_bytes", &Device::shared_bytes);
+  module.def("_current_device", &current_device);
+}
+
+}  // namespace highway_ext

@@ -1,0 +1,55 @@
+"""`python -m highway_ext` prints what was built, the GPUs found, and the kernels they will use."""
+
+import argparse
+import platform
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+
+from ._loader import BUILT, native
+from .lstm import _paths
+
+_BATCH = 32
+
+
+def _lstm_paths(dtype: torch.dtype) -> str:
+    runs = groupby(range(16, 8192, 16), lambda hidden: _paths.plan(hidden, _BATCH, dtype).path.name)
+    *bounded, (last, _) = [(path, max(sizes)) for path, sizes in runs]
+    return "".join(f"{path} up to hidden {size}, then " for path, size in bounded) + last
+
+
+def _describe_gpu(index: int) -> Iterator[str]:
+    major, minor = torch.cuda.get_device_capability(index)
+    yield f"GPU {index}: {torch.cuda.get_device_name(index)}, compute capability {major}.{minor}"
+    if BUILT["why_cpu_only"]:
+        yield "  not usable by this build"
+        return
+    with torch.cuda.device(index):
+        try:
+            yield f"  tier: {native._current_device().tier.name}"
+        except RuntimeError as error:
+            yield f"  not usable by this build: {error}"
+            return
+        for dtype in torch.float16, torch.bfloat16, torch.float32, torch.float64:
+            yield f"  HighwayLSTM, {dtype}, batch {_BATCH}: {_lstm_paths(dtype)}"
+
+
+def _describe() -> Iterator[str]:
+    yield f"highway_ext {BUILT['version']}"
+    yield f"Python {platform.python_version()}, torch {torch.__version__}"
+    if BUILT["why_cpu_only"]:
+        yield f"built for the CPU only, because {BUILT['why_cpu_only']}"
+    else:
+        yield f"built with nvcc {BUILT['nvcc']} for {' '.join(BUILT['architectures'])}"
+    yield f"CPU: {native._lstm_instruction_set()} kernels, {torch.get_num_threads()} threads"
+    if not torch.cuda.is_available():
+        yield "GPU: none found"
+        return
+    for index in range(torch.cuda.device_count()):
+        yield from _describe_gpu(index)
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(prog="python -m highway_ext", description=__doc__).parse_args()
+    print(*_describe(), sep="\n")

@@ -1,0 +1,130 @@
+"""Autograd, dropout and autocast, as a training script meets them."""
+
+import copy
+
+import pytest
+import torch
+
+from . import reference
+from .harness import assert_matches_reference, assert_near, make_inputs, make_lstm, tolerance_for
+
+LOSSES = {
+    "output.sum(), whose gradient has stride 0": lambda output, state: output.sum(),
+    "one step of the output": lambda output, state: output[1].square().sum(),
+    "h_n alone": lambda output, state: state[0].sum(),
+    "c_n alone": lambda output, state: state[1].sum(),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_loss_on_one_result_reaches_the_short_rows(everywhere, loss):
+    lstm = make_lstm(4, 6, 2, direction="alternating", device=everywhere)
+    input, lengths = make_inputs(lstm, 5, 3)[0], [2, 5, 3]
+    (actual,) = torch.autograd.grad(loss(*lstm(input, lengths=lengths)), input)
+    wide = reference.stack(copy.deepcopy(lstm).double(), input.double(), lengths=lengths)
+    assert_near(actual, torch.autograd.grad(loss(*wide), input)[0], tolerance_for(lstm, input))
+    assert actual[0].all()
+
+
+def test_eval_mode_has_gradients_and_no_dropout(device):
+    lstm = make_lstm(4, 6, 2, dropout=0.5, recurrent_dropout=0.5, device=device).eval()
+    assert_matches_reference(lstm, *make_inputs(lstm, 5, 3))
+
+
+def test_backward_twice_gives_the_same_gradients(everywhere):
+    lstm = make_lstm(4, 6, 2, recurrent_dropout=0.5, device=everywhere)
+    input, hx = make_inputs(lstm, 5, 3)
+    loss, sources = lstm(input, hx, [2, 5, 3])[0].square().sum(), [input, *hx, *lstm.parameters()]
+    first = torch.autograd.grad(loss, sources, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, sources)))
+
+
+def test_each_gradient_can_be_had_alone(device):
+    lstm = make_lstm(4, 6, device=device)
+    input, hx = make_inputs(lstm, 5, 3)
+    sources = [input, *hx, *lstm.parameters()]
+    together = torch.autograd.grad(lstm(input, hx)[0].sum(), sources)
+    for source, expected in zip(sources, together, strict=True):
+        for other in sources:
+            other.requires_grad_(other is source)
+        assert torch.equal(torch.autograd.grad(lstm(input, hx)[0].sum(), source)[0], expected)
+
+
+def test_no_grad_saves_nothing(device):
+    lstm = make_lstm(4, 6, 2, device=device)
+    input, hx = make_inputs(lstm, 5, 3)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        with torch.no_grad():
+            assert not lstm(input, hx)[0].requires_grad
+        assert not saved
+        lstm(input, hx)
+        assert saved
+
+
+def test_a_second_derivative_is_refused(device):
+    lstm = make_lstm(4, 6, device=device)
+    input, _ = make_inputs(lstm, 5, 3)
+    (grad,) = torch.autograd.grad(lstm(input)[0].sum(), input, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        grad.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["dropout", "recurrent_dropout"])
+def test_dropout_follows_pytorchs_generator(device, kind):
+    lstm = make_lstm(4, 16, 2, device=device, **{kind: 0.5})
+    input, hx = make_inputs(lstm, 5, 3)
+    torch.manual_seed(0)
+    first, second = lstm(input, hx)[0], lstm(input, hx)[0]
+    torch.manual_seed(0)
+    assert torch.equal(lstm(input, hx)[0], first)
+    assert not torch.equal(second, first)
+
+
+def test_dropout_acts_between_layers_only(device):
+    one = make_lstm(4, 6, dropout=0.9, device=device)
+    assert_matches_reference(one, *make_inputs(one, 5, 3))
+    two = make_lstm(4, 6, 2, dropout=1.0, device=device)
+    input, _ = make_inputs(two, 5, 3)
+    assert two(input)[0].all()
+    assert torch.equal(two(input)[0], two(-input)[0])
+    assert not torch.equal(two(input)[1][0][0], two(-input)[1][0][0])
+
+
+def test_each_row_layer_and_direction_holds_one_mask_over_time(device):
+    lstm = make_lstm(4, 200, 2, direction="bidirectional", recurrent_dropout=0.25, device=device)
+    input, _ = make_inputs(lstm, 6, 2)
+    output, _ = lstm(input)
+    weights = [value for name, value in lstm.named_parameters() if "weight_hh" in name]
+    (grad,) = torch.autograd.grad(output.sum(), weights[0], retain_graph=True)
+    assert 0.02 < (grad == 0).all(dim=0).float().mean() < 0.12  # Dropped in both rows: 1 in 16.
+
+    # A column of weight_hh has no gradient only if its unit is dropped at every step of the row.
+    grads = torch.autograd.grad(output[:, 0].sum(), weights)
+    dropped = torch.stack([(grad == 0).all(dim=0) for grad in grads])
+    assert ((dropped.float().mean(dim=1) - 0.25).abs() < 0.12).all()  # Four standard deviations.
+    assert len(dropped.unique(dim=0)) == 4
+
+
+def test_kept_units_are_scaled_up():
+    masks = make_lstm(4, 50, recurrent_dropout=0.2)._draw_masks(torch.empty(1, 3, 4).bfloat16())
+    assert masks.unique().tolist() == [0, 1.25]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_computes_in_its_dtype_and_gives_float32_gradients(device, dtype):
+    lstm = make_lstm(4, 6, 2, direction="bidirectional", device=device)
+    input, hx = make_inputs(lstm, 5, 3)
+    with torch.autocast(device, dtype):
+        output, state = lstm(input, hx, [2, 5, 3])
+    output.sum().backward()
+
+    narrow = copy.deepcopy(lstm).to(dtype)
+    narrow.zero_grad()
+    expected, _ = narrow(input.to(dtype), (hx[0].to(dtype), hx[1].to(dtype)), [2, 5, 3])
+    expected.sum().backward()
+    assert output.dtype == state[0].dtype == state[1].dtype == dtype
+    assert torch.equal(output, expected)
+    for wide, cast in zip(lstm.parameters(), narrow.parameters(), strict=True):
+        assert wide.grad.dtype == torch.float32
+        assert torch.equal(wide.grad, cast.grad.float())
