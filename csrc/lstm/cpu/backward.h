@@ -88,9 +88,7 @@ class Backward {
   }
 
   HIGHWAY_INLINE const Scalar* grad_output_of(int token) const {
-    return static_cast<const Scalar*>(grad_output_.data) +
-           token / layer_.batch * grad_output_.step_stride +
-           token % layer_.batch * grad_output_.row_stride;
+    return static_cast<const Scalar*>(grad_output_.data) + token * grad_output_.token_stride;
   }
 
   void start_row(int row) const {
@@ -134,7 +132,7 @@ class Backward {
   }
 
   Layer layer_;
-  StridedSequence grad_output_;
+  StridedMatrix grad_output_;
   Matrix<const Scalar> mask_, gates_, cells_, output_, grad_h_n_, grad_c_n_;
   Matrix<Scalar> grad_gates_, grad_h_0_, grad_c_;
   Product product_;
