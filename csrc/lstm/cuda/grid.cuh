@@ -34,7 +34,7 @@ class Mailboxes {
 
   __device__ std::byte* contents(int buffer) const { return contents_ + buffer * mail_.bytes; }
 
-  // The whole warp calls this once it has written its share. Each lane that is `sending` counts as
+  // The whole warp calls this once the block's share is written. Each lane that is `sending` counts as
   // one sender to its buffer.
   __device__ void post(int buffer, bool sending) const {
     __syncwarp();

@@ -5,7 +5,8 @@
 // gradients in a mailbox, and its blocks divide the layer's groups between them, each making
 // partials for its *column* of groups. The block that owns a group gets one partial from each band.
 //
-// The partials that a block waits for are not its own, so `multiplied` protects its operand.
+// The multipliers write their partials to the mailboxes, but leave the posting to the tile's cell
+// warp, once `multiplied` tells it to: the fence takes as long as a tile's product.
 #include "common/cuda/launch.cuh"
 #include "lstm/cuda/backward_cells.cuh"
 #include "lstm/cuda/grid.cuh"
@@ -43,7 +44,6 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
         *reinterpret_cast<uint4*>(contents + partial_offset) = as_partial(sums[level]);
       }
       arrive_as_warp(tile.barriers().multiplied);
-      mail.post(mail.buffer_of(index, first_group + lane_index(), beat), lane_index() < groups);
     }
   }
 }
@@ -58,6 +58,7 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
   const auto operand_mail = Mailboxes::for_operands(plan, workspace);
   const auto partial_mail = Mailboxes::for_partials(plan, workspace);
   const int band = band_of_block(plan), column = column_of_block(plan);
+  const int column_groups = plan.operand_mail.count;
 
   typename Cells::Inputs inputs{};
   for (int round = 0, beat = 0; round < plan.rounds; ++round) {
@@ -81,9 +82,11 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
       cells.store(row, carried.length, number, gradients);
       cells.prefetch(row, carried.length, number - 1 - kPrefetchSteps);
       cells.load(row, carried.length, number - 1, inputs);
-      step = cells.differentiate(inputs);
 
       tile.barriers().multiplied.wait(beat);
+      partial_mail.post(partial_mail.buffer_of(index, column * column_groups + lane_index(), beat),
+                        lane_index() < column_groups);
+      step = cells.differentiate(inputs);
       partial_mail.collect(partial_mail.buffer_of(index, blockIdx.x, beat), beat, tile.partials());
       sums = {};
       seat.template add_partials<1, kBackwardPartialsAtOnce>(&sums, tile.partials(), plan.partials, 1);
