@@ -20,6 +20,13 @@ def relative(paths: list[Path]) -> list[str]:
 class BuildAndRecord(BuildExtension):
     """Leaves a record of the build beside the module, for the loader to check."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # Leave it to ninja to say what is stale: unlike setuptools, it sees a new torch or new
+        # flags. An editable install would otherwise start from an empty folder each time.
+        self.force = True
+        self.build_temp = str(ROOT / "build" / "objects")
+
     def run(self) -> None:
         super().run()
         module = Path(self.get_ext_fullpath("highway_ext.native"))

@@ -127,7 +127,9 @@ def memory_and_growth(shapes: Shapes) -> None:
     rows = []
     for name, shape in shapes.items():
         case = Case(shape, "cuda", torch.float16)
-        longer = Case(shape._replace(steps=10 * shape.steps), "cuda", torch.float16).ours("training")
+        longer = Case(shape._replace(steps=10 * shape.steps), "cuda", torch.float16).ours(
+            "training"
+        )
         ours, theirs = peak_megabytes(case.ours("training")), peak_megabytes(case.cudnn("training"))
         time = graph_ms(longer) / graph_ms(case.ours("training"))
         growth = f"{peak_megabytes(longer) / ours:.1f}x", f"{time:.1f}x"
@@ -142,7 +144,9 @@ def on_cpu(shapes: Shapes) -> None:
         for mode in MODES:
             times[mode][name] = {"ours": cpu_ms(case.ours(mode)), "loop": cpu_ms(case.loop(mode))}
     for mode in MODES:
-        print_comparison(f"CPU, float32, {torch.get_num_threads()} threads, {mode}", "ms", times[mode])
+        print_comparison(
+            f"CPU, float32, {torch.get_num_threads()} threads, {mode}", "ms", times[mode]
+        )
 
 
 SUITES: dict[str, Callable[[Shapes], None]] = {
@@ -182,7 +186,9 @@ def main() -> None:
     options = parser.parse_args()
     if not gpu and set(options.suites) != {"cpu"}:
         parser.error("no GPU was found, and only the cpu suite runs without one")
-    card = f", {torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}" if gpu else ""
+    card = (
+        f", {torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}" if gpu else ""
+    )
     print(f"torch {torch.__version__}{card}")
     for suite in options.suites:
         SUITES[suite](dict(options.shapes))

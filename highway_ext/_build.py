@@ -71,7 +71,9 @@ def _nvcc_version() -> str | None:
     nvcc = Path(cpp_extension.CUDA_HOME, "bin", "nvcc")
     if not nvcc.exists():
         return None
-    match = re.search(r"release (\d+\.\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+    match = re.search(
+        r"release (\d+\.\d+)", subprocess.check_output([nvcc, "--version"], text=True)
+    )
     return match[1] if match else None
 
 

@@ -44,7 +44,7 @@ void cublas_multiply(const at::Tensor& left, const at::Tensor& right, const at::
 
   const cudaDataType type = at::cuda::ScalarTypeToCudaDataType(left.scalar_type());
   const bool doubles = type == CUDA_R_64F;
-  const cublasComputeType_t sums = doubles                       ? CUBLAS_COMPUTE_64F
+  const cublasComputeType_t sums = doubles                      ? CUBLAS_COMPUTE_64F
                                    : tf32 && type == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32
                                                                 : CUBLAS_COMPUTE_32F;
   static constexpr std::array<float, 2> kFloats{0, 1};

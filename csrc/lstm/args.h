@@ -69,15 +69,15 @@ inline constexpr int64_t kMaxStride = int64_t{1} << 28;
 
 struct BackwardArgs {
   Layer layer;
-  const void* gates;            // as the forward pass saved them
-  const void* cells;            // likewise
-  const void* output;           // [steps, batch, hidden]
+  const void* gates;          // as the forward pass saved them
+  const void* cells;          // likewise
+  const void* output;         // [steps, batch, hidden]
   StridedMatrix grad_output;  // null data for zeros
-  const void* grad_h_n;         // [batch, hidden], or null for zeros
-  const void* grad_c_n;         // [batch, hidden], or null for zeros
-  void* grad_gates;             // [steps, batch, projections, padded]; zero past a row's length
-  void* grad_h_0;               // [batch, hidden]
-  void* grad_c_0;               // [batch, hidden]
+  const void* grad_h_n;       // [batch, hidden], or null for zeros
+  const void* grad_c_n;       // [batch, hidden], or null for zeros
+  void* grad_gates;           // [steps, batch, projections, padded]; zero past a row's length
+  void* grad_h_0;             // [batch, hidden]
+  void* grad_c_0;             // [batch, hidden]
 };
 
 }  // namespace highway_ext::lstm

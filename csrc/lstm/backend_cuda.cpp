@@ -70,9 +70,10 @@ class CudaBackend final : public Backend {
     }
     const at::Tensor memory = scratch(weight_hh, cuda::workspace_bytes(layer, plan));
     const auto launch = plan.path == Path::kCluster ? cuda::cluster_forward : cuda::grid_forward;
-    launch(args, plan,
-           cuda::prepare_workspace(Pass::kForward, layer, plan, memory.data_ptr(), current_stream()),
-           current_stream());
+    launch(
+        args, plan,
+        cuda::prepare_workspace(Pass::kForward, layer, plan, memory.data_ptr(), current_stream()),
+        current_stream());
   }
 
   at::Tensor recur_backward(const BackwardArgs& args, const at::Tensor& weight_hh,
@@ -87,9 +88,10 @@ class CudaBackend final : public Backend {
     at::Tensor bias_terms =
         grad_gates.new_empty({cuda::bias_term_rows(plan), grad_gates.size(1)}, at::kFloat);
     const auto launch = plan.path == Path::kCluster ? cuda::cluster_backward : cuda::grid_backward;
-    launch(args, plan,
-           cuda::prepare_workspace(Pass::kBackward, layer, plan, memory.data_ptr(), current_stream()),
-           bias_terms.data_ptr<float>(), current_stream());
+    launch(
+        args, plan,
+        cuda::prepare_workspace(Pass::kBackward, layer, plan, memory.data_ptr(), current_stream()),
+        bias_terms.data_ptr<float>(), current_stream());
     return bias_terms;
   }
 };

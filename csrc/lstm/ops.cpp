@@ -3,6 +3,7 @@
 #include "lstm/ops.h"
 
 #include <ATen/DeviceGuard.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "lstm/backend.h"
@@ -114,6 +115,7 @@ class Call {
 
   const c10::DeviceGuard device_guard_;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  const at::AutoDispatchBelowADInplaceOrView untracked_views_;
   c10::SmallVector<at::Tensor, 8> lent_;
 };
 
@@ -160,11 +162,10 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(
     call.backend.multiply(call.tokens_of(input, /*clear_padding=*/false),
                           call.input_weight(weight_ih).t(),
                           gates.narrow(1, 0, sizes.projections * sizes.padded));
-    call.backend.recur_forward(
-        {call.layer, call.lend(bias_ih), call.lend(bias_hh), call.lend(h_0), call.lend(c_0),
-         gates.data_ptr(), save ? cells.data_ptr() : nullptr, output.data_ptr(), h_n.data_ptr(),
-         c_n.data_ptr()},
-        call.recurrent);
+    call.backend.recur_forward({call.layer, call.lend(bias_ih), call.lend(bias_hh), call.lend(h_0),
+                                call.lend(c_0), gates.data_ptr(), save ? cells.data_ptr() : nullptr,
+                                output.data_ptr(), h_n.data_ptr(), c_n.data_ptr()},
+                               call.recurrent);
   }
   const at::ScalarType dtype = input.scalar_type();
   return {output.to(dtype), h_n.to(dtype), c_n.to(dtype),
@@ -200,8 +201,8 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
   if (!empty) {
     bias_terms = call.backend.recur_backward(
         {call.layer, saved_gates.const_data_ptr(), saved_cells.const_data_ptr(), call.lend(output),
-         call.lend_matrix(grad_output), call.lend(grad_h_n), call.lend(grad_c_n), grad_gates.data_ptr(),
-         grad_h_0.data_ptr(), grad_c_0.data_ptr()},
+         call.lend_matrix(grad_output), call.lend(grad_h_n), call.lend(grad_c_n),
+         grad_gates.data_ptr(), grad_h_0.data_ptr(), grad_c_0.data_ptr()},
         call.recurrent, grad_gates);
   }
 

@@ -94,6 +94,10 @@ def lengths(value: Any) -> Tensor:
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(_complaint("lengths", value, "a list or a tensor of integers"))
     for row, length in enumerate(value):
-        if not (_is_integer(length) or (isinstance(length, Tensor) and _is_integer(length.tolist()))):
+        if not (
+            _is_integer(length) or (isinstance(length, Tensor) and _is_integer(length.tolist()))
+        ):
             raise TypeError(_complaint(f"lengths[{row}]", length, "an integer"))
+        if not isinstance(length, Tensor) and abs(int(length)) >= 2**63:
+            raise ValueError(_complaint(f"lengths[{row}]", length, "at most the number of steps"))
     return torch.tensor(value, dtype=torch.int64, device="cpu")

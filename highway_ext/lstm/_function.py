@@ -1,6 +1,6 @@
 """The layer's derivative and fake kernels, shared by the autograd.Function and the operator."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,10 +20,37 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def _call_untracked(operator: Any, *inputs: Any) -> tuple[Tensor, ...]:
+    """Calls an operator whose derivative is not wanted, or is a Function's business.
+
+    Its own autograd kernel would do nothing then, but being Python it costs as much as a launch.
+    """
+    if torch.compiler.is_compiling():
+        return operator(*inputs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*inputs)
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward pass, when that is itself being recorded."""
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return _call_untracked(_backward, *inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError("HighwayLSTM has no second derivative")
+
+
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return _forward(*inputs)
+        return _call_untracked(_forward, *inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -42,7 +69,8 @@ class _Layer(torch.autograd.Function):
             )
         needed = ctx.needs_input_grad
         wanted = [needed[0], needed[1], needed[2], needed[3] or needed[4]]
-        results = _backward(*grads[:3], *ctx.saved_tensors, ctx.highway, ctx.reverse, wanted)
+        inputs = *grads[:3], *ctx.saved_tensors, ctx.highway, ctx.reverse, wanted
+        results = (_Gradients.apply if torch.is_grad_enabled() else _Gradients.forward)(*inputs)
         return *(grad if needed[i] else None for i, grad in enumerate(results)), *[None] * 5
 
 
@@ -58,18 +86,13 @@ def run_layer(
     `tensors` holds input, weight_ih, weight_hh, bias_ih, bias_hh, h_0 and c_0.
     """
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    run = _Layer.apply if save else _forward
-    return run(*tensors, lengths, mask, highway, reverse, save)[:3]
+    run = _Layer.apply if save else _Layer.forward
+    output, h_n, c_n, _, _ = run(*tensors, lengths, mask, highway, reverse, save)
+    return output, h_n, c_n
 
 
 torch.library.register_autograd(_forward, _Layer.backward, setup_context=_Layer.setup_context)
-
-
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError("HighwayLSTM has no second derivative")
-
-
-torch.library.register_autograd(_backward, _refuse_second_derivative)
+torch.library.register_autograd(_backward, _Gradients.backward)
 
 
 @torch.library.register_fake(prepare_lengths)

@@ -97,7 +97,9 @@ class HighwayLSTM(nn.Module):
         if self.direction == "bidirectional":
             return [(f"_l{layer}", False), (f"_l{layer}_reverse", True)]
         odd = layer % 2 == 1
-        return [(f"_l{layer}", odd if self.direction == "alternating" else self.direction != "forward")]
+        return [
+            (f"_l{layer}", odd if self.direction == "alternating" else self.direction != "forward")
+        ]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -187,7 +189,9 @@ class HighwayLSTM(nn.Module):
         if not (self.training and self.recurrent_dropout):
             return None
         shape = self.num_layers * self._directions, input.shape[1], self.hidden_size
-        return F.dropout(input.new_ones(shape, dtype=wide_dtype(input.dtype)), self.recurrent_dropout)
+        return F.dropout(
+            input.new_ones(shape, dtype=wide_dtype(input.dtype)), self.recurrent_dropout
+        )
 
     def extra_repr(self) -> str:
         defaults = {

@@ -15,6 +15,11 @@ class Unpacked:
 
     def __init__(self, packed: PackedSequence) -> None:
         data, batch_sizes, _, unsorted_indices = packed
+        if not len(batch_sizes) or batch_sizes[-1] < 1 or (batch_sizes.diff() > 0).any():
+            raise ValueError(
+                f"HighwayLSTM: the packed input's batch_sizes is {batch_sizes.tolist()}, "
+                "but positive sizes that never grow are expected"
+            )
         if data.dim() != 2 or len(data) != batch_sizes.sum():
             raise ValueError(
                 f"HighwayLSTM: the packed input's data has shape {list(data.shape)}, "
@@ -22,7 +27,9 @@ class Unpacked:
             )
         steps, batch = len(batch_sizes), int(batch_sizes[0])
         padded = data.new_empty(steps, batch, data.shape[1])
-        sorted_lengths = prepare_lengths((batch_sizes > torch.arange(batch)[:, None]).sum(1), padded)
+        sorted_lengths = prepare_lengths(
+            (batch_sizes > torch.arange(batch)[:, None]).sum(1), padded
+        )
         holds_token = torch.arange(steps, device=data.device)[:, None] < sorted_lengths
         place = torch.arange(steps * batch, device=data.device).view(steps, batch)
         if packed.sorted_indices is not None:

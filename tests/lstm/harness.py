@@ -76,20 +76,25 @@ def ragged(steps, batch):
 
 
 def results_and_gradients(run, lstm, input, hx, cotangents=None):
-    """Every result of `run(lstm, input, hx)`, and every gradient of a random mix of them, by name."""
+    """By name: the results of `run(lstm, input, hx)`, and the gradients of a mix of them."""
     output, (h_n, c_n) = run(lstm, input, hx)
     results = {"output": output, "h_n": h_n, "c_n": c_n}
     if cotangents is None:
         generator = torch.Generator().manual_seed(1)
         # Exact in every dtype.
-        cotangents = [torch.randn(r.shape, generator=generator).bfloat16() for r in results.values()]
+        cotangents = [
+            torch.randn(r.shape, generator=generator).bfloat16() for r in results.values()
+        ]
     sources = {"input": input, **dict(lstm.named_parameters())}
     if hx is not None:
         sources |= {"h_0": hx[0], "c_0": hx[1]}
     gradients = torch.autograd.grad(
         list(results.values()),
         list(sources.values()),
-        [cotangent.to(result) for cotangent, result in zip(cotangents, results.values(), strict=True)],
+        [
+            cotangent.to(result)
+            for cotangent, result in zip(cotangents, results.values(), strict=True)
+        ],
     )
     return results | {f"grad of {name}": g for name, g in zip(sources, gradients, strict=True)}
 

@@ -187,5 +187,7 @@ def test_no_tokens_pass_the_state_through(device, steps, batch, with_lengths):
     found = results_and_gradients(run_with(lengths), lstm, input, hx, grads)
     assert found["output"].shape == (steps, batch, 12)
     assert torch.equal(found["h_n"], hx[0]) and torch.equal(found["c_n"], hx[1])
-    assert torch.equal(found["grad of h_0"], grads[1]) and torch.equal(found["grad of c_0"], grads[2])
+    assert torch.equal(found["grad of h_0"], grads[1]) and torch.equal(
+        found["grad of c_0"], grads[2]
+    )
     assert not any(found[f"grad of {name}"].any() for name, _ in lstm.named_parameters())

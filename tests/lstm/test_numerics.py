@@ -50,6 +50,23 @@ def test_more_rows_than_run_at_once_match_the_reference(everywhere, hidden, batc
     assert_matches_reference(lstm, *make_inputs(lstm, 3, batch), ragged(3, batch))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("dtype", "highway", "hidden", "batch"),
+    [
+        (torch.float16, True, 33, 3),
+        (torch.float16, True, 300, 130),
+        (torch.bfloat16, False, 512, 140),
+        (torch.float32, True, 450, 9),
+    ],
+    ids=["small", "several tiles", "several rounds", "spilled weights"],
+)
+def test_each_way_of_using_the_chip_matches_the_reference(gpu_path, dtype, highway, hidden, batch):
+    options = {"direction": "backward", "highway": highway, "recurrent_dropout": 0.25}
+    lstm = make_lstm(5, hidden, device="cuda", dtype=dtype, **options)
+    assert_matches_reference(lstm, *make_inputs(lstm, 4, batch), ragged(4, batch))
+
+
 def test_a_long_sequence_matches_the_reference(everywhere):
     lstm = make_lstm(8, 72, direction="bidirectional", device=everywhere, dtype=torch.float16)
     assert_matches_reference(lstm, *make_inputs(lstm, 300, 3), [300, 1, 177])

@@ -62,6 +62,16 @@ def test_no_grad_saves_nothing(device):
         assert saved
 
 
+def test_torch_func_grad_agrees_with_autograd(device):
+    lstm = make_lstm(4, 6, 2, device=device)
+    input, _ = make_inputs(lstm, 5, 3)
+
+    def loss(input):
+        return lstm(input, lengths=[2, 5, 3])[0].square().sum()
+
+    assert torch.equal(torch.func.grad(loss)(input), torch.autograd.grad(loss(input), input)[0])
+
+
 def test_a_second_derivative_is_refused(device):
     lstm = make_lstm(4, 6, device=device)
     input, _ = make_inputs(lstm, 5, 3)

@@ -27,7 +27,9 @@ Tier compiled_tier(int index) {
     const std::string card = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) +
                              "." +
                              std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
-    check_cuda(status, ("loading the kernels (is " + card + " in the build's TORCH_CUDA_ARCH_LIST?)").c_str());
+    check_cuda(
+        status,
+        ("loading the kernels (is " + card + " in the build's TORCH_CUDA_ARCH_LIST?)").c_str());
   }
   return static_cast<Tier>(attributes.maxThreadsPerBlock / kThreadsPerTier - 1);
 }

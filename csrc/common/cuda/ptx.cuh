@@ -40,9 +40,9 @@ __device__ T round_for_mma(T value) {
 // sum (16 x 8) += a (16 x k) b (k x 8), where k values of T are 32 bytes. For float it is TF32.
 template <typename T>
 __device__ void mma(float4& sum, const uint4& a, const uint2& b) {
-#define HIGHWAY_MMA(variant)                                                                \
+#define HIGHWAY_MMA(variant)                                                               \
   asm("mma.sync.aligned." variant " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                                  \
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                                 \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (std::is_same_v<T, __half>) {
     HIGHWAY_MMA("m16n8k16.row.col.f32.f16.f16.f32");
@@ -127,10 +127,11 @@ class Barrier {
 #else
 #define HIGHWAY_WAIT "test_wait"
 #endif
-    asm volatile("{.reg .pred over; AGAIN: mbarrier." HIGHWAY_WAIT
-                 ".parity.shared.b64 over, [%0], %1; @!over bra AGAIN;}" ::"r"(shared_address(this)),
-                 "r"(phase & 1)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred over; AGAIN: mbarrier." HIGHWAY_WAIT
+        ".parity.shared.b64 over, [%0], %1; @!over bra AGAIN;}" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
 #undef HIGHWAY_WAIT
   }
 

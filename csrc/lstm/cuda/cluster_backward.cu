@@ -35,10 +35,10 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
 #pragma unroll
     for (int level = 0; level < kHeight; ++level) {
       const unsigned group = warp * kHeight + level, owner = group / kClusterBlockGroups;
-      ptx::store_to_peer(
-          owner, plan.blocks,
-          tile.partials(turn.buffer()) + partial_offset + group % kClusterBlockGroups * kPartialBytes,
-          as_partial(sums[level]), tile.barriers().partials_ready[turn.buffer()]);
+      ptx::store_to_peer(owner, plan.blocks,
+                         tile.partials(turn.buffer()) + partial_offset +
+                             group % kClusterBlockGroups * kPartialBytes,
+                         as_partial(sums[level]), tile.barriers().partials_ready[turn.buffer()]);
     }
     arrive_as_warp(tile.barriers().multiplied);
   }
@@ -68,9 +68,9 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
     const BackwardTile tile(plan, turn.tile);
     tile.barriers().multiplied.wait(before.beat);
     tile.barriers().partials_ready[before.buffer()].wait(before.phase());
-    seat.template add_partials<1, kBackwardPartialsAtOnce>(&sums,
-                                     tile.partials(before.buffer()) + seat.group * kPartialBytes,
-                                     plan.partials, kClusterBlockGroups);
+    seat.template add_partials<1, kBackwardPartialsAtOnce>(
+        &sums, tile.partials(before.buffer()) + seat.group * kPartialBytes, plan.partials,
+        kClusterBlockGroups);
     return sums;
   };
 
@@ -93,7 +93,8 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
     }
     arrive_as_warp(tile.barriers().operand_ready[0]);
     if (thread == 0) {
-      tile.barriers().partials_ready[turn.buffer()].arrive_expecting(plan.blocks * kClusterBlockGroups * kPartialBytes);
+      tile.barriers().partials_ready[turn.buffer()].arrive_expecting(
+          plan.blocks * kClusterBlockGroups * kPartialBytes);
     }
 
     tile.carried<Carried>(thread) = carried;
@@ -132,7 +133,8 @@ void cluster_backward(const BackwardArgs& args, const Plan& plan, const Workspac
     Launch(dim3(plan.blocks, plan.teams), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .in_clusters_of(plan.blocks)
-        .run(lstm_cluster_backward<decltype(element), highway()>, args, plan, workspace, bias_terms);
+        .run(lstm_cluster_backward<decltype(element), highway()>, args, plan, workspace,
+             bias_terms);
   });
 }
 

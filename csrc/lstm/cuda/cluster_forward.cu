@@ -59,13 +59,13 @@ __device__ void publish(const Plan& plan, const ForwardTile& tile, int buffer,
   const int group = blockIdx.x * kClusterBlockGroups + seat.group;
   const std::byte* place = tile.operand(buffer) + (seat.operand_offset(group) & ~15);
   ptx::Barrier& ready = tile.barriers().operand_ready[buffer];
+  __syncwarp();
+  if (lane_index() == 0) ready.arrive_expecting(plan.blocks * kWarpSize * sizeof(h));
 #pragma unroll
   for (int base = 0; base < kMaxClusterBlocks; base += kPool) {
     ptx::store_to_peer(base + lane_index() % kPool, plan.blocks, place,
                        {pooled[0], pooled[1], pooled[2], pooled[3]}, ready);
   }
-  __syncwarp();
-  if (lane_index() == 0) ready.arrive_expecting(plan.blocks * kWarpSize * sizeof(h));
 }
 
 template <typename T, bool kHighway>
@@ -73,7 +73,8 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, int thread)
   using Cells = ForwardCells<T, kHighway, kClusterCellUnits>;
   using Carried = typename Cells::Carried;
   const Seat<T, kClusterCellUnits> seat(thread);
-  const Cells cells(args, (blockIdx.x * kClusterBlockGroups + seat.group) * kGroupUnits + seat.unit);
+  const Cells cells(args,
+                    (blockIdx.x * kClusterBlockGroups + seat.group) * kGroupUnits + seat.unit);
   const int first_row = plan.first_row(0, blockIdx.y, 0) + seat.row;
   const auto row_of = [&](int tile) { return first_row + tile * kTileRows; };
   typename Cells::Inputs inputs{};

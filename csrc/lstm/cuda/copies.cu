@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(kThreads) lstm_copy_padded(PaddedCopy args) {
   const int64_t chunk = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x;
   const int64_t line = chunk / (args.columns / kFeatureAlignment), step = line / args.rows;
   if (step >= args.steps) return;
-  const int64_t row = line - step * args.rows, column = chunk * kFeatureAlignment - line * args.columns;
+  const int64_t row = line - step * args.rows,
+                column = chunk * kFeatureAlignment - line * args.columns;
 
   Chunk values{};
   if (row < args.source_rows && (args.lengths == nullptr || step < args.lengths[row])) {

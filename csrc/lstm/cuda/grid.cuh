@@ -34,8 +34,8 @@ class Mailboxes {
 
   __device__ std::byte* contents(int buffer) const { return contents_ + buffer * mail_.bytes; }
 
-  // The whole warp calls this once the block's share is written. Each lane that is `sending` counts as
-  // one sender to its buffer.
+  // The whole warp calls this once the block's share is written. Each lane that is `sending` counts
+  // as one sender to its buffer.
   __device__ void post(int buffer, bool sending) const {
     __syncwarp();
     if (sending) ptx::increment_release(counter(buffer));

@@ -89,7 +89,8 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
       step = cells.differentiate(inputs);
       partial_mail.collect(partial_mail.buffer_of(index, blockIdx.x, beat), beat, tile.partials());
       sums = {};
-      seat.template add_partials<1, kBackwardPartialsAtOnce>(&sums, tile.partials(), plan.partials, 1);
+      seat.template add_partials<1, kBackwardPartialsAtOnce>(&sums, tile.partials(), plan.partials,
+                                                             1);
     }
     cells.finish(row, sums, carried);
   }

@@ -63,8 +63,8 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
       auto step = cells.add_bias(inputs);
 
       tile.barriers().multiplied.wait(beat);
-      seat.template add_partials<Cells::kGates, kForwardPartialsAtOnce>(step.z, tile.partials(), plan.partials,
-                                                   Cells::kGates);
+      seat.template add_partials<Cells::kGates, kForwardPartialsAtOnce>(
+          step.z, tile.partials(), plan.partials, Cells::kGates);
       cells.advance(step, carried);
       if (number + 1 < args.layer.steps) publish(beat + 1, carried.operand);
       cells.store(row, number, step, carried);

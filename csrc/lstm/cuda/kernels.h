@@ -61,7 +61,7 @@ void backward_beat(const BackwardArgs& args, const StepBuffers& buffers, int bea
 struct PaddedCopy {
   Dtype dtype;
   const void* source;  // [steps, source_rows, source_columns]
-  void* copy;              // [steps, rows, columns], where columns is a multiple of kFeatureAlignment
+  void* copy;          // [steps, rows, columns], where columns is a multiple of kFeatureAlignment
   const int32_t* lengths;  // [source_rows], or null
   int64_t steps;
   int64_t step_stride;  // of the source, in elements

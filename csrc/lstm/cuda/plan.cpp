@@ -104,6 +104,17 @@ std::optional<Plan> plan_grid(Pass pass, const Layer& layer, const Device& devic
   return plan;
 }
 
+// Spilled weights are read again for every tile. With many tiles that costs a cluster more than the
+// grid, which has twice the registers for the same weights, loses in L2.
+bool is_brisk_cluster(const Plan& plan, const Device& device) {
+  return plan.spilled_bytes == 0 ||
+         (plan.tiles <= 2 && plan.teams <= device.resident_clusters[plan.blocks]);
+}
+
+// When spilled weights leave room for few tiles, every round waits on L2 in full. Past a few
+// rounds, one cuBLAS product over all rows is quicker.
+bool is_brisk_grid(const Plan& plan) { return plan.tiles > 2 || plan.rounds <= 3; }
+
 }  // namespace
 
 std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const Device& device,
@@ -120,9 +131,10 @@ std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const De
 }
 
 Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32) {
-  for (const Path path : {Path::kCluster, Path::kGrid}) {
-    if (const auto plan = plan_path(path, pass, layer, device, tf32)) return *plan;
-  }
+  const auto cluster = plan_path(Path::kCluster, pass, layer, device, tf32);
+  const auto grid = plan_path(Path::kGrid, pass, layer, device, tf32);
+  if (cluster && (!grid || is_brisk_cluster(*cluster, device))) return *cluster;
+  if (grid && is_brisk_grid(*grid)) return *grid;
   return *plan_path(Path::kStepwise, pass, layer, device, tf32);
 }
 

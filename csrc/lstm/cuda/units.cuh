@@ -35,7 +35,8 @@ struct Math {
 
 // The length of a row that is not in the batch, or of any row for a group past the last.
 inline constexpr int kAbsent = -1;
-static_assert(kAlignment % kGroupUnits == 0, "a group lies wholly inside the padded size, or not at all");
+static_assert(kAlignment % kGroupUnits == 0,
+              "a group lies wholly inside the padded size, or not at all");
 
 // A step lasts less than a trip to DRAM, so its inputs are called into L2 this many steps early.
 inline constexpr int kPrefetchSteps = 3;
@@ -132,8 +133,9 @@ class Prefetcher {
   __device__ void assign(int stream, int unit, const void* data, int64_t token_stride,
                          int64_t first_column = 0, int64_t unit_stride = 1) {
     if (data == nullptr || stream % kSharers != unit / kUnits % kSharers) return;
-    bases_[stream / kSharers] = reinterpret_cast<const std::byte*>(
-        static_cast<const T*>(data) + first_column + unit / kGroupUnits * kGroupUnits * unit_stride);
+    bases_[stream / kSharers] =
+        reinterpret_cast<const std::byte*>(static_cast<const T*>(data) + first_column +
+                                           unit / kGroupUnits * kGroupUnits * unit_stride);
     strides_[stream / kSharers] = token_stride * sizeof(T);
   }
 

@@ -46,7 +46,8 @@ class Weights {
 #pragma unroll
     for (int slice = 0; slice < kResidentSlices; ++slice) {
 #pragma unroll
-      for (int level = 0; level < kHeight; ++level) resident_[slice][level] = fragment(level, slice);
+      for (int level = 0; level < kHeight; ++level)
+        resident_[slice][level] = fragment(level, slice);
     }
   }
 

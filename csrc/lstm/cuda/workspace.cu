@@ -16,13 +16,15 @@ __device__ T reordered_weight(const Layer& layer, int gate_row, int column) {
   const int gates = gate_count(layer.highway), run = gate_row / kGroupUnits;
   const int gate = run % gates, unit = run / gates * kGroupUnits + gate_row % kGroupUnits;
   if (unit >= layer.hidden || column >= layer.hidden) return T{};
-  return static_cast<const T*>(layer.weight_hh)[(gate * layer.hidden + unit) * layer.hidden + column];
+  return static_cast<const T*>(
+      layer.weight_hh)[(gate * layer.hidden + unit) * layer.hidden + column];
 }
 
 // A lane's uint4 covers two adjacent matrix rows (the mma's rows g and g + 8), and the same 8 bytes
 // of the slice that it takes of an operand.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) fill_workspace(Pass pass, Layer layer, Workspace workspace) {
+__global__ void __launch_bounds__(kThreads)
+    fill_workspace(Pass pass, Layer layer, Workspace workspace) {
 #if HIGHWAY_HAS_AMPERE
   constexpr int kPerRegister = 4 / sizeof(T), kPerSlice = kSliceBytes / sizeof(T);
   const int thread = blockIdx.x * kThreads + threadIdx.x;
@@ -42,8 +44,9 @@ __global__ void __launch_bounds__(kThreads) fill_workspace(Pass pass, Layer laye
     const int word = i / kPerRegister;
     const int row = first_row + word % 2;
     const int column = first_column + word / 2 * kPerRegister + i % kPerRegister;
-    values[i] = ptx::round_for_mma(pass == Pass::kForward ? reordered_weight<T>(layer, row, column)
-                                                          : reordered_weight<T>(layer, column, row));
+    values[i] =
+        ptx::round_for_mma(pass == Pass::kForward ? reordered_weight<T>(layer, row, column)
+                                                  : reordered_weight<T>(layer, column, row));
   }
   reinterpret_cast<decltype(values)*>(workspace.fragments)[thread] = values;
 #endif
