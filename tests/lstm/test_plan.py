@@ -38,6 +38,7 @@ def card(name):
         ("H100", 512, 512, torch.bfloat16, "cluster"),
         ("H100", 513, 8, torch.float16, "grid"),
         ("H100", 1024, 64, torch.float16, "grid"),
+        ("H100", 1024, 1024, torch.float16, "stepwise"),
         ("H100", 4097, 2, torch.float16, "stepwise"),
         ("H100", 2**24, 1, torch.float16, "stepwise"),
         ("H100", 256, 32, torch.float32, "cluster"),

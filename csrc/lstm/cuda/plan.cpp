@@ -111,9 +111,12 @@ bool is_brisk_cluster(const Plan& plan, const Device& device) {
          (plan.tiles <= 2 && plan.teams <= device.resident_clusters[plan.blocks]);
 }
 
-// When spilled weights leave room for few tiles, every round waits on L2 in full. Past a few
-// rounds, one cuBLAS product over all rows is quicker.
-bool is_brisk_grid(const Plan& plan) { return plan.tiles > 2 || plan.rounds <= 3; }
+// Every round waits on L2 in full, so past a few of them one cuBLAS product over all rows is
+// quicker. That product costs twice as much in TF32, and then rounds with every tile in use win.
+bool is_brisk_grid(const Plan& plan, Dtype dtype) {
+  return plan.rounds <= 3 ||
+         (plan.tiles == kCellWarps && (plan.rounds <= 4 || dtype == Dtype::kFloat32));
+}
 
 }  // namespace
 
@@ -134,7 +137,7 @@ Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32
   const auto cluster = plan_path(Path::kCluster, pass, layer, device, tf32);
   const auto grid = plan_path(Path::kGrid, pass, layer, device, tf32);
   if (cluster && (!grid || is_brisk_cluster(*cluster, device))) return *cluster;
-  if (grid && is_brisk_grid(*grid)) return *grid;
+  if (grid && is_brisk_grid(*grid, layer.dtype)) return *grid;
   return *plan_path(Path::kStepwise, pass, layer, device, tf32);
 }
 
