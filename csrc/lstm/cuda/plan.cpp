@@ -8,6 +8,8 @@ namespace {
 
 // No card holds more on chip, and refusing early keeps the byte counts below within an int.
 constexpr int kMaxPersistentHidden = 4096;
+// The last round's rows, which may run past the batch, must still be counted in an int.
+constexpr int kMaxPersistentBatch = 1 << 30;
 constexpr int kMaxGridHeight = 65535;
 
 int spilled_bytes(const Plan& plan, int resident_fragments) {
@@ -128,7 +130,9 @@ std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const De
     return plan;
   }
   const bool tensor_cores = size_of(layer.dtype) == 2 || (layer.dtype == Dtype::kFloat32 && tf32);
-  if (!tensor_cores || layer.hidden > kMaxPersistentHidden) return std::nullopt;
+  if (!tensor_cores || layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) {
+    return std::nullopt;
+  }
   return path == Path::kCluster ? plan_cluster(pass, layer, device)
                                 : plan_grid(pass, layer, device);
 }
