@@ -23,14 +23,15 @@ int attribute(cudaDeviceAttr name, int index) {
 Tier compiled_tier(int index) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
-  if (status != cudaSuccess) {
-    const std::string card = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) +
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    throw std::runtime_error("highway_ext has no code for this card. Rebuild it with " +
+                             std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) +
                              "." +
-                             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
-    check_cuda(
-        status,
-        ("loading the kernels (is " + card + " in the build's TORCH_CUDA_ARCH_LIST?)").c_str());
+                             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index)) +
+                             " in TORCH_CUDA_ARCH_LIST.");
   }
+  check_cuda(status, "loading the kernels");
   return static_cast<Tier>(attributes.maxThreadsPerBlock / kThreadsPerTier - 1);
 }
 
