@@ -14,7 +14,8 @@ bool allows_tf32();
 cuda::Plan choose_plan(cuda::Pass pass, const Layer& layer);
 
 // These are process-wide, since autograd runs the backward pass on a thread of its own.
-void force_path(std::optional<cuda::Path> path);
+// With `one_team`, a small batch gets the tiles and rounds that it takes a large one to reach.
+void force_path(std::optional<cuda::Path> path, bool one_team);
 std::optional<cuda::Path> last_path(cuda::Pass pass);
 
 }  // namespace highway_ext::lstm

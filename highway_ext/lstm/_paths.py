@@ -13,13 +13,16 @@ PASSES = ("forward", "backward")
 
 
 @contextmanager
-def force(path: str) -> Iterator[None]:
-    """Makes every layer in the process take this path, or raise NotImplementedError."""
-    native._lstm_force_path(getattr(native._LstmPath, path))
+def force(path: str, *, one_team: bool = False) -> Iterator[None]:
+    """Makes every layer in the process take this path, or raise NotImplementedError.
+
+    With `one_team`, a small batch gets the tiles and rounds that it takes a large one to reach.
+    """
+    native._lstm_force_path(getattr(native._LstmPath, path), one_team)
     try:
         yield
     finally:
-        native._lstm_force_path(None)
+        native._lstm_force_path(None, False)
 
 
 def last_taken(pass_: str) -> str | None:

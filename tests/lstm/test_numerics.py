@@ -54,17 +54,17 @@ def test_more_rows_than_run_at_once_match_the_reference(everywhere, hidden, batc
 @pytest.mark.parametrize(
     ("dtype", "highway", "hidden", "batch"),
     [
-        (torch.float16, True, 33, 3),
-        (torch.float16, True, 300, 130),
-        (torch.bfloat16, False, 512, 140),
-        (torch.float32, True, 450, 9),
+        (torch.float16, True, 33, 20),
+        (torch.bfloat16, False, 20, 43),
+        (torch.float32, True, 390, 3),
     ],
-    ids=["small", "several tiles", "several rounds", "spilled weights"],
+    ids=["several tiles", "several rounds", "spilled weights"],
 )
 def test_each_way_of_using_the_chip_matches_the_reference(gpu_path, dtype, highway, hidden, batch):
     options = {"direction": "backward", "highway": highway, "recurrent_dropout": 0.25}
     lstm = make_lstm(5, hidden, device="cuda", dtype=dtype, **options)
-    assert_matches_reference(lstm, *make_inputs(lstm, 4, batch), ragged(4, batch))
+    with _paths.force(gpu_path, one_team=True):
+        assert_matches_reference(lstm, *make_inputs(lstm, 3, batch), ragged(3, batch))
 
 
 def test_a_long_sequence_matches_the_reference(everywhere):

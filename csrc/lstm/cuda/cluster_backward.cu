@@ -40,7 +40,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
                              group % kClusterBlockGroups * kPartialBytes,
                          as_partial(sums[level]), tile.barriers().partials_ready[turn.buffer()]);
     }
-    arrive_as_warp(tile.barriers().multiplied);
+    tile.barriers().multiplied.arrive();
   }
 }
 
@@ -91,7 +91,7 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
     for (int gate = 0; gate < Cells::kGates; ++gate) {
       seat.write_operand(tile.operand(), seat.group * Cells::kGates + gate, gradients.z[gate]);
     }
-    arrive_as_warp(tile.barriers().operand_ready[0]);
+    tile.barriers().operand_ready[0].arrive();
     if (thread == 0) {
       tile.barriers().partials_ready[turn.buffer()].arrive_expecting(
           plan.blocks * kClusterBlockGroups * kPartialBytes);

@@ -38,7 +38,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
       *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
           as_partial(sums[gate]);
     }
-    arrive_as_warp(tile.barriers().multiplied);
+    tile.barriers().multiplied.arrive();
   }
 }
 
@@ -59,8 +59,7 @@ __device__ void publish(const Plan& plan, const ForwardTile& tile, int buffer,
   const int group = blockIdx.x * kClusterBlockGroups + seat.group;
   const std::byte* place = tile.operand(buffer) + (seat.operand_offset(group) & ~15);
   ptx::Barrier& ready = tile.barriers().operand_ready[buffer];
-  __syncwarp();
-  if (lane_index() == 0) ready.arrive_expecting(plan.blocks * kWarpSize * sizeof(h));
+  ready.arrive_expecting(plan.blocks * sizeof(h));
 #pragma unroll
   for (int base = 0; base < kMaxClusterBlocks; base += kPool) {
     ptx::store_to_peer(base + lane_index() % kPool, plan.blocks, place,

@@ -74,7 +74,7 @@ class Mailboxes {
 template <typename Multiply, typename RunCells>
 __device__ __forceinline__ void run_grid_roles(const Plan& plan, Multiply multiply,
                                                RunCells run_cells) {
-  GridTile::init_all(plan, /*operand_arrivals=*/1);
+  GridTile::init_all(plan, /*operand_warps=*/1);
   __syncthreads();
   const int warp = warp_index();
   if (warp < plan.multipliers) {

@@ -43,7 +43,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
         std::byte* contents = mail.contents(mail.buffer_of(index, first_group + level, beat));
         *reinterpret_cast<uint4*>(contents + partial_offset) = as_partial(sums[level]);
       }
-      arrive_as_warp(tile.barriers().multiplied);
+      tile.barriers().multiplied.arrive();
     }
   }
 }
@@ -77,7 +77,7 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
       }
       operand_mail.post(buffer, lane_index() == 0);
       operand_mail.collect(buffer, beat, tile.operand());
-      arrive_as_warp(tile.barriers().operand_ready[0]);
+      tile.barriers().operand_ready[0].arrive();
 
       cells.store(row, carried.length, number, gradients);
       cells.prefetch(row, carried.length, number - 1 - kPrefetchSteps);

@@ -31,7 +31,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
         *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
             as_partial(sums[gate]);
       }
-      arrive_as_warp(tile.barriers().multiplied);
+      tile.barriers().multiplied.arrive();
     }
   }
 }
@@ -57,7 +57,7 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
     publish(beat, carried.operand);
     for (int number = 0; number < args.layer.steps; ++number, ++beat) {
       mail.collect(mail.buffer_of(index, 0, beat), beat, tile.operand());
-      arrive_as_warp(tile.barriers().operand_ready[0]);
+      tile.barriers().operand_ready[0].arrive();
       cells.prefetch(row, carried.length, number + kPrefetchSteps);
       cells.load(row, carried.length, number, inputs);
       auto step = cells.add_bias(inputs);

@@ -18,13 +18,9 @@ __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle shows the compiler that the whole warp takes the same branches.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
 
-// One arrival that stands for everything the warp has read and written.
-__device__ inline void arrive_as_warp(ptx::Barrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-}
-
-// What other blocks of a cluster write has two buffers, since they may be a step ahead.
+// Every thread arrives for itself. One lane could arrive for its warp, but that is no faster, and
+// racecheck cannot follow it. What other blocks of a cluster write has two buffers, since they may
+// be a step ahead.
 struct Barriers {
   ptx::Barrier operand_ready[2];
   ptx::Barrier multiplied;  // this block's multipliers have finished with the operand
@@ -62,12 +58,12 @@ class Tile {
 
   // The whole block calls this, and synchronises afterwards. The buffers are zeroed because their
   // sizes are rounded up, and what nobody writes is summed all the same.
-  __device__ static void init_all(const Plan& plan, int operand_arrivals) {
+  __device__ static void init_all(const Plan& plan, int operand_warps) {
     if (threadIdx.x < plan.tiles) {
       Barriers& barriers = Tile(plan, threadIdx.x).barriers();
-      barriers.multiplied.init(plan.multipliers);
+      barriers.multiplied.init(plan.multipliers * kWarpSize);
       for (int buffer = 0; buffer < 2; ++buffer) {
-        barriers.operand_ready[buffer].init(operand_arrivals);
+        barriers.operand_ready[buffer].init(operand_warps * kWarpSize);
         barriers.partials_ready[buffer].init(1);
       }
     }
