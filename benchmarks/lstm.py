@@ -1,6 +1,5 @@
 """Times HighwayLSTM beside its peers and prints Markdown tables: `python -m benchmarks.lstm`."""
 
-import argparse
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,7 +11,16 @@ from torch import Tensor, nn
 from highway_ext import HighwayLSTM
 from tests.lstm import harness, reference
 
-from .measure import Work, cpu_ms, gpu_ms, graph_ms, peak_megabytes, print_comparison, print_table
+from .measure import (
+    Work,
+    cpu_ms,
+    gpu_ms,
+    graph_ms,
+    peak_megabytes,
+    print_comparison,
+    print_table,
+    run_suites,
+)
 
 
 class Shape(NamedTuple):
@@ -160,38 +168,8 @@ SUITES: dict[str, Callable[[Shapes], None]] = {
 }
 
 
-def parse_shape(text: str) -> tuple[str, Shape]:
-    if text in SHAPES:
-        return text, SHAPES[text]
-    sizes = text.split(",")
-    if len(sizes) != 5 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is neither one of {', '.join(SHAPES)} nor layers,input,hidden,batch,steps"
-        )
-    layers, features, hidden, batch, steps = map(int, sizes)
-    return text, Shape(layers, features, hidden, batch, steps)
-
-
 def main() -> None:
-    gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.lstm", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES if gpu else ["cpu"])
-    parser.add_argument(
-        "--shapes",
-        nargs="+",
-        type=parse_shape,
-        default=SHAPES.items(),
-        help=f"any of {', '.join(SHAPES)}, or layers,input,hidden,batch,steps",
-    )
-    options = parser.parse_args()
-    if not gpu and set(options.suites) != {"cpu"}:
-        parser.error("no GPU was found, and only the cpu suite runs without one")
-    card = (
-        f", {torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}" if gpu else ""
-    )
-    print(f"torch {torch.__version__}{card}")
-    for suite in options.suites:
-        SUITES[suite](dict(options.shapes))
+    run_suites(__doc__, SUITES, SHAPES, "layers,input,hidden,batch,steps", Shape)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""Timing, peak memory and tables, for every benchmark."""
+"""Timing, peak memory, tables and the command line, for every benchmark."""
 
+import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -37,8 +39,9 @@ def graph_ms(work: Work) -> float:
     return gpu_ms(graph.replay)
 
 
-def cpu_ms(work: Work, samples: int = 3) -> float:
-    work()
+def cpu_ms(work: Work, samples: int = 3, warm_up: bool = True) -> float:
+    if warm_up:
+        work()
     times = []
     for _ in range(samples):
         start = time.perf_counter()
@@ -56,6 +59,10 @@ def peak_megabytes(work: Work) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
+def _figure(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"\n{title}\n")
     for row in header, ["---"] * len(header), *rows:
@@ -63,12 +70,50 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 def print_comparison(title: str, unit: str, figures: dict[str, dict[str, float]]) -> None:
-    """Prints each case's figures. The first is ours, and each peer's comes with its ratio to it."""
+    """Prints each case's figures. All but the first come with their ratio to the first."""
     ours, *peers = next(iter(figures.values()))
     rows = [
-        [case, f"{row[ours]:.3g}", *(f"{row[p]:.3g} ({row[p] / row[ours]:.2f}x)" for p in peers)]
+        [
+            case,
+            _figure(row[ours]),
+            *(f"{_figure(row[p])} ({row[p] / row[ours]:.2f}x)" for p in peers),
+        ]
         for case, row in figures.items()
     ]
     means = (statistics.geometric_mean(r[p] / r[ours] for r in figures.values()) for p in peers)
     rows.append(["geometric mean", "", *(f"**{mean:.2f}x**" for mean in means)])
     print_table(title, [unit, ours, *peers], rows)
+
+
+def run_suites(
+    description: str | None,
+    suites: Mapping[str, Callable[[Any], None]],
+    shapes: Mapping[str, Any],
+    fields: str,
+    make_shape: Callable[..., Any],
+) -> None:
+    """Runs the suites that the command line names. Only the one called `cpu` needs no GPU."""
+
+    def parse_shape(text: str) -> tuple[str, Any]:
+        if text in shapes:
+            return text, shapes[text]
+        sizes = text.split(",")
+        if len(sizes) != len(fields.split(",")) or not all(s.isdecimal() and int(s) for s in sizes):
+            raise argparse.ArgumentTypeError(f"{text!r} is neither {fields} nor one of {[*shapes]}")
+        return text, make_shape(*map(int, sizes))
+
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites if gpu else ["cpu"])
+    parser.add_argument(
+        "--shapes", nargs="+", type=parse_shape, default=shapes, help=f"{fields}, or of {[*shapes]}"
+    )
+    options = parser.parse_args()
+    if not gpu and set(options.suites) != {"cpu"}:
+        parser.error("no GPU was found, and only the cpu suite runs without one")
+    card = (
+        f", {torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}" if gpu else ""
+    )
+    print(f"torch {torch.__version__}{card}")
+    for suite in options.suites:
+        suites[suite](dict(options.shapes))

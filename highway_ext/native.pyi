@@ -1,4 +1,9 @@
 from typing import Any
 
-# Everything in this module is private so far.
+from torch import Tensor
+
+def computeHistogram(tensor: Tensor, bins: int = 256) -> Tensor: ...
+def matchHistogram(features: Tensor, histogram: Tensor) -> None: ...
+
+# Everything else in this module is private.
 def __getattr__(name: str) -> Any: ...

@@ -6,14 +6,20 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
-from benchmarks import lstm as lstm_benchmark
-from highway_ext.lstm import _module
+import highway_ext
+from benchmarks import histogram, lstm
+from highway_ext.compat import skimage
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+PUBLIC = [getattr(highway_ext, name) for name in highway_ext.__all__] + [skimage.match_histograms]
+DOCUMENTED = [item for item in PUBLIC if ">>>" in (item.__doc__ or "")]
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
@@ -23,9 +29,11 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     exec("\n".join(BLOCKS[page]), {})
 
 
-@pytest.mark.parametrize("module", [_module], ids=lambda module: module.__name__)
-def test_docstring_examples_hold(module):
-    failed, attempted = doctest.testmod(module)
+@pytest.mark.parametrize("item", DOCUMENTED, ids=lambda item: item.__name__)
+def test_a_docstrings_example_holds(item):
+    names = vars(highway_ext) | {"np": np, "torch": torch, item.__name__: item}
+    example = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
 
 
@@ -71,7 +79,18 @@ def test_the_tagger_refuses_a_file_that_it_cannot_use(run_example, tmp_path, con
         run_example("train_tagger.py", tmp_path / "text")
 
 
-def test_the_lstm_benchmark_prints_its_tables(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["lstm", "--suites", "cpu", "--shapes", "2,3,4,2,3"])
-    lstm_benchmark.main()
-    assert capsys.readouterr().out.count("| 2,3,4,2,3 |") == 2
+def test_the_colour_example_reads_any_picture_and_writes_a_figure(run_example, tmp_path):
+    Image.linear_gradient("L").convert("P").save(tmp_path / "grey.gif")
+    for pictures in [], [tmp_path / "grey.gif"]:
+        run_example("match_colors.py", *pictures, "--output", tmp_path / "figure.png")
+        with Image.open(tmp_path / "figure.png") as figure:
+            assert figure.size == (900, 440)
+    with pytest.raises(SystemExit, match="not a picture"):
+        run_example("match_colors.py", ROOT / "LICENSE")
+
+
+@pytest.mark.parametrize(("module", "shape"), [(lstm, "2,3,4,2,3"), (histogram, "2,50")])
+def test_a_benchmark_prints_its_tables(monkeypatch, capsys, module, shape):
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--suites", "cpu", "--shapes", shape])
+    module.main()
+    assert capsys.readouterr().out.count(f"| {shape}") == 2

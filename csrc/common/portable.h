@@ -5,8 +5,19 @@
 
 #ifdef __CUDACC__
 #define HIGHWAY_INLINE __host__ __device__ __forceinline__
+#define HIGHWAY_OUT_OF_LINE __host__ __device__ __noinline__
 #else
 #define HIGHWAY_INLINE inline __attribute__((always_inline))
+#define HIGHWAY_OUT_OF_LINE __attribute__((noinline))
+#endif
+
+// On the device, an array stays in registers only if its loops are unrolled.
+#ifdef __CUDA_ARCH__
+#define HIGHWAY_UNROLL _Pragma("unroll")
+#define HIGHWAY_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define HIGHWAY_UNROLL
+#define HIGHWAY_KEEP_LOOP
 #endif
 
 namespace highway_ext {

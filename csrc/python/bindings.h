@@ -6,6 +6,7 @@
 
 namespace highway_ext {
 
+void bind_histogram(pybind11::module_& module);
 void bind_lstm(pybind11::module_& module);
 
 // Only in a CUDA build.

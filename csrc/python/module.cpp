@@ -3,6 +3,7 @@
 #include "python/bindings.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  highway_ext::bind_histogram(module);
   highway_ext::bind_lstm(module);
 #ifdef HIGHWAY_EXT_WITH_CUDA
   highway_ext::bind_device(module);

@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _loader  # noqa: F401  (it registers the operators)
+from .._operators import call_untracked, operators, require_one_device
 
-_forward = torch.ops.highway_ext.lstm_forward.default
-_backward = torch.ops.highway_ext.lstm_backward.default
-prepare_lengths = torch.ops.highway_ext.lstm_lengths.default
+_forward = operators.lstm_forward.default
+_backward = operators.lstm_backward.default
+prepare_lengths = operators.lstm_lengths.default
 
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "h_0", "c_0", "lengths", "mask"
 _ALIGNMENT = 16  # kAlignment in csrc/lstm/args.h
@@ -20,23 +20,12 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _call_untracked(operator: Any, *inputs: Any) -> tuple[Tensor, ...]:
-    """Calls an operator whose derivative is not wanted, or is a Function's business.
-
-    Its own autograd kernel would do nothing then, but being Python it costs as much as a launch.
-    """
-    if torch.compiler.is_compiling():
-        return operator(*inputs)
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*inputs)
-
-
 class _Gradients(torch.autograd.Function):
     """The backward pass, when that is itself being recorded."""
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return _call_untracked(_backward, *inputs)
+        return call_untracked(_backward, *inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -50,7 +39,7 @@ class _Gradients(torch.autograd.Function):
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return _call_untracked(_forward, *inputs)
+        return call_untracked(_forward, *inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -97,8 +86,8 @@ torch.library.register_autograd(_backward, _Gradients.backward)
 
 @torch.library.register_fake(prepare_lengths)
 def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
-    if lengths.is_meta and not input.is_meta:
-        raise ValueError(f"HighwayLSTM: lengths is on meta, but the input is on {input.device}")
+    if lengths.is_meta:
+        require_one_device("HighwayLSTM", "the input", input, lengths=lengths)
     return input.new_empty(input.shape[1], dtype=torch.int32)
 
 
@@ -107,12 +96,8 @@ def _fake_forward(
     input: Tensor, weight_ih: Tensor, weight_hh: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
     *optional, highway, _, save = others
-    # One meta tensor among real ones sends the call here, past the operator's own checks.
-    for name, tensor in zip(_NAMES, (weight_ih, weight_hh, *optional), strict=False):
-        if tensor is not None and tensor.device != input.device:
-            raise ValueError(
-                f"HighwayLSTM: {name} is on {tensor.device}, but the input is on {input.device}"
-            )
+    tensors = dict(zip(_NAMES, (weight_ih, weight_hh, *optional), strict=True))
+    require_one_device("HighwayLSTM", "the input", input, **tensors)
     (steps, batch, _), hidden = input.shape, weight_hh.shape[1]
     padded = (hidden + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
     tokens = steps * batch if save else 0

@@ -6,6 +6,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from highway_ext.lstm import _paths
 
+from ..cuda import assert_host_does_not_wait, capture
 from .harness import (
     assert_identical,
     assert_near,
@@ -73,16 +74,6 @@ def test_it_compiles_with_dropout_and_autocast(device):
     assert_identical(*found)
 
 
-def capture(step):
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        return graph, step()
-
-
 @pytest.mark.parametrize("lengths_on_gpu", [False, True])
 def test_a_cuda_graph_replays_both_passes_on_new_data(gpu_path, lengths_on_gpu):
     lstm = make_lstm(5, 40, 2, direction="alternating", device="cuda", dtype=torch.float16)
@@ -128,12 +119,7 @@ def test_the_host_never_waits_for_the_gpu(gpu_path, form):
         output, _ = lstm(input, hx, lengths)
         (output.data if form == "packed" else output).sum().backward()
 
-    step()  # Loading a kernel for the first time may wait.
-    torch.cuda.synchronize()
-    torch.cuda._sleep(1 << 29)
-    asleep = torch.cuda.current_stream().record_event()
-    step()
-    assert not asleep.query()
+    assert_host_does_not_wait(step)
 
 
 def test_it_runs_on_the_current_stream(gpu_path):

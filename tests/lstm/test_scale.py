@@ -1,15 +1,13 @@
 """Buffers whose offsets do not fit in 32 bits."""
 
-import pytest
 import torch
 
+from ..cuda import require_memory
 from .harness import assert_near, make_lstm, tolerance
 
 
 def test_gates_of_more_than_four_billion_elements(gpu_path):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 30e9:
-        pytest.skip("needs 30 GB of free GPU memory")
+    require_memory(30e9)
     steps, batch, hidden = 700, 4096, 256
     assert steps * batch * 6 * hidden > 2**32
     lstm = make_lstm(8, hidden, device="cuda", dtype=torch.float16)

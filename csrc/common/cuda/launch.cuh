@@ -49,6 +49,9 @@ class Launch {
   // Lifts a kernel's default limits. They are per kernel, so every thread must set the same ones.
   template <typename Kernel>
   void permit(Kernel kernel, int shared_bytes) const {
+    cudaFuncAttributes attributes{};
+    check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    shared_bytes -= static_cast<int>(attributes.sharedSizeBytes);
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "raising a kernel's shared memory limit");
@@ -60,11 +63,16 @@ class Launch {
 
   template <typename Kernel, typename... Arguments>
   void run(Kernel kernel, const Arguments&... arguments) const {
-    if (config_.dynamicSmemBytes > 0) permit(kernel, current_device().shared_bytes);
+    if (config_.dynamicSmemBytes > kAlwaysPermitted || config_.numAttrs > 0) {
+      permit(kernel, current_device().shared_bytes);
+    }
     check_cuda(cudaLaunchKernelEx(&config_, kernel, arguments...), "launching a kernel");
   }
 
  private:
+  // Any kernel may have 48 KB, of which its fixed variables take a little.
+  static constexpr size_t kAlwaysPermitted = 44 << 10;
+
   cudaLaunchAttribute attribute_{};
   cudaLaunchConfig_t config_;
 };

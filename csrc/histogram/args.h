@@ -1,0 +1,139 @@
+// What the histogram kernels take, on the CPU and on the GPU. A tensor is seen as rows of samples.
+#pragma once
+
+#include <cstdint>
+
+#include "common/portable.h"
+
+namespace highway_ext::histogram {
+
+// Positions, counts and row numbers are 32-bit.
+inline constexpr int64_t kMaxCount = 0xffffffff;
+inline constexpr int kMaxBins = 1 << 24;
+
+enum class Element : uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kUInt8,
+  kInt8,
+  kUInt16,
+  kInt16,
+  kInt32
+};
+
+// Whether float cannot hold every value.
+HIGHWAY_INLINE bool is_wide(Element type) {
+  return type == Element::kFloat64 || type == Element::kInt32;
+}
+
+HIGHWAY_INLINE bool is_byte(Element type) {
+  return type == Element::kUInt8 || type == Element::kInt8;
+}
+
+// Turns the number of a row, or of a sample in its row, into an offset in elements.
+struct Indexer {
+  static constexpr int kMaxDims = 8;
+
+  int dims;  // at least one; the fastest comes first
+  uint32_t sizes[kMaxDims];
+  int64_t strides[kMaxDims];
+
+  HIGHWAY_INLINE int64_t operator()(uint32_t index) const {
+    if (dims == 1) return index * strides[0];
+    int64_t offset = 0;
+    HIGHWAY_KEEP_LOOP
+    for (int dim = 0; dim < dims - 1; ++dim) {
+      offset += index % sizes[dim] * strides[dim];
+      index /= sizes[dim];
+    }
+    return offset + index * strides[dims - 1];
+  }
+
+  HIGHWAY_INLINE bool contiguous() const { return dims == 1 && strides[0] == 1; }
+};
+
+struct View {
+  void* data;
+  Element type;
+  Indexer rows;
+  Indexer samples;
+};
+
+// Some adjacent rows of a tensor. A kernel numbers them from zero.
+struct Samples {
+  View values;
+  View mask;      // of bool; null data if every sample takes part
+  double nodata;  // as the dtype would hold it; NaN if there is none
+  int64_t first_row;
+  int64_t rows;   // at least one
+  int64_t count;  // in each row, at least one
+
+  Samples chunk(int64_t first, int64_t most) const {
+    Samples part = *this;
+    part.first_row += first;
+    part.rows = rows - first < most ? rows - first : most;
+    return part;
+  }
+};
+
+// How a prepared reference describes a row's distribution. Stored references hold these numbers.
+enum class Form : uint8_t {
+  // The table holds the samples in order, then NaN. The summary starts with their number.
+  kSorted = 0,
+  // The table holds the running count at each edge of equal bins, between the summary's low and
+  // high. What is counted at the first edge lies exactly on it.
+  kBinned = 1,
+  // The same, but every sample lies on an edge: these are the 256 values of an 8-bit type.
+  kLevels = 2,
+  // As kBinned, but a quantile gives the lower edge of its bin.
+  kSteps = 3,
+};
+
+struct Reference {
+  Form form;
+  bool wide;              // whether the table is double, as it is in every form but kSorted
+  int64_t length;         // of a row of the table
+  const void* table;      // [rows, length]
+  const double* summary;  // [rows, 2]
+  Indexer rows;           // from the input's row to the reference's
+  int64_t first_row;      // the reference's row that the table starts with
+};
+
+struct MatchArgs {
+  Samples input;
+  Reference reference;
+  View output;  // the input itself, or something that does not overlap it
+  bool split;
+  double strength;
+};
+
+// How a row is cut into bins.
+struct BinRule {
+  int bins;
+  bool levels;  // a bin for each value of an 8-bit type; low and high are then its limits
+  bool given;   // whether low and high are, or each row takes its own finite extremes
+  double low;
+  double high;
+};
+
+// Where counting leaves its results. One of the first two is null.
+struct Tally {
+  int64_t* counts;     // [rows, bins]
+  double* cumulative;  // [rows, bins + 1], as in Form::kBinned
+  double* summary;     // [rows, 2]: low and high
+
+  Tally from_row(int64_t row, int bins) const {
+    return {counts != nullptr ? counts + row * bins : nullptr,
+            cumulative != nullptr ? cumulative + row * (bins + 1) : nullptr, summary + 2 * row};
+  }
+};
+
+// Where sorting leaves its results, as in Form::kSorted.
+struct Sorted {
+  void* table;  // [rows, count] of double if the samples are wide, and otherwise of float
+  double* summary;
+};
+
+}  // namespace highway_ext::histogram

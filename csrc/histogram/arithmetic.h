@@ -1,0 +1,106 @@
+// Arithmetic on which the CPU and the GPU must agree to the bit: sort keys, the hash that splits
+// ties, interpolation and searching.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "common/portable.h"
+
+namespace highway_ext::histogram {
+
+inline constexpr double kInfinity = HUGE_VAL;
+
+HIGHWAY_INLINE bool is_finite(double value) { return fabs(value) < kInfinity; }
+
+// a * b, rounded before anything is added to it.
+HIGHWAY_INLINE double unfused_product(double a, double b) {
+#ifdef __CUDA_ARCH__
+  return __dmul_rn(a, b);
+#elif defined(__FP_FAST_FMA)
+  const volatile double product = a * b;
+  return product;
+#else
+  return a * b;
+#endif
+}
+
+// The point a `share` of the way from `from` to `to`. Ends are exact, and an infinite end attracts.
+HIGHWAY_INLINE double between(double from, double to, double share) {
+  if (share >= 1) return to;
+  const double point = from + unfused_product(to - from, share);
+  if (is_finite(point)) return point;
+  if (share <= 0 || !is_finite(from)) return from;
+  return unfused_product(from, 1 - share) + unfused_product(to, share);
+}
+
+// The first index in [low, high) for which `holds` is true, or `high`. It must stay true after
+// that.
+template <typename Index, typename Predicate>
+HIGHWAY_INLINE Index first_where(Index low, Index high, Predicate holds) {
+  while (low < high) {
+    const Index middle = low + (high - low) / 2;
+    if (holds(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+template <typename To, typename From>
+HIGHWAY_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+// Samples are compared as `Real`: float if that holds their dtype exactly, and otherwise double.
+template <typename Real>
+using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+
+// An unsigned integer that orders as the value does. -0 and 0 get the same one.
+template <typename Real>
+HIGHWAY_INLINE Bits<Real> ordered_bits(Real value) {
+  constexpr Bits<Real> kSign = Bits<Real>{1} << (8 * sizeof(Real) - 1);
+  const auto bits = bit_cast<Bits<Real>>(value == 0 ? Real{0} : value);
+  return (bits & kSign) != 0 ? ~bits : bits | kSign;
+}
+
+template <typename Real>
+HIGHWAY_INLINE Real from_ordered_bits(Bits<Real> bits) {
+  constexpr Bits<Real> kSign = Bits<Real>{1} << (8 * sizeof(Real) - 1);
+  return bit_cast<Real>((bits & kSign) != 0 ? bits ^ kSign : ~bits);
+}
+
+// A fixed permutation of the 32-bit numbers that looks random. Being one, it tells all positions
+// apart, and a position can be had back from its hash.
+class PositionHash {
+ public:
+  HIGHWAY_INLINE static uint32_t of(uint32_t position) {
+    return fold(fold(fold(position + kOffset) * kFirst) * kSecond);
+  }
+
+  HIGHWAY_INLINE static uint32_t position(uint32_t hash) {
+    return fold(fold(fold(hash) * kUndoSecond) * kUndoFirst) - kOffset;
+  }
+
+  // A number below `count`.
+  HIGHWAY_INLINE static uint32_t below(uint32_t count, uint32_t position) {
+    return static_cast<uint32_t>(uint64_t{of(position)} * count >> 32);
+  }
+
+ private:
+  static constexpr uint32_t kOffset = 0x9e3779b9, kFirst = 0x85ebca6b, kSecond = 0xc2b2ae35;
+  static constexpr uint32_t kUndoFirst = 0xa5cb9243, kUndoSecond = 0x7ed1b41d;
+  static_assert(kFirst * kUndoFirst == 1 && kSecond * kUndoSecond == 1);
+
+  // Its own inverse.
+  HIGHWAY_INLINE static uint32_t fold(uint32_t bits) { return bits ^ bits >> 16; }
+};
+
+}  // namespace highway_ext::histogram

@@ -1,0 +1,155 @@
+// Counting a row in bins, and matching it from those counts.
+//
+// A row is counted in *slots*: one for what lies below its range (so -infinity), one for the low
+// end itself, one for each bin, and one for what lies above. The low end is apart because it is
+// often half the row, as ReLU's zero is, and would otherwise be smeared over the first bin.
+#pragma once
+
+#include "histogram/quantiles.h"
+#include "histogram/rows.h"
+
+namespace highway_ext::histogram {
+
+inline constexpr int kBelowSlot = 0, kLowSlot = 1, kFirstBinSlot = 2;
+
+HIGHWAY_INLINE int slot_count(const BinRule& rule) { return rule.bins + 3; }
+
+// The finite extremes of some samples.
+template <typename Real>
+struct Extremes {
+  Real low = kInfinity;
+  Real high = -kInfinity;
+
+  HIGHWAY_INLINE void include(const Extremes& other) {
+    low = other.low < low ? other.low : low;
+    high = other.high > high ? other.high : high;
+  }
+
+  HIGHWAY_INLINE void include_finite(const Batch<Real>& batch) {
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kBatchSize; ++i) {
+      const Real value = batch.values[i];
+      if (batch.takes_part(i) && value - value == 0) include({value, value});
+    }
+  }
+};
+
+class Bins {
+ public:
+  struct Place {
+    int slot;
+    double share;  // of the slot's samples that are taken to be at most this one
+  };
+
+  // The extremes count only if the rule gives no range.
+  HIGHWAY_INLINE Bins(const BinRule& rule, double lowest, double highest)
+      : bins_(rule.bins), levels_(rule.levels) {
+    const bool none = !(lowest <= highest);
+    // Adding zero turns -0 into 0, so that it does not matter which of them was seen first.
+    low_ = (rule.given ? rule.low : none ? 0 : lowest) + 0.0;
+    high_ = (rule.given ? rule.high : none ? 0 : highest) + 0.0;
+    // A power of two that keeps the width, its multiples and its inverse in range.
+    const double width = high_ - low_;
+    scale_ = width > 0x1p900 ? 0x1p-200 : width < 0x1p-900 ? 0x1p200 : 1;
+    origin_ = unfused_product(low_, scale_);
+    width_ = unfused_product(high_, scale_) - origin_;
+    inverse_ = 1 / width_;
+  }
+
+  HIGHWAY_INLINE double low() const { return low_; }
+  HIGHWAY_INLINE double high() const { return high_; }
+
+  HIGHWAY_INLINE Place place_of(double value) const {
+    if (levels_) return {kLowSlot + static_cast<int>(value - low_), 1};
+    if (value <= low_) return {value < low_ ? kBelowSlot : kLowSlot, 1};
+    if (value >= high_) return {kFirstBinSlot + (value > high_ ? bins_ : bins_ - 1), 1};
+    // The inverse only guesses the bin. Products settle it, and those are exact on an edge.
+    const double scaled = unfused_product(unfused_product(value, scale_) - origin_, bins_);
+    double bin = rint(unfused_product(scaled, inverse_));
+    if (unfused_product(bin, width_) > scaled || bin == bins_) bin -= 1;
+    const double share = unfused_product(scaled, inverse_) - bin;
+    return {kFirstBinSlot + static_cast<int>(bin), share > 0 ? share : 0};
+  }
+
+ private:
+  int bins_;
+  bool levels_;
+  double low_, high_, scale_, origin_, width_, inverse_;
+};
+
+// The functions below take `running`: for each slot, the count of samples in it and before it.
+
+// Stores entry `index`, from 0 to bins, of a row's results.
+HIGHWAY_INLINE void store_tally(const Tally& tally, const BinRule& rule, int64_t row, int index,
+                                const uint32_t* running) {
+  if (tally.cumulative != nullptr) {
+    // Infinities are taken to lie at the ends, so that the other samples keep their quantiles.
+    tally.cumulative[row * (rule.bins + 1) + index] =
+        running[index < rule.bins ? kLowSlot + index : slot_count(rule) - 1];
+  } else if (index < rule.bins) {
+    tally.counts[row * rule.bins + index] =
+        running[kFirstBinSlot + index] - running[index == 0 ? kBelowSlot : kLowSlot + index];
+  }
+}
+
+// What a row's samples are matched to.
+class BinMatcher {
+ public:
+  HIGHWAY_INLINE BinMatcher(const MatchArgs& args, const BinRule& rule, int64_t row,
+                            const uint32_t* running)
+      : quantiles_(args, row),
+        writer_(args, row),
+        running_(running),
+        count_(running[slot_count(rule) - 1]) {}
+
+  // Where the top of a slot goes. Unless ties are split, `match` needs this for every slot.
+  HIGHWAY_INLINE double top_of(int slot) const {
+    return quantiles_.empty() || count_ == 0 ? 0 : quantiles_.at(running_[slot], count_, false);
+  }
+
+  template <bool kSplit>
+  HIGHWAY_INLINE double match(const Bins& bins, const double* tops, double value,
+                              uint32_t position) const {
+    if (quantiles_.empty()) return value;
+    const auto [slot, share] = bins.place_of(value);
+    const int before = slot > 0 ? slot - 1 : 0;
+    if (!kSplit) return writer_.blend(value, between(tops[before], tops[slot], share));
+    const uint32_t below = slot > 0 ? running_[before] : 0;
+    const uint32_t rank = below + 1 + PositionHash::below(running_[slot] - below, position);
+    return writer_.blend(value, quantiles_.at(rank, count_, true));
+  }
+
+  template <bool kSplit, typename Real>
+  HIGHWAY_INLINE void write(const Bins& bins, const double* tops, const Batch<Real>& batch) const {
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (i >= batch.size) break;
+      const double value = batch.values[i];
+      const uint32_t position = batch.position(i);
+      writer_.write(position,
+                    batch.takes_part(i) ? match<kSplit>(bins, tops, value, position) : value);
+    }
+  }
+
+ private:
+  Quantiles quantiles_;
+  RowWriter writer_;
+  const uint32_t* running_;
+  uint32_t count_;
+};
+
+// The running sums of a row of counts, which may be fractional. One that is not positive and finite
+// counts as zero. They are added in order, and scaled down if they could overflow.
+HIGHWAY_INLINE void accumulate_row(const double* counts, int64_t bins, double* cumulative) {
+  double scale = 1;
+  for (int64_t bin = 0; bin < bins; ++bin) {
+    if (counts[bin] > 0x1p900 && is_finite(counts[bin])) scale = 0x1p-200;
+  }
+  double sum = cumulative[0] = 0;
+  for (int64_t bin = 0; bin < bins; ++bin) {
+    if (counts[bin] > 0 && is_finite(counts[bin])) sum += unfused_product(counts[bin], scale);
+    cumulative[bin + 1] = sum;
+  }
+}
+
+}  // namespace highway_ext::histogram

@@ -1,0 +1,116 @@
+// What the histogram kernels do as a whole block, whose size is any number of warps.
+#pragma once
+
+#include <algorithm>
+
+#include "common/cuda/launch.cuh"
+#include "histogram/cuda/kernels.h"
+#include "histogram/rows.h"
+
+// Lets out-of-line functions read a kernel's arguments in place, without a copy for each thread.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
+#define HIGHWAY_ARGUMENT const __grid_constant__
+#else
+#define HIGHWAY_ARGUMENT const
+#endif
+
+namespace highway_ext::histogram::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxThreads = 1024;
+// The most that a launch can have along y, which is where rows go.
+inline constexpr int64_t kMaxGridRows = 65535;
+// And along x, when a block has a row to itself.
+inline constexpr int64_t kMaxBlocks = 1 << 30;
+// What a kernel's fixed shared variables may take out of the block's share.
+inline constexpr int kFixedSharedBytes = 3072;
+
+// Threads that read `count` samples in one batch each, up to `most`.
+inline int threads_for(int64_t count, int most) {
+  return static_cast<int>(
+      std::min<int64_t>(round_up(ceil_div(count, kBatchSize), kWarpSize), most));
+}
+
+template <typename T>
+__device__ T* dynamic_shared(size_t byte_offset = 0) {
+  extern __shared__ __align__(16) char memory[];
+  return reinterpret_cast<T*>(memory + byte_offset);
+}
+
+// The sum of `value` over the threads before this one.
+__device__ inline uint32_t sum_before(uint32_t value) {
+  __shared__ uint32_t warp_sums[kMaxThreads / kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const auto scan = [lane](uint32_t sum) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const uint32_t earlier = __shfl_up_sync(~0u, sum, distance);
+      if (lane >= distance) sum += earlier;
+    }
+    return sum;
+  };
+  const uint32_t within_warp = scan(value);
+  if (lane == kWarpSize - 1) warp_sums[warp] = within_warp;
+  __syncthreads();
+  return __shfl_sync(~0u, scan(lane < warp ? warp_sums[lane] : 0), kWarpSize - 1) + within_warp -
+         value;
+}
+
+// Replaces each count with the sum up to and including it. It synchronises before and after.
+__device__ inline void accumulate_in_place(uint32_t* counts, uint32_t size) {
+  // An odd stride meets no bank conflict.
+  const uint32_t each = ceil_div(size, blockDim.x) | 1;
+  const uint32_t begin = threadIdx.x * each, end = min(begin + each, size);
+  __syncthreads();
+  uint32_t sum = 0;
+  for (uint32_t i = begin; i < end; ++i) sum += counts[i];
+  sum = sum_before(sum);
+  for (uint32_t i = begin; i < end; ++i) counts[i] = sum += counts[i];
+  __syncthreads();
+}
+
+// Adds one to counters[index] for each lane that is `claiming`, and returns what it held. The whole
+// warp calls this. Lanes that may well share their index say `crowded`, and add together, or half a
+// row of zeros would queue at one counter.
+__device__ __forceinline__ uint32_t claim(uint32_t* counters, uint32_t index, bool claiming,
+                                          bool crowded) {
+  uint32_t place = 0;
+#if __CUDA_ARCH__ >= 700
+  const unsigned crowd = __ballot_sync(~0u, claiming && crowded);
+  if (claiming && crowded) {
+    const unsigned peers = __match_any_sync(crowd, index);
+    const unsigned ahead = __popc(peers & ((1u << threadIdx.x % kWarpSize) - 1));
+    if (ahead == 0) place = atomicAdd(counters + index, __popc(peers));
+    return __shfl_sync(crowd, place, __ffs(peers) - 1) + ahead;
+  }
+#endif
+  if (claiming) place = atomicAdd(counters + index, 1u);
+  return place;
+}
+
+// The samples of a row that one of its blocks works on.
+struct Span {
+  int64_t begin;
+  int64_t end;
+
+  __device__ static Span of_block(int64_t length, int64_t row_count) {
+    return {blockIdx.x * length, min((blockIdx.x + 1) * length, row_count)};
+  }
+
+  // Calls visit(batch), the same number of times in every thread.
+  template <typename Real, typename Visit>
+  __device__ __forceinline__ void read(const RowReader<Real>& reader, Visit visit) const {
+    for (int64_t at = begin; at < end; at += kBatchSize * blockDim.x) {
+      visit(reader.read(at + threadIdx.x, blockDim.x, end));
+    }
+  }
+};
+
+// A span's length: whole `unit`s, and short enough to give each multiprocessor about `blocks`.
+inline int64_t span_length(const Samples& samples, int64_t unit, int blocks, const Device& device) {
+  const int64_t per_row = std::max<int64_t>(device.multiprocessors * blocks / samples.rows, 1);
+  return ceil_div(ceil_div(samples.count, static_cast<int>(per_row)), static_cast<int>(unit)) *
+         unit;
+}
+
+}  // namespace highway_ext::histogram::cuda

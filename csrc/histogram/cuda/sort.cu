@@ -1,0 +1,102 @@
+// Sorts each row of a reference.
+//
+// A short row is ranked by one block. A long one is dealt straight into the result, where its ties
+// are then in place already, and each bucket is sorted where it lies.
+#include "histogram/cuda/partition.cuh"
+
+namespace highway_ext::histogram::cuda {
+namespace {
+
+template <typename Real>
+__device__ __forceinline__ void store_in_order(const Ranker<ValueOrder<Real>>& ranker,
+                                               Real* values) {
+  for (uint32_t place = threadIdx.x; place < ranker.count(); place += blockDim.x) {
+    values[ranker.template rank</*kStable=*/true>(place) - 1] = ranker.entry(place);
+  }
+}
+
+__device__ void store_summary(double* summary, int64_t row, uint32_t count) {
+  if (threadIdx.x < 2) summary[2 * row + threadIdx.x] = threadIdx.x == 0 ? count : 0;
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kMaxRankerThreads, 2)
+    histogram_sort_rows(HIGHWAY_ARGUMENT Samples samples, Real* table, double* summary) {
+  Ranker<ValueOrder<Real>> ranker;
+  uint32_t places[kBatchSize];
+  group_row(ranker, samples, blockIdx.x, places);
+  Real* values = table + blockIdx.x * samples.count;
+  store_in_order(ranker, values);
+  for (uint32_t i = ranker.count() + threadIdx.x; i < samples.count; i += blockDim.x)
+    values[i] = NAN;
+  store_summary(summary, blockIdx.x, ranker.count());
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kMaxThreads)
+    histogram_total_classes(Classes<Bits<Real>> classes, double* summary) {
+  accumulate_in_place(classes.ends_of(blockIdx.x), classes.size());
+  store_summary(summary, blockIdx.x, classes.taking_part(blockIdx.x));
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kMaxThreads)
+    histogram_deal_values(HIGHWAY_ARGUMENT Samples samples, Classes<Bits<Real>> classes,
+                          Real* table) {
+  deal<ValueOrder<Real>, /*kTiesToo=*/true>(samples, classes, table + blockIdx.y * samples.count,
+                                            [](auto&&...) {});
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kMaxRankerThreads, 2)
+    histogram_sort_buckets(Classes<Bits<Real>> classes, Real* table, int64_t row_length) {
+  const uint32_t start = classes.start_of(blockIdx.y, 2 * blockIdx.x);
+  const uint32_t count = classes.ends_of(blockIdx.y)[2 * blockIdx.x] - start;
+  Real* values = table + blockIdx.y * row_length + start;
+  if (count < 2) return;
+  if (count > kBatchSize * blockDim.x) return sort_in_place<ValueOrder<Real>>(values, count);
+  Ranker<ValueOrder<Real>> ranker;
+  group_bucket(ranker, values, count);
+  store_in_order(ranker, values);
+}
+
+template <typename Real>
+void sort_long_rows(const Samples& samples, Real* table, double* summary, const Context& context) {
+  using Block = Ranker<ValueOrder<Real>>;
+  const Partition<ValueOrder<Real>> partition(samples, context);
+  const auto& classes = partition.classes;
+  Launch(samples.rows, threads_for(classes.size(), kMaxThreads), context.stream)
+      .run(histogram_total_classes<Real>, classes, summary);
+  Launch(partition.blocks, partition.threads, context.stream)
+      .with_shared(classes.shared_bytes())
+      .run(histogram_deal_values<Real>, samples, classes, table);
+  const int threads = Block::most_threads(context);
+  Launch(dim3(classes.splitter_count, samples.rows), threads, context.stream)
+      .with_shared(threads * Block::kBytesPerThread)
+      .run(histogram_sort_buckets<Real>, classes, table, samples.count);
+}
+
+}  // namespace
+
+void sort(const Samples& samples, const Sorted& sorted, const Context& context) {
+  dispatch_real(is_wide(samples.values.type), [&](auto real) {
+    using Real = decltype(real);
+    using Block = Ranker<ValueOrder<Real>>;
+    const int threads = threads_for(samples.count, Block::most_threads(context));
+    const bool fits = samples.count <= threads * kBatchSize;
+    const int64_t most_rows = fits ? kMaxBlocks : kMaxGridRows;
+    for (int64_t row = 0; row < samples.rows; row += most_rows) {
+      const Samples chunk = samples.chunk(row, most_rows);
+      Real* table = static_cast<Real*>(sorted.table) + row * samples.count;
+      if (fits) {
+        Launch(chunk.rows, threads, context.stream)
+            .with_shared(threads * Block::kBytesPerThread)
+            .run(histogram_sort_rows<Real>, chunk, table, sorted.summary + 2 * row);
+      } else {
+        sort_long_rows(chunk, table, sorted.summary + 2 * row, context);
+      }
+    }
+  });
+}
+
+}  // namespace highway_ext::histogram::cuda

@@ -1,0 +1,148 @@
+#include "histogram/layout.h"
+
+#include <ATen/ExpandUtils.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "histogram/rows.h"
+
+namespace highway_ext::histogram {
+namespace {
+
+Element element_of(const char* caller, const char* name, const at::Tensor& tensor) {
+  static constexpr std::array kTypes = {at::kHalf,   at::kBFloat16, at::kFloat,
+                                        at::kDouble, at::kByte,     at::kChar,
+                                        at::kUInt16, at::kShort,    at::kInt};
+  const auto* found = std::find(kTypes.begin(), kTypes.end(), tensor.scalar_type());
+  TORCH_CHECK_TYPE(found != kTypes.end(), caller, ": ", name, " has dtype ", tensor.scalar_type(),
+                   ", but float16, bfloat16, float32, float64, uint8, int8, uint16, int16 or int32 "
+                   "is expected");
+  return static_cast<Element>(found - kTypes.begin());  // The list is in Element's order.
+}
+
+// -9999.9 must find the float32 that was stored for it, and 300 must find nothing in uint8.
+double as_stored(double nodata, Element type) {
+  double stored = NAN;
+  with_typed(nullptr, type, [&](auto* pointer) {
+    std::decay_t<decltype(*pointer)> value{};
+    convert(nodata, value);
+    const bool exact = static_cast<double>(value) == nodata;
+    const bool rounded = !std::is_integral_v<decltype(value)> && is_finite(value);
+    if (exact || rounded) stored = value;
+  });
+  return stored;
+}
+
+}  // namespace
+
+SampleDims::SampleDims(const char* caller, at::OptionalIntArrayRef dim, int64_t rank)
+    : caller_(caller), all_(!dim) {
+  if (all_) return;
+  TORCH_CHECK_VALUE(!dim->empty(), caller,
+                    ": dim is empty, but at least one dimension is expected");
+  const int64_t limit = std::max<int64_t>(rank, 1);
+  for (const int64_t given : *dim) {
+    TORCH_CHECK_INDEX(given >= -limit && given < limit, caller, ": dim holds ", given,
+                      ", but a dimension from ", -limit, " to ", limit - 1, " is expected");
+    const int64_t from_right = given < 0 ? -given : limit - given;
+    TORCH_CHECK_VALUE(std::count(from_right_.begin(), from_right_.end(), from_right) == 0, caller,
+                      ": dim is ", *dim, ", but no dimension may come twice");
+    from_right_.push_back(from_right);
+  }
+}
+
+at::DimVector SampleDims::pick(at::IntArrayRef values, bool samples) const {
+  at::DimVector picked;
+  for (size_t dim = 0; dim < values.size(); ++dim) {
+    const auto from_right = static_cast<int64_t>(values.size() - dim);
+    if (samples == (all_ || std::count(from_right_.begin(), from_right_.end(), from_right) > 0)) {
+      picked.push_back(values[dim]);
+    }
+  }
+  return picked;
+}
+
+Indexer SampleDims::indexer(const char* name, at::IntArrayRef sizes,
+                            at::IntArrayRef strides) const {
+  Indexer result{};
+  for (auto dim = static_cast<int64_t>(sizes.size()) - 1; dim >= 0; --dim) {
+    if (sizes[dim] <= 1) continue;
+    const int last = result.dims - 1;
+    if (last >= 0 && strides[dim] == result.strides[last] * result.sizes[last]) {
+      result.sizes[last] *= sizes[dim];
+      continue;
+    }
+    TORCH_CHECK_VALUE(result.dims < Indexer::kMaxDims, caller_, ": ", name, " has sizes ", sizes,
+                      " with strides ", strides, ", but at most ", Indexer::kMaxDims,
+                      " dimensions that cannot be merged are supported");
+    result.sizes[result.dims] = sizes[dim];
+    result.strides[result.dims++] = strides[dim];
+  }
+  return result.dims > 0 ? result : Indexer{1, {1}, {1}};
+}
+
+View SampleDims::view_as(const char* name, const at::Tensor& tensor, Element type) const {
+  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, caller_, ": ", name, " has layout ",
+                   tensor.layout(), ", but Strided is expected");
+  return {const_cast<void*>(tensor.const_data_ptr()), type,
+          indexer(name, of_rows(tensor.sizes()), of_rows(tensor.strides())),
+          indexer(name, of_samples(tensor.sizes()), of_samples(tensor.strides()))};
+}
+
+View SampleDims::view(const char* name, const at::Tensor& tensor) const {
+  return view_as(name, tensor, element_of(caller_, name, tensor));
+}
+
+Samples SampleDims::samples(const char* name, const at::Tensor& tensor, const char* mask_name,
+                            const OptionalTensor& mask, std::optional<double> nodata) const {
+  Samples result{};
+  result.rows = c10::multiply_integers(of_rows(tensor.sizes()));
+  result.count = c10::multiply_integers(of_samples(tensor.sizes()));
+  TORCH_CHECK_VALUE(result.rows <= kMaxCount && result.count <= kMaxCount, caller_, ": ", name,
+                    " has ", result.rows, " rows of ", result.count, " samples, but at most ",
+                    kMaxCount, " of each are supported");
+  result.values = view(name, tensor);
+  result.nodata = nodata ? as_stored(*nodata, result.values.type) : NAN;
+  if (mask) {
+    check_beside(caller_, mask_name, *mask, name, tensor);
+    TORCH_CHECK_TYPE(mask->scalar_type() == at::kBool, caller_, ": ", mask_name, " has dtype ",
+                     mask->scalar_type(), ", but Bool is expected");
+    TORCH_CHECK_VALUE(at::is_expandable_to(mask->sizes(), tensor.sizes()), caller_, ": ", mask_name,
+                      " has shape ", mask->sizes(), ", which does not broadcast to ", name, "'s ",
+                      tensor.sizes());
+    result.mask = view_as(mask_name, mask->expand(tensor.sizes()), Element::kUInt8);
+  }
+  return result;
+}
+
+Indexer SampleDims::broadcast_rows(at::IntArrayRef x_rows, at::IntArrayRef reference_rows) const {
+  at::IntArrayRef rows = reference_rows;
+  while (!rows.empty() && rows[0] == 1) rows = rows.slice(1);
+  TORCH_CHECK_VALUE(at::is_expandable_to(rows, x_rows), caller_, ": x has rows of shape ", x_rows,
+                    ", which do not broadcast with the reference's ", reference_rows,
+                    all_ ? ". With dim=None, all of x is one row" : "");
+  at::DimVector strides(x_rows.size(), 0);
+  int64_t stride = 1;
+  for (size_t back = 1; back <= rows.size(); ++back) {
+    const int64_t size = rows[rows.size() - back];
+    strides[strides.size() - back] = size > 1 ? stride : 0;
+    stride *= size;
+  }
+  return indexer("the reference's rows", x_rows, strides);
+}
+
+void check_beside(const char* caller, const char* name, const at::Tensor& tensor,
+                  const char* other_name, const at::Tensor& other) {
+  TORCH_CHECK_VALUE(tensor.device() == other.device(), caller, ": ", name, " is on ",
+                    tensor.device(), ", but ", other_name, " is on ", other.device());
+}
+
+int checked_bins(const char* caller, int64_t bins) {
+  TORCH_CHECK_VALUE(bins >= 1 && bins <= kMaxBins, caller, ": bins is ", bins,
+                    ", but a value from 1 to ", kMaxBins, " is expected");
+  return static_cast<int>(bins);
+}
+
+}  // namespace highway_ext::histogram

@@ -1,0 +1,34 @@
+// Registers the histogram operators. Their fake kernels and autograd are in highway_ext/histogram.
+#include <torch/library.h>
+
+#include <string>
+
+#include "histogram/ops.h"
+
+namespace highway_ext::histogram {
+
+TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
+  library.def(
+      "histogram_count(Tensor x, Tensor? mask, int[]? dim, int bins, float[]? range) "
+      "-> (Tensor, Tensor)");
+  library.def(
+      "histogram_prepare(Tensor reference, Tensor? mask, int[]? dim, int form, int? bins) "
+      "-> (Tensor, Tensor)");
+  library.def("histogram_accumulate(Tensor counts) -> Tensor");
+  const std::string matching =
+      "(Tensor x, Tensor reference, Tensor? summary, int form, int[]? dim, int? bins, bool split, "
+      "Tensor? mask, Tensor? reference_mask, float? nodata, float strength";
+  library.def(("histogram_match" + matching + ") -> Tensor").c_str());
+  library.def(("histogram_match_out" + matching + ", Tensor(a!) out) -> ()").c_str());
+}
+
+// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
+  library.impl("histogram_count", &count);
+  library.impl("histogram_prepare", &prepare);
+  library.impl("histogram_accumulate", &accumulate);
+  library.impl("histogram_match", &match);
+  library.impl("histogram_match_out", &match_out);
+}
+
+}  // namespace highway_ext::histogram

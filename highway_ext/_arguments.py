@@ -1,0 +1,59 @@
+"""Checks of arguments that are not tensors, or may not be."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
+
+
+class Checks:
+    """Each check returns the value in its plain form, or raises an error that names `caller`."""
+
+    def __init__(self, caller: str) -> None:
+        self.caller = caller
+
+    def complaint(self, name: str, value: object, expected: str) -> str:
+        return f"{self.caller}: {name} is {value!r}, but {expected} is expected"
+
+    def count(self, name: str, value: Any, most: int) -> int:
+        if not is_integer(value):
+            raise TypeError(self.complaint(name, value, "an integer"))
+        if not 1 <= value <= most:
+            raise ValueError(self.complaint(name, value, f"a value from 1 to {most}"))
+        return int(value)
+
+    def number(self, name: str, value: Any) -> float:
+        if not isinstance(value, (int, float, numbers.Real)) or isinstance(value, bool):
+            raise TypeError(self.complaint(name, value, "a number"))
+        return float(value)
+
+    def fraction(self, name: str, value: Any, kind: str = "a value") -> float:
+        if not 0 <= self.number(name, value) <= 1:
+            raise ValueError(self.complaint(name, value, f"{kind} from 0 to 1"))
+        return float(value)
+
+    def flag(self, name: str, value: bool) -> bool:
+        if value not in (False, True):
+            raise TypeError(self.complaint(name, value, "True or False"))
+        return bool(value)
+
+    def choice(self, name: str, value: str, choices: tuple[str, ...]) -> str:
+        if not isinstance(value, str) or value.lower() not in choices:
+            raise ValueError(self.complaint(name, value, f"one of {choices}"))
+        return value.lower()
+
+    def tensor(self, name: str, value: object, expected: str = "a Tensor") -> Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(self.complaint(f"{name}'s type", type(value), expected))
+        if value.is_nested or value.layout != torch.strided:
+            layout = "nested" if value.is_nested else value.layout
+            raise TypeError(self.complaint(f"{name}'s layout", layout, "a dense tensor"))
+        return value
+
+    def optional_tensor(self, name: str, value: object) -> Tensor | None:
+        return None if value is None else self.tensor(name, value)

@@ -1,0 +1,184 @@
+"""histogram, prepare_reference and match_histograms."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._arguments import Checks
+from .._loader import require_support
+from . import dims, operators
+from .dims import Dim
+from .references import Histogram, PreparedReference
+
+Reference = Tensor | Histogram | PreparedReference
+
+TIES = ("keep", "split")
+# From this many samples on, an 8-bit row's 256 counts take less room than the row would, sorted.
+_FEWEST_FOR_LEVELS = 512
+
+_histogram_check = Checks("histogram")
+_prepare_check = Checks("prepare_reference")
+_match_check = Checks("match_histograms")
+
+
+def _input(check: Checks, name: str, value: object, expected: str = "a Tensor") -> Tensor:
+    tensor = check.tensor(name, value, expected)
+    require_support(f"{check.caller}: {name}", tensor)
+    return tensor
+
+
+def optional_bins(check: Checks, bins: int | None) -> int | None:
+    return None if bins is None else check.count("bins", bins, operators.MAX_BINS)
+
+
+def _form_for(reference: Tensor, sample_dims: list[int] | None, bins: int | None) -> int:
+    if bins is not None:
+        return operators.BINNED
+    eight_bits = reference.dtype in (torch.uint8, torch.int8)
+    if eight_bits and dims.sample_count(reference, sample_dims) >= _FEWEST_FOR_LEVELS:
+        return operators.LEVELS
+    return operators.SORTED
+
+
+def histogram(
+    x: Tensor,
+    bins: int = 256,
+    *,
+    range: Sequence[float] | None = None,
+    dim: Dim = None,
+    mask: Tensor | None = None,
+) -> Histogram:
+    """Counts each row of `x` in equal bins, of which the last is closed.
+
+    Args:
+        x: the samples. NaN is not counted.
+        bins: how many.
+        range: `(low, high)`; by default each row's own finite extremes. What lies outside is not
+            counted.
+        dim: the dimensions that hold samples; by default all. Every other position is a row.
+        mask: bool, broadcast to `x`. True takes part.
+
+    Example:
+        >>> histogram(torch.tensor([1.0, 2.0, 3.0]), bins=4).counts
+        tensor([1, 0, 1, 1])
+    """
+    check = _histogram_check
+    if range is not None:
+        if not isinstance(range, (tuple, list)) or len(range) != 2:
+            raise TypeError(check.complaint("range", range, "a pair of numbers (low, high)"))
+        range = [check.number("range's low", range[0]), check.number("range's high", range[1])]
+    counts, summary = operators.count(
+        _input(check, "x", x).detach(),
+        check.optional_tensor("mask", mask),
+        dims.listed(check, dim),
+        check.count("bins", bins, operators.MAX_BINS),
+        range,
+    )
+    return Histogram._unchecked(counts=counts, low=summary[..., 0], high=summary[..., 1])
+
+
+def prepare_reference(
+    reference: Tensor, *, dim: Dim = None, mask: Tensor | None = None, bins: int | None = None
+) -> PreparedReference:
+    """Does a reference's share of `match_histograms` once, for many calls.
+
+    `dim`, `mask` and `bins` mean what they do there. A reference prepared with `bins` has the input
+    binned likewise, unless that call gives its own.
+
+    Example:
+        >>> prepared = prepare_reference(torch.tensor([[0.0, 10.0], [5.0, 6.0]]), dim=-1)
+        >>> match_histograms(torch.tensor([[2.0, 1.0], [1.0, 2.0]]), prepared, dim=-1)
+        tensor([[10.,  0.],
+                [ 5.,  6.]])
+    """
+    check = _prepare_check
+    reference = _input(check, "reference", reference).detach()
+    sample_dims, bins = dims.listed(check, dim), optional_bins(check, bins)
+    form = _form_for(reference, sample_dims, bins)
+    mask = check.optional_tensor("mask", mask)
+    table, summary = operators.prepare(reference, mask, sample_dims, form, bins)
+    return PreparedReference._unchecked(_table=table, _summary=summary, _form=form, _bins=bins)
+
+
+def match_histograms(
+    x: Tensor,
+    reference: Reference,
+    *,
+    dim: Dim = None,
+    bins: int | None = None,
+    ties: str = "keep",
+    mask: Tensor | None = None,
+    reference_mask: Tensor | None = None,
+    nodata: float | None = None,
+    strength: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Gives each row of `x` the distribution of the reference's row, keeping its samples' order.
+
+    The gradient passes straight through to `x`.
+
+    Args:
+        x: the samples.
+        reference: a tensor, a `Histogram`, or the result of `prepare_reference`.
+        dim: the dimensions of `x` that hold samples; by default all. Every other position is a row.
+            A reference lines up from the right, and rows broadcast.
+        bins: by default the result is exact. With a number, quantiles come from that many bins.
+        ties: `"keep"` sends equal values to one value, as scikit-image does. `"split"` ranks them
+            apart, so that the result takes the reference's distribution.
+        mask, reference_mask: bool, broadcast to their tensor. True takes part.
+        nodata: a value that takes no part, in `x` or in a reference tensor. Nor does NaN. Samples
+            that take no part pass through unchanged.
+        strength: from 0, which gives `x`, to 1.
+        out: where to write the result, in any supported dtype. It may be `x`.
+
+    Example:
+        >>> match_histograms(torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.tensor([0.0, 10.0]))
+        tensor([ 0.,  0.,  5., 10.])
+    """
+    check = _match_check
+    x = _input(check, "x", x)
+    sample_dims, bins = dims.listed(check, dim), optional_bins(check, bins)
+    reference_dims = dims.from_right(sample_dims, x.dim())
+    if isinstance(reference, Histogram):
+        reference = reference._prepared()
+    if isinstance(reference, PreparedReference):
+        if reference_mask is not None:
+            raise ValueError(
+                "match_histograms: reference_mask is given, but the reference is not a tensor. "
+                "Give the mask to prepare_reference or histogram."
+            )
+        table, summary, form = reference._table, reference._summary, reference._form
+        rows, bins = list(table.shape[:-1]), bins or reference._bins
+    else:
+        expected = "a Tensor, a Histogram or a PreparedReference"
+        table, summary = _input(check, "reference", reference, expected).detach(), None
+        rows, form = dims.row_shape(table, reference_dims), _form_for(table, reference_dims, bins)
+    expanded = dims.with_rows(x, sample_dims, rows)
+
+    arguments = (
+        expanded,
+        table,
+        summary,
+        form,
+        sample_dims if expanded is x else reference_dims,
+        bins,
+        check.choice("ties", ties, TIES) == "split",
+        check.optional_tensor("mask", mask),
+        check.optional_tensor("reference_mask", reference_mask),
+        None if nodata is None else check.number("nodata", nodata),
+        check.fraction("strength", strength),
+    )
+    if out is None:
+        return operators.match(*arguments)
+    out = check.tensor("out", out)
+    tracked = torch.is_grad_enabled() and (x.requires_grad or out.requires_grad)
+    if tracked and out.is_floating_point():
+        # Autograd has to see the write, so the result is made apart and then copied.
+        result = torch.empty_like(out)
+        operators.match_out(expanded.detach(), *arguments[1:], result)
+        return out.copy_(operators.PassGradient.apply(expanded, result))
+    operators.match_out(expanded.detach(), *arguments[1:], out)
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(out)
+    return out

@@ -1,0 +1,30 @@
+"""What every family's wrappers of its operators need."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _loader  # noqa: F401  (it registers the operators)
+
+operators = torch.ops.highway_ext
+
+
+def call_untracked(operator: Any, *inputs: Any) -> Any:
+    """Calls an operator whose derivative is not wanted, or is a Function's business.
+
+    Its own autograd kernel would do nothing then, but being Python it costs as much as a launch.
+    """
+    if torch.compiler.is_compiling():
+        return operator(*inputs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*inputs)
+
+
+def require_one_device(caller: str, name: str, tensor: Tensor, **others: Tensor | None) -> None:
+    """For fake kernels, to which one meta tensor among real ones is enough to send a call."""
+    for other_name, other in others.items():
+        if other is not None and other.device != tensor.device:
+            raise ValueError(
+                f"{caller}: {other_name} is on {other.device}, but {name} is on {tensor.device}"
+            )

@@ -1,0 +1,84 @@
+"""scikit-image's `exposure.match_histograms`, for NumPy, CuPy and torch arrays."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arguments import Checks, is_integer
+from .._histogram import functions
+
+__all__ = ["match_histograms"]
+
+_check = Checks("match_histograms")
+# Ours takes the other real dtypes as they are.
+_WIDENED = (torch.bool, torch.uint32, torch.int64, torch.uint64)
+
+
+def _library_of(array: object) -> Any:
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else np
+
+
+def _as_tensor(name: str, array: Any) -> Tensor:
+    if not isinstance(array, Tensor):
+        library = _library_of(array)
+        array = library.asarray(array)
+        if array.dtype.kind not in "biuf" or array.itemsize > 8:
+            raise TypeError(_check.complaint(f"{name}'s dtype", array.dtype, "a real one"))
+        # A tensor has no negative or fractional strides, no foreign byte order, and can be written.
+        strided = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+        writable = library is not np or (array.flags.writeable and array.flags.aligned)
+        if not (strided and writable and array.dtype.isnative):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        array = torch.from_numpy(array) if library is np else torch.from_dlpack(array)
+    return array.double() if array.dtype in _WIDENED else array
+
+
+def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = None) -> Any:
+    """Gives `image` the histogram of `reference`, channel by channel if they have a `channel_axis`.
+
+    The result is the same kind of array as `image`, on its device, with scikit-image's dtype: a
+    float image gives its own, float32 at least. An integer image gives float64, or with
+    `channel_axis` its own dtype, truncated.
+
+    Example:
+        >>> match_histograms(np.array([0, 0, 0, 1]), np.array([10, 20, 30, 40]))
+        array([30., 30., 30., 40.])
+    """
+    library = _library_of(image)
+    if not isinstance(image, Tensor):
+        image = library.asarray(image)
+    x = _as_tensor("image", image)
+    target = _as_tensor("reference", reference).to(x.device)
+    if x.dim() != target.dim():
+        expected = f"the image's {x.dim()}"
+        raise ValueError(_check.complaint("reference's rank", target.dim(), expected))
+    dim = None
+    if channel_axis is not None:
+        if not is_integer(channel_axis) or not -x.dim() <= channel_axis < x.dim():
+            expected = f"an axis from {-x.dim()} to {x.dim() - 1}"
+            raise ValueError(_check.complaint("channel_axis", channel_axis, expected))
+        if x.shape[channel_axis] != target.shape[channel_axis]:
+            found, expected = target.shape[channel_axis], f"the image's {x.shape[channel_axis]}"
+            raise ValueError(_check.complaint("reference's number of channels", found, expected))
+        # A last dimension of one gives even a 1-D image somewhere to hold its samples.
+        dim = [d for d in range(x.dim() + 1) if d != channel_axis % x.dim()]
+
+    matched = torch.empty_like(x, dtype=x.dtype if x.dtype == torch.float32 else torch.float64)
+    functions.match_histograms(x[..., None], target[..., None], dim=dim, out=matched[..., None])
+
+    result: Any = matched
+    if not isinstance(image, Tensor):
+        result = matched.numpy() if library is np else library.from_dlpack(matched)
+
+    def cast(array: Any, dtype: Any) -> Any:
+        return array.to(dtype) if isinstance(array, Tensor) else array.astype(dtype, copy=False)
+
+    if channel_axis is not None:
+        result = cast(result, image.dtype)
+    if x.is_floating_point() and x.itemsize == 2:
+        result = cast(result, torch.float32 if isinstance(image, Tensor) else np.float32)
+    return result
