@@ -81,7 +81,9 @@ def test_a_plan_covers_the_layer_and_fits_the_card(
     assert held >= (5 if highway else 4) * hidden**2 * dtype.itemsize
     assert plan.multipliers <= 8
     assert plan.shared_bytes <= device.shared_bytes
-    if path == "grid":
+    if path == "cluster":
+        assert 2 <= plan.blocks <= 16
+    else:
         assert plan.tiles <= 4
         assert plan.teams * plan.blocks <= device.multiprocessors
 

@@ -31,7 +31,8 @@ bool share_rows(Plan& plan, int batch, int resident_teams, int max_tiles, const 
 std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& device) {
   Plan plan{};
   plan.path = Path::kCluster;
-  plan.blocks = ceil_div(layer.hidden, kClusterBlockGroups * kGroupUnits);
+  // st.async is not allowed in a cluster of one, so a tiny layer gets a block with no units.
+  plan.blocks = std::max(ceil_div(layer.hidden, kClusterBlockGroups * kGroupUnits), 2);
   if (device.tier != Tier::kHopper || plan.blocks > kMaxClusterBlocks) return std::nullopt;
 
   const int gates = gate_count(layer.highway);
