@@ -18,6 +18,7 @@ struct ValueOrder {
     return value == 0 ? 0 : value;
   }
   HIGHWAY_INLINE static Key key(Entry entry) { return ordered_bits(entry); }
+  HIGHWAY_INLINE static Real value(Entry entry) { return entry; }
 };
 
 // Equal values tie, and each sample remembers where it came from.

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
   auto* bucket = entries + row * args.input.count + start;
   const bool fits = count <= kBatchSize * blockDim.x;
   Ranker<Order> ranker;
-  fits ? group_bucket(ranker, bucket, count) : sort_in_place<Order>(bucket, count);
+  fits ? group_bucket(ranker, classes, bucket, count) : sort_in_place<Order>(bucket, count);
 
   const Quantiles quantiles(args, row);
   const RowWriter writer(args, row);
@@ -123,7 +123,7 @@ void match_long_rows(const MatchArgs& args, const Context& context) {
   Launch(input.rows, threads_for(int64_t{4} * classes.size(), kMaxThreads), context.stream)
       .run(histogram_match_ties<Order>, args, classes, tie_results.get());
   Launch(partition.blocks, partition.threads, context.stream)
-      .with_shared(classes.shared_bytes())
+      .with_shared(partition.dealing_bytes)
       .run(histogram_deal_samples<Order>, args, classes, tie_results.get(), entries.get());
   const int threads = Ranker<Order>::most_threads(context);
   Launch(dim3(classes.splitter_count, input.rows), threads, context.stream)

@@ -22,6 +22,7 @@ template <typename Key>
 struct Classes {
   int splitter_count;
   bool local;         // whether a block keeps its tables in shared memory
+  bool staged;  // whether it groups a tile there too, so that its stores are coalesced
   int64_t span;       // samples for each block of the two passes
   Key* splitters;     // [rows, splitter_count]
   uint32_t* ends;     // [rows, classes]: counts, and later running counts
@@ -29,7 +30,7 @@ struct Classes {
 
   HIGHWAY_INLINE int size() const { return 2 * splitter_count; }
   HIGHWAY_INLINE int absent_class() const { return size() - 1; }
-  int shared_bytes() const { return local ? splitter_count * (sizeof(Key) + 8) : 0; }
+  HIGHWAY_INLINE int shared_bytes() const { return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0; }
 
   __device__ uint32_t* ends_of(int64_t row) const { return ends + row * size(); }
   __device__ uint32_t start_of(int64_t row, int index) const {
@@ -165,10 +166,14 @@ template <typename Order, bool kTiesToo, typename Leave>
 __device__ __forceinline__ void deal(const Samples& samples,
                                      const Classes<typename Order::Key>& classes,
                                      typename Order::Entry* entries, Leave leave) {
+  using Entry = typename Order::Entry;
   const int64_t row = blockIdx.y;
   const Classifier<Order> classifier(classes, row);
   uint32_t* const cursors = classes.cursors + row * classes.size();
   uint32_t* const counters = classifier.counters();
+  Entry* const staged = dynamic_shared<Entry>(classes.shared_bytes());
+  uint32_t* const targets = reinterpret_cast<uint32_t*>(staged + kBatchSize * blockDim.x);
+  uint32_t* const running = targets + kBatchSize * blockDim.x;
   constexpr int kStep = kTiesToo ? 1 : 2;
   const RowReader<typename Order::Real> reader(samples, row);
 
@@ -176,37 +181,53 @@ __device__ __forceinline__ void deal(const Samples& samples,
     uint32_t found[kBatchSize], places[kBatchSize];
     classifier.classify(batch, found);
     const auto dealt = [&](int i) { return i < batch.size && (kTiesToo || found[i] % 2 == 0); };
+    const auto entry = [&](int i) {
+      return Order::entry(batch.takes_part(i) ? batch.values[i] : NAN, batch.position(i));
+    };
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const bool crowded = kTiesToo && found[i] % 2;
-      places[i] = classes.local
-                      ? claim(counters, found[i], dealt(i), crowded)
-                      : claim(cursors, found[i], dealt(i), true) + classes.start_of(row, found[i]);
+      if (i < batch.size && !dealt(i)) leave(batch, i, found[i]);
     }
-    if (classes.local) {
-      __syncthreads();
+    if (!classes.local) {
+#pragma unroll
+      for (int i = 0; i < kBatchSize; ++i) {
+        const uint32_t place = claim(cursors, found[i], dealt(i), /*crowded=*/true);
+        if (dealt(i)) entries[classes.start_of(row, found[i]) + place] = entry(i);
+      }
+      return;
+    }
+
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      places[i] = claim(counters, found[i], dealt(i), kTiesToo && found[i] % 2);
+    }
+    __syncthreads();
 #pragma unroll 4
-      for (int i = threadIdx.x * kStep; i < classes.size(); i += blockDim.x * kStep) {
-        const uint32_t count = counters[i];
-        if (count != 0) counters[i] = atomicAdd(cursors + i, count) + classes.start_of(row, i);
-      }
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kBatchSize; ++i) places[i] += counters[found[i]];
-      __syncthreads();
-      for (int i = threadIdx.x * kStep; i < classes.size(); i += blockDim.x * kStep)
-        counters[i] = 0;
-      __syncthreads();
+    for (int i = threadIdx.x * kStep; i < classes.size(); i += blockDim.x * kStep) {
+      const uint32_t count = counters[i];
+      if (classes.staged) running[i / kStep] = count;
+      if (count != 0) counters[i] = atomicAdd(cursors + i, count) + classes.start_of(row, i);
     }
+    classes.staged ? accumulate_in_place(running, classes.size() / kStep) : __syncthreads();
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      if (dealt(i)) {
-        entries[places[i]] =
-            Order::entry(batch.takes_part(i) ? batch.values[i] : NAN, batch.position(i));
-      } else if (i < batch.size) {
-        leave(batch, i, found[i]);
+      if (!dealt(i)) continue;
+      const uint32_t target = counters[found[i]] + places[i];
+      if (classes.staged) {
+        const uint32_t place = running[found[i] / kStep] - 1 - places[i];
+        staged[place] = entry(i), targets[place] = target;
+      } else {
+        entries[target] = entry(i);
       }
     }
+    __syncthreads();
+    for (int i = threadIdx.x * kStep; i < classes.size(); i += blockDim.x * kStep) counters[i] = 0;
+    if (classes.staged) {
+      const uint32_t count = running[classes.size() / kStep - 1];
+#pragma unroll 4
+      for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) entries[targets[i]] = staged[i];
+    }
+    __syncthreads();
   });
 }
 
@@ -230,10 +251,14 @@ __device__ __noinline__ void sort_in_place(typename Order::Entry* entries, uint3
   }
 }
 
-// Groups a bucket that fits in the block.
+// Groups this block's bucket, which must fit.
 template <typename Order>
 __device__ __forceinline__ void group_bucket(Ranker<Order>& ranker,
+                                             const Classes<typename Order::Key>& classes,
                                              const typename Order::Entry* bucket, uint32_t count) {
+  using Key = typename Order::Key;
+  const Key* splitter = classes.splitters + blockIdx.y * int64_t{classes.splitter_count} + blockIdx.x;
+  const Key low = blockIdx.x > 0 ? splitter[-1] : 0, high = splitter[0];
   typename Order::Entry entries[kBatchSize] = {};
   uint32_t present = 0, places[kBatchSize];
 #pragma unroll
@@ -241,9 +266,9 @@ __device__ __forceinline__ void group_bucket(Ranker<Order>& ranker,
     const uint32_t at = i * blockDim.x + threadIdx.x;
     if (at < count) entries[i] = bucket[at], present |= 1u << i;
   }
-  typename Order::Key sample = 0;
-  if (threadIdx.x < kWarpSize) sample = Order::key(bucket[ranker.sample_position(count)]);
-  ranker.group(entries, present, ceil_div(count, blockDim.x), sample, places);
+  if (ranker.group_evenly(entries, present, low, high, places)) return;
+  const Key sample = threadIdx.x < kWarpSize ? Order::key(bucket[ranker.sample_position(count)]) : 0;
+  ranker.group(entries, present, sample, places);
 }
 
 // Finds the splitters of at most kMaxGridRows long rows, and counts their classes.
@@ -259,13 +284,18 @@ class Partition {
     const size_t total = samples.rows * count;
     splitters_ = context.allocate<Key>(total);
     counters_ = context.allocate<uint32_t>(4 * total);
-    classes = {count, true, 0, splitters_.get(), counters_.get(), counters_.get() + 2 * total};
+    classes = {count, true, false, 0, splitters_.get(), counters_.get(), counters_.get() + 2 * total};
     classes.local = !context.cramped &&
                     classes.shared_bytes() <= context.device.shared_bytes - kFixedSharedBytes;
     // A tile should have several samples for each class that it reserves room in.
-    threads = classes.local && count > 512 ? kMaxThreads : kThreads;
+    threads = classes.local && count > 256 ? kMaxThreads : kMaxThreads / 2;
+    const int tile = threads * kBatchSize;
+    const int staging_bytes = tile * (sizeof(typename Order::Entry) + 4) + 4 * classes.size();
+    classes.staged = classes.local && 2 * count <= tile &&
+                     classes.shared_bytes() + staging_bytes <= context.device.shared_bytes - kFixedSharedBytes;
+    dealing_bytes = classes.shared_bytes() + (classes.staged ? staging_bytes : 0);
     classes.span =
-        span_length(samples, threads * kBatchSize, 4 * kMaxThreads / threads, context.device);
+        span_length(samples, tile, 4 * kMaxThreads / threads, context.device);
     blocks = dim3((samples.count - 1) / classes.span + 1, samples.rows);
 
     pick_splitters(samples, context);
@@ -277,6 +307,7 @@ class Partition {
   Classes<Key> classes;
   dim3 blocks;  // of a pass over the rows
   int threads;
+  int dealing_bytes;  // of shared memory
 
  private:
   static constexpr int kThreads = 256;

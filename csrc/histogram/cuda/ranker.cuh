@@ -5,6 +5,8 @@
 // or two. One round of counting groups the entries by bin, and an entry's rank is then its bin's
 // start plus a count over its few neighbours. That is one pass where a radix sort needs eight.
 //
+// A bucket of a long row is so narrow that it is usually even already, and then one segment will do.
+//
 // A key that equals a sampled one gets a bin to itself, which needs no comparisons: any value that
 // is common is sampled. Unlucky samples cost time and nothing else. The order within a bin depends
 // on the atomics, but no rank does.
@@ -25,6 +27,8 @@ class Ranker {
   static constexpr int kSamples = kWarpSize;
   static constexpr int kBinsPerThread = kBatchSize + 1;
   static constexpr int kPureFlag = 1 << 15;
+  static constexpr int kAtOnce = 4;  // neighbours that are compared together
+  static constexpr int kCrowd = 24;  // entries in one bin that make sampling worth its cost
 
  public:
   // A block ranks at most kBatchSize entries a thread.
@@ -47,37 +51,55 @@ class Ranker {
         ends_(reinterpret_cast<uint32_t*>(entries_ + kBatchSize * blockDim.x)),
         tags_(reinterpret_cast<uint16_t*>(ends_ + kBinsPerThread * blockDim.x)) {}
 
+  using Entries = Entry[kBatchSize];
+  using Places = uint32_t[kBatchSize];
+
   // Groups the block's entries, and gives each its place among them. `present` has a bit for each
-  // of this thread's, none from `rounds` on. Only the first warp's `sample` is read.
-  __device__ __forceinline__ void group(const Entry (&entries)[kBatchSize], uint32_t present,
-                                        int rounds, Key sample, uint32_t (&places)[kBatchSize]) {
+  // of this thread's. Only the first warp's `sample` is read.
+  __device__ __forceinline__ void group(const Entries& entries, uint32_t present, Key sample,
+                                        Places& places) {
     __shared__ Segments segments;
-    const int segment_bins = kBinsPerThread * blockDim.x / (kSamples + 1);
-    bins_ = segment_bins * (kSamples + 1);
-    for (int bin = threadIdx.x; bin < bins_; bin += blockDim.x) ends_[bin] = 0;
+    const int segment_bins = bin_count() / (kSamples + 1);
+    clear();
     if (threadIdx.x < kSamples) segments.build(sample, segment_bins);
     __syncthreads();
 
     uint32_t tags[kBatchSize];
 #pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      if (i >= rounds) break;
-      tags[i] = segments.tag_of(Order::key(entries[i]), segment_bins);
-      places[i] = claim(ends_, tags[i] & ~kPureFlag, present >> i & 1,
-                        !Order::kSplit && (tags[i] & kPureFlag) != 0);
-    }
-    accumulate_in_place(ends_, bins_);
+    for (int i = 0; i < kBatchSize; ++i) tags[i] = segments.tag_of(entries[i], segment_bins);
+    if (!Order::kSplit && segments.repeats) {
 #pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      if ((present >> i & 1) == 0) continue;
-      places[i] += start_of(tags[i] & ~kPureFlag);
-      entries_[places[i]] = entries[i];
-      tags_[places[i]] = tags[i];
+      for (int i = 0; i < kBatchSize; ++i) {
+        places[i] = claim(ends_, tags[i] & ~kPureFlag, present >> i & 1, tags[i] & kPureFlag);
+      }
+    } else {
+      claim_each(tags, present, places);
     }
     __syncthreads();
+    settle(entries, tags, present, places);
   }
 
-  __device__ uint32_t count() const { return ends_[bins_ - 1]; }
+  // The same for keys that should lie evenly above `low` and up to `high`. If they crowd somewhere
+  // after all, it gives up and returns false.
+  __device__ __forceinline__ bool group_evenly(const Entries& entries, uint32_t present, Key low,
+                                               Key high, Places& places) {
+    const float scale = __fdividef(bin_count(), static_cast<float>(high - low));
+    clear();
+    __syncthreads();
+    uint32_t tags[kBatchSize], most = 0;
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      tags[i] = fminf(static_cast<float>(Order::key(entries[i]) - low) * scale, bin_count() - 1);
+    }
+    claim_each(tags, present, places);
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) most = max(most, places[i]);
+    if (__syncthreads_or(most > kCrowd)) return false;
+    settle(entries, tags, present, places);
+    return true;
+  }
+
+  __device__ uint32_t count() const { return ends_[bin_count() - 1]; }
   __device__ Entry& entry(uint32_t place) const { return entries_[place]; }
 
   // How many keys are less than or equal to the one at `place`. With kStable, equal keys at later
@@ -87,13 +109,17 @@ class Ranker {
   __device__ __forceinline__ uint32_t rank(uint32_t place) const {
     const uint32_t tag = tags_[place], bin = tag & ~kPureFlag, end = ends_[bin];
     if (tag & kPureFlag) return kStable ? place + 1 : end;
-    const Key key = Order::key(entries_[place]);
-    uint32_t rank = start_of(bin);
+    const auto key = comparable(entries_[place]);
+    uint32_t rank = start_of(bin), other = rank;
 #pragma unroll 1
-    for (uint32_t other = rank; other < end; ++other) {
-      const Key other_key = Order::key(entries_[other]);
-      rank += kStable && other > place ? other_key < key : other_key <= key;
-    }
+    do {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i, ++other) {
+        if (other >= end) continue;
+        const auto other_key = comparable(entries_[other]);
+        rank += kStable && other > place ? other_key < key : other_key <= key;
+      }
+    } while (other < end);
     return rank;
   }
 
@@ -106,56 +132,120 @@ class Ranker {
   struct Segments {
     Key bounds[kSamples + 2];
     float scales[kSamples + 1];
+    // Keys are linear in a value's logarithm, which suits every segment but the one that reaches
+    // zero. That one interpolates the values themselves.
+    int at_zero;
+    float zero_low;
+    bool repeats;  // whether some key was sampled twice
 
     __device__ void build(Key sample, int bins) {
       const int lane = threadIdx.x;
       bounds[lane + 1] = sample;
+      if (lane == 0) at_zero = -1;
       __syncwarp();
       int rank = 0;
-#pragma unroll 8
+#pragma unroll
       for (int other = 0; other < kSamples; ++other) {
         rank += other < lane ? bounds[other + 1] <= sample : bounds[other + 1] < sample;
       }
       __syncwarp();
       bounds[rank + 1] = sample;
       __syncwarp();
-      if (lane == 0) {
-        // The tails are taken to reach as far again as their outermost samples are spread.
-        const Key first = bounds[1], below = bounds[5] - first;
-        const Key last = bounds[kSamples], above = last - bounds[kSamples - 4];
-        bounds[0] = first > below ? first - below : 0;
-        bounds[kSamples + 1] = ~last > above ? last + above : ~Key{0};
+      // The tails are taken to reach as far again as their outermost samples are spread.
+      const Key first = bounds[1], below = bounds[5] - first;
+      const Key last = bounds[kSamples], above = last - bounds[kSamples - 4];
+      const Key lowest = first > below ? first - below : 0;
+      const Key highest = ~last > above ? last + above : ~Key{0};
+      const Key low = lane > 0 ? bounds[lane] : lowest, high = bounds[lane + 1];
+      const bool repeated = __any_sync(~0u, lane > 0 && low == high);
+
+      const float low_value = value_of_key(low), high_value = value_of_key(high);
+      float width = static_cast<float>(high - low) + 1;
+      if (low_value <= 0 && high_value > 1e-30f && high_value - low_value < 1e30f) {
+        at_zero = lane, zero_low = low_value, width = high_value - low_value;
       }
-      __syncwarp();
-      for (int segment = lane; segment <= kSamples; segment += kWarpSize) {
-        const Key width = bounds[segment + 1] - bounds[segment];
-        scales[segment] = __fdividef(bins - 1, static_cast<float>(width) + 1);
+      scales[lane] = __fdividef(bins - 1, width);
+      if (lane == 0) {
+        bounds[0] = lowest, bounds[kSamples + 1] = highest, repeats = repeated;
+        scales[kSamples] = __fdividef(bins - 1, static_cast<float>(highest - last) + 1);
       }
     }
 
-    // The key's bin, which never falls as the key rises, and whether all keys there are equal.
-    __device__ __forceinline__ uint32_t tag_of(Key key, int bins) const {
+    // The entry's bin, which never falls as the key rises, and whether all keys there are equal.
+    __device__ __forceinline__ uint32_t tag_of(const Entry& entry, int bins) const {
+      const Key key = Order::key(entry);
       int segment = 0;
 #pragma unroll
       for (int step = kSamples / 2; step > 0; step /= 2) {
         if (bounds[segment + step] < key) segment += step;
       }
-      if (bounds[segment + 1] < key) ++segment;
-      if (segment < kSamples && bounds[segment + 1] == key) {
-        return (segment * bins + bins - 1) | kPureFlag;
-      }
+      const Key high = bounds[segment + 1];
+      if (high < key) ++segment;
       const Key low = bounds[segment];
-      const float spread = static_cast<float>(key > low ? key - low : 0) * scales[segment];
-      return segment * bins + static_cast<int>(fminf(spread, bins - 2));
+      const float above = segment == at_zero ? static_cast<float>(Order::value(entry)) - zero_low
+                                             : static_cast<float>(key > low ? key - low : 0);
+      const int spread = fminf(fmaxf(above * scales[segment], 0), bins - 2);
+      return segment * bins + (high == key ? bins - 1 + kPureFlag : spread);
+    }
+
+    __device__ static float value_of_key(Key key) {
+      using Real = typename Order::Real;
+      return from_ordered_bits<Real>(static_cast<Bits<Real>>(key >> (Order::kSplit ? 32 : 0)));
     }
   };
 
+  // A bare value compares as its key would, and need not be turned into one.
+  __device__ static auto comparable(const Entry& entry) {
+    if constexpr (std::is_floating_point_v<Entry>) {
+      return entry;
+    } else {
+      return Order::key(entry);
+    }
+  }
+
+  __device__ static int bin_count() { return kBinsPerThread * blockDim.x; }
   __device__ uint32_t start_of(uint32_t bin) const { return bin > 0 ? ends_[bin - 1] : 0; }
+
+  // Each thread looks after a run of bins. Its length is odd, so it meets no bank conflict.
+  __device__ uint32_t* own_bins() const { return ends_ + threadIdx.x * kBinsPerThread; }
+
+  __device__ void clear() const {
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = 0;
+  }
+
+  __device__ __forceinline__ void claim_each(const Places& tags, uint32_t present, Places& places) {
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      places[i] = present >> i & 1 ? atomicAdd(ends_ + (tags[i] & ~kPureFlag), 1u) : 0;
+    }
+  }
+
+  // Turns the bins' counts into their ends, and moves each entry from its place in its bin to its
+  // place in the block.
+  __device__ __forceinline__ void settle(const Entries& entries, const Places& tags,
+                                         uint32_t present, Places& places) {
+    uint32_t ends[kBinsPerThread], sum = 0;
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) ends[i] = sum += own_bins()[i];
+    const uint32_t start = sum_before(sum);
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = start + ends[i];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (present >> i & 1) places[i] += start_of(tags[i] & ~kPureFlag);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (present >> i & 1) entries_[places[i]] = entries[i], tags_[places[i]] = tags[i];
+    }
+    __syncthreads();
+  }
 
   Entry* entries_;
   uint32_t* ends_;
   uint16_t* tags_;
-  int bins_;
 };
 
 // Groups a whole row that fits in the block, and returns this thread's samples.
@@ -176,8 +266,7 @@ __device__ __forceinline__ Batch<typename Order::Real> group_row(Ranker<Order>& 
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i)
     entries[i] = Order::entry(batch.values[i], batch.position(i));
-  ranker.group(entries, batch.taking_part, ceil_div<uint32_t>(samples.count, blockDim.x), sample,
-               places);
+  ranker.group(entries, batch.taking_part, sample, places);
   return batch;
 }
 

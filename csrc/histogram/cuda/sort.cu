@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
   if (count < 2) return;
   if (count > kBatchSize * blockDim.x) return sort_in_place<ValueOrder<Real>>(values, count);
   Ranker<ValueOrder<Real>> ranker;
-  group_bucket(ranker, values, count);
+  group_bucket(ranker, classes, values, count);
   store_in_order(ranker, values);
 }
 
@@ -68,7 +68,7 @@ void sort_long_rows(const Samples& samples, Real* table, double* summary, const 
   Launch(samples.rows, threads_for(classes.size(), kMaxThreads), context.stream)
       .run(histogram_total_classes<Real>, classes, summary);
   Launch(partition.blocks, partition.threads, context.stream)
-      .with_shared(classes.shared_bytes())
+      .with_shared(partition.dealing_bytes)
       .run(histogram_deal_values<Real>, samples, classes, table);
   const int threads = Block::most_threads(context);
   Launch(dim3(classes.splitter_count, samples.rows), threads, context.stream)
