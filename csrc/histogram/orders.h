@@ -65,6 +65,12 @@ struct SplitOrder {
   }
 };
 
+template <typename Order>
+HIGHWAY_INLINE typename Order::Real value_of_key(typename Order::Key key) {
+  using Real = typename Order::Real;
+  return from_ordered_bits<Real>(static_cast<Bits<Real>>(key >> (Order::kSplit ? 32 : 0)));
+}
+
 // Calls `function` with a float or a double.
 template <typename Function>
 void dispatch_real(bool wide, Function function) {

@@ -32,17 +32,54 @@ class Quantiles {
   // The value for a sample that `rank` of its row's `count` samples are less than or equal to.
   // With `split`, no two samples have the same rank.
   HIGHWAY_INLINE double at(uint32_t rank, uint32_t count, bool split) const {
-    if (form_ == Form::kSorted && count == count_ && rank > 0) {
-      const double value = entry(rank - 1);
-      if (split || rank == count || entry(rank) != value) return value;
+    double value[1];
+    at_each({rank}, count, split, value);
+    return value[0];
+  }
+
+  // The same for several ranks, whose loads overlap.
+  template <int kSize>
+  HIGHWAY_INLINE void at_each(const uint32_t (&ranks)[kSize], uint32_t count, bool split,
+                              double (&values)[kSize]) const {
+    uint32_t known = 0;
+    if (form_ == Form::kSorted && count == count_) {
+      known =
+          wide_ ? read_off<double>(ranks, split, values) : read_off<float>(ranks, split, values);
     }
-    return interpolate(*this, rank, count, split);
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      if ((known >> i & 1) == 0) values[i] = interpolate(*this, ranks[i], count, split);
+    }
+  }
+
+  // Where the lookup of about this rank will read, if the sizes are about equal.
+  HIGHWAY_INLINE const void* address_near(uint32_t rank) const {
+    return table_ + uint64_t{rank < last_ ? rank : last_} * (wide_ ? 8 : 4);
   }
 
  private:
   HIGHWAY_INLINE double entry(uint32_t index) const {
     return wide_ ? reinterpret_cast<const double*>(table_)[index]
                  : reinterpret_cast<const float*>(table_)[index];
+  }
+
+  // With as many samples as the input, a rank's value is the sample of that rank, unless that is
+  // inside a run of equal ones other than the first. Returns a bit for each rank that this settles.
+  template <typename Real, int kSize>
+  HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], bool split,
+                                   double (&values)[kSize]) const {
+    const Real* samples = reinterpret_cast<const Real*>(table_);
+    const Real lowest = samples[0];
+    uint32_t known = 0;
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      const bool last = ranks[i] >= count_;
+      const Real value = samples[ranks[i] > 0 ? ranks[i] - 1 : 0];
+      const Real next = samples[last ? 0 : ranks[i]];
+      values[i] = value;
+      known |= split || last || next != value || value == lowest ? 1U << i : 0;
+    }
+    return known;
   }
 
   // By value, so that a kernel's copy can stay in registers.

@@ -1,11 +1,13 @@
 // Exact matching: each sample's rank in its row is looked up in the reference.
 //
 // A short row is read, ranked, looked up and written by one block. A long one is dealt into
-// buckets, and a block does the same for each. Samples that equal a splitter never move: their
-// class's result is looked up once, and written as the row is dealt.
+// *slots*, bucket after bucket, and each sample's slot is noted. A block then replaces a bucket's
+// entries with their results, and a last pass gathers those. Scattering them instead would write
+// all over the row, while the gather reads each bucket from front to back. Samples that equal a
+// splitter share one slot, which is looked up once.
 //
-// Every sample is read before its own result is written, and never after, so the output may be the
-// input.
+// Every sample is read before anything is written in its place, so the output may be the input.
+#include "common/cuda/ptx.cuh"
 #include "histogram/cuda/partition.cuh"
 #include "histogram/quantiles.h"
 
@@ -13,104 +15,200 @@ namespace highway_ext::histogram::cuda {
 namespace {
 
 // Long rows go in chunks of about this many samples, which bounds the working memory.
-constexpr int64_t kChunkSamples = 1 << 26;
+constexpr int64_t kChunkSamples = 1 << 27;
+
+// The lookups come last, so their lines are called for first.
+__device__ void prefetch_reference(const MatchArgs& args, int64_t row, uint32_t rank,
+                                   uint32_t count) {
+  if (threadIdx.x * kBatchSize >= count) return;
+  ptx::prefetch_to_l2(Quantiles(args, row).address_near(rank + threadIdx.x * kBatchSize));
+}
+
+// A value's result, if `rank` of the `count` samples in its row are at most it.
+__device__ double result_for(const MatchArgs& args, int64_t row, double value, uint32_t rank,
+                             uint32_t count) {
+  const Quantiles quantiles(args, row);
+  if (quantiles.empty()) return value;
+  return between(value, quantiles.at(rank, count, args.split), args.strength);
+}
+
+// Replaces each grouped entry with its result. `before` samples of the row's `count` are smaller
+// than all of them. The lookups go in the order of the places, which is nearly that of the table.
+template <typename Order>
+__device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const MatchArgs& args,
+                                        int64_t row, uint32_t before, uint32_t count) {
+  constexpr int kAtOnce = Ranker<Order>::kAtOnce;
+  const Quantiles quantiles(args, row);
+  uint32_t ranks[kBatchSize / kAtOnce][kAtOnce];
+  ranker.template rank_all</*kStable=*/false>([&](int first, const auto&, const auto& found) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) ranks[first / kAtOnce][i] = before + found[i];
+  });
+  __syncthreads();
+#pragma unroll
+  for (int round = 0; round < kBatchSize / kAtOnce; ++round) {
+    const uint32_t first = round * kAtOnce * blockDim.x + threadIdx.x;
+    if (first >= ranker.count()) break;
+    double matched[kAtOnce] = {};
+    if (!quantiles.empty()) quantiles.at_each(ranks[round], count, Order::kSplit, matched);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const uint32_t place = first + i * blockDim.x;
+      if (place >= ranker.count()) break;
+      const double strength = quantiles.empty() ? 0 : args.strength;
+      ranker.result(place) = between(Order::value(ranker.entry(place)), matched[i], strength);
+    }
+  }
+  __syncthreads();
+}
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
     histogram_match_rows(HIGHWAY_ARGUMENT MatchArgs args) {
+  prefetch_reference(args, blockIdx.x, 0, args.input.count);
   Ranker<Order> ranker;
   uint32_t places[kBatchSize];
   const auto batch = group_row(ranker, args.input, blockIdx.x, places);
-  const Quantiles quantiles(args, blockIdx.x);
-  const uint32_t count = quantiles.empty() ? 0 : ranker.count();
-
-  // Lookups go in the order of the places, which is nearly that of the reference's table. Each
-  // result then takes its entry's room, for the thread that read the sample to write.
-  static_assert(sizeof(typename Order::Entry) >= sizeof(double));
-  double* results = reinterpret_cast<double*>(&ranker.entry(0));
-  for (uint32_t place = threadIdx.x; place < count; place += blockDim.x) {
-    ranker.scratch(place) = ranker.template rank</*kStable=*/false>(place);
+  if (batch.taking_part != (1u << batch.size) - 1) {
+    const RowWriter writer(args, blockIdx.x);
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (i < batch.size && !batch.takes_part(i)) writer.write(batch.position(i), batch.values[i]);
+    }
   }
-  __syncthreads();
-#pragma unroll 2
-  for (uint32_t place = threadIdx.x; place < count; place += blockDim.x) {
-    results[place] = quantiles.at(ranker.scratch(place), count, Order::kSplit);
-  }
-  __syncthreads();
-
+  look_up(ranker, args, blockIdx.x, 0, ranker.count());
   const RowWriter writer(args, blockIdx.x);
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i) {
-    if (i >= batch.size) break;
-    const double value = batch.values[i];
-    const bool matched = count > 0 && batch.takes_part(i);
-    writer.write(batch.position(i), matched ? writer.blend(value, results[places[i]]) : value);
+    if (batch.takes_part(i)) writer.write(i * blockDim.x + threadIdx.x, ranker.result(places[i]));
   }
 }
 
-// Also looks up each odd class, into `tie_results`: [rows, splitters].
+// The working memory of a chunk of long rows.
+template <typename Order>
+struct Slots {
+  typename Order::Entry* entries;  // [rows, count]; each later holds a result in its place
+  uint32_t* notes;  // [rows, count]: each sample's slot. Null to keep them in the output.
+
+  __device__ typename Order::Entry* of_row(const MatchArgs& args, int64_t row) const {
+    return entries + row * args.input.count;
+  }
+
+  __device__ uint32_t* notes_of_row(const MatchArgs& args, int64_t row) const {
+    if (notes != nullptr) return notes + row * args.input.count;
+    return static_cast<uint32_t*>(args.output.data) + args.output.rows(args.input.first_row + row);
+  }
+
+  __device__ static double& result(typename Order::Entry& entry) {
+    return reinterpret_cast<double&>(entry);
+  }
+};
+
+// Totals the classes, and puts each odd one's result in its first slot.
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
     histogram_match_ties(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
-                         double* tie_results) {
+                         Slots<Order> slots) {
   const int64_t row = blockIdx.x;
   uint32_t* ends = classes.ends_of(row);
   accumulate_in_place(ends, classes.size());
-  const Quantiles quantiles(args, row);
   for (int i = threadIdx.x; i < classes.splitter_count - 1; i += blockDim.x) {
-    if (quantiles.empty() || ends[2 * i + 1] == ends[2 * i]) continue;
-    tie_results[row * classes.splitter_count + i] =
-        quantiles.at(ends[2 * i + 1], classes.taking_part(row), Order::kSplit);
+    if (ends[2 * i + 1] == ends[2 * i]) continue;
+    const double value = value_of_key<Order>(classes.splitters[row * classes.splitter_count + i]);
+    slots.result(slots.of_row(args, row)[ends[2 * i]]) =
+        result_for(args, row, value, ends[2 * i + 1], classes.taking_part(row));
   }
 }
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
     histogram_deal_samples(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
-                           const double* tie_results, typename Order::Entry* entries) {
+                           Slots<Order> slots) {
   const int64_t row = blockIdx.y;
-  const RowWriter writer(args, row);
-  const bool matching = !Quantiles(args, row).empty();
-  tie_results += row * classes.splitter_count;
+  auto* entries = slots.of_row(args, row);
+  uint32_t* notes = slots.notes_of_row(args, row);
   deal<Order, /*kTiesToo=*/false>(
-      args.input, classes, entries + row * args.input.count,
+      args.input, classes, entries,
+      [&](uint32_t position, uint32_t slot) { notes[position] = slot; },
       [&](const auto& batch, int i, uint32_t found) {
-        const double value = batch.values[i];
-        const bool matched = matching && batch.takes_part(i);
-        writer.write(batch.position(i),
-                     matched ? writer.blend(value, tie_results[found / 2]) : value);
+        uint32_t slot = classes.start_of(row, found);
+        if (!batch.takes_part(i)) {
+          // It is its own result, which needs a slot of its own.
+          slot += atomicAdd(classes.cursors + row * classes.size() + classes.absent_class(), 1u);
+          slots.result(entries[slot]) = batch.values[i];
+        }
+        notes[batch.position(i)] = slot;
       });
+}
+
+// Sorting moves the entries, so each sample's note is changed to the last slot of its run.
+template <typename Order>
+__device__ __noinline__ void match_overflow(const MatchArgs& args, const Slots<Order> slots,
+                                            uint32_t start, uint32_t count, uint32_t row_count) {
+  const int64_t row = blockIdx.y;
+  auto* bucket = slots.of_row(args, row) + start;
+  sort_in_place<Order>(bucket, count);
+  for (uint64_t at = threadIdx.x; at < count; at += blockDim.x) {
+    const auto entry = bucket[at];
+    const uint32_t end = first_where<uint32_t>(
+        at, count, [&](uint32_t other) { return Order::key(bucket[other]) > Order::key(entry); });
+    slots.notes_of_row(args, row)[Order::position(entry)] = start + end - 1;
+  }
+  __syncthreads();
+  for (uint64_t at = threadIdx.x; at < count; at += blockDim.x) {
+    slots.result(bucket[at]) =
+        result_for(args, row, Order::value(bucket[at]), start + at + 1, row_count);
+  }
 }
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
     histogram_match_buckets(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
-                            typename Order::Entry* entries) {
+                            Slots<Order> slots) {
   const int64_t row = blockIdx.y;
-  const uint32_t start = classes.start_of(row, 2 * blockIdx.x);
+  const uint32_t start = classes.start_of(row, 2 * blockIdx.x),
+                 row_count = classes.taking_part(row);
   const uint32_t count = classes.ends_of(row)[2 * blockIdx.x] - start;
   if (count == 0) return;
-  auto* bucket = entries + row * args.input.count + start;
-  const bool fits = count <= kBatchSize * blockDim.x;
-  Ranker<Order> ranker;
-  fits ? group_bucket(ranker, classes, bucket, count) : sort_in_place<Order>(bucket, count);
+  if (count > kBatchSize * blockDim.x) return match_overflow(args, slots, start, count, row_count);
 
-  const Quantiles quantiles(args, row);
-  const RowWriter writer(args, row);
-  const uint32_t row_count = classes.taking_part(row);
-  for (uint64_t next = threadIdx.x; next < count; next += blockDim.x) {
-    const uint32_t place = next;
-    const auto entry = fits ? ranker.entry(place) : bucket[place];
-    const uint32_t rank = fits ? ranker.template rank</*kStable=*/false>(place)
-                               : first_where(place, count, [&](uint32_t other) {
-                                   return Order::key(bucket[other]) > Order::key(entry);
-                                 });
-    double value = Order::value(entry);
-    if (!quantiles.empty()) {
-      value = writer.blend(value, quantiles.at(start + rank, row_count, Order::kSplit));
-    }
-    writer.write(Order::position(entry), value);
+  prefetch_reference(args, row, start, count);
+  auto* bucket = slots.of_row(args, row) + start;
+  Ranker<Order> ranker;
+  uint32_t places[kBatchSize];
+  group_bucket(ranker, classes, bucket, count, places);
+  look_up(ranker, args, row, start, row_count);
+#pragma unroll
+  for (int i = 0; i < kBatchSize; ++i) {
+    const uint32_t at = i * blockDim.x + threadIdx.x;
+    if (at < count) slots.result(bucket[at]) = ranker.result(places[i]);
   }
+}
+
+constexpr int kGatherThreads = 512;
+
+template <typename Order>
+__global__ void __launch_bounds__(kGatherThreads)
+    histogram_gather(HIGHWAY_ARGUMENT MatchArgs args, Slots<Order> slots) {
+  const uint32_t* notes = slots.notes_of_row(args, blockIdx.y);
+  auto* entries = slots.of_row(args, blockIdx.y);
+  const int64_t first = int64_t{blockIdx.x} * kBatchSize * kGatherThreads + threadIdx.x;
+  const auto exists = [&](int i) { return first + i * kGatherThreads < args.input.count; };
+  uint32_t noted[kBatchSize];
+  double results[kBatchSize];
+#pragma unroll
+  for (int i = 0; i < kBatchSize; ++i) noted[i] = exists(i) ? notes[first + i * kGatherThreads] : 0;
+#pragma unroll
+  for (int i = 0; i < kBatchSize; ++i) results[i] = slots.result(entries[noted[i]]);
+  const RowWriter writer(args, blockIdx.y);
+#pragma unroll
+  for (int i = 0; i < kBatchSize; ++i) {
+    if (exists(i)) writer.write(first + i * kGatherThreads, results[i]);
+  }
+}
+
+bool can_hold_notes(const View& output) {
+  return output.type == Element::kFloat32 && output.samples.contiguous();
 }
 
 template <typename Order>
@@ -118,17 +216,22 @@ void match_long_rows(const MatchArgs& args, const Context& context) {
   const Samples& input = args.input;
   const Partition<Order> partition(input, context);
   const auto& classes = partition.classes;
-  const auto tie_results = context.allocate<double>(input.rows * classes.splitter_count);
   const auto entries = context.allocate<typename Order::Entry>(input.rows * input.count);
+  const auto notes =
+      can_hold_notes(args.output) ? nullptr : context.allocate<uint32_t>(input.rows * input.count);
+  const Slots<Order> slots{entries.get(), notes.get()};
   Launch(input.rows, threads_for(int64_t{4} * classes.size(), kMaxThreads), context.stream)
-      .run(histogram_match_ties<Order>, args, classes, tie_results.get());
+      .run(histogram_match_ties<Order>, args, classes, slots);
   Launch(partition.blocks, partition.threads, context.stream)
       .with_shared(partition.dealing_bytes)
-      .run(histogram_deal_samples<Order>, args, classes, tie_results.get(), entries.get());
+      .run(histogram_deal_samples<Order>, args, classes, slots);
   const int threads = Ranker<Order>::most_threads(context);
   Launch(dim3(classes.splitter_count, input.rows), threads, context.stream)
-      .with_shared(threads * Ranker<Order>::kBytesPerThread)
-      .run(histogram_match_buckets<Order>, args, classes, entries.get());
+      .with_shared(Ranker<Order>::shared_bytes(threads))
+      .run(histogram_match_buckets<Order>, args, classes, slots);
+  Launch(dim3(ceil_div(input.count, kBatchSize * kGatherThreads), input.rows), kGatherThreads,
+         context.stream)
+      .run(histogram_gather<Order>, args, slots);
 }
 
 }  // namespace
@@ -139,8 +242,9 @@ void match_exactly(const MatchArgs& args, const Context& context) {
     using Order = decltype(order);
     const int threads = threads_for(input.count, Ranker<Order>::most_threads(context));
     const bool fits = input.count <= threads * kBatchSize;
-    // Entries take at most twice the room of the input as float32, unless one row alone takes more.
-    const int64_t affordable = input.rows * 8 / sizeof(typename Order::Entry);
+    // Slots take at most twice the room of the input as float32, unless one row alone takes more.
+    const int64_t affordable =
+        input.rows * 8 / (sizeof(typename Order::Entry) + (can_hold_notes(args.output) ? 0 : 4));
     const int64_t most_rows =
         fits ? kMaxBlocks
              : std::clamp<int64_t>(std::min(affordable, kChunkSamples / input.count), 1,
@@ -150,7 +254,7 @@ void match_exactly(const MatchArgs& args, const Context& context) {
       chunk.input = input.chunk(row, most_rows);
       if (fits) {
         Launch(chunk.input.rows, threads, context.stream)
-            .with_shared(threads * Ranker<Order>::kBytesPerThread)
+            .with_shared(Ranker<Order>::shared_bytes(threads))
             .run(histogram_match_rows<Order>, chunk);
       } else {
         match_long_rows<Order>(chunk, context);

@@ -22,15 +22,17 @@ template <typename Key>
 struct Classes {
   int splitter_count;
   bool local;         // whether a block keeps its tables in shared memory
-  bool staged;  // whether it groups a tile there too, so that its stores are coalesced
-  int64_t span;       // samples for each block of the two passes
+  bool staged;        // whether it groups a tile there too, so that its stores are coalesced
+  int64_t span;       // samples for each block of a pass
   Key* splitters;     // [rows, splitter_count]
   uint32_t* ends;     // [rows, classes]: counts, and later running counts
   uint32_t* cursors;  // [rows, classes]: how many of a class have been dealt
 
   HIGHWAY_INLINE int size() const { return 2 * splitter_count; }
   HIGHWAY_INLINE int absent_class() const { return size() - 1; }
-  HIGHWAY_INLINE int shared_bytes() const { return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0; }
+  HIGHWAY_INLINE int shared_bytes() const {
+    return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0;
+  }
 
   __device__ uint32_t* ends_of(int64_t row) const { return ends + row * size(); }
   __device__ uint32_t start_of(int64_t row, int index) const {
@@ -161,11 +163,12 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 // Deals the block's span into `entries`, the row's classes one after another. Without kTiesToo the
-// odd classes' room stays empty, and leave(batch, i, class) is called for their samples instead.
-template <typename Order, bool kTiesToo, typename Leave>
+// odd classes' room is left alone, and leave(batch, i, class) is called for their samples instead.
+// For the others, placed(position, index in entries) is.
+template <typename Order, bool kTiesToo, typename Placed, typename Leave>
 __device__ __forceinline__ void deal(const Samples& samples,
                                      const Classes<typename Order::Key>& classes,
-                                     typename Order::Entry* entries, Leave leave) {
+                                     typename Order::Entry* entries, Placed placed, Leave leave) {
   using Entry = typename Order::Entry;
   const int64_t row = blockIdx.y;
   const Classifier<Order> classifier(classes, row);
@@ -192,7 +195,10 @@ __device__ __forceinline__ void deal(const Samples& samples,
 #pragma unroll
       for (int i = 0; i < kBatchSize; ++i) {
         const uint32_t place = claim(cursors, found[i], dealt(i), /*crowded=*/true);
-        if (dealt(i)) entries[classes.start_of(row, found[i]) + place] = entry(i);
+        if (!dealt(i)) continue;
+        const uint32_t target = classes.start_of(row, found[i]) + place;
+        entries[target] = entry(i);
+        placed(batch.position(i), target);
       }
       return;
     }
@@ -213,6 +219,7 @@ __device__ __forceinline__ void deal(const Samples& samples,
     for (int i = 0; i < kBatchSize; ++i) {
       if (!dealt(i)) continue;
       const uint32_t target = counters[found[i]] + places[i];
+      placed(batch.position(i), target);
       if (classes.staged) {
         const uint32_t place = running[found[i] / kStep] - 1 - places[i];
         staged[place] = entry(i), targets[place] = target;
@@ -255,19 +262,22 @@ __device__ __noinline__ void sort_in_place(typename Order::Entry* entries, uint3
 template <typename Order>
 __device__ __forceinline__ void group_bucket(Ranker<Order>& ranker,
                                              const Classes<typename Order::Key>& classes,
-                                             const typename Order::Entry* bucket, uint32_t count) {
+                                             const typename Order::Entry* bucket, uint32_t count,
+                                             uint32_t (&places)[kBatchSize]) {
   using Key = typename Order::Key;
-  const Key* splitter = classes.splitters + blockIdx.y * int64_t{classes.splitter_count} + blockIdx.x;
+  const Key* splitter =
+      classes.splitters + blockIdx.y * int64_t{classes.splitter_count} + blockIdx.x;
   const Key low = blockIdx.x > 0 ? splitter[-1] : 0, high = splitter[0];
   typename Order::Entry entries[kBatchSize] = {};
-  uint32_t present = 0, places[kBatchSize];
+  uint32_t present = 0;
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i) {
     const uint32_t at = i * blockDim.x + threadIdx.x;
     if (at < count) entries[i] = bucket[at], present |= 1u << i;
   }
   if (ranker.group_evenly(entries, present, low, high, places)) return;
-  const Key sample = threadIdx.x < kWarpSize ? Order::key(bucket[ranker.sample_position(count)]) : 0;
+  const Key sample =
+      threadIdx.x < kWarpSize ? Order::key(bucket[ranker.sample_position(count)]) : 0;
   ranker.group(entries, present, sample, places);
 }
 
@@ -284,28 +294,34 @@ class Partition {
     const size_t total = samples.rows * count;
     splitters_ = context.allocate<Key>(total);
     counters_ = context.allocate<uint32_t>(4 * total);
-    classes = {count, true, false, 0, splitters_.get(), counters_.get(), counters_.get() + 2 * total};
+    classes = {
+        count, true, false, 0, splitters_.get(), counters_.get(), counters_.get() + 2 * total};
     classes.local = !context.cramped &&
                     classes.shared_bytes() <= context.device.shared_bytes - kFixedSharedBytes;
     // A tile should have several samples for each class that it reserves room in.
     threads = classes.local && count > 256 ? kMaxThreads : kMaxThreads / 2;
     const int tile = threads * kBatchSize;
     const int staging_bytes = tile * (sizeof(typename Order::Entry) + 4) + 4 * classes.size();
-    classes.staged = classes.local && 2 * count <= tile &&
-                     classes.shared_bytes() + staging_bytes <= context.device.shared_bytes - kFixedSharedBytes;
+    classes.staged =
+        classes.local && 2 * count <= tile &&
+        classes.shared_bytes() + staging_bytes <= context.device.shared_bytes - kFixedSharedBytes;
     dealing_bytes = classes.shared_bytes() + (classes.staged ? staging_bytes : 0);
-    classes.span =
-        span_length(samples, tile, 4 * kMaxThreads / threads, context.device);
+    classes.span = span_length(samples, tile, 4 * kMaxThreads / threads, context.device);
     blocks = dim3((samples.count - 1) / classes.span + 1, samples.rows);
 
     pick_splitters(samples, context);
     Launch(blocks, threads, context.stream)
         .with_shared(classes.shared_bytes())
         .run(histogram_count_classes<Order>, samples, classes);
+
+    // Short spans keep the blocks that run together near each other in the row, so that neighbours
+    // in a bucket are near each other too. A span need only be worth loading the tables for.
+    classes.span = std::min<int64_t>(classes.span, tile * (count > 256 ? 4 : 2));
+    blocks.x = (samples.count - 1) / classes.span + 1;
   }
 
   Classes<Key> classes;
-  dim3 blocks;  // of a pass over the rows
+  dim3 blocks;  // that deal
   int threads;
   int dealing_bytes;  // of shared memory
 

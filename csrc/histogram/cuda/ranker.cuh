@@ -5,7 +5,8 @@
 // or two. One round of counting groups the entries by bin, and an entry's rank is then its bin's
 // start plus a count over its few neighbours. That is one pass where a radix sort needs eight.
 //
-// A bucket of a long row is so narrow that it is usually even already, and then one segment will do.
+// A bucket of a long row is so narrow that it is usually even already, and then one segment will
+// do.
 //
 // A key that equals a sampled one gets a bin to itself, which needs no comparisons: any value that
 // is common is sampled. Unlucky samples cost time and nothing else. The order within a bin depends
@@ -26,14 +27,18 @@ class Ranker {
 
   static constexpr int kSamples = kWarpSize;
   static constexpr int kBinsPerThread = kBatchSize + 1;
+  static constexpr int kBytesPerThread =
+      kBatchSize * (sizeof(Entry) + sizeof(uint16_t)) + kBinsPerThread * sizeof(uint32_t);
   static constexpr int kPureFlag = 1 << 15;
-  static constexpr int kAtOnce = 4;  // neighbours that are compared together
   static constexpr int kCrowd = 24;  // entries in one bin that make sampling worth its cost
 
  public:
+  static constexpr int kAtOnce = 4;
+
   // A block ranks at most kBatchSize entries a thread.
-  static constexpr int kBytesPerThread =
-      kBatchSize * (sizeof(Entry) + sizeof(uint16_t)) + kBinsPerThread * sizeof(uint32_t);
+  static int shared_bytes(int threads) {
+    return threads * kBytesPerThread + kAtOnce * sizeof(Entry);
+  }
 
   static int most_threads(const Context& context) {
     const int fit = (context.device.shared_bytes - kFixedSharedBytes) / kBytesPerThread;
@@ -48,7 +53,7 @@ class Ranker {
 
   __device__ Ranker()
       : entries_(dynamic_shared<Entry>()),
-        ends_(reinterpret_cast<uint32_t*>(entries_ + kBatchSize * blockDim.x)),
+        ends_(reinterpret_cast<uint32_t*>(entries_ + kBatchSize * blockDim.x + kAtOnce)),
         tags_(reinterpret_cast<uint16_t*>(ends_ + kBinsPerThread * blockDim.x)) {}
 
   using Entries = Entry[kBatchSize];
@@ -102,29 +107,43 @@ class Ranker {
   __device__ uint32_t count() const { return ends_[bin_count() - 1]; }
   __device__ Entry& entry(uint32_t place) const { return entries_[place]; }
 
-  // How many keys are less than or equal to the one at `place`. With kStable, equal keys at later
-  // places do not count. Neighbouring threads should take neighbouring places: they then read the
-  // same entries, and loop equally long.
-  template <bool kStable>
-  __device__ __forceinline__ uint32_t rank(uint32_t place) const {
-    const uint32_t tag = tags_[place], bin = tag & ~kPureFlag, end = ends_[bin];
-    if (tag & kPureFlag) return kStable ? place + 1 : end;
-    const auto key = comparable(entries_[place]);
-    uint32_t rank = start_of(bin), other = rank;
-#pragma unroll 1
-    do {
+  // Calls visit(i, places, ranks) until it has covered every place, a few at a time so that their
+  // loads overlap: this thread's from its i-th on. A place past the last repeats that one. A rank
+  // counts the keys that are less than or equal to the place's; with kStable, equal keys at later
+  // places do not count.
+  template <bool kStable, typename Visit>
+  __device__ __forceinline__ void rank_all(Visit visit) const {
+    const uint32_t total = count();
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i, ++other) {
-        if (other >= end) continue;
-        const auto other_key = comparable(entries_[other]);
-        rank += kStable && other > place ? other_key < key : other_key <= key;
+    for (int round = 0; round < kBatchSize / kAtOnce; ++round) {
+      const uint32_t first = round * kAtOnce * blockDim.x + threadIdx.x;
+      if (first >= total) break;
+      uint32_t places[kAtOnce], ranks[kAtOnce], next[kAtOnce], ends[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        // Neighbouring threads take neighbouring places, and so read the same entries.
+        const uint32_t place = places[i] = min(first + i * blockDim.x, total - 1);
+        const uint32_t tag = tags_[place], bin = tag & ~kPureFlag, start = start_of(bin);
+        const uint32_t counted = start + count_from<kStable>(start, place);
+        ends[i] = ends_[bin];
+        ranks[i] = tag & kPureFlag ? (kStable ? place + 1 : ends[i]) : counted;
+        next[i] = tag & kPureFlag ? ends[i] : start + kAtOnce;
       }
-    } while (other < end);
-    return rank;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll 2
+        for (; next[i] < ends[i]; next[i] += kAtOnce)
+          ranks[i] += count_from<kStable>(next[i], places[i]);
+      }
+      visit(round * kAtOnce, places, ranks);
+    }
   }
 
-  // A place's tag is free for its rank, once that is known.
-  __device__ uint16_t& scratch(uint32_t place) const { return tags_[place]; }
+  // Room for a double at each place, once every rank is known.
+  __device__ double& result(uint32_t place) const {
+    static_assert(sizeof(Entry) >= sizeof(double));
+    return reinterpret_cast<double&>(entries_[place]);
+  }
 
  private:
   // Segment j holds the keys above bounds[j] and up to bounds[j + 1], the first and the last
@@ -159,7 +178,7 @@ class Ranker {
       const Key low = lane > 0 ? bounds[lane] : lowest, high = bounds[lane + 1];
       const bool repeated = __any_sync(~0u, lane > 0 && low == high);
 
-      const float low_value = value_of_key(low), high_value = value_of_key(high);
+      const float low_value = value_of_key<Order>(low), high_value = value_of_key<Order>(high);
       float width = static_cast<float>(high - low) + 1;
       if (low_value <= 0 && high_value > 1e-30f && high_value - low_value < 1e30f) {
         at_zero = lane, zero_low = low_value, width = high_value - low_value;
@@ -187,11 +206,6 @@ class Ranker {
       const int spread = fminf(fmaxf(above * scales[segment], 0), bins - 2);
       return segment * bins + (high == key ? bins - 1 + kPureFlag : spread);
     }
-
-    __device__ static float value_of_key(Key key) {
-      using Real = typename Order::Real;
-      return from_ordered_bits<Real>(static_cast<Bits<Real>>(key >> (Order::kSplit ? 32 : 0)));
-    }
   };
 
   // A bare value compares as its key would, and need not be turned into one.
@@ -201,6 +215,20 @@ class Ranker {
     } else {
       return Order::key(entry);
     }
+  }
+
+  // How many of the kAtOnce entries from `first` count towards the rank at `place`. They may run
+  // past its bin, since later bins hold greater keys, and so do the guards after the last.
+  template <bool kStable>
+  __device__ __forceinline__ uint32_t count_from(uint32_t first, uint32_t place) const {
+    const auto key = comparable(entries_[place]);
+    uint32_t count = 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const auto other = comparable(entries_[first + i]);
+      count += (other < key) | ((other == key) & (!kStable || first + i <= place));
+    }
+    return count;
   }
 
   __device__ static int bin_count() { return kBinsPerThread * blockDim.x; }
@@ -231,6 +259,8 @@ class Ranker {
     const uint32_t start = sum_before(sum);
 #pragma unroll
     for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = start + ends[i];
+    if (threadIdx.x == blockDim.x - 1)
+      memset(entries_ + start + sum, 0xff, kAtOnce * sizeof(Entry));
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {

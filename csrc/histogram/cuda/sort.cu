@@ -10,9 +10,11 @@ namespace {
 template <typename Real>
 __device__ __forceinline__ void store_in_order(const Ranker<ValueOrder<Real>>& ranker,
                                                Real* values) {
-  for (uint32_t place = threadIdx.x; place < ranker.count(); place += blockDim.x) {
-    values[ranker.template rank</*kStable=*/true>(place) - 1] = ranker.entry(place);
-  }
+  ranker.template rank_all</*kStable=*/true>([&](int, const auto& places, const auto& ranks) {
+#pragma unroll
+    for (int i = 0; i < Ranker<ValueOrder<Real>>::kAtOnce; ++i)
+      values[ranks[i] - 1] = ranker.entry(places[i]);
+  });
 }
 
 __device__ void store_summary(double* summary, int64_t row, uint32_t count) {
@@ -43,8 +45,8 @@ template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
     histogram_deal_values(HIGHWAY_ARGUMENT Samples samples, Classes<Bits<Real>> classes,
                           Real* table) {
-  deal<ValueOrder<Real>, /*kTiesToo=*/true>(samples, classes, table + blockIdx.y * samples.count,
-                                            [](auto&&...) {});
+  deal<ValueOrder<Real>, /*kTiesToo=*/true>(
+      samples, classes, table + blockIdx.y * samples.count, [](auto&&...) {}, [](auto&&...) {});
 }
 
 template <typename Real>
@@ -56,7 +58,8 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
   if (count < 2) return;
   if (count > kBatchSize * blockDim.x) return sort_in_place<ValueOrder<Real>>(values, count);
   Ranker<ValueOrder<Real>> ranker;
-  group_bucket(ranker, classes, values, count);
+  uint32_t places[kBatchSize];
+  group_bucket(ranker, classes, values, count, places);
   store_in_order(ranker, values);
 }
 
@@ -72,7 +75,7 @@ void sort_long_rows(const Samples& samples, Real* table, double* summary, const 
       .run(histogram_deal_values<Real>, samples, classes, table);
   const int threads = Block::most_threads(context);
   Launch(dim3(classes.splitter_count, samples.rows), threads, context.stream)
-      .with_shared(threads * Block::kBytesPerThread)
+      .with_shared(Block::shared_bytes(threads))
       .run(histogram_sort_buckets<Real>, classes, table, samples.count);
 }
 
@@ -90,7 +93,7 @@ void sort(const Samples& samples, const Sorted& sorted, const Context& context) 
       Real* table = static_cast<Real*>(sorted.table) + row * samples.count;
       if (fits) {
         Launch(chunk.rows, threads, context.stream)
-            .with_shared(threads * Block::kBytesPerThread)
+            .with_shared(Block::shared_bytes(threads))
             .run(histogram_sort_rows<Real>, chunk, table, sorted.summary + 2 * row);
       } else {
         sort_long_rows(chunk, table, sorted.summary + 2 * row, context);
