@@ -67,8 +67,8 @@ using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 template <typename Real>
 HIGHWAY_INLINE Bits<Real> ordered_bits(Real value) {
   constexpr Bits<Real> kSign = Bits<Real>{1} << (8 * sizeof(Real) - 1);
-  const auto bits = bit_cast<Bits<Real>>(value == 0 ? Real{0} : value);
-  return (bits & kSign) != 0 ? ~bits : bits | kSign;
+  const auto bits = bit_cast<std::make_signed_t<Bits<Real>>>(value + 0);
+  return bits ^ (bits >> (8 * sizeof(Real) - 1) | kSign);
 }
 
 template <typename Real>

@@ -15,7 +15,7 @@ struct ValueOrder {
   static constexpr bool kSplit = false;
 
   HIGHWAY_INLINE static Entry entry(Real value, uint32_t /*position*/) {
-    return value == 0 ? 0 : value;
+    return value + 0;  // -0 becomes 0.
   }
   HIGHWAY_INLINE static Key key(Entry entry) { return ordered_bits(entry); }
   HIGHWAY_INLINE static Real value(Entry entry) { return entry; }

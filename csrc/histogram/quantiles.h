@@ -33,23 +33,17 @@ class Quantiles {
   // With `split`, no two samples have the same rank.
   HIGHWAY_INLINE double at(uint32_t rank, uint32_t count, bool split) const {
     double value[1];
-    at_each({rank}, count, split, value);
-    return value[0];
+    return read_off({rank}, count, split, value) != 0 ? value[0]
+                                                      : interpolate(*this, rank, count, split);
   }
 
-  // The same for several ranks, whose loads overlap.
+  // Those of several ranks' values that need no arithmetic. Returns a bit for each that it found.
   template <int kSize>
-  HIGHWAY_INLINE void at_each(const uint32_t (&ranks)[kSize], uint32_t count, bool split,
-                              double (&values)[kSize]) const {
-    uint32_t known = 0;
-    if (form_ == Form::kSorted && count == count_) {
-      known =
-          wide_ ? read_off<double>(ranks, split, values) : read_off<float>(ranks, split, values);
-    }
-    HIGHWAY_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      if ((known >> i & 1) == 0) values[i] = interpolate(*this, ranks[i], count, split);
-    }
+  HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], uint32_t count, bool split,
+                                   double (&values)[kSize]) const {
+    if (form_ != Form::kSorted || count != count_) return 0;
+    return wide_ ? read_off_as<double>(ranks, split, values)
+                 : read_off_as<float>(ranks, split, values);
   }
 
   // Where the lookup of about this rank will read, if the sizes are about equal.
@@ -64,10 +58,10 @@ class Quantiles {
   }
 
   // With as many samples as the input, a rank's value is the sample of that rank, unless that is
-  // inside a run of equal ones other than the first. Returns a bit for each rank that this settles.
+  // inside a run of equal ones other than the first.
   template <typename Real, int kSize>
-  HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], bool split,
-                                   double (&values)[kSize]) const {
+  HIGHWAY_INLINE uint32_t read_off_as(const uint32_t (&ranks)[kSize], bool split,
+                                      double (&values)[kSize]) const {
     const Real* samples = reinterpret_cast<const Real*>(table_);
     const Real lowest = samples[0];
     uint32_t known = 0;

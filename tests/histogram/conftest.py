@@ -6,7 +6,7 @@ GPU_MODES = [pytest.param(mode, marks=pytest.mark.gpu) for mode in ("roomy", "cr
 
 
 def in_mode(mode):
-    """Cramped, the kernels keep their tables in global memory, and half the buckets overflow."""
+    """Cramped, the kernels keep their tables in global memory, and most buckets overflow."""
     native._histogram_set_cramped(mode == "cramped")
     yield "cuda"
     native._histogram_set_cramped(False)

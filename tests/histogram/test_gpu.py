@@ -28,6 +28,13 @@ def test_the_gpu_gives_the_cpus_bits(gpu, dtype, count):
     )
 
 
+@pytest.mark.sanitize
+def test_the_gpu_gives_the_cpus_bits_on_a_photograph():
+    x, reference = draw_as(torch.uint8, 2, 17001, 3)
+    expected = match_histograms(x, reference, dim=0)
+    assert_same(match_histograms(x.cuda(), reference.cuda(), dim=0), expected)
+
+
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("shape", [(1_000_000, 9), (2, 3_000_000), (70000, 4100)], ids=str)
 def test_many_rows_and_long_rows_give_the_cpus_bits(mode, shape):

@@ -117,6 +117,15 @@ def test_any_layout_gives_the_same_result_in_place_too(device, mode, layout, dty
     assert_same(x, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
+@pytest.mark.parametrize("channels", [2, 3, 4, 5])
+def test_interleaved_pictures_equal_planar_ones(device, dtype, channels):
+    x, reference = draw_as(dtype, 2, 2, 70001, channels).to(device)
+    options = {"nodata": 3, "strength": 0.8}
+    planar = match_histograms(x.mT.contiguous().cpu(), reference.mT.cpu(), dim=2, **options)
+    assert_same(match_histograms(x, reference, dim=1, **options), planar.mT)
+
+
 @modes
 @pytest.mark.parametrize("count", [100, 30000])
 def test_out_may_overlap_the_input_or_the_reference(everywhere, mode, count):

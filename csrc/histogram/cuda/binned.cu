@@ -76,8 +76,6 @@ __device__ __forceinline__ void count_in_shared(const Job& job, int64_t row, con
   uint32_t* counts = shared_counts(slot_count(job.rule));
   for (int slot = threadIdx.x; slot < slot_count(job.rule); slot += blockDim.x) counts[slot] = 0;
   __syncthreads();
-  const ByteRow bytes(job.args.input, row);
-  if (bytes.can_count(job.rule)) return bytes.count(span, job.rule, counts);
   span.read(RowReader<Real>(job.args.input, row), [&](const auto& batch) {
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
@@ -112,11 +110,6 @@ __device__ __forceinline__ void write(const Job& job, int64_t row, const Span& s
                                       const Bins& bins, const uint32_t* running,
                                       const double* tops) {
   const BinMatcher matcher(job.args, job.rule, row, running);
-  const ByteRow bytes(job.args.input, row);
-  if (bytes.can_match(job.rule, job.args.output)) {
-    return bytes.write(span, job.rule, job.args.output,
-                       [&](double value) { return matcher.match<false>(bins, tops, value, 0); });
-  }
   const RowReader<Real> reader(job.args.input, row);
   if (job.args.split) {
     span.read(reader, [&](const auto& batch) { matcher.write<true>(bins, tops, batch); });
@@ -206,17 +199,40 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
   const auto memory = context.allocate<char>(zeroed);
   const auto tops = context.allocate<double>(job.matching() ? input.rows * slots : 0);
   check_cuda(cudaMemsetAsync(memory.get(), 0, zeroed, context.stream), "clearing the counts");
-  const int64_t unit = job.rule.levels ? kThreads * 64 : kThreads * kBatchSize;
-  const Tables tables{local, span_length(input, unit, 12, context.device),
+  const Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
                       reinterpret_cast<unsigned long long*>(memory.get()),
                       reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), tops.get()};
 
   Launch pass(dim3((input.count - 1) / tables.span + 1, input.rows), kThreads, context.stream);
+  const int channels = job.rule.levels ? channels_of(input) : 0;
+  const int64_t byte_span =
+      span_length(input, kByteThreads * 64, 12 * std::max(channels, 1), context.device);
+  const Launch byte_pass(
+      dim3((input.count - 1) / byte_span + 1, input.rows / std::max(channels, 1)), kByteThreads,
+      context.stream);
+
   if (!job.rule.given) pass.run(histogram_find_extremes<Real>, input, tables);
-  pass.with_shared(local ? slots * kSlotBytes : 0).run(histogram_count_bins<Real>, job, tables);
+  pass.with_shared(local ? slots * kSlotBytes : 0);
+  if (channels == 0) pass.run(histogram_count_bins<Real>, job, tables);
+  dispatch_channels(channels, [&](auto count) {
+    byte_pass.run(histogram_count_bytes<count()>, input, job.rule, byte_span, tables.counts);
+  });
   Launch(input.rows, threads_for(slots * kBatchSize, kMaxThreads), context.stream)
       .run(histogram_tabulate, job, tables);
-  if (job.matching()) pass.run(histogram_write_bins<Real>, job, tables);
+  if (!job.matching()) return;
+  if (channels == 0 || !is_laid_out_alike(job.args.output, input.values)) {
+    return pass.run(histogram_write_bins<Real>, job, tables);
+  }
+  dispatch_channels(channels, [&](auto count) {
+    byte_pass.run(histogram_write_bytes<count()>, job.args, job.rule, byte_span, tables.counts,
+                  tables.tops);
+  });
+}
+
+int64_t rows_in_chunk(int slots) {
+  constexpr int kWholePictures = 12;  // rows, with any number of channels
+  const int64_t rows = std::clamp<int64_t>(kChunkBytes / kSlotBytes / slots, 1, kMaxGridRows);
+  return rows < kWholePictures ? rows : rows / kWholePictures * kWholePictures;
 }
 
 void run(const Job& job, const Context& context) {
@@ -224,8 +240,7 @@ void run(const Job& job, const Context& context) {
   const int slots = slot_count(job.rule);
   const bool local = slots <= kMaxSharedSlots && !context.cramped;
   const bool fused = local && input.count <= kShortRow;
-  const int64_t most_rows =
-      fused ? kMaxBlocks : std::clamp<int64_t>(kChunkBytes / kSlotBytes / slots, 1, kMaxGridRows);
+  const int64_t most_rows = fused ? kMaxBlocks : rows_in_chunk(slots);
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for (int64_t row = 0; row < input.rows; row += most_rows) {
       Job chunk = job;

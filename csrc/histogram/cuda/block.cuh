@@ -88,6 +88,32 @@ __device__ __forceinline__ uint32_t claim(uint32_t* counters, uint32_t index, bo
   return place;
 }
 
+// The same for a thread's whole batch, in shared memory, with a bit for each item in `claiming` and
+// in `crowded`. The items that share the first crowded one's index add together.
+__device__ __forceinline__ void claim_batch(uint32_t* counters,
+                                            const uint32_t (&indices)[kBatchSize],
+                                            uint32_t claiming, uint32_t crowded,
+                                            uint32_t (&places)[kBatchSize]) {
+  uint32_t together = 0, next = 0;
+  if ((crowded & claiming) != 0) {
+    uint32_t shared_index = 0;
+#pragma unroll
+    for (int i = kBatchSize - 1; i >= 0; --i) {
+      if ((crowded & claiming) >> i & 1) shared_index = indices[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) together |= indices[i] == shared_index ? 1u << i : 0;
+    together &= claiming;
+    next = atomicAdd(counters + shared_index, __popc(together));
+  }
+#pragma unroll
+  for (int i = 0; i < kBatchSize; ++i) {
+    places[i] = next;
+    next += together >> i & 1;
+    if ((claiming & ~together) >> i & 1) places[i] = atomicAdd(counters + indices[i], 1u);
+  }
+}
+
 // The samples of a row that one of its blocks works on.
 struct Span {
   int64_t begin;

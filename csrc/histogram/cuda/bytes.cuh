@@ -1,109 +1,146 @@
-// Contiguous rows of 8-bit samples, 16 at a load. One at a time, they would be bound by
-// instructions and not by memory.
+// Long rows of 8-bit samples that lie densely in memory, 16 at a load. One at a time, they would be
+// bound by instructions and not by memory.
+//
+// A *picture* is kChannels adjacent rows whose samples are interleaved, as in an RGB photograph, or
+// one contiguous row. A block takes a span of one picture, and keeps a table for each channel.
 #pragma once
 
+#include "common/cuda/numeric.cuh"
 #include "histogram/bins.h"
 #include "histogram/cuda/block.cuh"
 
 namespace highway_ext::histogram::cuda {
 
 inline constexpr int kByteValues = 256;
+inline constexpr int kMaxChannels = 4;
+inline constexpr int kByteThreads = 256;
 
-class ByteRow {
- public:
-  __device__ ByteRow(const Samples& samples, int64_t row)
-      : samples_(samples), row_(row), bytes_(start_of(samples.values)) {}
+// The channels of the samples' pictures, or zero if they are not laid out as pictures.
+inline int channels_of(const Samples& samples) {
+  const Indexer &rows = samples.values.rows, &along = samples.values.samples;
+  const int64_t channels = along.strides[0];
+  if (samples.mask.data != nullptr || along.dims != 1) return 0;
+  if (channels == 1) return 1;
+  const bool interleaved = channels > 1 && channels <= kMaxChannels && rows.strides[0] == 1 &&
+                           rows.sizes[0] == channels && samples.first_row % channels == 0 &&
+                           samples.rows % channels == 0;
+  return interleaved ? static_cast<int>(channels) : 0;
+}
 
-  __device__ bool can_count(const BinRule& rule) const {
-    return rule.levels && samples_.mask.data == nullptr && samples_.values.samples.contiguous();
-  }
+// Whether the output's bytes lie as the input's do, with the same alignment.
+inline bool is_laid_out_alike(const View& output, const View& input) {
+  const auto same = [](const Indexer& a, const Indexer& b) {
+    return a.dims == b.dims && std::equal(a.sizes, a.sizes + a.dims, b.sizes) &&
+           std::equal(a.strides, a.strides + a.dims, b.strides);
+  };
+  const auto distance =
+      reinterpret_cast<uintptr_t>(output.data) - reinterpret_cast<uintptr_t>(input.data);
+  return is_byte(output.type) && distance % sizeof(uint4) == 0 && same(output.rows, input.rows) &&
+         same(output.samples, input.samples);
+}
 
-  __device__ bool can_match(const BinRule& rule, const View& output) const {
-    return can_count(rule) && is_byte(output.type) && output.samples.contiguous() &&
-           (start_of(output) - bytes_) % sizeof(uint4) == 0;
-  }
+template <typename Function>
+void dispatch_channels(int channels, Function function) {
+  if (channels == 1) function(std::integral_constant<int, 1>{});
+  if (channels == 2) function(std::integral_constant<int, 2>{});
+  if (channels == 3) function(std::integral_constant<int, 3>{});
+  if (channels == 4) function(std::integral_constant<int, 4>{});
+}
 
-  // `counters` are zeroed slots in shared memory.
-  __device__ void count(const Span& span, const BinRule& rule, uint32_t* counters) const {
-    const uint32_t flip = rule.low < 0 ? 0x80808080 : 0;
-    uint32_t* levels = counters + kLowSlot;
-    walk(
-        span, [&](int64_t, uint32_t byte) { atomicAdd(levels + ((byte ^ flip) & 0xff), 1u); },
-        [&](int64_t, const uint4& vector) {
-          for (const uint32_t word : {vector.x, vector.y, vector.z, vector.w}) {
+// Calls visit(channel * kByteValues + byte) for each byte of the block's span. With kStore, what
+// that returns goes to the same place in `to`.
+template <int kChannels, bool kStore, typename Visit>
+__device__ __forceinline__ void walk_bytes(const Samples& samples, int64_t span_length, uint8_t* to,
+                                           Visit visit) {
+  constexpr int kSize = sizeof(uint4), kInFlight = 4, kStep = kSize * kByteThreads;
+  const int64_t offset = samples.values.rows(samples.first_row + blockIdx.y * kChannels);
+  const uint8_t* from = static_cast<const uint8_t*>(samples.values.data) + offset;
+  const Span span = Span::of_block(span_length * kChannels, samples.count * kChannels);
+  const int64_t misalignment = -reinterpret_cast<uintptr_t>(from + span.begin) % kSize;
+  const int64_t begin = min(span.begin + misalignment, span.end);
+  const int64_t end = begin + (span.end - begin) / kSize * kSize;
+
+  const auto visit_one = [&](int64_t at) {
+    const uint32_t result = visit(at % kChannels * kByteValues + from[at]);
+    if (kStore) to[offset + at] = result;
+  };
+  if (span.begin + threadIdx.x < begin) visit_one(span.begin + threadIdx.x);
+  if (end + threadIdx.x < span.end) visit_one(end + threadIdx.x);
+
+  for (int64_t first = begin + kSize * threadIdx.x; first < end; first += kInFlight * kStep) {
+    Vector<uint32_t, 4> words[kInFlight];
 #pragma unroll
-            for (int shift = 0; shift < 32; shift += 8) {
-              atomicAdd(levels + ((word ^ flip) >> shift & 0xff), 1u);
-            }
-          }
-        });
-    __syncthreads();
-    if (threadIdx.x == 0 && samples_.nodata >= rule.low && samples_.nodata <= rule.high) {
-      levels[static_cast<int>(samples_.nodata - rule.low)] = 0;
-    }
-  }
-
-  // `match` gives the result for a value that takes part.
-  template <typename Match>
-  __device__ void write(const Span& span, const BinRule& rule, const View& output,
-                        Match match) const {
-    __shared__ uint8_t results[kByteValues];
-    for (int level = threadIdx.x; level < kByteValues; level += blockDim.x) {
-      const int value = static_cast<int>(rule.low) + level;
-      const double result = value == samples_.nodata ? value : match(value);
-      uint8_t& place = results[value & 0xff];
-      output.type == Element::kInt8 ? convert(result, reinterpret_cast<int8_t&>(place))
-                                    : convert(result, place);
-    }
-    __syncthreads();
-    const auto map = [&](uint32_t word) {
-      return results[word & 0xff] | results[word >> 8 & 0xff] << 8 |
-             results[word >> 16 & 0xff] << 16 | static_cast<uint32_t>(results[word >> 24]) << 24;
-    };
-    uint8_t* to = start_of(output);
-    walk(
-        span, [&](int64_t at, uint32_t byte) { to[at] = results[byte]; },
-        [&](int64_t at, const uint4& vector) {
-          *reinterpret_cast<uint4*>(to + at) = {map(vector.x), map(vector.y), map(vector.z),
-                                                map(vector.w)};
-        });
-  }
-
- private:
-  __device__ uint8_t* start_of(const View& view) const {
-    return static_cast<uint8_t*>(view.data) + view.rows(samples_.first_row + row_);
-  }
-
-  // Visits the aligned middle of the span as vectors, and its two ends as bytes.
-  template <typename VisitByte, typename VisitVector>
-  __device__ __forceinline__ void walk(const Span& span, VisitByte visit_byte,
-                                       VisitVector visit_vector) const {
-    constexpr int kSize = sizeof(uint4), kInFlight = 4;
-    const int64_t misalignment = -reinterpret_cast<uintptr_t>(bytes_ + span.begin) % kSize;
-    const int64_t begin = min(span.begin + misalignment, span.end);
-    const int64_t end = begin + (span.end - begin) / kSize * kSize;
-    const int64_t head = span.begin + threadIdx.x, tail = end + threadIdx.x;
-    if (head < begin) visit_byte(head, bytes_[head]);
-    if (tail < span.end) visit_byte(tail, bytes_[tail]);
-
-    const int step = kSize * blockDim.x;
-    for (int64_t at = begin + kSize * threadIdx.x; at < end; at += kInFlight * step) {
-      uint4 vectors[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (at + i * step < end)
-          vectors[i] = *reinterpret_cast<const uint4*>(bytes_ + at + i * step);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (at + i * step < end) visit_vector(at + i * step, vectors[i]);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kStep < end) {
+        words[i] = *reinterpret_cast<const Vector<uint32_t, 4>*>(from + first + i * kStep);
       }
     }
+    uint32_t tables[kChannels];  // for the bytes from `first` on
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) tables[i] = (first + i) % kChannels * kByteValues;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kStep >= end) break;
+      Vector<uint32_t, 4> results{};
+#pragma unroll
+      for (int byte = 0; byte < kSize; ++byte) {
+        const uint32_t value = words[i][byte / 4] >> byte % 4 * 8 & 0xff;
+        results[byte / 4] |= visit(tables[(i * kStep + byte) % kChannels] + value) << byte % 4 * 8;
+      }
+      if (kStore)
+        *reinterpret_cast<Vector<uint32_t, 4>*>(to + offset + first + i * kStep) = results;
+    }
   }
+}
 
-  const Samples& samples_;
-  int64_t row_;
-  const uint8_t* bytes_;
-};
+__device__ inline int value_of_byte(const BinRule& rule, int byte) {
+  return rule.low < 0 ? static_cast<int8_t>(byte) : byte;
+}
+
+// `counts` is [rows, slots].
+template <int kChannels>
+__global__ void __launch_bounds__(kByteThreads)
+    histogram_count_bytes(HIGHWAY_ARGUMENT Samples samples, BinRule rule, int64_t span,
+                          uint32_t* counts) {
+  static_assert(kByteThreads == kByteValues);
+  __shared__ uint32_t own[kChannels * kByteValues];
+  for (int channel = 0; channel < kChannels; ++channel)
+    own[channel * kByteValues + threadIdx.x] = 0;
+  __syncthreads();
+  walk_bytes<kChannels, false>(samples, span, nullptr, [&](uint32_t index) {
+    atomicAdd(own + index, 1u);
+    return 0u;
+  });
+  __syncthreads();
+  const int value = value_of_byte(rule, threadIdx.x);
+  const int slot = Bins(rule, 0, 0).place_of(value).slot;
+  for (int channel = 0; channel < kChannels && value != samples.nodata; ++channel) {
+    const uint32_t count = own[channel * kByteValues + threadIdx.x];
+    if (count != 0)
+      atomicAdd(counts + (blockIdx.y * kChannels + channel) * slot_count(rule) + slot, count);
+  }
+}
+
+// `running` and `tops` are [rows, slots].
+template <int kChannels>
+__global__ void __launch_bounds__(kByteThreads)
+    histogram_write_bytes(HIGHWAY_ARGUMENT MatchArgs args, BinRule rule, int64_t span,
+                          const uint32_t* running, const double* tops) {
+  __shared__ uint8_t results[kChannels * kByteValues];
+  const int value = value_of_byte(rule, threadIdx.x);
+  for (int channel = 0; channel < kChannels; ++channel) {
+    const int64_t row = blockIdx.y * kChannels + channel, first = row * slot_count(rule);
+    const BinMatcher matcher(args, rule, row, running + first);
+    const double result = value == args.input.nodata
+                              ? value
+                              : matcher.match<false>({rule, 0, 0}, tops + first, value, 0);
+    uint8_t& place = results[channel * kByteValues + threadIdx.x];
+    args.output.type == Element::kInt8 ? convert(result, reinterpret_cast<int8_t&>(place))
+                                       : convert(result, place);
+  }
+  __syncthreads();
+  walk_bytes<kChannels, true>(args.input, span, static_cast<uint8_t*>(args.output.data),
+                              [&](uint32_t index) -> uint32_t { return results[index]; });
+}
 
 }  // namespace highway_ext::histogram::cuda

@@ -8,6 +8,8 @@
 //
 // Every sample is read before anything is written in its place, so the output may be the input.
 #include "common/cuda/ptx.cuh"
+#include "histogram/cuda/bucket.cuh"
+#include "histogram/cuda/deal.cuh"
 #include "histogram/cuda/partition.cuh"
 #include "histogram/quantiles.h"
 
@@ -17,11 +19,20 @@ namespace {
 // Long rows go in chunks of about this many samples, which bounds the working memory.
 constexpr int64_t kChunkSamples = 1 << 27;
 
-// The lookups come last, so their lines are called for first.
-__device__ void prefetch_reference(const MatchArgs& args, int64_t row, uint32_t rank,
-                                   uint32_t count) {
-  if (threadIdx.x * kBatchSize >= count) return;
-  ptx::prefetch_to_l2(Quantiles(args, row).address_near(rank + threadIdx.x * kBatchSize));
+// The lookups come last, but the trips to memory that they need can start first. One thread reads
+// the row's summary for the block, which may use the result after its next barrier.
+__device__ const Quantiles& prepare_lookups(const MatchArgs& args, int64_t row, uint32_t rank,
+                                            uint32_t count) {
+  alignas(Quantiles) __shared__ char storage[sizeof(Quantiles)];
+  // The first warp has the sampling to do.
+  if (threadIdx.x >= blockDim.x - kWarpSize) {
+    const Quantiles quantiles(args, row);
+    for (uint32_t i = threadIdx.x % kWarpSize * 16; i < count; i += kWarpSize * 16) {
+      ptx::prefetch_to_l2(quantiles.address_near(rank + i));
+    }
+    if (threadIdx.x == blockDim.x - 1) new (storage) Quantiles(quantiles);
+  }
+  return reinterpret_cast<const Quantiles&>(storage);
 }
 
 // A value's result, if `rank` of the `count` samples in its row are at most it.
@@ -36,28 +47,48 @@ __device__ double result_for(const MatchArgs& args, int64_t row, double value, u
 // than all of them. The lookups go in the order of the places, which is nearly that of the table.
 template <typename Order>
 __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const MatchArgs& args,
-                                        int64_t row, uint32_t before, uint32_t count) {
+                                        const Quantiles& quantiles, uint32_t before,
+                                        uint32_t count) {
   constexpr int kAtOnce = Ranker<Order>::kAtOnce;
-  const Quantiles quantiles(args, row);
+  __shared__ uint32_t queued;
+  if (threadIdx.x == 0) queued = 0;
+  const uint32_t total = ranker.count();
   uint32_t ranks[kBatchSize / kAtOnce][kAtOnce];
   ranker.template rank_all</*kStable=*/false>([&](int first, const auto&, const auto& found) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) ranks[first / kAtOnce][i] = before + found[i];
   });
   __syncthreads();
+
+  const auto finish = [&](uint32_t place, double matched, double strength) {
+    ranker.result(place) = between(Order::value(ranker.entry(place)), matched, strength);
+  };
+  // Even one tie in a hundred of the reference's samples would hold up most warps, so the lookups
+  // that have to interpolate wait in a queue, and are then done side by side.
+  uint32_t* const queue = ranker.scratch();
 #pragma unroll
   for (int round = 0; round < kBatchSize / kAtOnce; ++round) {
     const uint32_t first = round * kAtOnce * blockDim.x + threadIdx.x;
-    if (first >= ranker.count()) break;
-    double matched[kAtOnce] = {};
-    if (!quantiles.empty()) quantiles.at_each(ranks[round], count, Order::kSplit, matched);
+    if (first >= total) break;
+    double matched[kAtOnce];
+    const uint32_t known = quantiles.read_off(ranks[round], count, Order::kSplit, matched);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const uint32_t place = first + i * blockDim.x;
-      if (place >= ranker.count()) break;
-      const double strength = quantiles.empty() ? 0 : args.strength;
-      ranker.result(place) = between(Order::value(ranker.entry(place)), matched[i], strength);
+      if (place >= total) break;
+      if (known >> i & 1) {
+        finish(place, matched[i], args.strength);
+      } else {
+        queue[atomicAdd(&queued, 1u)] = place << 16 | (ranks[round][i] - before);
+      }
     }
+  }
+  __syncthreads();
+  if (queued == 0) return;
+  for (uint32_t i = threadIdx.x; i < queued; i += blockDim.x) {
+    const uint32_t place = queue[i] >> 16, rank = before + (queue[i] & 0xffff);
+    quantiles.empty() ? finish(place, 0, 0)
+                      : finish(place, quantiles.at(rank, count, Order::kSplit), args.strength);
   }
   __syncthreads();
 }
@@ -65,7 +96,7 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
     histogram_match_rows(HIGHWAY_ARGUMENT MatchArgs args) {
-  prefetch_reference(args, blockIdx.x, 0, args.input.count);
+  const Quantiles& quantiles = prepare_lookups(args, blockIdx.x, 0, args.input.count);
   Ranker<Order> ranker;
   uint32_t places[kBatchSize];
   const auto batch = group_row(ranker, args.input, blockIdx.x, places);
@@ -76,7 +107,7 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
       if (i < batch.size && !batch.takes_part(i)) writer.write(batch.position(i), batch.values[i]);
     }
   }
-  look_up(ranker, args, blockIdx.x, 0, ranker.count());
+  look_up(ranker, args, quantiles, 0, ranker.count());
   const RowWriter writer(args, blockIdx.x);
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i) {
@@ -110,8 +141,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     histogram_match_ties(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
                          Slots<Order> slots) {
   const int64_t row = blockIdx.x;
-  uint32_t* ends = classes.ends_of(row);
-  accumulate_in_place(ends, classes.size());
+  classes.total(row);
+  const uint32_t* ends = classes.ends_of(row);
   for (int i = threadIdx.x; i < classes.splitter_count - 1; i += blockDim.x) {
     if (ends[2 * i + 1] == ends[2 * i]) continue;
     const double value = value_of_key<Order>(classes.splitters[row * classes.splitter_count + i]);
@@ -134,7 +165,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         uint32_t slot = classes.start_of(row, found);
         if (!batch.takes_part(i)) {
           // It is its own result, which needs a slot of its own.
-          slot += atomicAdd(classes.cursors + row * classes.size() + classes.absent_class(), 1u);
+          slot = atomicAdd(classes.cursors + row * classes.size() + classes.absent_class(), 1u);
           slots.result(entries[slot]) = batch.values[i];
         }
         notes[batch.position(i)] = slot;
@@ -172,12 +203,12 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
   if (count == 0) return;
   if (count > kBatchSize * blockDim.x) return match_overflow(args, slots, start, count, row_count);
 
-  prefetch_reference(args, row, start, count);
+  const Quantiles& quantiles = prepare_lookups(args, row, start, count);
   auto* bucket = slots.of_row(args, row) + start;
   Ranker<Order> ranker;
   uint32_t places[kBatchSize];
   group_bucket(ranker, classes, bucket, count, places);
-  look_up(ranker, args, row, start, row_count);
+  look_up(ranker, args, quantiles, start, row_count);
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i) {
     const uint32_t at = i * blockDim.x + threadIdx.x;

@@ -30,14 +30,15 @@ class Ranker {
   static constexpr int kBytesPerThread =
       kBatchSize * (sizeof(Entry) + sizeof(uint16_t)) + kBinsPerThread * sizeof(uint32_t);
   static constexpr int kPureFlag = 1 << 15;
-  static constexpr int kCrowd = 24;  // entries in one bin that make sampling worth its cost
+  static constexpr int kNeighbours = 4;  // that are compared together
+  static constexpr int kCrowd = 24;      // entries in one bin that make sampling worth its cost
 
  public:
-  static constexpr int kAtOnce = 4;
+  static constexpr int kAtOnce = 2;  // places that a thread ranks together
 
   // A block ranks at most kBatchSize entries a thread.
-  static int shared_bytes(int threads) {
-    return threads * kBytesPerThread + kAtOnce * sizeof(Entry);
+  HIGHWAY_INLINE static int shared_bytes(int threads) {
+    return threads * kBytesPerThread + kNeighbours * sizeof(Entry);
   }
 
   static int most_threads(const Context& context) {
@@ -53,7 +54,7 @@ class Ranker {
 
   __device__ Ranker()
       : entries_(dynamic_shared<Entry>()),
-        ends_(reinterpret_cast<uint32_t*>(entries_ + kBatchSize * blockDim.x + kAtOnce)),
+        ends_(reinterpret_cast<uint32_t*>(entries_ + kBatchSize * blockDim.x + kNeighbours)),
         tags_(reinterpret_cast<uint16_t*>(ends_ + kBinsPerThread * blockDim.x)) {}
 
   using Entries = Entry[kBatchSize];
@@ -72,14 +73,13 @@ class Ranker {
     uint32_t tags[kBatchSize];
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) tags[i] = segments.tag_of(entries[i], segment_bins);
-    if (!Order::kSplit && segments.repeats) {
+    uint32_t bins[kBatchSize], pure = 0;
 #pragma unroll
-      for (int i = 0; i < kBatchSize; ++i) {
-        places[i] = claim(ends_, tags[i] & ~kPureFlag, present >> i & 1, tags[i] & kPureFlag);
-      }
-    } else {
-      claim_each(tags, present, places);
+    for (int i = 0; i < kBatchSize; ++i) {
+      bins[i] = tags[i] & ~kPureFlag;
+      pure |= tags[i] / kPureFlag << i;
     }
+    claim_batch(ends_, bins, present, Order::kSplit ? 0 : pure, places);
     __syncthreads();
     settle(entries, tags, present, places);
   }
@@ -96,7 +96,7 @@ class Ranker {
     for (int i = 0; i < kBatchSize; ++i) {
       tags[i] = fminf(static_cast<float>(Order::key(entries[i]) - low) * scale, bin_count() - 1);
     }
-    claim_each(tags, present, places);
+    claim_batch(ends_, tags, present, 0, places);
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) most = max(most, places[i]);
     if (__syncthreads_or(most > kCrowd)) return false;
@@ -127,12 +127,12 @@ class Ranker {
         const uint32_t counted = start + count_from<kStable>(start, place);
         ends[i] = ends_[bin];
         ranks[i] = tag & kPureFlag ? (kStable ? place + 1 : ends[i]) : counted;
-        next[i] = tag & kPureFlag ? ends[i] : start + kAtOnce;
+        next[i] = tag & kPureFlag ? ends[i] : start + kNeighbours;
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
 #pragma unroll 2
-        for (; next[i] < ends[i]; next[i] += kAtOnce)
+        for (; next[i] < ends[i]; next[i] += kNeighbours)
           ranks[i] += count_from<kStable>(next[i], places[i]);
       }
       visit(round * kAtOnce, places, ranks);
@@ -145,6 +145,9 @@ class Ranker {
     return reinterpret_cast<double&>(entries_[place]);
   }
 
+  // Likewise, room for a word for each place.
+  __device__ uint32_t* scratch() const { return ends_; }
+
  private:
   // Segment j holds the keys above bounds[j] and up to bounds[j + 1], the first and the last
   // segment also those beyond.
@@ -155,7 +158,6 @@ class Ranker {
     // zero. That one interpolates the values themselves.
     int at_zero;
     float zero_low;
-    bool repeats;  // whether some key was sampled twice
 
     __device__ void build(Key sample, int bins) {
       const int lane = threadIdx.x;
@@ -170,13 +172,12 @@ class Ranker {
       __syncwarp();
       bounds[rank + 1] = sample;
       __syncwarp();
-      // The tails are taken to reach as far again as their outermost samples are spread.
+      // The tails are taken to reach four times as far as their outermost samples are spread.
       const Key first = bounds[1], below = bounds[5] - first;
       const Key last = bounds[kSamples], above = last - bounds[kSamples - 4];
-      const Key lowest = first > below ? first - below : 0;
-      const Key highest = ~last > above ? last + above : ~Key{0};
+      const Key lowest = first / 4 > below ? first - 4 * below : 0;
+      const Key highest = ~last / 4 > above ? last + 4 * above : ~Key{0};
       const Key low = lane > 0 ? bounds[lane] : lowest, high = bounds[lane + 1];
-      const bool repeated = __any_sync(~0u, lane > 0 && low == high);
 
       const float low_value = value_of_key<Order>(low), high_value = value_of_key<Order>(high);
       float width = static_cast<float>(high - low) + 1;
@@ -185,7 +186,7 @@ class Ranker {
       }
       scales[lane] = __fdividef(bins - 1, width);
       if (lane == 0) {
-        bounds[0] = lowest, bounds[kSamples + 1] = highest, repeats = repeated;
+        bounds[0] = lowest, bounds[kSamples + 1] = highest;
         scales[kSamples] = __fdividef(bins - 1, static_cast<float>(highest - last) + 1);
       }
     }
@@ -193,14 +194,15 @@ class Ranker {
     // The entry's bin, which never falls as the key rises, and whether all keys there are equal.
     __device__ __forceinline__ uint32_t tag_of(const Entry& entry, int bins) const {
       const Key key = Order::key(entry);
-      int segment = 0;
+      const Key* bound = bounds;
 #pragma unroll
       for (int step = kSamples / 2; step > 0; step /= 2) {
-        if (bounds[segment + step] < key) segment += step;
+        if (bound[step] < key) bound += step;
       }
-      const Key high = bounds[segment + 1];
-      if (high < key) ++segment;
-      const Key low = bounds[segment];
+      const Key high = bound[1];
+      if (high < key) ++bound;
+      const Key low = *bound;
+      const int segment = bound - bounds;
       const float above = segment == at_zero ? static_cast<float>(Order::value(entry)) - zero_low
                                              : static_cast<float>(key > low ? key - low : 0);
       const int spread = fminf(fmaxf(above * scales[segment], 0), bins - 2);
@@ -217,14 +219,14 @@ class Ranker {
     }
   }
 
-  // How many of the kAtOnce entries from `first` count towards the rank at `place`. They may run
-  // past its bin, since later bins hold greater keys, and so do the guards after the last.
+  // How many of the kNeighbours entries from `first` count towards the rank at `place`. They may
+  // run past its bin, since later bins hold greater keys, and so do the guards after the last.
   template <bool kStable>
   __device__ __forceinline__ uint32_t count_from(uint32_t first, uint32_t place) const {
     const auto key = comparable(entries_[place]);
     uint32_t count = 0;
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kNeighbours; ++i) {
       const auto other = comparable(entries_[first + i]);
       count += (other < key) | ((other == key) & (!kStable || first + i <= place));
     }
@@ -242,13 +244,6 @@ class Ranker {
     for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = 0;
   }
 
-  __device__ __forceinline__ void claim_each(const Places& tags, uint32_t present, Places& places) {
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      places[i] = present >> i & 1 ? atomicAdd(ends_ + (tags[i] & ~kPureFlag), 1u) : 0;
-    }
-  }
-
   // Turns the bins' counts into their ends, and moves each entry from its place in its bin to its
   // place in the block.
   __device__ __forceinline__ void settle(const Entries& entries, const Places& tags,
@@ -260,7 +255,7 @@ class Ranker {
 #pragma unroll
     for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = start + ends[i];
     if (threadIdx.x == blockDim.x - 1)
-      memset(entries_ + start + sum, 0xff, kAtOnce * sizeof(Entry));
+      memset(entries_ + start + sum, 0xff, kNeighbours * sizeof(Entry));
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {

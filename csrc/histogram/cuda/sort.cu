@@ -2,6 +2,8 @@
 //
 // A short row is ranked by one block. A long one is dealt straight into the result, where its ties
 // are then in place already, and each bucket is sorted where it lies.
+#include "histogram/cuda/bucket.cuh"
+#include "histogram/cuda/deal.cuh"
 #include "histogram/cuda/partition.cuh"
 
 namespace highway_ext::histogram::cuda {
@@ -22,7 +24,7 @@ __device__ void store_summary(double* summary, int64_t row, uint32_t count) {
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kMaxRankerThreads, 2)
+__global__ void __launch_bounds__(kMaxRankerThreads, 3)
     histogram_sort_rows(HIGHWAY_ARGUMENT Samples samples, Real* table, double* summary) {
   Ranker<ValueOrder<Real>> ranker;
   uint32_t places[kBatchSize];
@@ -37,7 +39,7 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
     histogram_total_classes(Classes<Bits<Real>> classes, double* summary) {
-  accumulate_in_place(classes.ends_of(blockIdx.x), classes.size());
+  classes.total(blockIdx.x);
   store_summary(summary, blockIdx.x, classes.taking_part(blockIdx.x));
 }
 
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kMaxRankerThreads, 2)
+__global__ void __launch_bounds__(kMaxRankerThreads, 3)
     histogram_sort_buckets(Classes<Bits<Real>> classes, Real* table, int64_t row_length) {
   const uint32_t start = classes.start_of(blockIdx.y, 2 * blockIdx.x);
   const uint32_t count = classes.ends_of(blockIdx.y)[2 * blockIdx.x] - start;
