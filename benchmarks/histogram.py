@@ -22,6 +22,8 @@ SHAPES: Shapes = {
     "photograph": (3, 24_000_000),
 }
 DATA = "normal", "relu"
+# Calls in one graph. The shortest take less time than the host needs to launch a graph.
+_REPEATS = 10
 
 
 def sort_recipe(x: Tensor, reference: Tensor) -> Tensor:
@@ -58,15 +60,17 @@ def exact(shapes: Shapes) -> None:
             ours = partial(match_histograms, x, reference, dim=1)
             check_near(ours(), x, reference, 0)
             times[f"{name}, {distribution}"] = {
-                "ours": graph_ms(ours),
-                "sort recipe": graph_ms(partial(sort_recipe, x, reference)),
-                "ours, ties split": graph_ms(partial(ours, ties="split")),
+                "ours": graph_ms(ours, _REPEATS),
+                "sort recipe": graph_ms(partial(sort_recipe, x, reference), _REPEATS),
+                "ours, ties split": graph_ms(partial(ours, ties="split"), _REPEATS),
             }
     print_comparison("exact, float32", "ms", times)
 
 
 def against_copy(x: Tensor, ours: Callable[[], Tensor]) -> dict[str, float]:
-    return {"copy": graph_ms(x.clone), "ours": graph_ms(ours)}
+    """In a graph, `clone` becomes a memcpy node, which an elementwise kernel can outrun."""
+    copy = min(graph_ms(x.clone, _REPEATS), graph_ms(x.neg, _REPEATS))
+    return {"copy": copy, "ours": graph_ms(ours, _REPEATS)}
 
 
 def binned(shapes: Shapes) -> None:

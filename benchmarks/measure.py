@@ -27,16 +27,17 @@ def gpu_ms(work: Work) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def graph_ms(work: Work) -> float:
-    """The median time of a replay, with `work` captured in a CUDA graph."""
+def graph_ms(work: Work, repeats: int = 1) -> float:
+    """The median time of `work`, replayed from a CUDA graph that holds it this many times."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        work()
-    return gpu_ms(graph.replay)
+        for _ in range(repeats):
+            work()
+    return gpu_ms(graph.replay) / repeats
 
 
 def cpu_ms(work: Work, samples: int = 3, warm_up: bool = True) -> float:

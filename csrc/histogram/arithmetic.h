@@ -16,11 +16,13 @@ inline constexpr double kInfinity = HUGE_VAL;
 HIGHWAY_INLINE bool is_finite(double value) { return fabs(value) < kInfinity; }
 
 // a * b, rounded before anything is added to it.
-HIGHWAY_INLINE double unfused_product(double a, double b) {
+template <typename Real>
+HIGHWAY_INLINE Real unfused_product(Real a, std::common_type_t<Real> b) {
 #ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Real) == 4) return __fmul_rn(a, b);
   return __dmul_rn(a, b);
 #elif defined(__FP_FAST_FMA)
-  const volatile double product = a * b;
+  const volatile Real product = a * b;
   return product;
 #else
   return a * b;
@@ -29,9 +31,8 @@ HIGHWAY_INLINE double unfused_product(double a, double b) {
 
 // The point a `share` of the way from `from` to `to`. Ends are exact, and an infinite end attracts.
 HIGHWAY_INLINE double between(double from, double to, double share) {
-  if (share >= 1) return to;
   const double point = from + unfused_product(to - from, share);
-  if (is_finite(point)) return point;
+  if (is_finite(point) || share >= 1) return share >= 1 ? to : point;
   if (share <= 0 || !is_finite(from)) return from;
   return unfused_product(from, 1 - share) + unfused_product(to, share);
 }

@@ -34,33 +34,24 @@ struct Extremes {
   }
 };
 
-class Bins {
- public:
-  struct Place {
-    int slot;
-    double share;  // of the slot's samples that are taken to be at most this one
-  };
+struct Place {
+  int slot;
+  double share;  // of the slot's samples that are taken to be at most this one
+};
 
-  // The extremes count only if the rule gives no range.
-  HIGHWAY_INLINE Bins(const BinRule& rule, double lowest, double highest)
-      : bins_(rule.bins), levels_(rule.levels) {
-    const bool none = !(lowest <= highest);
-    // Adding zero turns -0 into 0, so that it does not matter which of them was seen first.
-    low_ = (rule.given ? rule.low : none ? 0 : lowest) + 0.0;
-    high_ = (rule.given ? rule.high : none ? 0 : highest) + 0.0;
+// Equal bins over a finite range, with exact edges.
+class Edges {
+ public:
+  HIGHWAY_INLINE Edges(int bins, double low, double high) : bins_(bins), low_(low), high_(high) {
     // A power of two that keeps the width, its multiples and its inverse in range.
-    const double width = high_ - low_;
+    const double width = high - low;
     scale_ = width > 0x1p900 ? 0x1p-200 : width < 0x1p-900 ? 0x1p200 : 1;
-    origin_ = unfused_product(low_, scale_);
-    width_ = unfused_product(high_, scale_) - origin_;
+    origin_ = unfused_product(low, scale_);
+    width_ = unfused_product(high, scale_) - origin_;
     inverse_ = 1 / width_;
   }
 
-  HIGHWAY_INLINE double low() const { return low_; }
-  HIGHWAY_INLINE double high() const { return high_; }
-
   HIGHWAY_INLINE Place place_of(double value) const {
-    if (levels_) return {kLowSlot + static_cast<int>(value - low_), 1};
     if (value <= low_) return {value < low_ ? kBelowSlot : kLowSlot, 1};
     if (value >= high_) return {kFirstBinSlot + (value > high_ ? bins_ : bins_ - 1), 1};
     // The inverse only guesses the bin. Products settle it, and those are exact on an edge.
@@ -73,8 +64,67 @@ class Bins {
 
  private:
   int bins_;
-  bool levels_;
   double low_, high_, scale_, origin_, width_, inverse_;
+};
+
+// A row's bins. A float finds its own in float arithmetic, unless it is too near an edge for that.
+class Bins {
+ public:
+  // The extremes count only if the rule gives no range.
+  HIGHWAY_INLINE Bins(const BinRule& rule, double lowest, double highest)
+      : bins_(rule.bins),
+        levels_(rule.levels),
+        // Adding zero turns -0 into 0, so that it does not matter which of them was seen first.
+        low_((rule.given          ? rule.low
+              : lowest <= highest ? lowest
+                                  : 0) +
+             0.0),
+        high_((rule.given          ? rule.high
+               : lowest <= highest ? highest
+                                   : 0) +
+              0.0),
+        edges_(bins_, low_, high_) {
+    const double width = high_ - low_;
+    float_low_ = static_cast<float>(low_) == low_ ? static_cast<float>(low_) : NAN;
+    float_scale_ = width > 0x1p-90 && width < 0x1p90 ? static_cast<float>(bins_ / width) : NAN;
+    // A position is rounded three times, each by at most 2^-24 of the number of bins.
+    clearance_ = 0.5F - unfused_product(static_cast<float>(bins_), 0x1p-22F);
+  }
+
+  HIGHWAY_INLINE double low() const { return low_; }
+  HIGHWAY_INLINE double high() const { return high_; }
+
+  HIGHWAY_INLINE Place place_of(double value) const { return edges_.place_of(value); }
+
+  HIGHWAY_INLINE Place place_of(float value) const {
+    if (levels_) return {kLowSlot + static_cast<int>(value - float_low_), 1};
+    const float position = unfused_product(value - float_low_, float_scale_);
+    const bool inside = position > 0 && position < static_cast<float>(bins_);
+    const int bin = inside ? static_cast<int>(position) : 0;
+    const float share = position - static_cast<float>(bin);
+    const bool at_low = value == float_low_;
+    if (at_low || (inside && fabsf(share - 0.5F) < clearance_)) {
+      return {at_low ? kLowSlot : kFirstBinSlot + bin, at_low ? 1 : share};
+    }
+    return place_with_care(bins_, low_, high_, value, position);
+  }
+
+ private:
+  static HIGHWAY_OUT_OF_LINE Place place_with_care(int bins, double low, double high, float value,
+                                                   float position) {
+    const Place place = Edges(bins, low, high).place_of(value);
+    if (value <= low || value >= high || position != position) return place;
+    // The share is still the float's, so that it rises steadily from one value to the next.
+    const float share = position - static_cast<float>(place.slot - kFirstBinSlot);
+    return {place.slot, share < 0 ? 0 : share > 1 ? 1 : share};
+  }
+
+  int bins_;
+  bool levels_;
+  double low_, high_;
+  Edges edges_;
+  float float_low_, float_scale_;  // NaN if a float cannot do the job
+  float clearance_;                // from the middle of a bin, within which a position is sure
 };
 
 // The functions below take `running`: for each slot, the count of samples in it and before it.
@@ -107,8 +157,8 @@ class BinMatcher {
     return quantiles_.empty() || count_ == 0 ? 0 : quantiles_.at(running_[slot], count_, false);
   }
 
-  template <bool kSplit>
-  HIGHWAY_INLINE double match(const Bins& bins, const double* tops, double value,
+  template <bool kSplit, typename Real>
+  HIGHWAY_INLINE double match(const Bins& bins, const double* tops, Real value,
                               uint32_t position) const {
     if (quantiles_.empty()) return value;
     const auto [slot, share] = bins.place_of(value);
@@ -124,7 +174,7 @@ class BinMatcher {
     HIGHWAY_UNROLL
     for (int i = 0; i < kBatchSize; ++i) {
       if (i >= batch.size) break;
-      const double value = batch.values[i];
+      const Real value = batch.values[i];
       const uint32_t position = batch.position(i);
       writer_.write(position,
                     batch.takes_part(i) ? match<kSplit>(bins, tops, value, position) : value);

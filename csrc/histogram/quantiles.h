@@ -12,10 +12,8 @@ class Quantiles {
       : form_(args.reference.form),
         wide_(args.reference.wide),
         last_(static_cast<uint32_t>(args.reference.length - 1)) {
-    const Reference& reference = args.reference;
-    const int64_t row = reference.rows(args.input.first_row + input_row) - reference.first_row;
-    table_ = static_cast<const char*>(reference.table) + row * reference.length * (wide_ ? 8 : 4);
-    summary_ = reference.summary + 2 * row;
+    table_ = table_of(args, input_row);
+    summary_ = args.reference.summary + 2 * row_for(args, input_row);
     const double total = form_ == Form::kSorted ? summary_[0] : entry(last_);
     if (form_ == Form::kSorted || form_ == Form::kLevels) {
       // A stored reference may be damaged, and must not send a lookup out of its table.
@@ -24,6 +22,12 @@ class Quantiles {
     } else {
       count_ = total > 0 && last_ > 0 ? 1 : 0;
     }
+  }
+
+  HIGHWAY_INLINE static const char* table_of(const MatchArgs& args, int64_t input_row) {
+    const Reference& reference = args.reference;
+    return static_cast<const char*>(reference.table) +
+           row_for(args, input_row) * reference.length * (reference.wide ? 8 : 4);
   }
 
   // With no samples there is nothing to match, and the input passes through.
@@ -52,6 +56,10 @@ class Quantiles {
   }
 
  private:
+  HIGHWAY_INLINE static int64_t row_for(const MatchArgs& args, int64_t input_row) {
+    return args.reference.rows(args.input.first_row + input_row) - args.reference.first_row;
+  }
+
   HIGHWAY_INLINE double entry(uint32_t index) const {
     return wide_ ? reinterpret_cast<const double*>(table_)[index]
                  : reinterpret_cast<const float*>(table_)[index];

@@ -135,6 +135,9 @@ class RowReader {
     return batch;
   }
 
+  // The row's samples if they are contiguous and of type Real, and otherwise null.
+  HIGHWAY_INLINE const Real* plain() const { return plain_; }
+
   // The sample at one position, or NaN if it takes no part.
   HIGHWAY_INLINE Real read_one(uint32_t position) const {
     const auto batch = read<1>(position, 1, samples_.count);
@@ -201,7 +204,7 @@ class RowWriter {
   }
 
   HIGHWAY_INLINE double blend(double original, double matched) const {
-    return between(original, matched, args_.strength);
+    return args_.strength == 1 ? matched : between(original, matched, args_.strength);
   }
 
  private:

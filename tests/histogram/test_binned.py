@@ -68,6 +68,16 @@ def test_a_quantile_is_off_by_at_most_its_bins_share(everywhere, distribution, c
     assert torch.equal(found[lowest], exact[lowest].double())
 
 
+@pytest.mark.parametrize("bins", [3, 151, 256, 100_000])
+def test_float32_beside_an_edge_is_binned_as_float64_would_be(device, bins):
+    edges = torch.linspace(-1.3, 7.7, bins + 1, device=device)
+    x = torch.cat([edges, edges[1:].nextafter(edges[:-1]), edges[:-1].nextafter(edges[1:])]).sort()[
+        0
+    ]
+    assert_same(histogram(x, bins).counts, histogram(x.double(), bins).counts)
+    assert (match_histograms(x, x * 100, bins=bins).diff() >= 0).all()
+
+
 @pytest.mark.parametrize("count", [5000, 70001])
 def test_relus_zeros_go_where_the_exact_mode_sends_them(everywhere, count):
     x, reference = draw("relu", count, device=everywhere), draw("normal", 9000, device=everywhere)

@@ -118,10 +118,19 @@ __device__ __forceinline__ void write(const Job& job, int64_t row, const Span& s
   }
 }
 
+// A search through a table that is in DRAM would take longer than all the rest of a short row.
+__device__ void prefetch_table(const MatchArgs& args, int64_t row) {
+  const Reference& reference = args.reference;
+  const char* table = Quantiles::table_of(args, row);
+  const int64_t bytes = reference.length * (reference.wide ? 8 : 4);
+  if (threadIdx.x * 32 < bytes) ptx::prefetch_to_l2(table + threadIdx.x * 32);
+}
+
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, 3) histogram_bin_rows(HIGHWAY_ARGUMENT Job job) {
+__global__ void __launch_bounds__(kThreads, 4) histogram_bin_rows(HIGHWAY_ARGUMENT Job job) {
   const int64_t row = blockIdx.x;
   const Span span{0, job.args.input.count};
+  if (job.matching()) prefetch_table(job.args, row);
   const auto extremes =
       job.rule.given ? Extremes<Real>() : find_extremes<Real>(job.args.input, row, span);
   const Bins bins(job.rule, extremes.low, extremes.high);
@@ -174,7 +183,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 4)
     histogram_write_bins(HIGHWAY_ARGUMENT Job job, Tables tables) {
   const int64_t row = blockIdx.y;
   const int slots = slot_count(job.rule);
@@ -247,7 +256,9 @@ void run(const Job& job, const Context& context) {
       chunk.args.input = input.chunk(row, most_rows);
       if (!job.matching()) chunk.tally = job.tally.from_row(row, job.rule.bins);
       if (fused) {
-        Launch(chunk.args.input.rows, threads_for(std::max<int64_t>(input.count, slots), kThreads),
+        // With rows to spare, small blocks let one row's waits overlap another's work.
+        const int most = input.rows > 16 * context.device.multiprocessors ? kThreads / 2 : kThreads;
+        Launch(chunk.args.input.rows, threads_for(std::max<int64_t>(input.count, slots), most),
                context.stream)
             .with_shared(slots * kSlotBytes)
             .run(histogram_bin_rows<decltype(real)>, chunk);

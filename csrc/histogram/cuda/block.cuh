@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/cuda/launch.cuh"
+#include "common/cuda/ptx.cuh"
 #include "histogram/cuda/kernels.h"
 #include "histogram/rows.h"
 
@@ -114,6 +115,13 @@ __device__ __forceinline__ void claim_batch(uint32_t* counters,
   }
 }
 
+// Calls into L2 what a block reads in one batch for each thread.
+template <typename Real>
+__device__ void prefetch_batches(const RowReader<Real>& reader, int64_t first, int64_t end) {
+  const int64_t position = first + threadIdx.x * kBatchSize;
+  if (reader.plain() != nullptr && position < end) ptx::prefetch_to_l2(reader.plain() + position);
+}
+
 // The samples of a row that one of its blocks works on.
 struct Span {
   int64_t begin;
@@ -127,6 +135,7 @@ struct Span {
   template <typename Real, typename Visit>
   __device__ __forceinline__ void read(const RowReader<Real>& reader, Visit visit) const {
     for (int64_t at = begin; at < end; at += kBatchSize * blockDim.x) {
+      prefetch_batches(reader, at + kBatchSize * blockDim.x, end);
       visit(reader.read(at + threadIdx.x, blockDim.x, end));
     }
   }

@@ -41,6 +41,18 @@ __device__ __noinline__ void sort_in_place(typename Order::Entry* entries, uint3
   __syncthreads();
 }
 
+// Calls into L2 as much as a bucket of `count` entries, some way on from `first` among all `total`.
+template <typename Entry>
+__device__ void prefetch_later_bucket(const Entry* entries, int64_t total, int64_t first,
+                                      uint32_t count) {
+  constexpr int kPerSector = 32 / sizeof(Entry);
+  first += kBlocksAhead * kBatchSize * kFillSixteenths / 16 * blockDim.x;
+  for (uint32_t i = threadIdx.x * kPerSector; i < count && first + i < total;
+       i += blockDim.x * kPerSector) {
+    ptx::prefetch_to_l2(entries + first + i);
+  }
+}
+
 // Groups this block's bucket, which must fit.
 template <typename Order>
 __device__ __forceinline__ void group_bucket(Ranker<Order>& ranker,

@@ -93,7 +93,7 @@ __device__ __forceinline__ void walk_bytes(const Samples& samples, int64_t span_
   }
 }
 
-__device__ inline int value_of_byte(const BinRule& rule, int byte) {
+__device__ inline float value_of_byte(const BinRule& rule, int byte) {
   return rule.low < 0 ? static_cast<int8_t>(byte) : byte;
 }
 
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kByteThreads)
     return 0u;
   });
   __syncthreads();
-  const int value = value_of_byte(rule, threadIdx.x);
+  const float value = value_of_byte(rule, threadIdx.x);
   const int slot = Bins(rule, 0, 0).place_of(value).slot;
   for (int channel = 0; channel < kChannels && value != samples.nodata; ++channel) {
     const uint32_t count = own[channel * kByteValues + threadIdx.x];
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kByteThreads)
     histogram_write_bytes(HIGHWAY_ARGUMENT MatchArgs args, BinRule rule, int64_t span,
                           const uint32_t* running, const double* tops) {
   __shared__ uint8_t results[kChannels * kByteValues];
-  const int value = value_of_byte(rule, threadIdx.x);
+  const float value = value_of_byte(rule, threadIdx.x);
   for (int channel = 0; channel < kChannels; ++channel) {
     const int64_t row = blockIdx.y * kChannels + channel, first = row * slot_count(rule);
     const BinMatcher matcher(args, rule, row, running + first);

@@ -11,22 +11,23 @@
 
 namespace highway_ext::histogram::cuda {
 
+// How much of what a block can rank a bucket fills, on average.
+inline constexpr int kFillSixteenths = 11;
+
 template <typename Key>
 struct Classes {
   int splitter_count;
-  bool local;      // whether a block keeps its tables in shared memory
-  bool staged;     // whether it groups a tile there too, so that its stores are coalesced
-  int copies;      // of the splitters there, side by side, so that a warp's lanes search different
-                   // banks
-  int64_t span;    // samples for each block of a pass
-  Key* splitters;  // [rows, splitter_count]
-  uint32_t* ends;  // [rows, classes]: counts, and later running counts
+  bool local;         // whether a block keeps its tables in shared memory
+  bool staged;        // whether it groups a tile there too, so that its stores are coalesced
+  int64_t span;       // samples for each block of a pass
+  Key* splitters;     // [rows, splitter_count]
+  uint32_t* ends;     // [rows, classes]: counts, and later running counts
   uint32_t* cursors;  // [rows, classes]: where a class's next sample goes
 
   HIGHWAY_INLINE int size() const { return 2 * splitter_count; }
   HIGHWAY_INLINE int absent_class() const { return size() - 1; }
   HIGHWAY_INLINE int shared_bytes() const {
-    return local ? round_up<int>(splitter_count * (copies * sizeof(Key) + 8), 16) : 0;
+    return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0;
   }
 
   __device__ uint32_t* ends_of(int64_t row) const { return ends + row * size(); }
@@ -52,8 +53,8 @@ class Classifier {
   __device__ Classifier(const Classes<Key>& classes, int64_t row)
       : classes_(classes), splitters_(classes.splitters + row * classes.splitter_count) {
     if (!classes.local) return;
-    for (int i = threadIdx.x; i < classes.splitter_count * classes.copies; i += blockDim.x) {
-      dynamic_shared<Key>()[i] = splitters_[i >> shift()];
+    for (int i = threadIdx.x; i < classes.splitter_count; i += blockDim.x) {
+      dynamic_shared<Key>()[i] = splitters_[i];
     }
     for (int i = threadIdx.x; i < classes.size(); i += blockDim.x) counters()[i] = 0;
     __syncthreads();
@@ -61,7 +62,7 @@ class Classifier {
 
   // Only if the tables are local.
   __device__ uint32_t* counters() const {
-    return dynamic_shared<uint32_t>(classes_.splitter_count * classes_.copies * sizeof(Key));
+    return dynamic_shared<uint32_t>(classes_.splitter_count * sizeof(Key));
   }
 
   __device__ __forceinline__ void classify(const Batch<typename Order::Real>& batch,
@@ -72,17 +73,12 @@ class Classifier {
       keys[i] = batch.takes_part(i) ? Order::key(Order::entry(batch.values[i], batch.position(i)))
                                     : ~Key{0};
     }
-    const int copy = threadIdx.x & (classes_.copies - 1);
-    classes_.local ? search(dynamic_shared<Key>() + copy, shift(), keys, found)
-                   : search(splitters_, 0, keys, found);
+    classes_.local ? search(dynamic_shared<Key>(), keys, found) : search(splitters_, keys, found);
   }
 
  private:
-  __device__ int shift() const { return __ffs(classes_.copies) - 1; }
-
-  // The batch's searches go in step, so that their loads overlap. Splitter j is at j << shift.
-  __device__ __forceinline__ void search(const Key* splitters, int shift,
-                                         const Key (&keys)[kBatchSize],
+  // The batch's searches go in step, so that their loads overlap.
+  __device__ __forceinline__ void search(const Key* splitters, const Key (&keys)[kBatchSize],
                                          uint32_t (&found)[kBatchSize]) const {
     const auto at = [](const Key* base, uint32_t bytes) {
       return *reinterpret_cast<const Key*>(reinterpret_cast<const char*>(base) + bytes);
@@ -91,14 +87,13 @@ class Classifier {
     for (uint32_t left = classes_.splitter_count; left > 1; left -= left / 2) {
 #pragma unroll
       for (int i = 0; i < kBatchSize; ++i) {
-        if (at(splitters + ((left / 2 - 1) << shift), bytes[i]) < keys[i])
-          bytes[i] += left / 2 * sizeof(Key) << shift;
+        if (at(splitters + left / 2 - 1, bytes[i]) < keys[i]) bytes[i] += left / 2 * sizeof(Key);
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
       const uint32_t found_class =
-          (bytes[i] >> shift) / (sizeof(Key) / 2) + (at(splitters, bytes[i]) == keys[i]);
+          bytes[i] / (sizeof(Key) / 2) + (at(splitters, bytes[i]) == keys[i]);
       found[i] = keys[i] == ~Key{0} ? classes_.absent_class() : found_class;
     }
   }

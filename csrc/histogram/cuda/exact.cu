@@ -7,7 +7,6 @@
 // splitter share one slot, which is looked up once.
 //
 // Every sample is read before anything is written in its place, so the output may be the input.
-#include "common/cuda/ptx.cuh"
 #include "histogram/cuda/bucket.cuh"
 #include "histogram/cuda/deal.cuh"
 #include "histogram/cuda/partition.cuh"
@@ -61,7 +60,8 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
   __syncthreads();
 
   const auto finish = [&](uint32_t place, double matched, double strength) {
-    ranker.result(place) = between(Order::value(ranker.entry(place)), matched, strength);
+    ranker.result(place) =
+        strength == 1 ? matched : between(Order::value(ranker.entry(place)), matched, strength);
   };
   // Even one tie in a hundred of the reference's samples would hold up most warps, so the lookups
   // that have to interpolate wait in a queue, and are then done side by side.
@@ -205,6 +205,7 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
 
   const Quantiles& quantiles = prepare_lookups(args, row, start, count);
   auto* bucket = slots.of_row(args, row) + start;
+  prefetch_later_bucket(slots.entries, gridDim.y * args.input.count, bucket - slots.entries, count);
   Ranker<Order> ranker;
   uint32_t places[kBatchSize];
   group_bucket(ranker, classes, bucket, count, places);

@@ -9,12 +9,10 @@
 
 namespace highway_ext::histogram::cuda {
 
-// A bucket is on average 11/16 of what a block can rank. With this many samples for each, its size
-// varies by 16%, and about one in 200 overflows.
+// With this many samples for each bucket, its size varies by 16%, and about one in 200 overflows.
 inline constexpr int kOversampling = 40;
 // Fewer will do, down to this, if one block can then sort a row's whole sample.
 inline constexpr int kLeastOversampling = 28;
-inline constexpr int kBankBytes = 128;
 
 // One sample from each of `count` equal stretches of a row, so that sorted or periodic rows are
 // sampled fairly too.
@@ -91,12 +89,12 @@ class Partition {
  public:
   Partition(const Samples& samples, const Context& context) {
     const int capacity = Ranker<Order>::most_threads(context) * kBatchSize;
-    const int count = ceil_div(samples.count, context.cramped ? 2 * capacity : capacity * 11 / 16);
+    const int count =
+        ceil_div(samples.count, context.cramped ? 2 * capacity : capacity * kFillSixteenths / 16);
     const size_t total = samples.rows * count;
     splitters_ = context.allocate<Key>(total);
     counters_ = context.allocate<uint32_t>(4 * total);
     classes.splitter_count = count;
-    classes.copies = count <= kFewSplitters ? kBankBytes / sizeof(Key) : 1;
     classes.splitters = splitters_.get();
     classes.ends = counters_.get();
     classes.cursors = counters_.get() + 2 * total;
@@ -121,7 +119,7 @@ class Partition {
 
     // Short spans keep the blocks that run together near each other in the row, so that neighbours
     // in a bucket are near each other too. A span need only be worth loading the tables for.
-    classes.span = std::min<int64_t>(classes.span, 4 * tile);
+    classes.span = std::min<int64_t>(classes.span, tile * (count > kFewSplitters ? 4 : 2));
     blocks.x = (samples.count - 1) / classes.span + 1;
   }
 

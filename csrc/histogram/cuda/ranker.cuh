@@ -19,6 +19,9 @@
 namespace highway_ext::histogram::cuda {
 
 inline constexpr int kMaxRankerThreads = 512;
+// A block can do nothing until its entries arrive, so it calls into L2 those of a block about this
+// much later, which will start as it ends.
+inline constexpr int kBlocksAhead = 400;
 
 template <typename Order>
 class Ranker {
@@ -34,7 +37,7 @@ class Ranker {
   static constexpr int kCrowd = 24;      // entries in one bin that make sampling worth its cost
 
  public:
-  static constexpr int kAtOnce = 2;  // places that a thread ranks together
+  static constexpr int kAtOnce = 4;  // places that a thread ranks together
 
   // A block ranks at most kBatchSize entries a thread.
   HIGHWAY_INLINE static int shared_bytes(int threads) {
@@ -281,6 +284,10 @@ __device__ __forceinline__ Batch<typename Order::Real> group_row(Ranker<Order>& 
                                                                  uint32_t (&places)[kBatchSize]) {
   const RowReader<typename Order::Real> reader(samples, row);
   const auto batch = reader.read(threadIdx.x, blockDim.x, samples.count);
+  if (row + kBlocksAhead < samples.rows) {
+    prefetch_batches(RowReader<typename Order::Real>(samples, row + kBlocksAhead), 0,
+                     samples.count);
+  }
   auto sample = ~typename Order::Key{0};
   if (threadIdx.x < kWarpSize) {
     const uint32_t position = ranker.sample_position(samples.count);

@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 3)
   Real* values = table + blockIdx.y * row_length + start;
   if (count < 2) return;
   if (count > kBatchSize * blockDim.x) return sort_in_place<ValueOrder<Real>>(values, count);
+  prefetch_later_bucket(table, gridDim.y * row_length, values - table, count);
   Ranker<ValueOrder<Real>> ranker;
   uint32_t places[kBatchSize];
   group_bucket(ranker, classes, values, count, places);
