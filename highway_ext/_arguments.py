@@ -28,6 +28,9 @@ class Checks:
         return int(value)
 
     def number(self, name: str, value: Any) -> float:
+        # Reading a tensor on the GPU would make the host wait, so that is left to the caller.
+        if isinstance(value, Tensor) and value.dim() == 0 and value.is_cpu:
+            value = value.item()
         if not isinstance(value, (int, float, numbers.Real)) or isinstance(value, bool):
             raise TypeError(self.complaint(name, value, "a number"))
         return float(value)

@@ -4,10 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _loader  # noqa: F401  (it registers the operators)
 
 operators = torch.ops.highway_ext
+
+
+def is_tracked(*tensors: Tensor | None) -> bool:
+    """Whether a call must go through its Function. In forward mode, that refuses it."""
+    if forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def call_untracked(operator: Any, *inputs: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._arguments import Checks
 from .._loader import require_support
+from .._operators import is_tracked
 from . import dims, operators
 from .dims import Dim
 from .references import Histogram, PreparedReference
@@ -65,7 +67,7 @@ def histogram(
     """
     check = _histogram_check
     if range is not None:
-        if not isinstance(range, (tuple, list)) or len(range) != 2:
+        if not isinstance(range, (tuple, list, np.ndarray, Tensor)) or len(range) != 2:
             raise TypeError(check.complaint("range", range, "a pair of numbers (low, high)"))
         range = [check.number("range's low", range[0]), check.number("range's high", range[1])]
     counts, summary = operators.count(
@@ -172,8 +174,7 @@ def match_histograms(
     if out is None:
         return operators.match(*arguments)
     out = check.tensor("out", out)
-    tracked = torch.is_grad_enabled() and (x.requires_grad or out.requires_grad)
-    if tracked and out.is_floating_point():
+    if is_tracked(x, out) and out.is_floating_point():
         # Autograd has to see the write, so the result is made apart and then copied.
         result = torch.empty_like(out)
         operators.match_out(expanded.detach(), *arguments[1:], result)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators import call_untracked, operators, require_one_device
+from .._operators import call_untracked, is_tracked, operators, require_one_device
 from .dims import row_shape, sample_count
 
 count = operators.histogram_count.default
@@ -47,8 +47,7 @@ class PassGradient(torch.autograd.Function):
 
 
 def match(x: Tensor, *others: Any) -> Tensor:
-    tracked = x.requires_grad and torch.is_grad_enabled()
-    return (_Match.apply if tracked else _Match.forward)(x, *others)
+    return (_Match.apply if is_tracked(x) else _Match.forward)(x, *others)
 
 
 torch.library.register_autograd(_match, _Match.backward, setup_context=_Match.setup_context)

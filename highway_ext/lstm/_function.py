@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._operators import call_untracked, operators, require_one_device
+from .._operators import call_untracked, is_tracked, operators, require_one_device
 
 _forward = operators.lstm_forward.default
 _backward = operators.lstm_backward.default
@@ -74,7 +74,7 @@ def run_layer(
 
     `tensors` holds input, weight_ih, weight_hh, bias_ih, bias_hh, h_0 and c_0.
     """
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    save = is_tracked(*tensors)
     run = _Layer.apply if save else _Layer.forward
     output, h_n, c_n, _, _ = run(*tensors, lengths, mask, highway, reverse, save)
     return output, h_n, c_n

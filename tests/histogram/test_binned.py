@@ -38,6 +38,12 @@ def test_known_counts(everywhere, x, dtype, bins, range, counts):
     assert found.low.isfinite() and found.high.isfinite()
 
 
+def test_a_range_may_come_as_an_array_or_as_host_tensors():
+    x = torch.tensor([1.0, 2, 3])
+    for range in (x.min(), x.max()), np.array([1, 3]), x[::2]:
+        assert histogram(x, 4, range=range).counts.tolist() == [1, 0, 1, 1]
+
+
 def test_counts_go_past_what_float32_can_count(device):
     assert histogram(torch.ones(1, device=device).expand(2**24 + 10), 4).counts[0] == 16_777_226
 

@@ -175,6 +175,12 @@ def test_the_gradient_passes_straight_through(device, out):
     assert torch.equal(leaf.grad, grad) and reference.grad is None
 
 
+def test_forward_mode_is_refused_and_not_lost():
+    x = torch.randn(9)
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        torch.func.jvp(lambda dual: match_histograms(dual, x), (x,), (x,))
+
+
 def test_writing_to_out_is_seen_by_autograd():
     saved = torch.randn(9)
     product = saved * torch.randn(9, requires_grad=True)

@@ -80,6 +80,12 @@ def test_a_second_derivative_is_refused(device):
         grad.sum().backward()
 
 
+def test_forward_mode_is_refused_even_with_frozen_parameters():
+    lstm, input = make_lstm(4, 6).requires_grad_(False), torch.randn(5, 3, 4)
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        torch.func.jvp(lambda dual: lstm(dual)[0], (input,), (input,))
+
+
 @pytest.mark.parametrize("kind", ["dropout", "recurrent_dropout"])
 def test_dropout_follows_pytorchs_generator(device, kind):
     lstm = make_lstm(4, 16, 2, device=device, **{kind: 0.5})
