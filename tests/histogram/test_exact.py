@@ -58,6 +58,8 @@ def test_it_gives_scikit_images_values(everywhere, distribution, count, referenc
 def test_every_dtype_gives_them_rounded(everywhere, dtype, count):
     x, reference = draw_as(dtype, 2, count), draw_as(dtype, 2, count + 37)
     expected = by_skimage(x, reference)
+    if dtype in (torch.float16, torch.bfloat16):
+        expected = expected.float()  # As we round. Whether `to` does depends on torch's version.
     expected = expected.to(dtype) if dtype.is_floating_point else expected.round().long().to(dtype)
     assert_same(match_histograms(x.to(everywhere), reference.to(everywhere), dim=1), expected)
 
