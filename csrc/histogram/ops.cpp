@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "common/checks.h"
 #include "histogram/backend.h"
 #include "histogram/cpu/kernels.h"
 #include "histogram/layout.h"
@@ -20,13 +21,10 @@ constexpr int64_t kFewestForLevels = 512;
 constexpr int64_t kChunkBytes = 1 << 22;
 
 const Backend& backend_for(const char* caller, const char* name, const at::Tensor& tensor) {
+  check_device(caller, name, tensor);
 #ifdef HIGHWAY_EXT_WITH_CUDA
   if (tensor.is_cuda()) return cuda_backend();
 #endif
-  TORCH_CHECK(!tensor.is_cuda(), caller, ": ", name, " is on ", tensor.device(),
-              ", but highway_ext was built for the CPU only");
-  TORCH_CHECK_VALUE(tensor.is_cpu(), caller, ": ", name, " is on ", tensor.device(),
-                    ", but a CPU or CUDA device is expected");
   static const Backend backend{cpu::sort, cpu::match_exactly, cpu::count, cpu::match_by_bins,
                                cpu::accumulate};
   return backend;

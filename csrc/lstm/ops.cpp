@@ -6,6 +6,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "common/checks.h"
 #include "lstm/backend.h"
 #include "lstm/checks.h"
 
@@ -13,13 +14,10 @@ namespace highway_ext::lstm {
 namespace {
 
 const Backend& backend_for(const at::Tensor& input) {
+  check_device("HighwayLSTM", "input", input);
 #ifdef HIGHWAY_EXT_WITH_CUDA
   if (input.is_cuda()) return cuda_backend();
 #endif
-  TORCH_CHECK(!input.is_cuda(), "HighwayLSTM: input is on ", input.device(),
-              ", but highway_ext was built for the CPU only");
-  TORCH_CHECK_VALUE(input.is_cpu(), "HighwayLSTM: input is on ", input.device(),
-                    ", but a CPU or CUDA device is expected");
   return cpu_backend();
 }
 

@@ -1,0 +1,18 @@
+// Argument checks that every family makes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace highway_ext {
+
+// Refuses a tensor on a device that this build has no kernels for.
+inline void check_device(const char* caller, const char* name, const at::Tensor& tensor) {
+#ifndef HIGHWAY_EXT_WITH_CUDA
+  TORCH_CHECK(!tensor.is_cuda(), caller, ": ", name, " is on ", tensor.device(),
+              ", but highway_ext was built for the CPU only");
+#endif
+  TORCH_CHECK_VALUE(tensor.is_cpu() || tensor.is_cuda(), caller, ": ", name, " is on ",
+                    tensor.device(), ", but a CPU or CUDA device is expected");
+}
+
+}  // namespace highway_ext
