@@ -10,7 +10,7 @@ from .._arguments import Checks
 from . import dims, operators
 from .dims import Dim
 from .functions import TIES, Reference, match_histograms, optional_bins, prepare_reference
-from .references import Histogram, PreparedReference, require_known_version
+from .references import FORMAT_VERSION, Histogram, PreparedReference, require_known_version
 
 
 class _HoldsReference(nn.Module):
@@ -52,7 +52,9 @@ class _HoldsReference(nn.Module):
         # Copies, since loading a state dict writes into them.
         self.register_buffer("table", prepared._table.clone())
         self.register_buffer("summary", prepared._summary.clone())
-        self.register_buffer("format", torch.tensor([1, self._form], device=self.table.device))
+        self.register_buffer(
+            "format", torch.tensor([FORMAT_VERSION, self._form], device=self.table.device)
+        )
 
     def _match(self, x: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
         reference = PreparedReference._unchecked(

@@ -8,15 +8,15 @@ from torch import Tensor
 from .._arguments import Checks
 from . import operators
 
-_VERSION = 1
+FORMAT_VERSION = 1
 _check = Checks("Histogram")
 
 
 def require_known_version(what: str, version: object) -> None:
-    if version != _VERSION:
+    if version != FORMAT_VERSION:
         raise ValueError(
             f"{what} was stored in format version {version!r}, but this highway_ext reads version "
-            f"{_VERSION}. Upgrade highway_ext."
+            f"{FORMAT_VERSION}. Upgrade highway_ext."
         )
 
 
@@ -24,7 +24,7 @@ class _Stored:
     """Pickles its attributes with a version."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _VERSION, **vars(self)}
+        return {"version": FORMAT_VERSION, **vars(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_version(type(self).__name__, state.get("version"))
