@@ -44,6 +44,15 @@ class Launch {
     return *this;
   }
 
+  // On Hopper the kernel may start before the one ahead of it in the stream has ended. It must call
+  // ptx::follow_previous_kernel before it touches global memory.
+  Launch& overlapping() {
+    attribute_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute_.val.programmaticStreamSerializationAllowed = 1;
+    config_.numAttrs = current_device().tier == Tier::kHopper ? 1 : 0;
+    return *this;
+  }
+
   const cudaLaunchConfig_t& config() const { return config_; }
 
   // Lifts a kernel's default limits. They are per kernel, so every thread must set the same ones.
@@ -55,7 +64,7 @@ class Launch {
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "raising a kernel's shared memory limit");
-    if (attribute_.id == cudaLaunchAttributeClusterDimension) {
+    if (is_clustered()) {
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                  "raising a kernel's cluster size limit");
     }
@@ -63,7 +72,7 @@ class Launch {
 
   template <typename Kernel, typename... Arguments>
   void run(Kernel kernel, const Arguments&... arguments) const {
-    if (config_.dynamicSmemBytes > kAlwaysPermitted || config_.numAttrs > 0) {
+    if (config_.dynamicSmemBytes > kAlwaysPermitted || is_clustered()) {
       permit(kernel, current_device().shared_bytes);
     }
     check_cuda(cudaLaunchKernelEx(&config_, kernel, arguments...), "launching a kernel");
@@ -72,6 +81,8 @@ class Launch {
  private:
   // Any kernel may have 48 KB, of which its fixed variables take a little.
   static constexpr size_t kAlwaysPermitted = 44 << 10;
+
+  bool is_clustered() const { return attribute_.id == cudaLaunchAttributeClusterDimension; }
 
   cudaLaunchAttribute attribute_{};
   cudaLaunchConfig_t config_;

@@ -101,6 +101,14 @@ __device__ inline uint32_t load_acquire(const uint32_t* counter) {
   return value;
 }
 
+// For a kernel launched with Launch::overlapping: lets the next kernel start, and waits until the
+// previous one has ended. Any card.
+__device__ inline void follow_previous_kernel() {
+#if HIGHWAY_HAS_HOPPER
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // An mbarrier in shared memory. A phase ends when all its arrivals and expected bytes are in.
 class Barrier {
  public:

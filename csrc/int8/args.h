@@ -1,0 +1,105 @@
+// What the int8 kernels of either device are given. Every value here has been checked.
+//
+// A convolution has two steps. `prepare` turns the weights, bias, scales and zero points into one
+// block of bytes, laid out as the device's kernels like. `convolve` applies that block to an input.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/portable.h"
+
+namespace highway_ext::int8 {
+
+// The most pixels in a batch, padding included. Kernels number them in 32 bits.
+inline constexpr int64_t kMaxPixels = 1 << 30;
+// The most channels, and the largest stride, dilation or padding.
+inline constexpr int kMaxExtent = 1 << 20;
+
+enum class Element : uint8_t { kInt8, kUInt8, kInt32, kFloat16, kBFloat16, kFloat32 };
+enum class Activation : uint8_t { kNone, kRelu, kRelu6 };
+
+HIGHWAY_INLINE constexpr bool is_byte(Element type) { return type <= Element::kUInt8; }
+HIGHWAY_INLINE constexpr bool is_float(Element type) { return type >= Element::kFloat16; }
+
+HIGHWAY_INLINE constexpr int size_of(Element type) {
+  return is_byte(type) ? 1 : type == Element::kInt32 || type == Element::kFloat32 ? 4 : 2;
+}
+
+// The range of an 8-bit type.
+HIGHWAY_INLINE constexpr int lowest(Element type) { return type == Element::kInt8 ? -128 : 0; }
+HIGHWAY_INLINE constexpr int highest(Element type) { return lowest(type) + 255; }
+
+struct Pair {
+  int y, x;
+};
+
+// [batch, channels, height, width], in any layout. Strides count elements.
+struct Images {
+  std::byte* data;  // null for a tensor that is absent
+  Element type;
+  int batch, channels, height, width;
+  int64_t batch_stride, channel_stride, row_stride, column_stride;
+
+  HIGHWAY_INLINE int64_t index(int image, int channel, int y, int x) const {
+    return image * batch_stride + channel * channel_stride + y * row_stride + x * column_stride;
+  }
+};
+
+// All that the layout of a prepared block may depend on.
+struct Filter {
+  int outputs;  // channels, of all groups together
+  int inputs;   // channels, of one group
+  int groups;
+  Pair size, stride, dilation;
+  // Whether weight - zero point is known to fit int8: the zero point is on the host, and is 0 for
+  // int8 weights or 128 for uint8 ones.
+  bool symmetric;
+
+  HIGHWAY_INLINE int taps() const { return size.y * size.x; }
+  // The input pixels that one output's taps reach across.
+  HIGHWAY_INLINE Pair span() const {
+    return {(size.y - 1) * dilation.y + 1, (size.x - 1) * dilation.x + 1};
+  }
+};
+
+// A number from the host, or one or several in the memory of the device that does the work.
+template <typename T>
+struct Parameter {
+  T value;
+  const T* values;  // null when `value` holds
+  int64_t stride;   // from one output channel to the next: 0 when they share a value
+
+  HIGHWAY_INLINE T at(int channel = 0) const { return values ? values[channel * stride] : value; }
+};
+
+// A scale that is absent is 1, and a zero point 0. Only the weight's may differ by channel.
+struct Quantization {
+  Element input_type, weight_type, output_type, residual_type;
+  Activation activation;
+  Parameter<float> input_scale, weight_scale, output_scale, residual_scale;
+  Parameter<int32_t> input_zero_point, weight_zero_point, output_zero_point, residual_zero_point;
+};
+
+struct PrepareArgs {
+  Filter filter;
+  Images weight;  // [outputs, inputs, size.y, size.x]
+  Parameter<int32_t> bias;
+  Quantization quantization;
+  std::byte* prepared;  // as many bytes as the device asks for, on a 16-byte boundary
+};
+
+// No tensor is empty. The types are those that the block was prepared for.
+struct ConvolveArgs {
+  Filter filter;
+  const std::byte* prepared;
+  Pair padding;     // above and to the left; the output's size implies the rest
+  Images input;     // int8 or uint8
+  Images output;    // contiguous or channels-last
+  Images residual;  // shaped like the output; 8-bit or float; never with an int32 output
+  // For float outputs alone, and null when absent:
+  const float* gain;   // [1], multiplies every multiplier: an input scale that is found per call
+  const float* shift;  // [outputs], a bias in the output's units
+};
+
+}  // namespace highway_ext::int8
