@@ -1,0 +1,58 @@
+// Checks the convolution's tensors and geometry, and describes them to the kernels.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "int8/args.h"
+#include "int8/ops.h"
+
+namespace highway_ext::int8 {
+
+// Where a filter falls on an input.
+struct Placement {
+  Pair padding;
+  at::DimVector output_shape;  // with a batch dimension only if the input has one
+};
+
+class Checks {
+ public:
+  // `anchor` is the tensor whose device does the work.
+  Checks(const char* caller, const char* anchor_name, const at::Tensor& anchor);
+  Checks(const char* caller, const char* anchor_name, at::Device device)
+      : caller_(caller), anchor_name_(anchor_name), device_(device) {}
+
+  const char* caller() const { return caller_; }
+  at::Device device() const { return device_; }
+
+  void beside(const char* name, const at::Tensor& tensor) const;
+  // The tensor is on the anchor's device, and has this dtype and shape.
+  void exactly(const char* name, const at::Tensor& tensor, at::ScalarType dtype,
+               at::IntArrayRef shape) const;
+
+  // `what` names the dtype.
+  Element byte_type(const char* what, at::ScalarType dtype) const;
+  Element byte_or_float_type(const char* what, at::ScalarType dtype) const;
+
+  // `symmetric` is left false.
+  Filter filter(at::IntArrayRef weight_shape, const Window& window) const;
+  // The factors are the largest distances of an input and of a weight from their zero points.
+  void depth(const Filter& filter, int input_reach, int weight_reach) const;
+  Placement placement(const at::Tensor& input, const Filter& filter, Padding padding) const;
+  Images residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const;
+  void prepared(const at::Tensor& prepared, int64_t bytes) const;
+
+ private:
+  Pair pair(const char* name, at::IntArrayRef values) const;
+
+  const char* caller_;
+  const char* anchor_name_;
+  at::Device device_;
+};
+
+// The dtype as Python spells it.
+std::string name_of(at::ScalarType dtype);
+
+// For a checked tensor of three or four dimensions.
+Images images_of(const at::Tensor& tensor, Element type);
+
+}  // namespace highway_ext::int8

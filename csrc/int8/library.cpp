@@ -1,0 +1,121 @@
+// Registers the int8 convolution operators. Their fake kernels and autograd are in
+// highway_ext/_int8.
+#include <torch/library.h>
+
+#include <string>
+
+#include "int8/ops.h"
+
+namespace highway_ext::int8 {
+namespace {
+
+using OptionalTensors = c10::List<OptionalTensor>;
+using OptionalDtype = std::optional<at::ScalarType>;
+using OptionalString = std::optional<std::string_view>;
+
+// A schema has no argument that is either a number or a tensor. So the scales and zero points come
+// as three lists, each in the order of Requantization's fields.
+Requantization gather(const OptionalTensors& tensors, at::ArrayRef<double> numbers,
+                      const c10::List<bool>& given, OptionalDtype out_dtype,
+                      OptionalString activation) {
+  constexpr size_t kCount = 8;
+  TORCH_CHECK_VALUE(tensors.size() == kCount && numbers.size() == kCount && given.size() == kCount,
+                    "tensors, numbers and given have ", tensors.size(), ", ", numbers.size(),
+                    " and ", given.size(), " entries, but ", kCount, " each are expected");
+  const auto at = [&](size_t i) {
+    return given.get(i) ? Value{tensors.get(i), numbers[i]} : Value{};
+  };
+  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), out_dtype, activation};
+}
+
+at::Tensor conv2d_operator(const std::string& caller, const at::Tensor& input,
+                           const at::Tensor& weight, const OptionalTensor& bias,
+                           const OptionalTensor& residual, at::IntArrayRef stride, Padding padding,
+                           at::IntArrayRef dilation, int64_t groups, const OptionalTensors& tensors,
+                           at::ArrayRef<double> numbers, const c10::List<bool>& given,
+                           OptionalDtype out_dtype, OptionalString activation) {
+  return conv2d(caller.c_str(), input, weight, bias, residual, {stride, dilation, groups}, padding,
+                gather(tensors, numbers, given, out_dtype, activation));
+}
+
+at::Tensor prepare_operator(const std::string& caller, const at::Tensor& weight,
+                            const OptionalTensor& bias, at::IntArrayRef stride,
+                            at::IntArrayRef dilation, int64_t groups, at::ScalarType input_dtype,
+                            OptionalDtype residual_dtype, const OptionalTensors& tensors,
+                            at::ArrayRef<double> numbers, const c10::List<bool>& given,
+                            at::ScalarType out_dtype, OptionalString activation) {
+  return prepare(caller.c_str(), weight, bias, {stride, dilation, groups}, input_dtype,
+                 residual_dtype, gather(tensors, numbers, given, out_dtype, activation));
+}
+
+int64_t prepared_bytes_operator(const std::string& caller, at::Device device,
+                                at::IntArrayRef weight_shape, at::IntArrayRef stride,
+                                at::IntArrayRef dilation, int64_t groups) {
+  return prepared_bytes(caller.c_str(), device, weight_shape, {stride, dilation, groups});
+}
+
+at::Tensor convolve_operator(const std::string& caller, const at::Tensor& input,
+                             const at::Tensor& prepared, const OptionalTensor& residual,
+                             const OptionalTensor& gain, const OptionalTensor& shift,
+                             at::IntArrayRef weight_shape, at::IntArrayRef stride, Padding padding,
+                             at::IntArrayRef dilation, int64_t groups, at::ScalarType out_dtype,
+                             std::optional<bool> channels_last) {
+  return convolve(caller.c_str(), input, prepared, residual, gain, shift, weight_shape,
+                  {stride, dilation, groups}, padding, out_dtype, channels_last);
+}
+
+// `convolve`, beside the tensors that its straight-through derivative concerns: the float one that
+// the input was quantized from, and the weight and its scale.
+template <typename... Arguments>
+at::Tensor straight_through(const at::Tensor& /*source*/, const at::Tensor& /*weight*/,
+                            const at::Tensor& /*weight_scale*/, Arguments... arguments) {
+  return convolve_operator(arguments...);
+}
+
+template <typename... Arguments>
+constexpr auto straight_through_of(at::Tensor (* /*function*/)(Arguments...)) {
+  return &straight_through<Arguments...>;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
+  const std::string values = "Tensor?[] tensors, float[] numbers, bool[] given, ";
+  library.def(("int8_conv2d(str caller, Tensor input, Tensor weight, Tensor? bias, "
+               "Tensor? residual, int[] stride, int[]? padding, int[] dilation, int groups, " +
+               values + "ScalarType? out_dtype, str? activation) -> Tensor")
+                  .c_str());
+  library.def(("int8_prepare(str caller, Tensor weight, Tensor? bias, int[] stride, "
+               "int[] dilation, int groups, ScalarType input_dtype, ScalarType? residual_dtype, " +
+               values + "ScalarType out_dtype, str? activation) -> Tensor")
+                  .c_str());
+  library.def(
+      "int8_prepared_bytes(str caller, Device device, int[] weight_shape, int[] stride, "
+      "int[] dilation, int groups) -> int",
+      &prepared_bytes_operator);
+  const std::string convolving =
+      "str caller, Tensor input, Tensor prepared, Tensor? residual, Tensor? gain, Tensor? shift, "
+      "int[] weight_shape, int[] stride, int[]? padding, int[] dilation, int groups, "
+      "ScalarType out_dtype, bool? channels_last) -> Tensor";
+  library.def(("int8_convolve(" + convolving).c_str());
+  library.def(
+      ("int8_straight_through(Tensor source, Tensor weight, Tensor weight_scale, " + convolving)
+          .c_str());
+}
+
+// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
+  library.impl("int8_conv2d", &conv2d_operator);
+  library.impl("int8_prepare", &prepare_operator);
+  library.impl("int8_convolve", &convolve_operator);
+  library.impl("int8_straight_through", straight_through_of(&convolve_operator));
+}
+
+// These have no derivative: their results never require a gradient.
+TORCH_LIBRARY_IMPL(highway_ext, Autograd, library) {
+  for (const char* name : {"int8_conv2d", "int8_prepare", "int8_convolve"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace highway_ext::int8

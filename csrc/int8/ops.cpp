@@ -1,0 +1,132 @@
+#include "int8/ops.h"
+
+#include <ATen/DeviceGuard.h>
+#include <ATen/ops/empty.h>
+
+#include "int8/backend.h"
+#include "int8/checks.h"
+#include "int8/cpu/kernels.h"
+#include "int8/parameters.h"
+
+namespace highway_ext::int8 {
+namespace {
+
+// No zero point brings all of an 8-bit type's values nearer to it than this.
+constexpr int kLeastReach = 128;
+
+const Backend& backend_for([[maybe_unused]] at::Device device) {
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  if (device.is_cuda()) return cuda_backend();
+#endif
+  static const Backend backend{cpu::prepared_bytes, cpu::prepare, cpu::convolve};
+  return backend;
+}
+
+Filter symmetric_filter(const Checks& check, at::IntArrayRef weight_shape, const Window& window) {
+  Filter filter = check.filter(weight_shape, window);
+  filter.symmetric = true;
+  check.depth(filter, kLeastReach, kLeastReach);
+  return filter;
+}
+
+at::Tensor new_prepared(at::Device device, const Parameters& parameters) {
+  const Backend& backend = backend_for(device);
+  at::Tensor prepared =
+      at::empty({backend.prepared_bytes(parameters.filter())}, at::dtype(at::kByte).device(device));
+  backend.prepare(parameters.args(prepared));
+  return prepared;
+}
+
+at::Tensor new_output(const at::Tensor& input, at::IntArrayRef shape, at::ScalarType dtype,
+                      std::optional<bool> channels_last) {
+  const at::TensorOptions options = input.options().dtype(dtype);
+  if (!channels_last.value_or(input.suggest_memory_format() == at::MemoryFormat::ChannelsLast)) {
+    return at::empty(shape, options);
+  }
+  if (shape.size() == 4) return at::empty(shape, options, at::MemoryFormat::ChannelsLast);
+  return at::empty({shape[1], shape[2], shape[0]}, options).permute({2, 0, 1});
+}
+
+}  // namespace
+
+at::Tensor conv2d(const char* caller, const at::Tensor& input, const at::Tensor& weight,
+                  const OptionalTensor& bias, const OptionalTensor& residual, const Window& window,
+                  Padding padding, const Requantization& requantization) {
+  const Checks check(caller, "input", input);
+  const Element input_type = check.byte_type("input's dtype", input.scalar_type());
+  const Filter filter = check.filter(weight.sizes(), window);
+  const Placement placement = check.placement(input, filter, padding);
+  const Images added = check.residual(residual, placement.output_shape);
+
+  const c10::DeviceGuard device_guard(input.device());
+  const Parameters parameters(check, filter, weight, bias, input_type,
+                              residual ? std::optional(added.type) : std::nullopt, requantization);
+  at::Tensor output = new_output(input, placement.output_shape,
+                                 requantization.out_dtype.value_or(at::kInt), std::nullopt);
+  if (output.numel() == 0) return output;
+
+  const at::Tensor prepared = new_prepared(input.device(), parameters);
+  backend_for(input.device())
+      .convolve({parameters.filter(), static_cast<const std::byte*>(prepared.const_data_ptr()),
+                 placement.padding, images_of(input, input_type),
+                 images_of(output, parameters.output_type()), added, nullptr, nullptr});
+  return output;
+}
+
+at::Tensor prepare(const char* caller, const at::Tensor& weight, const OptionalTensor& bias,
+                   const Window& window, at::ScalarType input_dtype,
+                   std::optional<at::ScalarType> residual_dtype,
+                   const Requantization& requantization) {
+  const Checks check(caller, "weight", weight);
+  const Filter filter = check.filter(weight.sizes(), window);
+  const Element input_type = check.byte_type("input_dtype", input_dtype);
+  std::optional<Element> residual_type;
+  if (residual_dtype) residual_type = check.byte_or_float_type("residual_dtype", *residual_dtype);
+
+  const c10::DeviceGuard device_guard(weight.device());
+  const Parameters parameters(check, filter, weight, bias, input_type, residual_type,
+                              requantization);
+  TORCH_CHECK_VALUE(parameters.filter().symmetric, caller, ": weight is ",
+                    name_of(weight.scalar_type()),
+                    ", but a symmetric one is expected: int8 about 0, or uint8 about 128");
+  return new_prepared(weight.device(), parameters);
+}
+
+int64_t prepared_bytes(const char* caller, at::Device device, at::IntArrayRef weight_shape,
+                       const Window& window) {
+  return backend_for(device).prepared_bytes(
+      symmetric_filter(Checks(caller, "weight", device), weight_shape, window));
+}
+
+at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tensor& prepared,
+                    const OptionalTensor& residual, const OptionalTensor& gain,
+                    const OptionalTensor& shift, at::IntArrayRef weight_shape, const Window& window,
+                    Padding padding, at::ScalarType out_dtype, std::optional<bool> channels_last) {
+  const Checks check(caller, "input", input);
+  const Backend& backend = backend_for(input.device());
+  const Element input_type = check.byte_type("input's dtype", input.scalar_type());
+  const Element output_type = check.byte_or_float_type("out_dtype", out_dtype);
+  const Filter filter = symmetric_filter(check, weight_shape, window);
+  const Placement placement = check.placement(input, filter, padding);
+  const Images added = check.residual(residual, placement.output_shape);
+  check.prepared(prepared, backend.prepared_bytes(filter));
+  TORCH_CHECK_VALUE(is_float(output_type) || !(gain || shift), caller, ": out_dtype is ",
+                    name_of(out_dtype), ", but a gain or a float bias needs a float type");
+  if (gain)
+    check.exactly("gain", *gain, at::kFloat,
+                  gain->numel() == 1 ? gain->sizes() : at::IntArrayRef());
+  if (shift) check.exactly("float_bias", *shift, at::kFloat, filter.outputs);
+
+  const c10::DeviceGuard device_guard(input.device());
+  at::Tensor output = new_output(input, placement.output_shape, out_dtype, channels_last);
+  if (output.numel() == 0) return output;
+
+  const at::Tensor shifts = shift ? shift->contiguous() : at::Tensor();
+  backend.convolve({filter, static_cast<const std::byte*>(prepared.const_data_ptr()),
+                    placement.padding, images_of(input, input_type), images_of(output, output_type),
+                    added, gain ? gain->const_data_ptr<float>() : nullptr,
+                    shift ? shifts.const_data_ptr<float>() : nullptr});
+  return output;
+}
+
+}  // namespace highway_ext::int8

@@ -1,0 +1,165 @@
+#include "int8/parameters.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace highway_ext::int8 {
+namespace {
+
+// A parameter's name, with its channel if it has several.
+struct Place {
+  const char* name;
+  std::optional<int> channel;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Place& place) {
+  stream << place.name;
+  return place.channel ? stream << '[' << *place.channel << ']' : stream;
+}
+
+Activation activation_of(const char* caller, std::optional<std::string_view> name) {
+  if (!name) return Activation::kNone;
+  TORCH_CHECK_VALUE(*name == "relu" || *name == "relu6", caller, ": activation is '", *name,
+                    "', but 'relu', 'relu6' or None is expected");
+  return *name == "relu" ? Activation::kRelu : Activation::kRelu6;
+}
+
+}  // namespace
+
+template <typename T, typename CheckOne>
+Parameter<T> Parameters::read(const char* name, const Value& value, int channels, T absent,
+                              const CheckOne& check_one) {
+  const auto by_value = [&](double number) -> Parameter<T> {
+    check_one(Place{name, std::nullopt}, number);
+    return {static_cast<T>(number), nullptr, 0};
+  };
+  if (!value.tensor) return value.number ? by_value(*value.number) : Parameter<T>{absent, {}, 0};
+
+  constexpr at::ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
+  const at::Tensor& tensor = *value.tensor;
+  const bool integral = at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
+  TORCH_CHECK_TYPE(integral || (kDtype == at::kFloat && tensor.is_floating_point()),
+                   check_.caller(), ": ", name, "'s dtype is ", name_of(tensor.scalar_type()),
+                   ", but ", kDtype == at::kFloat ? "a real" : "an integer", " one is expected");
+  const bool shared = tensor.numel() == 1;
+  TORCH_CHECK_VALUE(shared || (tensor.numel() == channels && tensor.size(0) == channels),
+                    check_.caller(), ": ", name, " has shape ", tensor.sizes(), ", but one value",
+                    channels > 1 ? c10::str(", or one for each of ", channels, " channels,") : "",
+                    " is expected");
+  if (!tensor.is_cpu()) {
+    check_.beside(name, tensor);
+    const at::Tensor& kept = owned_.emplace_back(tensor.to(kDtype));
+    return {absent, kept.const_data_ptr<T>(), shared ? 0 : kept.stride(0)};
+  }
+  if (shared) return by_value(tensor.item<double>());
+
+  const at::Tensor wide = tensor.to(at::kDouble).contiguous();
+  const double* numbers = wide.const_data_ptr<double>();
+  for (int channel = 0; channel < channels; ++channel) {
+    check_one(Place{name, channel}, numbers[channel]);
+  }
+  // ONNX models give a symmetric weight a zero for each channel, and it should count as symmetric.
+  if (std::equal(numbers + 1, numbers + channels, numbers)) return by_value(numbers[0]);
+  // Only a copy from pinned memory never makes the host wait.
+  const at::Tensor staged =
+      at::empty({channels}, at::dtype(kDtype).pinned_memory(check_.device().is_cuda()));
+  std::transform(numbers, numbers + channels, staged.data_ptr<T>(),
+                 [](double number) { return static_cast<T>(number); });
+  const at::Tensor& kept =
+      owned_.emplace_back(staged.to(check_.device(), kDtype, /*non_blocking=*/true));
+  return {absent, kept.const_data_ptr<T>(), 1};
+}
+
+Parameter<float> Parameters::scale(const char* name, const Value& value, int channels, Need need,
+                                   const char* when) {
+  TORCH_CHECK_VALUE(value.given() || need != Need::kRequired, check_.caller(), ": ", name,
+                    " is None, but a scale is expected ", when);
+  TORCH_CHECK_VALUE(!value.given() || need != Need::kRefused, check_.caller(), ": ", name,
+                    " is given, but None is expected ", when);
+  return read(name, value, channels, 1.0F, [&](const Place& place, double number) {
+    const auto rounded = static_cast<float>(number);
+    TORCH_CHECK_VALUE(rounded > 0 && std::isfinite(rounded), check_.caller(), ": ", place, " is ",
+                      number, ", but a value that is positive and finite in float32 is expected");
+  });
+}
+
+Parameters::ZeroPoint Parameters::zero_point(const char* name, const Value& value, int channels,
+                                             Element type, const char* owner) {
+  const int low = lowest(type), high = highest(type);
+  const bool on_host = !value.tensor || value.tensor->is_cpu();
+  int reach = !on_host ? high - low : value.given() ? 0 : std::max(-low, high);
+  const auto check_one = [&](const Place& place, double number) {
+    TORCH_CHECK_VALUE(is_byte(type) || number == 0, check_.caller(), ": ", place, " is ", number,
+                      ", but 0 is expected unless there is an 8-bit ", owner);
+    TORCH_CHECK_VALUE(number >= low && number <= high && number == std::trunc(number),
+                      check_.caller(), ": ", place, " is ", number, ", but a whole number from ",
+                      low, " to ", high, " is expected for ", low < 0 ? "an int8 " : "a uint8 ",
+                      owner);
+    reach = std::max({reach, static_cast<int>(number) - low, high - static_cast<int>(number)});
+  };
+  const Parameter<int32_t> parameter = read<int32_t>(name, value, channels, 0, check_one);
+  return {parameter, reach};
+}
+
+Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tensor& weight,
+                       const OptionalTensor& bias, Element input_type,
+                       std::optional<Element> residual_type, const Requantization& given)
+    : check_(check) {
+  Quantization& q = args_.quantization;
+  q.input_type = input_type;
+  q.weight_type = check.byte_type("weight's dtype", weight.scalar_type());
+  q.output_type =
+      given.out_dtype ? check.byte_or_float_type("out_dtype", *given.out_dtype) : Element::kInt32;
+  q.residual_type = residual_type.value_or(Element::kFloat32);
+  q.activation = activation_of(check.caller(), given.activation);
+  TORCH_CHECK_VALUE(given.out_dtype || !(residual_type || given.activation), check.caller(),
+                    ": out_dtype is None, but a residual or an activation needs one");
+  check.beside("weight", weight);
+  args_.weight = images_of(weight, q.weight_type);
+  if (bias) {
+    check.exactly("bias", *bias, at::kInt, filter.outputs);
+    args_.bias = {0, bias->const_data_ptr<int32_t>(), bias->stride(0)};
+  }
+
+  const Need scaled = given.out_dtype ? Need::kRequired : Need::kRefused;
+  const char* why = given.out_dtype ? "for this output" : "for an int32 output";
+  q.input_scale = scale("input_scale", given.input_scale, 1, scaled, why);
+  q.weight_scale = scale("weight_scale", given.weight_scale, filter.outputs, scaled, why);
+  q.output_scale = is_byte(q.output_type) ? scale("output_scale", given.output_scale, 1,
+                                                  Need::kRequired, "for an 8-bit output")
+                                          : scale("output_scale", given.output_scale, 1,
+                                                  Need::kRefused, "unless the output has 8 bits");
+  const Need residual_need = !residual_type             ? Need::kRefused
+                             : is_byte(q.residual_type) ? Need::kRequired
+                                                        : Need::kOptional;
+  q.residual_scale = scale("residual_scale", given.residual_scale, 1, residual_need,
+                           residual_type ? "for an 8-bit residual" : "without a residual");
+
+  const ZeroPoint of_input =
+      zero_point("input_zero_point", given.input_zero_point, 1, q.input_type, "input");
+  const ZeroPoint of_weight = zero_point("weight_zero_point", given.weight_zero_point,
+                                         filter.outputs, q.weight_type, "weight");
+  q.input_zero_point = of_input.parameter;
+  q.weight_zero_point = of_weight.parameter;
+  q.output_zero_point =
+      zero_point("output_zero_point", given.output_zero_point, 1, q.output_type, "output")
+          .parameter;
+  q.residual_zero_point =
+      zero_point("residual_zero_point", given.residual_zero_point, 1, q.residual_type, "residual")
+          .parameter;
+  check.depth(filter, of_input.reach, of_weight.reach);
+
+  args_.filter = filter;
+  args_.filter.symmetric = q.weight_zero_point.values == nullptr &&
+                           q.weight_zero_point.value == lowest(q.weight_type) + 128;
+}
+
+PrepareArgs Parameters::args(const at::Tensor& prepared) const {
+  PrepareArgs args = args_;
+  args.prepared = static_cast<std::byte*>(prepared.data_ptr());
+  return args;
+}
+
+}  // namespace highway_ext::int8

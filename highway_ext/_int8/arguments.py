@@ -1,0 +1,101 @@
+"""Brings the convolution's arguments into the forms that its operators take, and check."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arguments import Checks, is_integer
+
+Pair = int | Sequence[int]
+Padding = int | str | Sequence[int]
+Value = float | Sequence[float] | np.number | np.ndarray | Tensor
+
+BYTES = (torch.int8, torch.uint8)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# In the order of Requantization in csrc/int8/ops.h.
+VALUES = (
+    "input_scale",
+    "weight_scale",
+    "output_scale",
+    "residual_scale",
+    "input_zero_point",
+    "weight_zero_point",
+    "output_zero_point",
+    "residual_zero_point",
+)
+_SEQUENCES = (tuple, list)
+_PADDINGS = "an integer, (height, width), (top, left, bottom, right), 'same' or 'valid'"
+
+
+def integer(check: Checks, name: str, value: Any) -> int:
+    if not is_integer(value):
+        raise TypeError(check.complaint(name, value, "an integer"))
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(check.complaint(name, value, "an integer of at most 64 bits"))
+    return int(value)
+
+
+def _integers(check: Checks, name: str, value: Any, most: int, expected: str) -> list[int]:
+    """Repeats one or two integers until there are `most`."""
+    listed = value if isinstance(value, _SEQUENCES) else (value,)
+    if len(listed) not in (1, 2, most):
+        raise ValueError(check.complaint(name, value, expected))
+    for item in listed:
+        if not is_integer(item):
+            raise TypeError(check.complaint(name, value, expected))
+    return [integer(check, name, item) for item in listed] * (most // len(listed))
+
+
+def pair(check: Checks, name: str, value: Pair) -> list[int]:
+    if type(value) is int and 0 <= value < 2**63:
+        return [value, value]
+    return _integers(check, name, value, 2, "an integer or a pair of them")
+
+
+def sides(check: Checks, padding: Padding) -> list[int] | None:
+    """Top, left, bottom and right, or None for "same"."""
+    if type(padding) is int and 0 <= padding < 2**63:
+        return [padding] * 4
+    if isinstance(padding, str):
+        return None if check.choice("padding", padding, ("same", "valid")) == "same" else [0] * 4
+    return _integers(check, "padding", padding, 4, _PADDINGS)
+
+
+def dtype(check: Checks, name: str, value: object) -> torch.dtype:
+    if not isinstance(value, torch.dtype):
+        raise TypeError(check.complaint(name, value, "a torch.dtype"))
+    return value
+
+
+def activation(check: Checks, value: object) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(check.complaint("activation", value, "'relu', 'relu6' or None"))
+    return value if value is None else value.lower()
+
+
+def value_tensor(check: Checks, name: str, value: Any) -> Tensor:
+    expected = "a number, a sequence of numbers or a Tensor"
+    if isinstance(value, (np.ndarray, np.number, *_SEQUENCES)):
+        try:
+            return torch.tensor(value, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(check.complaint(name, value, expected)) from None
+    return check.tensor(name, value, expected)
+
+
+def values(check: Checks, *given: Any) -> tuple[list[Tensor | None], list[float], list[bool]]:
+    """Sorts the scales and zero points, in the order of VALUES, into tensors and numbers."""
+    tensors: list[Tensor | None] = [None] * len(VALUES)
+    plain = [0.0] * len(VALUES)
+    for i, value in enumerate(given):
+        if value is None:
+            continue
+        if isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool):
+            plain[i] = float(value)
+        else:
+            tensors[i] = value_tensor(check, VALUES[i], value)
+    return tensors, plain, [value is not None for value in given]
