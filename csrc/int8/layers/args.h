@@ -1,0 +1,72 @@
+// What the kernels of the layers between convolutions are given. Every value has been checked.
+//
+// No tensor is empty or has more than kMaxElements. Unless a comment says otherwise, a tensor is
+// channels-last with no gaps, and an input is 8-bit.
+#pragma once
+
+#include <variant>
+
+#include "int8/arithmetic.h"
+
+namespace highway_ext::int8::layers {
+
+// Kernels number elements in 32 bits. A larger batch goes to them in parts.
+inline constexpr int64_t kMaxElements = INT32_MAX;
+// The most pixels whose sum is sure to fit int32.
+inline constexpr int64_t kMaxWindow = 1 << 23;
+
+struct QuantizeArgs {
+  Images input;  // float, in any layout
+  Images output;
+  Parameter<float> scale;
+  int zero_point;
+};
+
+// How an 8-bit input is brought to the output's units.
+struct Rescaling {
+  float multiplier;
+  Constants constants;
+};
+
+struct DequantizeArgs {
+  Images input;
+  Images output;  // float, and contiguous
+  Rescaling rescaling;
+};
+
+struct RequantizeArgs {
+  Images input;
+  Images residual;  // 8-bit, or absent
+  Images output;    // 8-bit or float; it may be some of the channels of a wider tensor
+  Rescaling rescaling;
+};
+
+struct Window {
+  Pair size, stride, padding, dilation;
+};
+
+struct MaxPoolArgs {
+  Images input, output;
+  Window window;
+};
+
+struct AveragePoolArgs {
+  Images input;
+  Images output;  // 8-bit or float
+  bool adaptive;  // if so, the two tensors' sizes imply the windows
+  Window window;
+  bool counts_padding;
+  int divisor;  // 0 to divide by the window's size
+  Rescaling rescaling;
+};
+
+// Output row y is input row floor((y + offset) * row_step), and columns likewise.
+struct UpsampleArgs {
+  Images input, output;
+  float row_step, column_step, offset;
+};
+
+using Layer = std::variant<QuantizeArgs, DequantizeArgs, RequantizeArgs, MaxPoolArgs,
+                           AveragePoolArgs, UpsampleArgs>;
+
+}  // namespace highway_ext::int8::layers

@@ -1,0 +1,119 @@
+// Between 8-bit values and floats. The results are those of arithmetic.h, but come from additions
+// and byte shuffles: a GPU converts between integers and floats at an eighth of the speed.
+#pragma once
+
+#include "int8/layers/runs.h"
+
+namespace highway_ext::int8::layers {
+
+// NaN becomes `low`.
+HIGHWAY_INLINE float confine(float value, float low, float high) {
+#ifdef __CUDA_ARCH__
+  return fminf(fmaxf(value, low), high);
+#else
+  const float raised = value > low ? value : low;
+  return raised < high ? raised : high;
+#endif
+}
+
+// A word whose lowest byte is rint(value) + zero_point. Past 2^23, a float has no fraction.
+HIGHWAY_INLINE uint32_t rounded_byte(float value, int zero_point) {
+  return bits_as<uint32_t>(value + 0x1.8p23f) + zero_point;
+}
+
+// What turns each int8 of a word into a uint8 that is 128 more, by exclusive or.
+HIGHWAY_INLINE uint32_t sign_bits(Element type) { return type == Element::kInt8 ? 0x80808080 : 0; }
+
+// Reads 8-bit values as floats, less their zero point.
+class Decoder {
+ public:
+  Decoder(Element type, int zero_point)
+      : signs_(sign_bits(type)), origin_(0x1p23f + static_cast<float>(zero_point - lowest(type))) {}
+
+  template <int kBytes>
+  HIGHWAY_INLINE float operator()(const Run<kBytes>& run, int index) const {
+    constexpr uint32_t kTwoToThe23 = 0x4b000000;
+    const uint32_t word = run.words[index / 4] ^ signs_;
+#ifdef __CUDA_ARCH__
+    return bits_as<float>(__byte_perm(word, kTwoToThe23, 0x7650 + index % 4)) - origin_;
+#else
+    return bits_as<float>(kTwoToThe23 | (word >> (index % 4 * 8) & 0xff)) - origin_;
+#endif
+  }
+
+ private:
+  uint32_t signs_;
+  float origin_;
+};
+
+// Applies the activation to values that are in the output's units, and stores them in its type.
+class Writer {
+ public:
+  Writer(const Images& output, const Constants& constants)
+      : data_(output.data), type_(output.type), constants_(constants) {}
+
+  template <int kSize>
+  HIGHWAY_INLINE void operator()(const float (&values)[kSize], size_t index) const {
+    float bounded[kSize];
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kSize; ++i)
+      bounded[i] = confine(values[i], constants_.low, constants_.high);
+    if (is_byte(type_)) {
+      Run<kSize> run{};
+      HIGHWAY_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        run.set_byte(i, rounded_byte(bounded[i], constants_.output_zero_point));
+      }
+      run.store(data_ + index);
+    } else if (type_ == Element::kFloat16) {
+      store_floats<Element::kFloat16>(bounded, data_ + 2 * index);
+    } else if (type_ == Element::kBFloat16) {
+      store_floats<Element::kBFloat16>(bounded, data_ + 2 * index);
+    } else {
+      store_floats<Element::kFloat32>(bounded, data_ + 4 * index);
+    }
+  }
+
+ private:
+  std::byte* data_;
+  Element type_;
+  Constants constants_;
+};
+
+// ONNX's QuantizeLinear: clamp(rint(value / scale) + zero_point).
+//
+// A GPU's division is slow, and slower still for zero. Given the rounded reciprocal, a product and
+// two fused steps give the same rounded quotient (Markstein), so long as nothing overflows or
+// underflows. Clamping first, and moving an extreme scale by a power of two, see to that.
+class Encoder {
+ public:
+  HIGHWAY_INLINE Encoder(float scale, int zero_point, Element type)
+      : shift_(scale < 0x1p-60f  ? 0x1p64f
+               : scale > 0x1p60f ? 0x1p-64f
+                                 : 1.0f),
+        scale_(product(confine(scale, 0x1p-149f, FLT_MAX), shift_)),
+        reciprocal_(1 / scale_),
+        low_(product(static_cast<float>(lowest(type) - zero_point), scale_)),
+        high_(product(static_cast<float>(highest(type) - zero_point), scale_)),
+        zero_point_(zero_point) {}
+
+  // The result is in the lowest byte.
+  HIGHWAY_INLINE uint32_t operator()(float value) const {
+    return rounded_byte(divide(confine(product(value, shift_), low_, high_)), zero_point_);
+  }
+
+ private:
+  HIGHWAY_INLINE float divide(float value) const {
+#if defined(__CUDA_ARCH__) || defined(FP_FAST_FMAF)
+    const float estimate = product(value, reciprocal_);
+    return fmaf(fmaf(-estimate, scale_, value), reciprocal_, estimate);
+#else
+    return value / scale_;
+#endif
+  }
+
+  float shift_, scale_, reciprocal_, low_, high_;
+  int zero_point_;
+};
+
+}  // namespace highway_ext::int8::layers

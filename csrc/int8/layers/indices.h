@@ -1,0 +1,76 @@
+// From an item's number to its place, without a division instruction.
+#pragma once
+
+#include "int8/layers/args.h"
+
+namespace highway_ext::int8::layers {
+
+HIGHWAY_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+HIGHWAY_INLINE int larger(int a, int b) { return a > b ? a : b; }
+
+inline uint32_t pixels_of(const Images& images) {
+  return static_cast<uint32_t>(images.batch) * images.height * images.width;
+}
+
+inline uint32_t elements_of(const Images& images) { return pixels_of(images) * images.channels; }
+
+// Divides numbers below 2^31 by a multiplication and a shift, after Granlund and Montgomery.
+class Divisor {
+ public:
+  explicit Divisor(uint32_t value) : value_(value) {
+    while ((uint64_t{1} << shift_) < value) ++shift_;
+    multiplier_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value) << 32) / value + 1);
+  }
+
+  HIGHWAY_INLINE uint32_t value() const { return value_; }
+
+  // Leaves the quotient in `number`, and returns the remainder.
+  HIGHWAY_INLINE uint32_t split(uint32_t& number) const {
+    const uint32_t whole = number;
+    number = (static_cast<uint32_t>(uint64_t{whole} * multiplier_ >> 32) + whole) >> shift_;
+    return whole - number * value_;
+  }
+
+ private:
+  uint32_t value_, multiplier_ = 0, shift_ = 0;
+};
+
+// Numbers the runs of an output in the order they lie in memory, and finds an input's pixels.
+template <int kRun>
+class Grid {
+ public:
+  struct Place {
+    int y, x;        // in the output
+    uint32_t first;  // the offset of this run's channels in the input image's first pixel
+  };
+
+  Grid(const Images& input, const Images& output)
+      : height(input.height),
+        width(input.width),
+        channels(input.channels),
+        runs_(output.channels / kRun),
+        columns_(output.width),
+        rows_(output.height),
+        row_bytes_(channels * width),
+        image_bytes_(row_bytes_ * height) {}
+
+  HIGHWAY_INLINE Place place_of(uint32_t item) const {
+    const uint32_t run = runs_.split(item);
+    const auto x = static_cast<int>(columns_.split(item));
+    const auto y = static_cast<int>(rows_.split(item));
+    return {y, x, item * image_bytes_ + run * kRun};
+  }
+
+  HIGHWAY_INLINE uint32_t offset_of(const Place& place, int y, int x) const {
+    return place.first + y * row_bytes_ + x * channels;
+  }
+
+  int height, width;  // of the input
+  uint32_t channels;
+
+ private:
+  Divisor runs_, columns_, rows_;
+  uint32_t row_bytes_, image_bytes_;
+};
+
+}  // namespace highway_ext::int8::layers

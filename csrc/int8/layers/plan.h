@@ -1,0 +1,174 @@
+// The rule that picks a layer's operation: the widest runs that its sizes and addresses allow.
+//
+// An operation is a count of independent `items`, and a call that does one of them. `drive` is
+// given it, and is all that differs between the CPU and the GPU.
+#pragma once
+
+#include <type_traits>
+
+#include "int8/layers/conversions.h"
+#include "int8/layers/copies.h"
+#include "int8/layers/pooling.h"
+
+namespace highway_ext::int8::layers {
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
+inline bool starts_run(const Images& images, int elements) {
+  return reinterpret_cast<uintptr_t>(images.data) % access_bytes(elements * size_of(images.type)) ==
+         0;
+}
+
+// Whether each pixel of these channels-last tensors is whole, aligned runs of this length.
+template <typename... Tensors>
+bool splits_into(int run, const Tensors&... tensors) {
+  const auto splits = [run](const Images& images) {
+    return !images.data || (images.channels % run == 0 && images.column_stride % run == 0 &&
+                            starts_run(images, run));
+  };
+  return (splits(tensors) && ...);
+}
+
+template <typename Function, typename... Tensors>
+void with_run(int most, Function function, const Tensors&... tensors) {
+  if (most >= 16 && splits_into(16, tensors...)) return function(Constant<16>{});
+  if (splits_into(4, tensors...)) return function(Constant<4>{});
+  function(Constant<1>{});
+}
+
+template <typename Function>
+void with_float_type(Element type, Function function) {
+  if (type == Element::kFloat16) return function(Constant<Element::kFloat16>{});
+  if (type == Element::kBFloat16) return function(Constant<Element::kBFloat16>{});
+  function(Constant<Element::kFloat32>{});
+}
+
+inline bool is_channels_last(const Images& images) {
+  const int64_t row = int64_t{images.channels} * images.width;
+  return (images.channels == 1 || images.channel_stride == 1) &&
+         (images.width == 1 || images.column_stride == images.channels) &&
+         (images.height == 1 || images.row_stride == row) &&
+         (images.batch == 1 || images.batch_stride == row * images.height);
+}
+
+// Each image as one long row, if its rows follow each other.
+inline Images with_rows_joined(Images images) {
+  if (images.row_stride == images.width * images.column_stride) {
+    images.width *= images.height;
+    images.height = 1;
+  }
+  return images;
+}
+
+// Whether each row of each channel is whole, aligned runs of this many pixels.
+inline bool rows_split_into(int pixels, const Images& images) {
+  return images.column_stride == 1 && images.width % pixels == 0 &&
+         (images.height == 1 || images.row_stride % pixels == 0) &&
+         images.channel_stride % pixels == 0 && images.batch_stride % pixels == 0 &&
+         starts_run(images, pixels);
+}
+
+template <typename Drive>
+void plan_layer(QuantizeArgs args, const Drive& drive) {
+  const bool in_order = is_channels_last(args.input) && starts_run(args.input, 16);
+  args.input = with_rows_joined(args.input);
+  with_float_type(args.input.type, [&](auto type) {
+    constexpr Element kType = decltype(type)::value;
+    const int channels = args.input.channels;
+    if (starts_run(args.output, 16)) {
+      if (in_order) return drive(QuantizeInOrder<kType>{args});
+      if (rows_split_into(16, args.input)) {
+        if (channels == 3) return drive(QuantizeTiles<kType, 3, 16>{args});
+        if (channels == 4) return drive(QuantizeTiles<kType, 4, 16>{args});
+      }
+      if (channels % 16 == 0) {
+        if (rows_split_into(4, args.input)) return drive(QuantizeTiles<kType, 16, 4>{args});
+        return drive(QuantizeTiles<kType, 16, 1>{args});
+      }
+    }
+    drive(QuantizeTiles<kType, 1, 1>{args});
+  });
+}
+
+template <typename Drive>
+void plan_layer(DequantizeArgs args, const Drive& drive) {
+  args.output = with_rows_joined(args.output);
+  with_float_type(args.output.type, [&](auto type) {
+    constexpr Element kType = decltype(type)::value;
+    if (!splits_into(16, args.input)) return drive(DequantizeTiles<kType, 1, 1>{args});
+    if (rows_split_into(4, args.output)) return drive(DequantizeTiles<kType, 16, 4>{args});
+    drive(DequantizeTiles<kType, 16, 1>{args});
+  });
+}
+
+inline bool changes_nothing(const RequantizeArgs& args) {
+  const Constants& constants = args.rescaling.constants;
+  return !args.residual.data && args.input.type == args.output.type &&
+         args.rescaling.multiplier == 1 &&
+         constants.input_zero_point == constants.output_zero_point &&
+         constants.high - constants.low == 255;
+}
+
+template <typename Drive>
+void plan_layer(RequantizeArgs args, const Drive& drive) {
+  if (args.output.column_stride == args.output.channels) {
+    // With no gaps in the output, a run may cross from one pixel to the next.
+    const auto elements = static_cast<int>(elements_of(args.input));
+    for (Images* images : {&args.input, &args.residual, &args.output}) {
+      *images = {images->data, images->type, 1, elements, 1, 1, elements, 1, elements, elements};
+    }
+  }
+  const auto choose = [&](auto run) {
+    constexpr int kRun = decltype(run)::value;
+    constexpr int kHands = kRun == 16 ? 2 : 4;
+    if (changes_nothing(args)) return drive(Dealt<Copy<kRun>, 4>{{args}});
+    if (args.residual.data) return drive(Dealt<Requantize<kRun, true>, kHands>{{args}});
+    drive(Dealt<Requantize<kRun, false>, kHands>{{args}});
+  };
+  // Sixteen floats would be several stores a thread, each of half a sector.
+  with_run(is_byte(args.output.type) ? 16 : 4, choose, args.input, args.residual, args.output);
+}
+
+template <bool kSigned, typename Drive>
+void plan_max_pool(const MaxPoolArgs& args, const Drive& drive) {
+  const Window& window = args.window;
+  if (splits_into(16, args.input, args.output) && window.size.y == window.size.x &&
+      window.dilation.y == 1 && window.dilation.x == 1) {
+    if (window.size.y == 2) return drive(MaxPool<16, kSigned, 2>{args});
+    if (window.size.y == 3) return drive(MaxPool<16, kSigned, 3>{args});
+  }
+  const auto choose = [&](auto run) { drive(MaxPool<decltype(run)::value, kSigned, 0>{args}); };
+  with_run(16, choose, args.input, args.output);
+}
+
+template <typename Drive>
+void plan_layer(const MaxPoolArgs& args, const Drive& drive) {
+  if (args.input.type == Element::kInt8) return plan_max_pool<true>(args, drive);
+  plan_max_pool<false>(args, drive);
+}
+
+template <typename Drive>
+void plan_layer(AveragePoolArgs args, const Drive& drive) {
+  if (args.adaptive && args.output.height == 1 && args.output.width == 1) {
+    // There are few outputs, so short runs make more threads, each with many loads in flight.
+    args.input = with_rows_joined(args.input);
+    if (splits_into(4, args.input, args.output)) return drive(AveragePool<4, 32>{args});
+    return drive(AveragePool<1, 32>{args});
+  }
+  const auto choose = [&](auto run) { drive(AveragePool<decltype(run)::value, 2>{args}); };
+  with_run(16, choose, args.input, args.output);
+}
+
+template <typename Drive>
+void plan_layer(const UpsampleArgs& args, const Drive& drive) {
+  const auto choose = [&](auto run) { drive(Dealt<Upsample<decltype(run)::value>, 4>{{args}}); };
+  with_run(16, choose, args.input, args.output);
+}
+
+template <typename Drive>
+void plan(const Layer& layer, const Drive& drive) {
+  std::visit([&](const auto& args) { plan_layer(args, drive); }, layer);
+}
+
+}  // namespace highway_ext::int8::layers
