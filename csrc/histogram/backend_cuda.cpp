@@ -1,8 +1,8 @@
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <atomic>
 
+#include "common/memory_cuda.h"
 #include "histogram/backend.h"
 #include "histogram/cuda/kernels.h"
 
@@ -11,16 +11,10 @@ namespace {
 
 std::atomic<bool> is_cramped{false};
 
-std::shared_ptr<void> allocate(size_t bytes) {
-  const auto owner =
-      std::make_shared<c10::DataPtr>(c10::cuda::CUDACachingAllocator::get()->allocate(bytes));
-  return {owner, owner->get()};
-}
-
 template <auto kFunction, typename... Arguments>
 void in_context(Arguments... arguments) {
   kFunction(arguments...,
-            {c10::cuda::getCurrentCUDAStream(), current_device(), is_cramped, allocate});
+            {c10::cuda::getCurrentCUDAStream(), current_device(), is_cramped, allocate_scratch});
 }
 
 }  // namespace

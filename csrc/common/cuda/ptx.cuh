@@ -91,6 +91,15 @@ __device__ inline void copy_async(uint4* shared, const uint4* global) {
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Closes a group of this thread's copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest kPending groups.
+template <int kPending>
+__device__ void wait_for_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ inline void increment_release(uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -107,6 +116,11 @@ __device__ inline void follow_previous_kernel() {
 #if HIGHWAY_HAS_HOPPER
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// A barrier for some of a block's warps. Barrier 0 is __syncthreads's. Any card.
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // An mbarrier in shared memory. A phase ends when all its arrivals and expected bytes are in.

@@ -1,0 +1,49 @@
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "common/memory_cuda.h"
+#include "int8/backend.h"
+#include "int8/paths_cuda.h"
+
+namespace highway_ext::int8 {
+namespace {
+
+std::atomic<Tier> highest_tier{Tier::kHopper};
+std::atomic<int> forced_columns{0};
+std::atomic<bool> has_run{false};
+std::atomic<cuda::Kernel> latest{};
+
+cuda::Context current_context() {
+  Device device = current_device();
+  device.tier = std::min<Tier>(device.tier, highest_tier);
+  return {c10::cuda::getCurrentCUDAStream(), device, forced_columns, allocate_scratch};
+}
+
+int64_t prepared_bytes(const Filter& filter) { return cuda::layout_of(filter).bytes; }
+
+void prepare(const PrepareArgs& args) { cuda::prepare(args, current_context()); }
+
+void convolve(const ConvolveArgs& args) {
+  latest = cuda::convolve(args, current_context());
+  has_run = true;
+}
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static const Backend backend{prepared_bytes, prepare, convolve};
+  return backend;
+}
+
+void force_tier(Tier tier, int columns) {
+  highest_tier = tier;
+  forced_columns = columns;
+}
+
+std::optional<cuda::Kernel> last_kernel() {
+  return has_run ? std::optional(latest.load()) : std::nullopt;
+}
+
+}  // namespace highway_ext::int8

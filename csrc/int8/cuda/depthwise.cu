@@ -1,0 +1,253 @@
+// Depthwise convolution with a square filter of 3, 5 or 7 and a stride of 1 or 2, on any card.
+//
+// A thread owns four channels of a few adjacent output columns, and walks down a band of rows with
+// its weights in registers. It regroups each input row so that a word holds four taps of one
+// channel, ready for dp4a, and adds it to every output row that it belongs to. Lanes run along the
+// channels, and share nothing.
+#include "common/cuda/launch.cuh"
+#include "int8/cuda/epilogue.cuh"
+#include "int8/cuda/kernels.h"
+
+namespace highway_ext::int8::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kRun = 4;  // channels
+
+#ifndef DW_COLS
+#define DW_COLS 4
+#endif
+#ifndef DW_BLOCKS
+#define DW_BLOCKS 4
+#endif
+
+template <int kSizeOfFilter, int kStrideOfFilter>
+struct Config {
+  static constexpr int kSize = kSizeOfFilter, kStride = kStrideOfFilter;
+  static constexpr int kColumns = kSize == 3 && kStride == 1 ? DW_COLS : 2;
+  static constexpr int kPixels = (kColumns - 1) * kStride + kSize;  // that a thread reads of a row
+  static constexpr int kWords = ceil_div(kSize, 4);                 // in a row of taps
+  static constexpr int kOpenRows = ceil_div(kSize, kStride);        // outputs under way at once
+  static constexpr int kBlocksPerMultiprocessor = kSize == 3 ? DW_BLOCKS : kSize == 5 ? 3 : 2;
+};
+
+struct Params {
+  Problem problem;
+  Divisor row_blocks, bands, runs;
+  int band_rows;
+};
+
+// Four taps of one channel, from the pixels that start at `pixels`. Bytes past kTaps hold anything.
+template <int kTaps>
+__device__ uint32_t taps_of(const uint32_t* pixels, int channel) {
+  if constexpr (kTaps == 1) return pixels[0] >> 8 * channel;
+  const uint32_t interleave = channel < 2 ? 0x5140 : 0x7362;
+  const uint32_t pair = __byte_perm(pixels[0], pixels[1], interleave);
+  if constexpr (kTaps == 3) {
+    return __byte_perm(pair, pixels[2], (channel % 2 ? 0x432 : 0x410) + (channel << 8));
+  }
+  return __byte_perm(pair, __byte_perm(pixels[2], pixels[3], interleave), channel % 2 ? 0x7632 : 0x5410);
+}
+
+// The input rows that one output row adds, as int8.
+template <typename C>
+struct Rows {
+  uint32_t pixels[C::kStride][C::kPixels];
+};
+
+template <typename C>
+class Reader {
+ public:
+  __device__ Reader(const Problem& problem, Pixel first, int channel, int zero_point)
+      : input_(problem.input), padding_(in_every_byte(zero_point)) {
+    y_ = first.y * C::kStride - problem.padding.y;
+    const int left = first.x * C::kStride - problem.padding.x;
+    row_ = input_.data + input_.index(first.image, 0, y_, left) + channel;
+#pragma unroll
+    for (int i = 0; i < C::kPixels; ++i) inside_[i] = static_cast<unsigned>(left + i) < input_.width;
+  }
+
+  __device__ Rows<C> next() {
+    Rows<C> rows;
+#pragma unroll
+    for (int row = 0; row < C::kStride; ++row, ++y_, row_ += input_.row_stride) {
+      const bool exists = static_cast<unsigned>(y_) < input_.height;
+#pragma unroll
+      for (int i = 0; i < C::kPixels; ++i) {
+        const std::byte* pixel = ptx::offset(row_, i, static_cast<uint32_t>(input_.column_stride));
+        rows.pixels[row][i] = exists && inside_[i] ? *reinterpret_cast<const uint32_t*>(pixel) : padding_;
+      }
+    }
+    return rows;
+  }
+
+ private:
+  const Images& input_;
+  uint32_t padding_;
+  int y_;
+  const std::byte* row_;
+  bool inside_[C::kPixels];
+};
+
+template <typename C>
+class Window {
+ public:
+  int sums[C::kOpenRows][C::kColumns][kRun]{};  // the last row is the finished one
+  float multipliers[kRun];
+
+  __device__ Window(const Problem& problem, int channel)
+      : flip_(problem.has_signed_input() ? 0 : in_every_byte(128)) {
+    const auto* weights = reinterpret_cast<const uint32_t*>(problem.prepared + problem.layout.weights_at);
+#pragma unroll
+    for (int step = 0; step < C::kSize * C::kWords; ++step) {
+      weights_[step / C::kWords][step % C::kWords] =
+          *reinterpret_cast<const Vector<uint32_t, kRun>*>(weights + step * problem.layout.rows + channel);
+    }
+    const auto terms = *reinterpret_cast<const Vector<Term, kRun>*>(problem.terms() + channel);
+#pragma unroll
+    for (int c = 0; c < kRun; ++c) offsets_[c] = terms[c].offset, multipliers[c] = terms[c].multiplier;
+  }
+
+  // Every open row moves up a place and takes its share of `rows`, and a new one opens.
+  __device__ void advance(Rows<C> rows) {
+#pragma unroll
+    for (auto& row : rows.pixels) {
+#pragma unroll
+      for (uint32_t& pixel : row) pixel ^= flip_;
+    }
+#pragma unroll
+    for (int column = 0; column < C::kColumns; ++column) {
+#pragma unroll
+      for (int c = 0; c < kRun; ++c) {
+#pragma unroll
+        for (int open = C::kOpenRows - 1; open >= 0; --open) {
+          int sum = open == 0 ? offsets_[c] : sums[open - 1][column][c];
+#pragma unroll
+          for (int row = 0; row < C::kStride && open * C::kStride + row < C::kSize; ++row) {
+            const uint32_t* pixels = rows.pixels[row] + column * C::kStride;
+            const auto& weights = weights_[open * C::kStride + row];
+            sum = ptx::dot4<true>(taps_of<C::kSize == 3 ? 3 : 4>(pixels, c), weights[0][c], sum);
+            if constexpr (C::kWords == 2) {
+              sum = ptx::dot4<true>(taps_of<C::kSize - 4>(pixels + 4, c), weights[1][c], sum);
+            }
+          }
+          sums[open][column][c] = sum;
+        }
+      }
+    }
+  }
+
+ private:
+  uint32_t flip_;
+  Vector<uint32_t, kRun> weights_[C::kSize][C::kWords];
+  int offsets_[kRun];
+};
+
+// Calls `store(y)` as each of `count` output rows is finished. Loads run two rows ahead.
+template <typename C, typename Store>
+__device__ __forceinline__ void walk(Reader<C>& reader, Window<C>& window, int count, Store store) {
+  Rows<C> even = reader.next(), odd = reader.next();
+  const auto take = [&](Rows<C>& rows, int y) {
+    window.advance(rows);
+    if (y + 2 < count) rows = reader.next();
+    if (y >= 0) store(y);
+  };
+#pragma unroll 1
+  for (int y = 1 - C::kOpenRows; y < count; y += 2) {
+    take(even, y);
+    if (y + 1 < count) take(odd, y + 1);
+  }
+}
+
+__device__ __noinline__ void finish_generally(const Problem& problem, int4 sums, float4 multipliers,
+                                              Pixel pixel, int channel) {
+  int run[]{sums.x, sums.y, sums.z, sums.w};
+  finish_run(problem, problem.constants(), run,
+             {multipliers.x, multipliers.y, multipliers.z, multipliers.w}, pixel, channel, kRun);
+}
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
+    depthwise_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const Images& output = problem.output;
+  const auto [strip, block] = params.row_blocks.divide(blockIdx.x);
+  const auto [image, band] = params.bands.divide(strip);
+  const auto [group, run] = params.runs.divide(block * kThreads + threadIdx.x);
+  const Pixel first{image, band * params.band_rows, group * C::kColumns};
+  const int channel = run * kRun;
+  const int rows = min(params.band_rows, output.height - first.y), columns = output.width - first.x;
+  ptx::follow_previous_kernel();
+  if (columns <= 0) return;
+
+  const Constants constants = problem.constants();
+  Window<C> window(problem, channel);
+  Reader<C> reader(problem, first, channel, constants.input_zero_point);
+  const auto& finished = window.sums[C::kOpenRows - 1];
+  const auto& multipliers = window.multipliers;
+  if (!problem.packed || problem.residual.data) {
+    return walk(reader, window, rows, [&](int y) {
+#pragma unroll
+      for (int x = 0; x < C::kColumns; ++x) {
+        if (x >= columns) break;
+        finish_generally(problem, {finished[x][0], finished[x][1], finished[x][2], finished[x][3]},
+                         {multipliers[0], multipliers[1], multipliers[2], multipliers[3]},
+                         {first.image, first.y + y, first.x + x}, channel);
+      }
+    });
+  }
+  std::byte* row = output.data + output.index(first.image, 0, first.y, first.x) + channel;
+  dispatch_rounding(constants, [&](auto rounding) {
+    walk(reader, window, rows, [&](int) {
+#pragma unroll
+      for (int x = 0; x < C::kColumns; ++x) {
+        float values[kRun];
+#pragma unroll
+        for (int c = 0; c < kRun; ++c) values[c] = scale_sum(finished[x][c], multipliers[c]);
+        const uint32_t bytes = to_bytes<decltype(rounding)::value>(values, constants);
+        std::byte* pixel = ptx::offset(row, x, static_cast<uint32_t>(output.column_stride));
+        if (x < columns) *reinterpret_cast<uint32_t*>(pixel) = bytes;
+      }
+      row += output.row_stride;
+    });
+  });
+}
+
+template <typename C>
+void launch(const ConvolveArgs& args, const Layout& layout, const Context& context) {
+  const Images& output = args.output;
+  const int runs = output.channels / kRun;
+  const int row_blocks = ceil_div(ceil_div(output.width, C::kColumns) * runs, kThreads);
+  // A band starts by reading rows that finish nothing, so take the tallest that keep the card busy.
+  const int64_t resident = context.device.multiprocessors * C::kBlocksPerMultiprocessor;
+  const auto cost = [&](int rows) {
+    const int64_t blocks = int64_t{output.batch} * ceil_div(output.height, rows) * row_blocks;
+    return ceil_div(blocks, static_cast<int>(resident)) * (rows + C::kOpenRows + 2);
+  };
+  int rows = 1;
+  for (int taller = 2; taller <= std::min(output.height, 64); ++taller) {
+    if (cost(taller) < cost(rows)) rows = taller;
+  }
+  if (getenv("DWROWS")) rows = atoi(getenv("DWROWS"));
+  const int bands = ceil_div(output.height, rows);
+  Launch(output.batch * bands * row_blocks, kThreads, context.stream)
+      .overlapping()
+      .run(depthwise_kernel<C>, Params{Problem(args, layout, kRun, kRun), Divisor(row_blocks),
+                                       Divisor(bands), Divisor(runs), rows});
+}
+
+template <int kSize>
+void launch_size(const ConvolveArgs& args, const Layout& layout, const Context& context) {
+  args.filter.stride.x == 1 ? launch<Config<kSize, 1>>(args, layout, context)
+                            : launch<Config<kSize, 2>>(args, layout, context);
+}
+
+}  // namespace
+
+void convolve_depthwise(const ConvolveArgs& args, const Layout& layout, const Context& context) {
+  if (args.filter.size.x == 3) return launch_size<3>(args, layout, context);
+  if (args.filter.size.x == 5) return launch_size<5>(args, layout, context);
+  launch_size<7>(args, layout, context);
+}
+
+}  // namespace highway_ext::int8::cuda

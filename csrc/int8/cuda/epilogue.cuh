@@ -1,0 +1,204 @@
+// Turns a thread's sums for a run of adjacent channels into outputs, in one of two ways.
+//
+// The packed way is for 8-bit channels-last tensors: a few instructions an output, with every
+// choice made at compile time. The general way takes any type and layout.
+#pragma once
+
+#include "int8/cuda/divisor.h"
+#include "int8/cuda/integer_ptx.cuh"
+#include "int8/cuda/plan.h"
+
+namespace highway_ext::int8::cuda {
+
+inline constexpr int kLanes = 32;
+
+// What every convolution kernel is given.
+struct Problem : ConvolveArgs {
+  Layout layout;
+  Divisor width, height;  // the output's
+  bool packed;
+  bool stores_runs;  // whether the general way may store a run as a vector
+
+  Problem(const ConvolveArgs& args, const Layout& layout, int packed_run, int general_run)
+      : ConvolveArgs(args),
+        layout(layout),
+        width(args.output.width),
+        height(args.output.height),
+        packed(is_packed(args, layout, packed_run)),
+        stores_runs(lies_in_runs(args.output, general_run) &&
+                    layout.bundle_outputs % general_run == 0) {}
+
+  __device__ bool has_signed_input() const { return input.type == Element::kInt8; }
+  __device__ Constants constants() const { return *reinterpret_cast<const Constants*>(prepared); }
+  __device__ const Term* terms() const {
+    return reinterpret_cast<const Term*>(prepared + layout.terms_at);
+  }
+};
+
+struct Pixel {
+  int image, y, x;
+
+  // From its number among the output's pixels.
+  __device__ static Pixel numbered(int number, const Problem& problem) {
+    const auto [row, x] = problem.width.divide(number);
+    const auto [image, y] = problem.height.divide(row);
+    return {image, y, x};
+  }
+};
+
+__device__ inline int wrapping_sum(int a, int b) {
+  return static_cast<int>(static_cast<uint32_t>(a) + static_cast<uint32_t>(b));
+}
+
+__device__ inline uint32_t in_every_byte(int value) { return (value & 255) * 0x01010101u; }
+
+__device__ inline uint32_t low_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
+template <typename Function>
+__device__ __forceinline__ void dispatch_flag(bool flag, Function function) {
+  flag ? function(std::true_type{}) : function(std::false_type{});
+}
+
+// The packed way
+
+// Saturation is enough when the zero point is 0 and the activation cuts no more than the type does.
+enum class Rounding { kSaturateUnsigned, kSaturateSigned, kClamp };
+
+template <typename Function>
+__device__ __forceinline__ void dispatch_rounding(const Constants& constants, Function function) {
+#if __CUDA_ARCH__ >= 750
+  if (constants.output_zero_point == 0 && constants.high - constants.low == 255) {
+    return constants.low == 0
+               ? function(std::integral_constant<Rounding, Rounding::kSaturateUnsigned>{})
+               : function(std::integral_constant<Rounding, Rounding::kSaturateSigned>{});
+  }
+#endif
+  function(std::integral_constant<Rounding, Rounding::kClamp>{});
+}
+
+// to_byte, four times.
+template <Rounding kRounding>
+__device__ uint32_t to_bytes(const float (&values)[4], const Constants& constants) {
+  if constexpr (kRounding == Rounding::kClamp) {
+    // A float of this size counts whole numbers in its last bits. Conversions are much slower.
+    constexpr float kRounder = 3 << 22;
+    uint32_t bytes[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float clamped = fminf(fmaxf(values[i], constants.low), constants.high);
+      bytes[i] = __float_as_uint(clamped + kRounder) + constants.output_zero_point;
+    }
+    return low_bytes(bytes[0], bytes[1], bytes[2], bytes[3]);
+  } else {
+    constexpr bool kSigned = kRounding == Rounding::kSaturateSigned;
+    return ptx::saturate_pair<kSigned>(values[0], values[1],
+                                       ptx::saturate_pair<kSigned>(values[2], values[3], 0));
+  }
+}
+
+// add_residual, four times. A byte becomes a float by taking the last bits of 2^23.
+__device__ inline void add_residuals(float (&values)[4], uint32_t bytes, Element type,
+                                     const Constants& constants) {
+  constexpr uint32_t kCarrier = 0x4b000000;
+  const uint32_t raised = bytes ^ in_every_byte(lowest(type));
+  const float zero = __uint_as_float(kCarrier + constants.residual_zero_point - lowest(type));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float centered = __uint_as_float(__byte_perm(raised, kCarrier, 0x7440 + i)) - zero;
+    values[i] = add_residual(values[i], centered, constants);
+  }
+}
+
+// Where a packed tensor keeps a channel of the output pixel with this number.
+__device__ inline std::byte* packed_address(const Images& images, int pixel, int channel) {
+  return ptx::offset(images.data + channel, pixel, static_cast<uint32_t>(images.column_stride));
+}
+
+// The general way
+
+// Gives `use` each existing element of a run, less the zero point.
+template <int kRun, typename Use>
+__device__ void read_run(const Images& images, Pixel pixel, int channel, int count, int zero_point,
+                         Use use) {
+  const auto read = [&](auto element) {
+    const auto* source = reinterpret_cast<const decltype(element)*>(images.data) +
+                         images.index(pixel.image, channel, pixel.y, pixel.x);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i, source += images.channel_stride) {
+      use(i, (i < count ? static_cast<float>(*source) : 0) - zero_point);
+    }
+  };
+  switch (images.type) {
+    case Element::kInt8:
+      return read(int8_t{});
+    case Element::kUInt8:
+      return read(uint8_t{});
+    case Element::kFloat16:
+      return read(__half{});
+    case Element::kBFloat16:
+      return read(__nv_bfloat16{});
+    default:
+      return read(float{});
+  }
+}
+
+template <int kRun, typename Value>
+__device__ void write_run(const Problem& problem, Pixel pixel, int channel, int count, Value value) {
+  using T = decltype(value(0));
+  const Images& output = problem.output;
+  T* target = reinterpret_cast<T*>(output.data) + output.index(pixel.image, channel, pixel.y, pixel.x);
+  Vector<T, kRun> run;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) run[i] = value(i);
+  if (problem.stores_runs) {
+    *reinterpret_cast<Vector<T, kRun>*>(target) = run;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i, target += output.channel_stride) {
+    if (i < count) *target = run[i];
+  }
+}
+
+// `sums` include their offsets. The first `count` of them, at least one, are channels that exist.
+template <int kRun>
+__device__ void finish_run(const Problem& problem, const Constants& constants, int (&sums)[kRun],
+                           const float (&multipliers)[kRun], Pixel pixel, int channel, int count) {
+  const auto write = [&](auto value) { write_run<kRun>(problem, pixel, channel, count, value); };
+  if (problem.layout.planes == 2) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (signbit(multipliers[i])) sums[i] = wrapping_sum(~sums[i], 1);
+    }
+  }
+  if (problem.output.type == Element::kInt32) return write([&](int i) { return sums[i]; });
+
+  const float gain = problem.gain ? *problem.gain : 1;
+  float values[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) values[i] = scale_sum(sums[i], product(gain, fabsf(multipliers[i])));
+  if (problem.shift) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] += i < count ? problem.shift[channel + i] : 0;
+  }
+  if (problem.residual.data) {
+    read_run<kRun>(problem.residual, pixel, channel, count, constants.residual_zero_point,
+                   [&](int i, float centered) {
+                     values[i] = add_residual(values[i], centered, constants);
+                   });
+  }
+  switch (problem.output.type) {
+    case Element::kFloat16:
+      return write([&](int i) { return __float2half_rn(activate(values[i], constants)); });
+    case Element::kBFloat16:
+      return write([&](int i) { return __float2bfloat16_rn(activate(values[i], constants)); });
+    case Element::kFloat32:
+      return write([&](int i) { return activate(values[i], constants); });
+    default:
+      return write([&](int i) { return static_cast<uint8_t>(to_byte(values[i], constants)); });
+  }
+}
+
+}  // namespace highway_ext::int8::cuda

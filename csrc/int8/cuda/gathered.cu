@@ -1,0 +1,220 @@
+// Dense convolution without a copy engine, as an implicit GEMM: mma.sync behind a ring of cp.async
+// stages from Ampere on, and dp4a with two stages of plain loads below that.
+//
+// A block owns kPixels output pixels by one or two panels, and a warp 32 pixels of one panel. A stage
+// holds the next kDepth bytes of every pixel's window and of every row of weights. Each thread
+// gathers the same piece of a few of them, so it works out one tap a stage. One barrier a stage says
+// both that this stage is in, and that the one before may be overwritten.
+#include "common/cuda/launch.cuh"
+#include "int8/cuda/kernels.h"
+#include "int8/cuda/warp_product.cuh"
+
+namespace highway_ext::int8::cuda {
+namespace {
+
+constexpr int kPixels = 128;
+constexpr int kDepth = 64;
+constexpr int kPieces = kDepth / kPiece;
+constexpr int kWarpPixels = kWarpBands * kFragmentPixels;
+
+template <Tier kTierOfKernel, int kPanels>
+struct Config {
+  static constexpr Tier kTier = kTierOfKernel;
+  static constexpr int kColumns = kPanels * kPanel;
+  static constexpr int kThreads = kPixels / kWarpPixels * kPanels * kLanes;
+  static constexpr int kStages = kTier == Tier::kAmpere ? 4 : 2;
+  static constexpr int kStageBytes = (kPixels + kColumns) * kDepth;
+  static constexpr int kLinesAtOnce = kThreads / kPieces;  // pixels or rows
+};
+
+struct Params {
+  Problem problem;
+  Divisor tiles, bundle_tiles, filter_width, passes;
+  int stages;
+};
+
+template <typename C>
+__device__ void copy_piece(std::byte* shared, const std::byte* global) {
+  if constexpr (C::kTier == Tier::kAmpere) {
+#if HIGHWAY_HAS_AMPERE
+    ptx::copy_async(reinterpret_cast<uint4*>(shared), reinterpret_cast<const uint4*>(global));
+#endif
+  } else {
+    *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
+  }
+}
+
+__device__ void fill_piece(std::byte* shared, uint32_t word) {
+  *reinterpret_cast<uint4*>(shared) = {word, word, word, word};
+}
+
+// One thread's share of the loads.
+template <typename C>
+class Gatherer {
+ public:
+  __device__ Gatherer(const Params& params, int bundle, int first_row, int first_pixel, int zero_point)
+      : params_(params), bundle_(bundle), first_row_(first_row), padding_(in_every_byte(zero_point)) {
+    const Problem& problem = params.problem;
+#pragma unroll
+    for (int i = 0; i < kWindows; ++i) {
+      const Pixel pixel = Pixel::numbered(first_pixel + line(i), problem);
+      windows_[i] = {min(pixel.image, problem.input.batch - 1),
+                     pixel.y * problem.filter.stride.y - problem.padding.y,
+                     pixel.x * problem.filter.stride.x - problem.padding.x};
+    }
+  }
+
+  __device__ void load(int stage, std::byte* memory) const {
+    const Problem& problem = params_.problem;
+    const Layout& layout = problem.layout;
+    const Images& input = problem.input;
+    const unsigned depth = stage * kDepth + threadIdx.x % kPieces * kPiece;
+    const int step = depth >> (__ffs(layout.chunk) - 1), byte = depth & (layout.chunk - 1);
+    const auto [run, tap_x] = params_.filter_width.divide(step);
+    const auto [tap_y, pass] = params_.passes.divide(run);
+    const int channel = bundle_ * layout.bundle_inputs + layout.chunk_of(pass) * layout.chunk + byte;
+#pragma unroll
+    for (int i = 0; i < kWindows; ++i) {
+      const unsigned y = windows_[i].y + tap_y * problem.filter.dilation.y;
+      const unsigned x = windows_[i].x + tap_x * problem.filter.dilation.x;
+      if (y < input.height && x < input.width && channel < input.channels) {
+        copy_piece<C>(place(memory, i), input.data + input.index(windows_[i].image, 0, y, x) + channel);
+      } else {
+        fill_piece(place(memory, i), padding_);
+      }
+    }
+    const std::byte* weights = problem.prepared + layout.step_at(bundle_, step);
+#pragma unroll
+    for (int i = 0; i < C::kColumns / C::kLinesAtOnce; ++i) {
+      const int row = first_row_ + line(i);
+      if (step < layout.steps && row < layout.rows) {
+        copy_piece<C>(place(memory, kWindows + i),
+                      weights + swizzle<unsigned>(row * layout.chunk + byte, layout.chunk));
+      } else {
+        fill_piece(place(memory, kWindows + i), 0);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kWindows = kPixels / C::kLinesAtOnce;
+
+  __device__ static int line(int i) { return threadIdx.x / kPieces + i * C::kLinesAtOnce; }
+  __device__ static std::byte* place(std::byte* memory, int i) {
+    return memory + swizzle(threadIdx.x * kPiece, kDepth) + i * C::kThreads * kPiece;
+  }
+
+  const Params& params_;
+  int bundle_, first_row_;
+  uint32_t padding_;
+  Pixel windows_[kWindows];  // the first tap of each
+};
+
+template <Tier kTier>
+__device__ uint4 load_fragment(const std::byte* pixels, int byte) {
+  const auto at = [&](int pixel, int offset) {
+    return pixels + swizzle<unsigned>(pixel * kDepth + byte + offset, kDepth);
+  };
+#if HIGHWAY_HAS_AMPERE
+  if constexpr (kTier == Tier::kAmpere) {
+    return ptx::load_matrices(at(threadIdx.x % 16, threadIdx.x / 16 % 2 * kPiece));
+  }
+#endif
+  const auto word = [&](int half, int piece) {
+    return *reinterpret_cast<const uint32_t*>(
+        at(lane_pixel() + 8 * half, piece * kPiece + 4 * place_in_quad()));
+  };
+  return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
+}
+
+template <typename C, bool kSigned>
+__device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int warp_pixel,
+                         int warp_row, WarpSums& sums) {
+  extern __shared__ __align__(128) std::byte memory[];
+  const auto slot = [&](unsigned stage) { return memory + stage % C::kStages * C::kStageBytes; };
+  const auto request = [&](int stage) {
+    if (stage < params.stages) gatherer.load(stage, slot(stage));
+    if constexpr (HIGHWAY_HAS_AMPERE && C::kTier == Tier::kAmpere) ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < C::kStages - 1; ++stage) request(stage);
+#pragma unroll 1
+  for (int stage = 0; stage < params.stages; ++stage) {
+    if constexpr (HIGHWAY_HAS_AMPERE && C::kTier == Tier::kAmpere) {
+      ptx::wait_for_copies_but<C::kStages - 2>();
+    }
+    __syncthreads();
+    request(stage + C::kStages - 1);
+#pragma unroll
+    for (int byte = 0; byte < kDepth; byte += kProductDepth) {
+      WarpInput input;
+#pragma unroll
+      for (int band = 0; band < kWarpBands; ++band) {
+        input[band] =
+            load_fragment<C::kTier>(slot(stage) + (warp_pixel + band * kFragmentPixels) * kDepth, byte);
+      }
+      multiply_in_warp<C::kTier, kSigned, kDepth>(sums, input,
+                                                  slot(stage) + (kPixels + warp_row) * kDepth, byte);
+    }
+  }
+}
+
+template <typename C>
+__global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
+    gathered_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const Images& output = problem.output;
+  const auto [group, tile] = params.tiles.divide(blockIdx.x);
+  const auto [bundle, place] = params.bundle_tiles.divide(tile);
+  const int first_pixel = group * kPixels, first_row = place * C::kColumns;
+  const int warp_pixel = threadIdx.x / kLanes * kWarpPixels % kPixels;
+  const int warp_row = threadIdx.x / kLanes * kWarpPixels / kPixels * kPanel;
+  ptx::follow_previous_kernel();
+
+  WarpSums sums{};
+  const Gatherer<C> gatherer(params, bundle, first_row, first_pixel, problem.constants().input_zero_point);
+  dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
+    multiply<C, decltype(is_signed)::value>(params, gatherer, warp_pixel, warp_row, sums);
+  });
+
+  const int row = first_row + warp_row;
+  if (row >= problem.layout.rows) return;
+  int pixels[2 * kWarpBands];
+#pragma unroll
+  for (int line = 0; line < 2 * kWarpBands; ++line) {
+    const int pixel = first_pixel + warp_pixel + 8 * line + lane_pixel();
+    pixels[line] = pixel < output.batch * output.height * output.width ? pixel : kNoPixel;
+  }
+  store_bands<kWarpBands>(problem, problem.constants(), sums, pixels,
+                          {problem, bundle, row, problem.terms() + bundle * problem.layout.rows + row});
+}
+
+template <typename C>
+void launch(const ConvolveArgs& args, const Layout& layout, cudaStream_t stream) {
+  const int bundle_tiles = ceil_div(layout.rows, C::kColumns);
+  const int tiles = layout.bundles * bundle_tiles;
+  const int groups = ceil_div(args.output.batch * args.output.height * args.output.width, kPixels);
+  Launch(groups * tiles, C::kThreads, stream)
+      .with_shared(C::kStages * C::kStageBytes)
+      .overlapping()
+      .run(gathered_kernel<C>,
+           Params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(tiles),
+                  Divisor(bundle_tiles), Divisor(args.filter.size.x), Divisor(layout.passes),
+                  static_cast<int>(ceil_div(layout.steps * layout.chunk, kDepth))});
+}
+
+}  // namespace
+
+void convolve_gathered(const ConvolveArgs& args, const Layout& layout, Tier tier,
+                       const Context& context) {
+  if (tier == Tier::kBasic) return launch<Config<Tier::kBasic, 1>>(args, layout, context.stream);
+  // Two panels share their input, if there are still blocks enough to fill the card.
+  const int64_t pixels = int64_t{args.output.batch} * args.output.height * args.output.width;
+  const int64_t wide_blocks = pixels / kPixels * layout.all_rows() / (2 * kPanel);
+  if (layout.rows % (2 * kPanel) == 0 && wide_blocks >= context.device.multiprocessors) {
+    return launch<Config<Tier::kAmpere, 2>>(args, layout, context.stream);
+  }
+  launch<Config<Tier::kAmpere, 1>>(args, layout, context.stream);
+}
+
+}  // namespace highway_ext::int8::cuda

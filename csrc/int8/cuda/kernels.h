@@ -1,0 +1,40 @@
+// The int8 convolution on a GPU. `convolve` picks one of the kernels that are declared after it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "int8/cuda/plan.h"
+
+namespace highway_ext::int8::cuda {
+
+struct Context {
+  cudaStream_t stream;
+  Device device;  // a test may have lowered its tier
+  int columns;    // 0, or the tile width that a test demands of the Hopper kernel
+  std::shared_ptr<void> (*allocate)(size_t bytes);  // in the stream's order
+};
+
+struct Kernel {
+  Kind kind;
+  Tier tier;
+};
+
+void prepare(const PrepareArgs& args, const Context& context);
+
+// Returns the kernel that ran.
+Kernel convolve(const ConvolveArgs& args, const Context& context);
+
+// Copies any layout to dense channels-last, with zeros in the channels that `from` lacks.
+void stage(const Images& from, const Images& to, const Context& context);
+
+// A stem's input may have any layout. The others' is channels-last, in aligned runs.
+void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context);
+void convolve_depthwise(const ConvolveArgs& args, const Layout& layout, const Context& context);
+void convolve_gathered(const ConvolveArgs& args, const Layout& layout, Tier tier,
+                       const Context& context);
+void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan,
+                     const Context& context);
+
+}  // namespace highway_ext::int8::cuda

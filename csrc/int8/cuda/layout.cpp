@@ -1,0 +1,86 @@
+#include "int8/cuda/layout.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace highway_ext::int8::cuda {
+namespace {
+
+constexpr int kAlignment = 128;
+
+bool is_depthwise(const Filter& filter) {
+  const auto [size, stride] = Pair{filter.size.x, filter.stride.x};
+  return filter.symmetric && filter.inputs == 1 && filter.outputs == filter.groups &&
+         filter.groups % 4 == 0 && filter.size.y == size && (size == 3 || size == 5 || size == 7) &&
+         filter.stride.y == stride && stride <= 2 && filter.dilation.y == 1 &&
+         filter.dilation.x == 1;
+}
+
+bool is_stem(const Filter& filter) {
+  return filter.symmetric && filter.groups == 1 && filter.inputs <= kStemChannels &&
+         std::max(filter.span().y, filter.span().x) < kStemSharedBytes &&
+         stem_shared_bytes(filter, 1) <= kStemSharedBytes;
+}
+
+// Enough that every bundle starts on a piece of the input, and more while they fit one panel.
+int groups_in_bundle(const Filter& filter) {
+  int groups = kPiece / std::gcd(filter.inputs, kPiece);
+  while (2 * groups * (filter.outputs / filter.groups) <= kPanel) groups *= 2;
+  return std::min(groups, filter.groups);
+}
+
+// The widest that pads the channels no more than the next would.
+int chunk_for(int channels) {
+  if (channels <= 32) return 32;
+  return round_up(channels, 128) == round_up(channels, 64) ? 128 : 64;
+}
+
+}  // namespace
+
+Pair stem_patch(const Filter& filter, int stack) {
+  return {(stack * kStemTile.y - 1) * filter.stride.y + filter.span().y,
+          (kStemTile.x - 1) * filter.stride.x + filter.span().x};
+}
+
+int64_t stem_shared_bytes(const Filter& filter, int stack) {
+  const Pair patch = stem_patch(filter, stack);
+  const int64_t taps = round_up<int64_t>(filter.taps(), kStemTaps);
+  return (taps * kPanel + int64_t{patch.y} * patch.x) * kStemChannels + taps * int{sizeof(int)};
+}
+
+Layout layout_of(const Filter& filter) {
+  Layout layout{};
+  layout.kind = is_depthwise(filter) ? Kind::kDepthwise
+                : is_stem(filter)    ? Kind::kStem
+                                     : Kind::kDense;
+  const int merged = layout.kind == Kind::kDense ? groups_in_bundle(filter) : filter.groups;
+  layout.bundles = ceil_div(filter.groups, merged);
+  layout.bundle_inputs = merged * filter.inputs;
+  layout.bundle_outputs = merged * (filter.outputs / filter.groups);
+  layout.rows = round_up(layout.bundle_outputs, kPanel);
+  layout.planes = filter.symmetric ? 1 : 2;
+  switch (layout.kind) {
+    case Kind::kDense:
+      layout.chunk = chunk_for(layout.bundle_inputs);
+      layout.passes = ceil_div(layout.bundle_inputs, layout.chunk) * layout.planes;
+      layout.steps = int64_t{filter.taps()} * layout.passes;
+      break;
+    case Kind::kStem:
+      layout.chunk = kStemTaps * kStemChannels;
+      layout.steps = ceil_div(filter.taps(), kStemTaps);
+      break;
+    case Kind::kDepthwise:
+      layout.chunk = 4;
+      layout.steps = int64_t{filter.size.y} * ceil_div(filter.size.x, 4);
+      break;
+  }
+  const int64_t rows = layout.all_rows();
+  const int64_t shares = layout.kind == Kind::kDense ? rows * filter.taps() : 0;
+  layout.terms_at = round_up<int64_t>(sizeof(Constants), kAlignment);
+  layout.shares_at = layout.terms_at + rows * int{sizeof(Term)};
+  layout.weights_at = layout.shares_at + shares * int{sizeof(int32_t)};
+  layout.bytes = layout.step_at(layout.bundles, 0);
+  return layout;
+}
+
+}  // namespace highway_ext::int8::cuda

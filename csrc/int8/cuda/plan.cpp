@@ -1,0 +1,130 @@
+#include "int8/cuda/plan.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace highway_ext::int8::cuda {
+namespace {
+
+// Limits of the copy engine's im2col mode.
+constexpr int kMaxStride = 8;
+constexpr int kMaxCorner = 127;
+
+// The kernel's barriers and terms, and the room to align its slots.
+constexpr int kFixedBytes = 4 << 10;
+
+bool has_even_pixels(const Images& images) {
+  return images.row_stride == images.width * images.column_stride &&
+         images.batch_stride == images.height * images.row_stride &&
+         images.column_stride <= kMaxExtent;
+}
+
+bool is_walkable(int input, int output, int stride, int span, int padding) {
+  const int last_corner = (output - 1) * stride - padding - (input - 1);
+  return stride <= kMaxStride &&
+         std::max({span, std::abs(padding), std::abs(last_corner)}) <= kMaxCorner;
+}
+
+// With a stride of one, the next tap's pixels are the same strip, read from further along. That
+// holds across the end of a row if spare positions leave room there for the padding.
+void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& layout) {
+  const Filter& filter = args.filter;
+  const int width = args.output.width;
+  const int halo = filter.span().x - 1;
+  const int right = width + halo - args.input.width - args.padding.x;
+  const int pitch = std::max(width, args.input.width + std::max(args.padding.x, right));
+  const bool shared = filter.stride.x == 1 && halo <= kUnit / 2 && pitch - width <= width / 3 &&
+                      !getenv("NOSTRIP");
+  plan.pitch = shared ? pitch : width;
+  plan.strip_taps = shared ? filter.size.x : 1;
+  plan.strips = filter.taps() / plan.strip_taps * layout.passes;
+  plan.strip_pixels = shared ? kUnit + halo : kUnit;
+  plan.strip_bytes = round_up(plan.strip_pixels * layout.chunk, 8 * layout.chunk);
+  plan.units = ceil_div(args.output.batch * args.output.height * plan.pitch, kUnit);
+}
+
+void share_out_work(HopperPlan& plan, const Layout& layout, const Device& device) {
+  plan.tiles = layout.bundles * ceil_div(layout.rows, plan.columns);
+  plan.part_units = ceil_div(plan.units, std::max(device.multiprocessors / plan.tiles, 1));
+  plan.parts = ceil_div(plan.units, plan.part_units);
+}
+
+// The weights stay if that leaves each crew two strips. Otherwise both rings look equally far ahead.
+bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& device) {
+  const int crews = std::min(crews_for(plan.columns), plan.part_units);
+  const int room = device.shared_bytes - kFixedBytes - crews * plan.residual_bytes;
+  const int step_bytes = plan.columns * layout.chunk;
+  const int round_bytes = crews * plan.strip_bytes;
+  plan.resident =
+      layout.steps <= kMaxWeightSlots && layout.steps * step_bytes + 2 * round_bytes <= room;
+  if (plan.resident) {
+    plan.weight_slots = static_cast<int>(layout.steps);
+  } else {
+    const int strip_steps = plan.strip_taps;
+    const int strips = std::clamp(room / (round_bytes + strip_steps * step_bytes), 2, kMaxStripSlots);
+    plan.weight_slots = std::min((room - strips * round_bytes) / step_bytes, kMaxWeightSlots);
+    if (plan.weight_slots < 2) return false;
+  }
+  const int weight_bytes = plan.weight_slots * step_bytes;
+  plan.strip_slots = std::min((room - weight_bytes) / round_bytes, kMaxStripSlots);
+  plan.shared_bytes = weight_bytes + plan.strip_slots * round_bytes +
+                      crews * plan.residual_bytes;
+  return true;
+}
+
+// Roughly, a multiprocessor's cycles: the tensor cores' or the loads', whichever take longer.
+double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device) {
+  constexpr double kProductsPerCycle = 4096;
+  constexpr double kBytesPerCycle = 36;
+  const double units = plan.part_units;
+  const double depth = static_cast<double>(layout.steps) * layout.chunk;
+  const double rounds = plan.resident ? 1 : ceil_div(plan.part_units, crews_for(plan.columns));
+  const double multiplying = units * kUnit * (plan.columns + 16) * depth / kProductsPerCycle;
+  const double loading =
+      depth * (rounds * plan.columns + units * plan.strip_pixels / plan.strip_taps) /
+      kBytesPerCycle;
+  return ceil_div(plan.tiles * plan.parts, device.multiprocessors) * std::max(multiplying, loading);
+}
+
+}  // namespace
+
+bool lies_in_runs(const Images& images, int run) {
+  const int bytes = std::min(run * size_of(images.type), kPiece);
+  return images.channel_stride == 1 && reinterpret_cast<uintptr_t>(images.data) % bytes == 0 &&
+         (images.channels | images.column_stride | images.row_stride | images.batch_stride) % run ==
+             0;
+}
+
+bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
+  const auto suits = [&](const Images& images) {
+    return is_byte(images.type) && lies_in_runs(images, run) && has_even_pixels(images);
+  };
+  return layout.planes == 1 && layout.bundle_outputs % run == 0 && suits(args.output) &&
+         (!args.residual.data || suits(args.residual));
+}
+
+std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
+                                      const Device& device, int columns) {
+  const Filter& filter = args.filter;
+  if (!is_walkable(args.input.height, args.output.height, filter.stride.y, filter.span().y,
+                   args.padding.y) ||
+      !is_walkable(args.input.width, args.output.width, filter.stride.x, filter.span().x,
+                   args.padding.x)) {
+    return std::nullopt;
+  }
+  const bool prefetches = args.residual.data && is_packed(args, layout, kPiece);
+  std::optional<HopperPlan> best;
+  for (const int width : {64, 128, 256}) {
+    if (columns != 0 && width != columns) continue;
+    HopperPlan plan{};
+    plan.columns = width;
+    plan.residual_bytes = prefetches ? kUnit * width : 0;
+    lay_out_strips(plan, args, layout);
+    share_out_work(plan, layout, device);
+    if (!share_out_memory(plan, layout, device)) continue;
+    if (!best || cost_of(plan, layout, device) < cost_of(*best, layout, device)) best = plan;
+  }
+  return best;
+}
+
+}  // namespace highway_ext::int8::cuda

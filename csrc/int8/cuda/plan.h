@@ -1,0 +1,51 @@
+// The rules that size a launch from the shape and the card. Plain host code.
+#pragma once
+
+#include <optional>
+
+#include "common/cuda/device.h"
+#include "int8/cuda/layout.h"
+
+namespace highway_ext::int8::cuda {
+
+// Whether every `run` channels of a pixel are adjacent and aligned, with none left over.
+bool lies_in_runs(const Images& images, int run);
+
+// Whether the short epilogue serves: 8-bit tensors in runs, with evenly spaced pixels.
+bool is_packed(const ConvolveArgs& args, const Layout& layout, int run);
+
+// The Hopper kernel's terms:
+//   position  an output pixel, or a spare place at the end of its row
+//   unit      kUnit consecutive positions
+//   tile      `columns` output channels
+//   crew      a warpgroup, which multiplies one unit by one tile at a time
+//   strip     one chunk of the input pixels that a unit needs for `strip_taps` taps of one row
+inline constexpr int kUnit = 64;
+inline constexpr int kMaxStripSlots = 8;
+inline constexpr int kMaxWeightSlots = 64;
+inline constexpr int kSwizzleBytes = 1024;  // the swizzle's period, and so a slot's alignment
+
+#ifndef WIDE_CREWS
+#define WIDE_CREWS 2
+#endif
+constexpr int crews_for(int columns) { return columns == 256 ? WIDE_CREWS : 4; }
+
+struct HopperPlan {
+  int columns;
+  int tiles, parts;  // a block takes one tile, and one part of the units
+  int pitch;         // positions in a row
+  int units, part_units;
+  int strips;  // of a unit
+  int strip_taps, strip_pixels, strip_bytes;
+  int strip_slots;   // for each crew
+  int weight_slots;  // of one step each
+  bool resident;     // whether every step has a slot, so that the weights are loaded once
+  int residual_bytes;
+  int shared_bytes;
+};
+
+// Empty if the copy engine cannot walk this geometry. `columns` is 0 to choose the fastest.
+std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
+                                      const Device& device, int columns);
+
+}  // namespace highway_ext::int8::cuda

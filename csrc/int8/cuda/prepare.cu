@@ -1,0 +1,180 @@
+// Fills the prepared block that layout.h describes. A block of threads does one row, and so one
+// output channel: its weights, its Term and its shares of the input zero point.
+#include "common/cuda/launch.cuh"
+#include "common/cuda/ptx.cuh"
+#include "int8/cuda/divisor.h"
+#include "int8/cuda/kernels.h"
+
+namespace highway_ext::int8::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kLanes = 32;
+
+struct Params : PrepareArgs {
+  Layout layout;
+  Divisor rows, taps, width, group_outputs;
+};
+
+// One output channel's weights, less their zero point. A spare row's are zero.
+class Row {
+ public:
+  __device__ explicit Row(const Params& params) : params_(params) {
+    const Layout& layout = params.layout;
+    const Quantization& q = params.quantization;
+    const auto [bundle, row] = params.rows.divide(blockIdx.x);
+    bundle_ = bundle;
+    row_ = row;
+    place_ = layout.kind == Kind::kDepthwise ? row : channel_of_row(row);
+    channel_ = bundle * layout.bundle_outputs + place_;
+    exists_ = place_ < layout.bundle_outputs && channel_ < params.filter.outputs;
+    if (!exists_) return;
+    // Flipping the top bit makes either type an int8.
+    flip_ = q.weight_type == Element::kUInt8 ? 128 : 0;
+    zero_point_ = harmless_zero_point(q.weight_zero_point.at(channel_), q.weight_type) - flip_;
+    sign_ = zero_point_ == -128 ? -1 : 1;
+  }
+
+  __device__ void write_weights() const {
+    switch (params_.layout.kind) {
+      case Kind::kDense:
+        return write_dense();
+      case Kind::kStem:
+        return write_stem();
+      case Kind::kDepthwise:
+        return write_depthwise();
+    }
+  }
+
+  // The kernels multiply the input as it is, so the offset takes off the zero point times the
+  // weights. `total` is in shared memory.
+  __device__ void write_term(uint32_t& total) const {
+    const Layout& layout = params_.layout;
+    const Quantization& q = params_.quantization;
+    int zero_point = harmless_zero_point(q.input_zero_point.at(), q.input_type);
+    // The depthwise kernel turns uint8 into int8.
+    if (layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8) zero_point -= 128;
+    const Term term = exists_ ? Term{params_.bias.at(channel_), multiplier_of(q, channel_)} : Term{};
+    const uint32_t shares = zero_point == 0 ? 0 : write_shares(zero_point, total);
+    if (threadIdx.x != 0) return;
+    reinterpret_cast<Term*>(params_.prepared + layout.terms_at)[blockIdx.x] = {
+        static_cast<int32_t>(sign_ * static_cast<uint32_t>(term.offset) - shares),
+        copysignf(term.multiplier, sign_)};
+  }
+
+ private:
+  __device__ int weight(int input, int y, int x) const {
+    const Filter& filter = params_.filter;
+    if (!exists_ || static_cast<unsigned>(input) >= filter.inputs || y >= filter.size.y ||
+        x >= filter.size.x) {
+      return 0;
+    }
+    const Images& weights = params_.weight;
+    const auto byte = static_cast<int>(weights.data[weights.index(channel_, input, y, x)]);
+    return sign_ * (static_cast<int8_t>(byte ^ flip_) - zero_point_);
+  }
+
+  template <int kWords, typename Value>
+  __device__ void write(int64_t step, int byte, Value value) const {
+    const Layout& layout = params_.layout;
+    Vector<uint32_t, kWords> words{};
+#pragma unroll
+    for (int i = 0; i < 4 * kWords; ++i) words[i / 4] |= (value(i) & 255) << i % 4 * 8;
+    const int offset = row_ * layout.chunk + byte;
+    *reinterpret_cast<Vector<uint32_t, kWords>*>(
+        params_.prepared + layout.step_at(bundle_, step) +
+        (kWords == 1 ? offset : swizzle(offset, layout.chunk))) = words;
+  }
+
+  // Neighbouring threads take neighbouring taps, which the usual layout keeps together.
+  __device__ void write_dense() const {
+    const Layout& layout = params_.layout;
+    const Filter& filter = params_.filter;
+    const int group_start = params_.group_outputs.divide(place_).quotient * filter.inputs;
+    const int pieces = layout.chunk_of(layout.passes) * layout.chunk / kPiece;
+    for (int item = threadIdx.x; item < pieces * filter.taps(); item += kThreads) {
+      const auto [piece, tap] = params_.taps.divide(item);
+      const auto [y, x] = params_.width.divide(tap);
+      int values[kPiece];
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) values[i] = weight(piece * kPiece + i - group_start, y, x);
+      const int chunk = piece * kPiece >> (__ffs(layout.chunk) - 1);
+      const int byte = piece * kPiece - chunk * layout.chunk;
+      const int step = (y * layout.passes + chunk * layout.planes) * filter.size.x + x;
+      const auto first_plane = [&](int i) { return max(-128, min(values[i], 127)); };
+      write<4>(step, byte, first_plane);
+      if (layout.planes == 2) {
+        write<4>(step + filter.size.x, byte, [&](int i) { return values[i] - first_plane(i); });
+      }
+    }
+  }
+
+  __device__ void write_stem() const {
+    for (int piece = threadIdx.x; piece < 2 * params_.layout.steps; piece += kThreads) {
+      write<4>(piece / 2, piece % 2 * kPiece, [&](int i) {
+        const auto [y, x] = params_.width.divide((piece * kPiece + i) / kStemChannels);
+        return weight(i % kStemChannels, y, x);
+      });
+    }
+  }
+
+  __device__ void write_depthwise() const {
+    const int words = ceil_div(params_.filter.size.x, 4);
+    const int step = threadIdx.x;
+    if (step >= params_.layout.steps) return;
+    write<1>(step, 0, [&](int i) { return weight(0, step / words, step % words * 4 + i); });
+  }
+
+  // A tap's share is the zero point times the sum of its weights. Returns the sum of the shares.
+  __device__ uint32_t write_shares(uint32_t zero_point, uint32_t& total) const {
+    const Layout& layout = params_.layout;
+    const int lane = threadIdx.x % kLanes;
+    auto* shares = reinterpret_cast<uint32_t*>(params_.prepared + layout.shares_at) +
+                   bundle_ * layout.rows + place_;
+    if (threadIdx.x == 0) total = 0;
+    __syncthreads();
+    for (int tap = threadIdx.x / kLanes; tap < params_.filter.taps(); tap += kThreads / kLanes) {
+      const auto [y, x] = params_.width.divide(tap);
+      uint32_t sum = 0;
+#pragma unroll 4
+      for (int i = lane; i < params_.filter.inputs; i += kLanes) sum += weight(i, y, x);
+      for (int gap = kLanes / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+      if (lane != 0) continue;
+      atomicAdd(&total, zero_point * sum);
+      if (layout.kind == Kind::kDense) shares[int64_t{tap} * layout.all_rows()] = zero_point * sum;
+    }
+    __syncthreads();
+    return total;
+  }
+
+  const Params& params_;
+  int bundle_, row_;
+  int place_, channel_;  // in its bundle, and among all
+  bool exists_;
+  int flip_ = 0, zero_point_ = 0, sign_ = 1;
+};
+
+__global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant__ Params params) {
+  __shared__ uint32_t total;
+  ptx::follow_previous_kernel();
+  const Row row(params);
+  // The last warp has the least to do with the weights.
+  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) {
+    *reinterpret_cast<Constants*>(params.prepared) = constants_of(params.quantization);
+  }
+  row.write_weights();
+  row.write_term(total);
+}
+
+}  // namespace
+
+void prepare(const PrepareArgs& args, const Context& context) {
+  const Filter& filter = args.filter;
+  const Layout layout = layout_of(filter);
+  Launch(layout.all_rows(), kThreads, context.stream)
+      .overlapping()
+      .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
+                                  Divisor(filter.size.x), Divisor(filter.outputs / filter.groups)});
+}
+
+}  // namespace highway_ext::int8::cuda

@@ -1,0 +1,16 @@
+// Lets a test choose the GPU kernel, and ask which ran. Both are process-wide.
+#pragma once
+
+#include <optional>
+
+#include "int8/cuda/kernels.h"
+
+namespace highway_ext::int8 {
+
+// Makes every card act as one of this tier at most. `columns` is cuda::Context's.
+void force_tier(Tier tier, int columns);
+
+// That of the latest convolution.
+std::optional<cuda::Kernel> last_kernel();
+
+}  // namespace highway_ext::int8
