@@ -351,9 +351,8 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
   __shared__ Constants shared_constants;
   if (threadIdx.x < work.rows) {
     terms[threadIdx.x] = problem.terms()[work.bundle * layout.rows + work.first_row + threadIdx.x];
-  } else if (threadIdx.x == C::kCrews * kCrewThreads - 1) {
-    shared_constants = problem.constants();
   }
+  if (threadIdx.x == 0) shared_constants = problem.constants();
   ptx::sync_threads(1, C::kCrews * kCrewThreads);
 
   for (int round = 0; round < work.rounds; ++round) {
