@@ -4,6 +4,7 @@ from ._histogram.functions import histogram, match_histograms, prepare_reference
 from ._histogram.modules import HistogramLoss, HistogramMatching
 from ._histogram.references import Histogram, PreparedReference
 from ._loader import native
+from ._quantize.functions import load_quantized, quantize_model
 from .lstm import HighwayLSTM
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "HistogramMatching",
     "PreparedReference",
     "histogram",
+    "load_quantized",
     "match_histograms",
     "native",
     "prepare_reference",
+    "quantize_model",
 ]

@@ -1,0 +1,206 @@
+"""quantize_model and load_quantized."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from itertools import chain, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._arguments import Checks
+from .assembly import install
+from .calibration import METHODS, Calibration, batches
+from .encodings import choose_encodings
+from .model import QuantizedModel
+from .operations import is_known_layer
+from .plan import KEY, Plan, RegionPlan
+from .planning import Planner
+from .regions import Region, find_regions, outside_regions, watching_calls
+from .report import Comparison, relative_error
+from .steps import make_modules
+from .tracing import Untraceable
+from .watching import Survey, interpreting
+
+Exclusion = str | type[nn.Module]
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def quantize_model(
+    model: nn.Module,
+    calibration_data: Iterable[Any],
+    *,
+    exclude: Exclusion | Iterable[Exclusion] = (),
+    method: str = "minmax",
+) -> QuantizedModel:
+    """Returns an int8 copy of a float CNN, in eval mode. It takes and returns float tensors.
+
+    Batch norm is folded, activations and residual adds are fused, and tensors stay 8-bit from layer
+    to layer. What has no 8-bit form stays float. `print(result.report())` shows which layers did
+    and why, and the error of each of the others.
+
+    Args:
+        model: called with one tensor, on the CPU or a GPU. It is left as it was.
+        calibration_data: typical input batches, or `(input, label)` pairs. It is read once.
+        exclude: names or classes of modules that are to stay float, with all that they contain.
+        method: "minmax" covers every value that was seen, and "percentile" clips outliers.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU())
+        >>> images = torch.randn(4, 3, 16, 16)
+        >>> quantized = quantize_model(model, [images])
+        >>> quantized.get_submodule("0").weight.dtype
+        torch.int8
+        >>> torch.allclose(quantized(images), model(images), atol=0.05)
+        True
+    """
+    check = Checks("quantize_model")
+    method = check.choice("method", method, METHODS)
+    model = _private_copy(check, "model", model)
+    excluded = _excluded(check, model, exclude)
+    data = batches(check, calibration_data, model)
+    if (sample := next(data, None)) is None:
+        raise ValueError(
+            "quantize_model: calibration_data is empty, but at least one batch is expected"
+        )
+
+    with watching_calls(model) as arities:
+        model(sample.clone())
+    regions, closed = find_regions(model, arities, excluded)
+    surveys = [Survey(region) for region in regions]
+    with interpreting(surveys):
+        model(sample.clone())
+    planners = [Planner(survey.region, survey) for survey in surveys]
+    plans = [planner.plan() for planner in planners]
+
+    calibrations = [Calibration(r, plan, method) for r, plan in zip(regions, plans, strict=True)]
+    with interpreting(calibrations):
+        for batch in chain([sample], data):
+            sample = sample if sample.any() else batch  # Errors on blank images would say little.
+            model(batch.clone())
+    converted = []
+    for region, plan, calibration in zip(regions, plans, calibrations, strict=True):
+        if plan.steps:
+            plan.encodings = choose_encodings(region, plan, calibration.statistics)
+            converted.append((region, plan, make_modules(region, plan, calibration.statistics)))
+    with interpreting([Comparison(*parts) for parts in converted]):
+        model(sample.clone())
+
+    left_float = [row for planner in planners for row in planner.left_float()]
+    whole = Plan(
+        [plan for _, plan, _ in converted],
+        [path for path, module in model.named_modules() if module in closed],
+        left_float + outside_regions(model, regions, closed),
+    )
+    expected = model(sample.clone())
+    result = QuantizedModel(install(model, converted), whole)
+    whole.error = relative_error(result(sample), expected)
+    if not converted:
+        warnings.warn(
+            "quantize_model: no layer was converted. The result's report() says why.", stacklevel=4
+        )
+    return result
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> QuantizedModel:
+    """Restores the result of `quantize_model` from its state dict, with no data.
+
+    `float_model` gives the architecture, the device and the dtype of any float layers. Its weights
+    are not used, and it is left as it was.
+
+    Example:
+        >>> def make():
+        ...     return torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU())
+        >>> images = torch.randn(4, 3, 16, 16)
+        >>> quantized = quantize_model(make(), [images])
+        >>> restored = load_quantized(make(), quantized.state_dict())
+        >>> torch.equal(restored(images), quantized(images))
+        True
+    """
+    check = Checks("load_quantized")
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(check.complaint("state_dict's type", type(state_dict), "a dict"))
+    if KEY not in state_dict:
+        raise ValueError(
+            f"load_quantized: state_dict has no {KEY!r}, but the state dict of a result of "
+            "quantize_model is expected"
+        )
+    plan = Plan.from_tensor(check.caller, state_dict[KEY])
+    model = _private_copy(check, "float_model", float_model)
+    closed = {_submodule(model, path): "it was not entered" for path in plan.closed}
+    converted = []
+    for part in plan.regions:
+        region = _matching_region(model, part, closed)
+        converted.append((region, part, make_modules(region, part, None)))
+    result = QuantizedModel(install(model, converted), plan)
+    try:
+        result.load_state_dict(state_dict)
+    except RuntimeError as error:
+        raise ValueError(f"load_quantized: state_dict does not fit float_model. {error}") from None
+    return result
+
+
+def _private_copy(check: Checks, name: str, model: object) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(
+        model, (torch.jit.ScriptModule, QuantizedModel)
+    ):
+        raise TypeError(check.complaint(f"{name}'s type", type(model), "a float, eager nn.Module"))
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise ValueError(check.complaint(f"{name}'s device", "meta", "a CPU or CUDA device"))
+    # What torch.compile and the data-parallel wrappers add is not part of the architecture.
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module
+    assert isinstance(model, nn.Module)
+    # A tensor that a hook has computed from the parameters would refuse to be copied.
+    computed = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
+    twin = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+    twin.requires_grad_(False).zero_grad()
+    return (nn.Sequential(twin) if is_known_layer(twin) else twin).eval()
+
+
+def _excluded(check: Checks, model: nn.Module, exclude: Any) -> set[nn.Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    found = []
+    many = isinstance(exclude, Iterable) and not isinstance(exclude, (str, type))
+    for entry in exclude if many else [exclude]:
+        if isinstance(entry, type) and issubclass(entry, nn.Module):
+            found += [module for module in named.values() if isinstance(module, entry)]
+        elif not isinstance(entry, str):
+            raise TypeError(
+                check.complaint("an entry of exclude", entry, "a module's name or class")
+            )
+        elif entry in named:
+            found.append(named[entry])
+        else:
+            expected = "a name from model.named_modules()"
+            raise ValueError(check.complaint("an entry of exclude", entry, expected))
+    return {inner for module in found for inner in module.modules()}
+
+
+def _another_architecture(detail: str) -> ValueError:
+    return ValueError(f"load_quantized: float_model is of another architecture: {detail}")
+
+
+def _submodule(model: nn.Module, path: str) -> nn.Module:
+    try:
+        return model.get_submodule(path)
+    except AttributeError:
+        raise _another_architecture(f"it has no module {path!r}") from None
+
+
+def _matching_region(model: nn.Module, plan: RegionPlan, closed: dict[nn.Module, str]) -> Region:
+    try:
+        region = Region(plan.path, _submodule(model, plan.path), plan.arity, closed)
+    except Untraceable as error:
+        culprit = type(error.culprit).__name__
+        raise _another_architecture(f"its {culprit} cannot be traced: {error}") from None
+    for found, stored in zip_longest(region.description(), plan.description):
+        if found != stored:
+            within = f"in {plan.path}, " if plan.path else ""
+            raise _another_architecture(f"{within}it has {found}, but state_dict has {stored}")
+    return region

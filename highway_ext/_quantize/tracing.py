@@ -1,0 +1,118 @@
+"""A module's forward as a torch.fx graph, in which each change in place has a node of its own."""
+
+import inspect
+import operator
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from .operations import is_known_layer
+
+_IDLE_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.AlphaDropout)
+_DROPOUTS = (F.dropout, F.dropout2d, F.alpha_dropout)
+
+
+class Untraceable(Exception):
+    """`culprit` is the innermost module whose forward was running."""
+
+    def __init__(self, culprit: nn.Module, cause: Exception) -> None:
+        super().__init__(str(cause).split("\n")[0].split(". ")[0] or type(cause).__name__)
+        self.culprit = culprit
+
+
+class _Proxy(fx.Proxy):
+    """Records `a += b` as such. fx would record `a + b`, which other names for `a` do not see."""
+
+    def _record(self, function: Callable[..., Any], other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    def __iadd__(self, other: Any) -> fx.Proxy:
+        return self._record(operator.iadd, other)
+
+    def __isub__(self, other: Any) -> fx.Proxy:
+        return self._record(operator.isub, other)
+
+    def __imul__(self, other: Any) -> fx.Proxy:
+        return self._record(operator.imul, other)
+
+    def __itruediv__(self, other: Any) -> fx.Proxy:
+        return self._record(operator.itruediv, other)
+
+
+class _Tracer(fx.Tracer):
+    def __init__(self, arity: int, closed: Container[nn.Module]) -> None:
+        super().__init__()
+        self.arity, self.closed = arity, closed
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return m in self.closed or is_leaf(m)
+
+    def call_module(self, m: nn.Module, *others: Any) -> Any:  # type: ignore[override]
+        try:
+            return super().call_module(m, *others)
+        except Untraceable:
+            raise
+        except Exception as error:
+            raise Untraceable(m, error) from error
+
+    def create_args_for_root(self, root_fn: Any, *others: Any, **options: Any) -> Any:
+        """Passes `arity` tensors, so that any other argument keeps its default."""
+        names = list(inspect.signature(self.root.forward).parameters)
+        if len(names) < self.arity:
+            names = [f"input_{i}" for i in range(self.arity)]
+        inputs = [self.create_proxy("placeholder", name, (), {}) for name in names[: self.arity]]
+        return root_fn, [self.root, *inputs]
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return is_known_layer(module) or fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
+
+
+def trace(module: nn.Module, arity: int, closed: Container[nn.Module]) -> fx.Graph:
+    """Traces a call with `arity` tensors. The graph calls the `closed` modules without entering."""
+    try:
+        graph = _Tracer(arity, closed).trace(module)
+    except Untraceable:
+        raise
+    except Exception as error:
+        raise Untraceable(module, error) from error
+    for node in list(graph.nodes):
+        node.type = None  # Annotations would tie the generated code to the model's own imports.
+        layer = module.get_submodule(node.target) if node.op == "call_module" else None
+        if layer not in closed and _is_idle(node, layer):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+        elif _changes_its_input(node, layer):
+            _redirect_later_readers(node)
+    return graph
+
+
+def _is_idle(node: fx.Node, layer: nn.Module | None) -> bool:
+    if not node.args or not isinstance(node.args[0], fx.Node):
+        return False
+    if node.target in _DROPOUTS:
+        return node.kwargs.get("training") is False
+    return type(layer) in _IDLE_MODULES
+
+
+def _changes_its_input(node: fx.Node, layer: nn.Module | None) -> bool:
+    if not node.args or not isinstance(node.args[0], fx.Node) or node.op == "output":
+        return False
+    if layer is not None:
+        return is_leaf(layer) and getattr(layer, "inplace", False) is True
+    # `a += b` is not here: `a` may be a number, and Python has rebound the name anyway.
+    name = getattr(node.target, "__name__", str(node.target))
+    named_so = name.endswith("_") and not name.endswith("__") and hasattr(torch.Tensor, name)
+    return named_so or node.kwargs.get("inplace") is True
+
+
+def _redirect_later_readers(node: fx.Node) -> None:
+    """The node returns the tensor that it changed, so later readers of that can read the node."""
+    changed: Any = node.args[0]
+    changed.replace_all_uses_with(node, delete_user_cb=lambda user: user > node)

@@ -1,0 +1,79 @@
+"""Small float models, for the tests and the benchmarks."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def conv_block(inputs, outputs, kernel_size=3, stride=1, groups=1, activation=nn.ReLU):
+    conv = nn.Conv2d(
+        inputs, outputs, kernel_size, stride, kernel_size // 2, groups=groups, bias=False
+    )
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation(inplace=True))
+
+
+def double_conv(inputs, outputs):
+    return nn.Sequential(*conv_block(inputs, outputs), *conv_block(outputs, outputs))
+
+
+class UNet(nn.Module):
+    """Halves the image `depth` times, doubling `width` channels each time, and then comes back."""
+
+    def __init__(self, width=16, depth=2, in_channels=3, classes=2):
+        super().__init__()
+        widths = [width << level for level in range(depth + 1)]
+        self.down = nn.ModuleList(map(double_conv, [in_channels, *widths[:-1]], widths))
+        self.up = nn.ModuleList(double_conv(3 * w, w) for w in reversed(widths[:-1]))
+        self.pool = nn.MaxPool2d(2)
+        self.head = nn.Conv2d(width, classes, 1)
+
+    def forward(self, x):
+        skips = []
+        for block in self.down[:-1]:
+            skips.append(block(x))
+            x = self.pool(skips[-1])
+        x = self.down[-1](x)
+        for block, skip in zip(self.up, reversed(skips), strict=True):
+            x = block(torch.cat([skip, F.interpolate(x, size=skip.shape[2:])], dim=1))
+        return self.head(x)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.conv1, self.bn1, self.relu = conv_block(inputs, outputs, 3, stride)
+        self.conv2, self.bn2, _ = conv_block(outputs, outputs)
+        self.downsample = conv_block(inputs, outputs, 1, stride)[:2] if stride > 1 else None
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        out += x if self.downsample is None else self.downsample(x)
+        return self.relu(out)
+
+
+class ResNet(nn.Module):
+    """A stem, a block of each kind, and a classifier."""
+
+    def __init__(self, width=16, classes=10):
+        super().__init__()
+        self.stem = conv_block(3, width, 7, 2)
+        self.pool = nn.MaxPool2d(3, 2, 1)
+        self.blocks = nn.Sequential(Residual(width, width, 1), Residual(width, 2 * width, 2))
+        self.average = nn.AdaptiveAvgPool2d(1)
+        self.fc = nn.Linear(2 * width, classes)
+
+    def forward(self, x):
+        x = self.average(self.blocks(self.pool(self.stem(x))))
+        return self.fc(x.view(x.size(0), -1))
+
+
+def settled(model, images):
+    """Gives each batch norm the statistics of `images`, and a gain and a shift that matter."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d) and module.affine:
+            nn.init.uniform_(module.weight, 0.5, 1.5)
+            nn.init.normal_(module.bias, 0.5, 0.3)
+            module.momentum = None
+    with torch.no_grad():
+        model.train()(images.clone())
+    return model.eval()
