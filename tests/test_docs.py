@@ -89,6 +89,18 @@ def test_the_colour_example_reads_any_picture_and_writes_a_figure(run_example, t
         run_example("match_colors.py", ROOT / "LICENSE")
 
 
+def test_the_quantized_resnet_stays_close_to_the_float_one(run_example, device):
+    pytest.importorskip("timm")
+    sizes = "--calibration", 8, "--crops", 8, "--size", 32
+    with torch.backends.cudnn.flags(enabled=True):  # It restores the flags that the example sets.
+        printed = run_example(
+            "quantize_resnet.py", "test_resnet", "--random-weights", "--device", device, *sizes
+        )
+    assert "speed-up" in printed
+    for name in "highway_ext", "ONNX Runtime":
+        assert float(re.search(name + r".*cosine (\S+)", printed)[1]) > 0.99
+
+
 @pytest.mark.parametrize(("module", "shape"), [(lstm, "2,3,4,2,3"), (histogram, "2,50")])
 def test_a_benchmark_prints_its_tables(monkeypatch, capsys, module, shape):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--suites", "cpu", "--shapes", shape])

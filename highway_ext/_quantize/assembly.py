@@ -123,6 +123,9 @@ def install(
         program = _Assembler(region, plan, modules).assemble()
         if region.module is model:
             return program
+        # The forward that calls it is not traced, and may read its settings.
+        settings = {k: v for k, v in vars(region.module).items() if not hasattr(program, k)}
+        vars(program).update({k: v for k, v in settings.items() if not k.startswith("_")})
         for parent in list(model.modules()):
             for name, child in parent._modules.items():
                 if child is region.module:

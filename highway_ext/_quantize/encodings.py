@@ -23,7 +23,7 @@ def choose_encodings(
     region: Region, plan: RegionPlan, statistics: dict[int, Statistics]
 ) -> dict[int, Encoding]:
     producers = {step.output: step for step in plan.steps if not step.writes_float}
-    origins = {}  # the tensor whose encoding each one has
+    origins: dict[int, int] = {}  # the tensor whose encoding each one has
     for number in sorted(statistics):
         step = producers.get(number)
         origins[number] = origins[step.inputs[0]] if step and step.kind in TRANSPARENT else number
@@ -64,7 +64,7 @@ def _share_with_concatenations(
         for number in step.inputs:
             if number in origins and step.kind not in TRANSPARENT:
                 readers[origins[number]].append(step)
-    settled = set()
+    settled: set[int] = set()
     for step in reversed(steps):
         if step.kind != "cat" or step.writes_float:
             continue

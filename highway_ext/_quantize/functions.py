@@ -1,9 +1,8 @@
 """quantize_model and load_quantized."""
 
 import copy
-import warnings
 from collections.abc import Iterable, Mapping
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,17 +10,14 @@ from torch import Tensor, nn
 
 from .._arguments import Checks
 from .assembly import install
-from .calibration import METHODS, Calibration, batches
-from .encodings import choose_encodings
+from .calibration import METHODS, batches
+from .conversion import convert
 from .model import QuantizedModel
 from .operations import is_known_layer
 from .plan import KEY, Plan, RegionPlan
-from .planning import Planner
-from .regions import Region, find_regions, outside_regions, watching_calls
-from .report import Comparison, relative_error
+from .regions import Region
 from .steps import make_modules
 from .tracing import Untraceable
-from .watching import Survey, interpreting
 
 Exclusion = str | type[nn.Module]
 
@@ -60,48 +56,7 @@ def quantize_model(
     method = check.choice("method", method, METHODS)
     model = _private_copy(check, "model", model)
     excluded = _excluded(check, model, exclude)
-    data = batches(check, calibration_data, model)
-    if (sample := next(data, None)) is None:
-        raise ValueError(
-            "quantize_model: calibration_data is empty, but at least one batch is expected"
-        )
-
-    with watching_calls(model) as arities:
-        model(sample.clone())
-    regions, closed = find_regions(model, arities, excluded)
-    surveys = [Survey(region) for region in regions]
-    with interpreting(surveys):
-        model(sample.clone())
-    planners = [Planner(survey.region, survey) for survey in surveys]
-    plans = [planner.plan() for planner in planners]
-
-    calibrations = [Calibration(r, plan, method) for r, plan in zip(regions, plans, strict=True)]
-    with interpreting(calibrations):
-        for batch in chain([sample], data):
-            sample = sample if sample.any() else batch  # Errors on blank images would say little.
-            model(batch.clone())
-    converted = []
-    for region, plan, calibration in zip(regions, plans, calibrations, strict=True):
-        if plan.steps:
-            plan.encodings = choose_encodings(region, plan, calibration.statistics)
-            converted.append((region, plan, make_modules(region, plan, calibration.statistics)))
-    with interpreting([Comparison(*parts) for parts in converted]):
-        model(sample.clone())
-
-    left_float = [row for planner in planners for row in planner.left_float()]
-    whole = Plan(
-        [plan for _, plan, _ in converted],
-        [path for path, module in model.named_modules() if module in closed],
-        left_float + outside_regions(model, regions, closed),
-    )
-    expected = model(sample.clone())
-    result = QuantizedModel(install(model, converted), whole)
-    whole.error = relative_error(result(sample), expected)
-    if not converted:
-        warnings.warn(
-            "quantize_model: no layer was converted. The result's report() says why.", stacklevel=4
-        )
-    return result
+    return convert(model, batches(check, calibration_data, model), excluded, method)
 
 
 @torch.inference_mode(False)

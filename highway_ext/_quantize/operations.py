@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from . import in_place
+
 
 @dataclass
 class Operation:
@@ -202,7 +204,7 @@ _SPELLINGS: dict[Reader, tuple[Any, ...]] = {
     _relu6: (F.relu6,),
     _hardtanh: (F.hardtanh, F.hardtanh_),
     _clamp: (torch.clamp, torch.clip, torch.clamp_min, "clamp", "clamp_", "clip", "clamp_min"),
-    _add: (operator.add, operator.iadd, torch.add, "add", "add_"),
+    _add: (operator.add, in_place.add, torch.add, "add", "add_"),
     _cat: (torch.cat, torch.concat, torch.concatenate),
     _max_pool: (F.max_pool2d, torch.max_pool2d),
     _avg_pool: (F.avg_pool2d,),

@@ -4,7 +4,7 @@ Nodes are named by their positions in their region's graph.
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -88,4 +88,4 @@ def _region_from(stored: dict[str, Any]) -> RegionPlan:
         int(node): Encoding(scale, zero_point, {"int8": torch.int8, "uint8": torch.uint8}[dtype])
         for node, (scale, zero_point, dtype) in stored["encodings"].items()
     }
-    return RegionPlan(**stored | {"steps": steps, "encodings": encodings})
+    return replace(RegionPlan(**stored), steps=steps, encodings=encodings)

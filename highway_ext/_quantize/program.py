@@ -1,7 +1,7 @@
 """A module that runs a graph.
 
-torch.fx.GraphModule traces its own code again when it is unpickled, which changes `a += b` and
-fails on what the first trace had worked around. This keeps the code as text.
+torch.fx.GraphModule traces its own code again when it is unpickled, with a tracer that knows
+nothing of changes in place. This keeps the code as text.
 """
 
 import importlib
@@ -16,7 +16,7 @@ class _Code:
         self._parts = source, imports, objects
         names = objects | {name: importlib.import_module(path) for name, path in imports.items()}
         exec(compile(source, "<quantized model>", "exec"), names)
-        self.function = names["forward"]
+        self.function: Any = names["forward"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Code, self._parts
@@ -24,6 +24,8 @@ class _Code:
 
 class Program(nn.Module):
     """`attributes` holds the modules and tensors that the graph names, by their dotted paths."""
+
+    _code: _Code
 
     def __init__(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
         super().__init__()

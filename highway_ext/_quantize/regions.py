@@ -43,8 +43,7 @@ class Region:
         if node.op == "call_module":
             return str(node.target)
         callers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        name = "add" if node.name.startswith("iadd") else operations.label_of(node, self.module)
-        return ".".join([*callers[-1:], name.strip("_")])
+        return ".".join([*callers[-1:], operations.label_of(node, self.module).strip("_")])
 
     def description(self) -> list[str]:
         return [operations.describe(node, self.module, self.numbers) for node in self.nodes]

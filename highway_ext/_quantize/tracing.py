@@ -1,7 +1,6 @@
 """A module's forward as a torch.fx graph, in which each change in place has a node of its own."""
 
 import inspect
-import operator
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from . import in_place
 from .operations import is_known_layer
 
 _IDLE_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.AlphaDropout)
@@ -30,16 +30,16 @@ class _Proxy(fx.Proxy):
         return self.tracer.create_proxy("call_function", function, (self, other), {})
 
     def __iadd__(self, other: Any) -> fx.Proxy:
-        return self._record(operator.iadd, other)
+        return self._record(in_place.add, other)
 
     def __isub__(self, other: Any) -> fx.Proxy:
-        return self._record(operator.isub, other)
+        return self._record(in_place.sub, other)
 
     def __imul__(self, other: Any) -> fx.Proxy:
-        return self._record(operator.imul, other)
+        return self._record(in_place.mul, other)
 
     def __itruediv__(self, other: Any) -> fx.Proxy:
-        return self._record(operator.itruediv, other)
+        return self._record(in_place.div, other)
 
 
 class _Tracer(fx.Tracer):

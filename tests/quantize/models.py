@@ -67,6 +67,19 @@ class ResNet(nn.Module):
         return self.fc(x.view(x.size(0), -1))
 
 
+class Branching(nn.Module):
+    """Its forward depends on its input's size, so it cannot be traced."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([conv_block(8, 8), conv_block(8, 8)])
+        self.last = nn.Conv2d(8, 8, 3, padding=1)
+
+    def forward(self, x):
+        x = self.blocks[0](x)
+        return self.last(self.blocks[1](x) if x.shape[2] > 10 else x)
+
+
 def settled(model, images):
     """Gives each batch norm the statistics of `images`, and a gain and a shift that matter."""
     for module in model.modules():

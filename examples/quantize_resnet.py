@@ -1,0 +1,200 @@
+"""Quantizes one of timm's ResNets, and compares it with the float model and with ONNX Runtime's.
+
+It calibrates on crops of some photographs and checks on crops of others. They have no labels, so
+the float model's answers are the truth.
+"""
+
+import argparse
+import importlib.util
+import logging
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+from skimage import data
+from sklearn.datasets import load_sample_image
+from torch import Tensor, fx, nn
+from torch.fx.experimental.optimization import fuse
+
+from highway_ext import quantize_model
+
+Classifier = Callable[[Tensor], Tensor]
+
+CALIBRATION_PHOTOGRAPHS = ["astronaut", "coffee", "rocket", "china.jpg", "brick"]
+CHECKED_PHOTOGRAPHS = [
+    "chelsea",
+    "flower.jpg",
+    "stereo_motorcycle",
+    "immunohistochemistry",
+    "hubble_deep_field",
+    "camera",
+    "coins",
+    "grass",
+]
+MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+BATCH = 8
+
+
+def photograph(name: str) -> Tensor:
+    """[3, height, width], normalized as ImageNet's were."""
+    pixels = load_sample_image(name) if name.endswith(".jpg") else getattr(data, name)()
+    pixels = np.atleast_3d(pixels[0] if isinstance(pixels, tuple) else pixels)
+    return (torch.tensor(pixels).permute(2, 0, 1) / 255 - MEAN) / DEVIATION
+
+
+def crops(names: list[str], count: int, size: int) -> Iterator[Tensor]:
+    """Batches of square crops at random places and scales: the same ones each time."""
+    photographs, random = [photograph(name) for name in names], np.random.default_rng(0)
+
+    def crop(image: Tensor) -> Tensor:
+        side = int(min(image.shape[1:]) * random.uniform(0.3, 1))
+        top, left = (random.integers(extent - side + 1) for extent in image.shape[1:])
+        square = image[None, :, top : top + side, left : left + side]
+        square = F.interpolate(square, size, mode="bilinear", antialias=True)
+        return square.flip(3) if random.random() < 0.5 else square
+
+    for first in range(0, count, BATCH):
+        indices = range(first, min(first + BATCH, count))
+        yield torch.cat([crop(photographs[i % len(photographs)]) for i in indices])
+
+
+def quantized_by_onnxruntime(model: nn.Module, batches: list[Tensor], method: str) -> Classifier:
+    """Static quantization, with a scale for each filter and a zero point for each activation."""
+    import onnxruntime
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        def __len__(self) -> int:
+            return len(batches)
+
+        def set_range(self, start_index: int, end_index: int) -> None:
+            self.left = iter(batches[start_index:end_index])
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(({"x": batch.numpy()} for batch in self.left), None)
+
+    methods = quantization.CalibrationMethod
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        exported, prepared, result = (str(Path(folder, f"{i}.onnx")) for i in range(3))
+        names: dict[str, Any] = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+        torch.onnx.export(model, (batches[0],), exported, dynamo=False, **names)
+        quantization.quant_pre_process(exported, prepared, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            prepared,
+            result,
+            Reader(),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            calibrate_method=methods.MinMax if method == "minmax" else methods.Percentile,
+            extra_options={"CalibStridedMinMax": 1},  # It holds one batch's activations at a time.
+        )
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Without this, its sums saturate on x86 processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        session = onnxruntime.InferenceSession(result, options, ["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.cpu().numpy()})[0])
+
+
+def milliseconds(model: Classifier, x: Tensor) -> float:
+    """The median time of a call. On a GPU, that is a CUDA graph's replay."""
+    for _ in range(3 if x.is_cuda else 1):
+        model(x)
+    if x.is_cuda:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            model(x)
+    times = []
+    for _ in range(9 if x.is_cuda else 3):
+        start = time.perf_counter()
+        if x.is_cuda:
+            for _ in range(10):
+                graph.replay()
+            torch.cuda.synchronize()
+        else:
+            model(x)
+        times.append((time.perf_counter() - start) * (100 if x.is_cuda else 1000))
+    return statistics.median(times)
+
+
+def print_accuracy(model: Classifier, rivals: dict[str, Classifier], args: Any) -> None:
+    batches = crops(CHECKED_PHOTOGRAPHS, args.crops, args.size)
+    rows = [[run(x.to(args.device)).cpu() for run in (model, *rivals.values())] for x in batches]
+    truth, *answers = map(torch.cat, zip(*rows, strict=True))
+    print(f"against the float model, on {args.crops} crops:")
+    for name, logits in zip(rivals, answers, strict=True):
+        agreement = (logits.argmax(1) == truth.argmax(1)).float().mean()
+        cosine = F.cosine_similarity(logits, truth).mean()
+        print(f"  {name:12}  top class {100 * agreement:6.2f}%  cosine {cosine:.5f}")
+
+
+def print_speed(model: nn.Module, quantized: nn.Module, args: Any) -> None:
+    dtype, batch = (torch.float16, 64) if args.device == "cuda" else (torch.float32, BATCH)
+    layout: dict[str, Any] = {"dtype": dtype, "memory_format": torch.channels_last}
+    folded = fuse(fx.symbolic_trace(model), no_trace=True).to(**layout)
+    x = torch.randn(batch, 3, args.size, args.size, device=args.device).to(**layout)
+    before, after = milliseconds(folded, x), milliseconds(quantized, x)
+    print(f"a batch of {batch} on {args.device}:")
+    print(f"  {dtype}, channels-last, batch norm folded: {before:.2f} ms")
+    print(f"  int8: {after:.2f} ms, a speed-up of {before / after:.2f}x")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+@torch.no_grad()
+def main() -> None:
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="resnet18.a1_in1k", help="its name in timm")
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    parser.add_argument("--method", choices=["minmax", "percentile"], default="minmax")
+    parser.add_argument("--calibration", type=positive, default=80, help="crops to calibrate on")
+    parser.add_argument("--crops", type=positive, default=400, help="crops to check on")
+    parser.add_argument("--size", type=positive, default=224, help="a crop's side, in pixels")
+    parser.add_argument("--device", choices=devices, default=devices[0])
+    parser.add_argument("--report", action="store_true", help="print each layer's error")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # The truth is float32's.
+    logging.getLogger().setLevel(logging.ERROR)
+
+    try:
+        model = timm.create_model(args.model, pretrained=not args.random_weights).eval()
+    except (OSError, RuntimeError) as error:
+        sys.exit(f"{args.model}: {error}\nWith no network, try --random-weights.")
+    if args.random_weights:
+        for module in model.modules():  # timm starts each residual branch at zero.
+            if isinstance(module, nn.BatchNorm2d):
+                nn.init.uniform_(module.weight, 0.5, 1)
+    calibration = list(crops(CALIBRATION_PHOTOGRAPHS, args.calibration, args.size))
+    rivals: dict[str, Classifier] = {}
+    if all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+        rivals["ONNX Runtime"] = quantized_by_onnxruntime(model, calibration, args.method)
+    else:
+        print("Install onnx and onnxruntime to compare with them.")
+
+    quantized = quantize_model(model.to(args.device), calibration, method=args.method)
+    if args.report:
+        print(quantized.report())
+    print_accuracy(model, {"highway_ext": quantized, **rivals}, args)
+    print_speed(model, quantized, args)
+
+
+if __name__ == "__main__":
+    main()

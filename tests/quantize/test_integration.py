@@ -1,0 +1,161 @@
+"""A quantized model among PyTorch's machinery: storing, moving, compiling and capturing."""
+
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from highway_ext import load_quantized, quantize_model
+
+from ..cuda import assert_host_does_not_wait, capture
+from .harness import conv, steps
+from .models import Branching, ResNet, UNet, settled
+
+MODELS = {
+    "resnet": ResNet,
+    "unet": lambda: UNet(width=16, depth=1),
+    "untraceable": lambda: nn.Sequential(conv(3), Branching()),
+}
+
+
+def quantized_copy(make, **options):
+    x = torch.randn(4, 3, 24, 24)
+    return quantize_model(settled(make(), x), [x], **options), x
+
+
+def reloaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_stored_or_copied_model_gives_the_same_bits(device, name):
+    quantized, x = quantized_copy(MODELS[name])
+    expected = quantized.to(device)(x := x.to(device))
+    state = reloaded(quantized.state_dict(), weights_only=True)
+    restored = load_quantized(MODELS[name]().to(device), state)
+    twins = restored, copy.deepcopy(quantized), reloaded(quantized, weights_only=False)
+    report = quantized.report()
+    quantized.half()  # A twin shares nothing with it.
+    for twin in twins:
+        assert torch.equal(twin(x), expected) and twin.report() == report
+        torch.testing.assert_close(twin.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["resnet", "unet"])
+def test_the_cpu_and_the_gpu_give_the_same_bits(name):
+    quantized, x = quantized_copy(MODELS[name])
+    expected = quantized(x)
+    restored = load_quantized(MODELS[name]().cuda(), quantized.state_dict())
+    assert torch.equal(restored(x.cuda()).cpu(), expected)
+    assert torch.equal(quantized.cuda()(x.cuda()).cpu(), expected)
+    assert torch.equal(restored.cpu()(x), expected)
+
+
+def test_a_state_dict_of_format_version_1_still_loads(device):
+    stored = torch.load(Path(__file__).with_name("state_dict_v1.pt"), weights_only=True)
+    restored = load_quantized(ResNet(width=2, classes=3).to(device), stored["state_dict"])
+    assert torch.equal(restored(stored["input"].to(device)).cpu(), stored["output"])
+
+
+def test_load_state_dict_takes_its_own_plan_and_no_other():
+    (quantized, x), (other, _) = quantized_copy(ResNet), quantized_copy(ResNet)
+    expected, outer = quantized(x), nn.Sequential(quantized)
+    outer.load_state_dict(outer.state_dict())
+    with pytest.raises(ValueError, match=r"another calibration.*Use load_quantized"):
+        quantized.load_state_dict(other.state_dict())
+    assert torch.equal(quantized(x), expected)
+
+
+def changed(path, layer):
+    model = ResNet()
+    model.set_submodule(path, layer)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (UNet, "another architecture: it has down.0.0: conv.*, but state_dict has stem.0: conv"),
+        (lambda: ResNet(width=8), "it has .*weight=8x3x7x7.*, but state_dict has .*=16x3x7x7"),
+        (lambda: changed("stem.2", nn.ReLU6()), "it has stem.2: relu6"),
+        (
+            lambda: changed("pool", nn.MaxPool2d(3, 2)),
+            "padding=0.*, but state_dict has .*padding=1",
+        ),
+        (lambda: changed("blocks", Branching()), "its Branching cannot be traced"),
+    ],
+)
+def test_another_architecture_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        load_quantized(make(), quantized_copy(ResNet)[0].state_dict())
+
+
+def test_a_state_dict_that_does_not_fit_is_refused():
+    state = quantized_copy(ResNet, exclude="fc")[0].state_dict()
+    text = bytes(state["_quantization"])
+    newer = torch.tensor(list(text.replace(b'"version": 1', b'"version": 2')), dtype=torch.uint8)
+    for bad, message in [
+        (ResNet().state_dict(), "state_dict has no '_quantization'"),
+        (
+            state | {"_quantization": newer},
+            "format version 2, but this highway_ext reads version 1",
+        ),
+        (state | {"_quantization": newer[:50]}, "'_quantization' is damaged"),
+        (state | {"fc.weight": torch.ones(3)}, "(?s)does not fit float_model.*fc.weight"),
+        ({k: v for k, v in state.items() if not k.startswith("stem")}, "Missing.*stem.0.weight"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_quantized(ResNet(), bad)
+    with pytest.raises(TypeError, match="state_dict's type is <class 'str'>"):
+        load_quantized(ResNet(), "model.pt")
+
+
+@pytest.mark.parametrize("name", ["resnet", "unet"])
+def test_it_compiles_into_one_graph_for_any_size(device, name):
+    torch.compiler.reset()
+    quantized = quantized_copy(MODELS[name])[0].to(device)
+    compiled = torch.compile(quantized, fullgraph=True)
+    for shape in (4, 3, 24, 24), (3, 3, 37, 20), (5, 3, 18, 29):
+        x = torch.randn(shape, device=device)
+        assert torch.equal(compiled(x), quantized(x))
+
+
+def test_an_images_result_does_not_depend_on_its_batch_or_layout(device):
+    quantized, x = quantized_copy(ResNet)
+    expected = quantized.to(device)(x := x.to(device))
+    assert torch.equal(quantized(x[1:2]), expected[1:2])
+    assert torch.equal(quantized(x.contiguous(memory_format=torch.channels_last)), expected)
+
+
+def test_it_converts_and_runs_in_any_autograd_mode(device):
+    x = torch.randn(2, 3, 24, 24, device=device)
+    model = ResNet().to(device)
+    expected = quantize_model(model, [x])(x.clone().requires_grad_())
+    assert not expected.requires_grad
+    with torch.inference_mode():
+        assert torch.equal(quantize_model(model, [x.clone()])(x), expected)
+
+
+def test_wrappers_and_reparametrized_weights_are_seen_through():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), conv())
+    for wrapped in torch.compile(model), nn.DataParallel(model).cpu():
+        assert list(steps(quantize_model(wrapped, [torch.randn(1, 8, 4, 4)]))) == ["0", "1"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnet", "unet"])
+def test_it_never_waits_and_replays_from_a_cuda_graph(name):
+    quantized, x = quantized_copy(MODELS[name])
+    quantized, x = quantized.cuda(), x.cuda()
+    assert_host_does_not_wait(lambda: quantized(x))
+    graph, output = capture(lambda: quantized(x))
+    x.normal_()
+    graph.replay()
+    assert torch.equal(output, quantized(x))
