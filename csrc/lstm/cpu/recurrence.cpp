@@ -6,9 +6,9 @@
 #include <cstring>
 #include <tuple>
 
+#include "common/cpu/instruction_sets.h"
 #include "lstm/cpu/backward.h"
 #include "lstm/cpu/forward.h"
-#include "lstm/cpu/instruction_sets.h"
 #include "lstm/cpu/simd.h"
 
 namespace highway_ext::lstm::cpu {

@@ -28,7 +28,8 @@ struct KernelConfig {
   static constexpr int kSaved = saved_count(kHighway);
 
   static constexpr int kLanes = Target::kVectorBytes / sizeof(Scalar);
-  static constexpr int kTileRows = Target::kTileRows;
+  // Twelve vectors of sums fit in sixteen registers. Past eight rows, their addresses would spill.
+  static constexpr int kTileRows = Target::kVectorBytes == 64 ? 8 : 6;
   static constexpr int kSliceVectors = 2;
   static constexpr int kSliceUnits = kSliceVectors * kLanes;
 };

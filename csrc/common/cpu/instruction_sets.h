@@ -1,4 +1,4 @@
-// The instruction sets that the kernels are compiled for.
+// The instruction sets that the CPU kernels are compiled for.
 //
 // A kernel is written once, over the compiler's generic vectors, and all of it is force-inlined
 // into a set's `run`. Only `run` carries a target, so no wide instruction can leak into a function
@@ -7,13 +7,12 @@
 
 #include <tuple>
 
-namespace highway_ext::lstm::cpu {
+namespace highway_ext {
 
 // SSE2 on x86-64, and NEON on Arm.
 struct Baseline {
   static constexpr const char* kName = "baseline";
   static constexpr int kVectorBytes = 16;
-  static constexpr int kTileRows = 6;  // twelve vectors of sums, in sixteen registers
 
   static bool available() { return true; }
 
@@ -28,7 +27,6 @@ struct Baseline {
 struct Avx2 {
   static constexpr const char* kName = "avx2";
   static constexpr int kVectorBytes = 32;
-  static constexpr int kTileRows = 6;
 
   static bool available() {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -43,7 +41,6 @@ struct Avx2 {
 struct Avx512 {
   static constexpr const char* kName = "avx512";
   static constexpr int kVectorBytes = 64;
-  static constexpr int kTileRows = 8;  // any more, and the rows' addresses would spill
 
   static bool available() { return Avx2::available() && __builtin_cpu_supports("avx512f"); }
 
@@ -62,4 +59,4 @@ using InstructionSets = std::tuple<Baseline>;
 
 #endif
 
-}  // namespace highway_ext::lstm::cpu
+}  // namespace highway_ext
