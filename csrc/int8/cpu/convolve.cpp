@@ -1,107 +1,137 @@
+// The convolution on the CPU. A thread takes a task, stages the input that its tile reads, and then
+// for each panel sums over the tile and writes the outputs. No two tasks write the same output.
 #include "int8/cpu/unfused.h"
 
 #include <ATen/Parallel.h>
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
 
-#include "int8/arithmetic.h"
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "common/cpu/instruction_sets.h"
+#include "int8/cpu/epilogue.h"
 #include "int8/cpu/kernels.h"
+#include "int8/cpu/staging.h"
+#include "int8/cpu/sums.h"
 
 namespace highway_ext::int8::cpu {
 namespace {
 
-struct Channel {
-  int32_t bias;
-  float multiplier;
+// Less than this, counted over pixels and panels, is not worth waking a thread for.
+constexpr int64_t kStepsForAThread = 1 << 14;
+
+#ifdef __x86_64__
+using Wide = Avx2;
+#else
+using Wide = Baseline;
+#endif
+
+std::atomic<bool> baseline_is_forced{false};
+
+bool uses_wide() { return !baseline_is_forced && Wide::available(); }
+
+// Not a lambda, so that dense and depthwise layers share one instance.
+struct Finish {
+  HIGHWAY_INLINE void operator()(Epilogue& epilogue, const PanelHead& panel, Range channels) const {
+    epilogue.finish(panel, channels);
+  }
 };
 
-template <typename T>
-T& element(const Images& images, int64_t index) {
-  return reinterpret_cast<T*>(images.data)[index];
+// One thread's working memory, and what it does with it.
+template <typename Target, typename Staged>
+class Worker {
+ public:
+  Worker(const ConvolveArgs& args, const Layout& layout, const Tiling& tiling)
+      : prepared_(args.prepared),
+        layout_(layout),
+        tiling_(tiling),
+        stage_(args, layout, tiling, constants().input_zero_point),
+        epilogue_(args, constants()) {
+    step_offsets_.reserve(layout.steps);
+    for (int y = 0; y < args.filter.size.y; ++y) {
+      for (int x = 0; x < args.filter.size.x; ++x) {
+        const int64_t tap = tiling.vertical.slot(0, y) * tiling.row_pitch +
+                            tiling.horizontal.slot(0, x) * tiling.pixel_pitch;
+        for (int64_t pair = 0; pair < layout.tap_steps; ++pair) {
+          step_offsets_.push_back(tap + 2 * pair);
+        }
+      }
+    }
+  }
+
+  void run(const Task& task) {
+    find_origins(task);
+    epilogue_.begin(task);
+    Target::run([&]() __attribute__((always_inline)) { stage_.fill(task); });
+    for (int panel = task.panels.first; panel < task.panels.end(); ++panel) {
+      const int64_t bundle = layout_.bundle_of(panel) - task.bundles.first;
+      const Operands<Staged> operands{
+          reinterpret_cast<const PanelHead*>(prepared_ + layout_.offset_of(panel)),
+          stage_.values() + bundle * layout_.bundle_inputs, step_offsets_.data(), layout_.steps};
+      Target::run([&]() __attribute__((always_inline)) {
+        sum_tile<Target>(operands, origins_, task.pixels(), epilogue_.sums());
+      });
+      const Range channels{layout_.first_output(panel), layout_.output_count(panel)};
+      Target::run(Finish{}, epilogue_, *operands.panel, channels);
+    }
+  }
+
+ private:
+  const Constants& constants() const { return *reinterpret_cast<const Constants*>(prepared_); }
+
+  void find_origins(const Task& task) {
+    int64_t* origin = origins_;
+    for (int image = 0; image < task.images.count; ++image) {
+      for (int y = 0; y < task.rows.count; ++y) {
+        const int64_t row =
+            image * tiling_.image_pitch + tiling_.vertical.slot(y, 0) * tiling_.row_pitch;
+        for (int x = 0; x < task.columns.count; ++x) {
+          *origin++ = row + tiling_.horizontal.slot(x, 0) * tiling_.pixel_pitch;
+        }
+      }
+    }
+  }
+
+  const std::byte* prepared_;
+  const Layout& layout_;
+  const Tiling& tiling_;
+  Stage<Staged> stage_;
+  Epilogue epilogue_;
+  std::vector<int64_t> step_offsets_;
+  int64_t origins_[kMaxTilePixels];
+};
+
+template <typename Target, typename Staged>
+void run_tasks(const ConvolveArgs& args, const Layout& layout) {
+  const Images& output = args.output;
+  const double steps =
+      1.0 * output.batch * output.height * output.width * layout.panels() * layout.steps;
+  const auto threads =
+      static_cast<int>(std::clamp<double>(steps / kStepsForAThread, 1, at::get_num_threads()));
+  const Tiling tiling(args, layout, threads);
+  const int64_t tasks = tiling.tasks();
+  at::parallel_for(0, tasks, tasks / threads, [&](int64_t begin, int64_t end) {
+    const auto worker = std::make_unique<Worker<Target, Staged>>(args, layout, tiling);
+    for (int64_t index = begin; index < end; ++index) worker->run(tiling.task(index));
+  });
 }
 
-int byte_at(const Images& images, int64_t index) {
-  return images.type == Element::kInt8 ? element<int8_t>(images, index)
-                                       : element<uint8_t>(images, index);
-}
-
-float float_at(const Images& images, int64_t index) {
-  if (images.type == Element::kFloat16) return element<c10::Half>(images, index);
-  if (images.type == Element::kBFloat16) return element<c10::BFloat16>(images, index);
-  return element<float>(images, index);
+template <typename Target>
+void convolve_with(const ConvolveArgs& args) {
+  const Layout layout(args.filter);
+  layout.depthwise ? run_tasks<Target, int32_t>(args, layout)
+                   : run_tasks<Target, int16_t>(args, layout);
 }
 
 }  // namespace
 
-int64_t prepared_bytes(const Filter& f) {
-  return int64_t{sizeof(Constants)} +
-         f.outputs * (int64_t{sizeof(Channel)} + int64_t{2} * f.inputs * f.taps());
-}
-
-void prepare(const PrepareArgs& args) {
-  const Filter& f = args.filter;
-  const Quantization& q = args.quantization;
-  *reinterpret_cast<Constants*>(args.prepared) = constants_of(q);
-  auto* channels = reinterpret_cast<Channel*>(args.prepared + sizeof(Constants));
-  auto* weights = reinterpret_cast<int16_t*>(channels + f.outputs);
-  for (int o = 0; o < f.outputs; ++o) {
-    channels[o] = {args.bias.at(o), multiplier_of(q, o)};
-    for (int tap = 0; tap < f.taps(); ++tap) {
-      for (int i = 0; i < f.inputs; ++i) {
-        const int64_t index = args.weight.index(o, i, tap / f.size.x, tap % f.size.x);
-        *weights++ = static_cast<int16_t>(byte_at(args.weight, index) - q.weight_zero_point.at(o));
-      }
-    }
-  }
-}
-
 void convolve(const ConvolveArgs& args) {
-  const Filter& f = args.filter;
-  const Images &in = args.input, &out = args.output, &added = args.residual;
-  const Constants constants = *reinterpret_cast<const Constants*>(args.prepared);
-  const auto* channels = reinterpret_cast<const Channel*>(args.prepared + sizeof(Constants));
-  const auto* weights = reinterpret_cast<const int16_t*>(channels + f.outputs);
-  const int depth = f.inputs * f.taps(), outputs = f.outputs / f.groups;
-  at::parallel_for(0, int64_t{out.batch} * out.height * out.width, 1, [&](int begin, int end) {
-    std::vector<int16_t> patch(depth);
-    for (int pixel = begin; pixel < end; ++pixel) {
-      const int n = pixel / out.width / out.height, y = pixel / out.width % out.height;
-      const int x = pixel % out.width;
-      for (int o = 0; o < f.outputs; ++o) {
-        for (int tap = 0; tap < f.taps() && o % outputs == 0; ++tap) {
-          const int row = y * f.stride.y + tap / f.size.x * f.dilation.y - args.padding.y;
-          const int column = x * f.stride.x + tap % f.size.x * f.dilation.x - args.padding.x;
-          const bool inside = row >= 0 && row < in.height && column >= 0 && column < in.width;
-          for (int i = 0; i < f.inputs; ++i) {
-            const int64_t index = in.index(n, o / outputs * f.inputs + i, row, column);
-            patch[tap * f.inputs + i] =
-                static_cast<int16_t>(inside ? byte_at(in, index) - constants.input_zero_point : 0);
-          }
-        }
-        auto total = static_cast<uint32_t>(channels[o].bias);
-        for (int k = 0; k < depth; ++k) total += patch[k] * weights[int64_t{o} * depth + k];
-        const auto sum = static_cast<int32_t>(total);
-        const int64_t index = out.index(n, o, y, x);
-        const float multiplier = channels[o].multiplier;
-        float value = scale_sum(sum, args.gain ? product(*args.gain, multiplier) : multiplier);
-        if (args.shift) value += args.shift[o];
-        if (added.data) {
-          const int64_t at = added.index(n, o, y, x);
-          const float centered =
-              is_byte(added.type)
-                  ? static_cast<float>(byte_at(added, at) - constants.residual_zero_point)
-                  : float_at(added, at);
-          value = add_residual(value, centered, constants);
-        }
-        if (out.type == Element::kInt32) element<int32_t>(out, index) = sum;
-        if (is_byte(out.type)) element<uint8_t>(out, index) = to_byte(value, constants);
-        value = activate(value, constants);
-        if (out.type == Element::kFloat16) element<c10::Half>(out, index) = value;
-        if (out.type == Element::kBFloat16) element<c10::BFloat16>(out, index) = value;
-        if (out.type == Element::kFloat32) element<float>(out, index) = value;
-      }
-    }
-  });
+  uses_wide() ? convolve_with<Wide>(args) : convolve_with<Baseline>(args);
+}
+
+const char* force_baseline(bool forced) {
+  baseline_is_forced = forced;
+  return uses_wide() ? Wide::kName : Baseline::kName;
 }
 
 }  // namespace highway_ext::int8::cpu

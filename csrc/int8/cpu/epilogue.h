@@ -1,0 +1,120 @@
+// Turns a panel's sums over one tile into outputs. Each step is a plain loop over [pixels, kPanel]
+// in the first-level cache, for the compiler to vectorize.
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <cstring>
+
+#include "int8/arithmetic.h"
+#include "int8/cpu/layout.h"
+#include "int8/cpu/places.h"
+#include "int8/cpu/tiling.h"
+
+namespace highway_ext::int8::cpu {
+
+class Epilogue {
+ public:
+  Epilogue(const ConvolveArgs& args, const Constants& constants)
+      : args_(args), constants_(constants), output_(args.output), residual_(args.residual) {}
+
+  int32_t* sums() { return sums_; }
+
+  HIGHWAY_INLINE void begin(const Task& task) {
+    size_ = task.pixels() * kPanel;
+    output_.find(task);
+    if (args_.residual.data) residual_.find(task);
+  }
+
+  HIGHWAY_INLINE void finish(const PanelHead& panel, Range channels) {
+    if (args_.output.type == Element::kInt32) return output_.write(channels, sums_);
+    scale(panel, channels);
+    if (args_.residual.data) {
+      const Element type = args_.residual.type;
+      if (is_byte(type)) add(channels, bytes_, Centering(type, constants_.residual_zero_point));
+      if (type == Element::kFloat16) add(channels, halves_, AsFloat{});
+      if (type == Element::kBFloat16) add(channels, bfloats_, AsFloat{});
+      if (type == Element::kFloat32) add(channels, floats_, AsFloat{});
+    }
+    if (is_byte(args_.output.type)) return write_bytes(channels);
+    activate_all();
+    if (args_.output.type == Element::kFloat16) return write_rounded(channels, halves_);
+    if (args_.output.type == Element::kBFloat16) return write_rounded(channels, bfloats_);
+    output_.write(channels, values_);
+  }
+
+ private:
+  static constexpr int kSize = kMaxTilePixels * kPanel;
+
+  struct AsFloat {
+    HIGHWAY_INLINE float operator()(float value) const { return value; }
+  };
+
+  HIGHWAY_INLINE void scale(const PanelHead& panel, Range channels) {
+    float multipliers[kPanel], shifts[kPanel];
+    for (int lane = 0; lane < kPanel; ++lane) {
+      const float multiplier = panel.multiplier[lane];
+      multipliers[lane] = args_.gain ? product(*args_.gain, multiplier) : multiplier;
+      // Adding -0 changes no value, not even -0.
+      const bool shifted = args_.shift && lane < channels.count;
+      shifts[lane] = shifted ? args_.shift[channels.first + lane] : -0.0F;
+    }
+    for (int64_t first = 0; first < size_; first += kPanel) {
+#pragma omp simd
+      for (int lane = 0; lane < kPanel; ++lane) {
+        values_[first + lane] = scale_sum(sums_[first + lane], multipliers[lane]) + shifts[lane];
+      }
+    }
+  }
+
+  template <typename T, typename Center>
+  HIGHWAY_INLINE void add(Range channels, T* tile, Center center) {
+    residual_.read(channels, tile);
+    const Constants constants = constants_;
+    for (int64_t i = 0, size = size_; i < size; ++i) {
+      values_[i] = add_residual(values_[i], center(tile[i]), constants);
+    }
+  }
+
+  HIGHWAY_INLINE void activate_all() {
+    const Constants constants = constants_;
+    for (int64_t i = 0, size = size_; i < size; ++i) values_[i] = activate(values_[i], constants);
+  }
+
+  // `to_byte`, without its calls to the math library. A float near 1.5 * 2^23 has no fraction, so
+  // adding that rounds ties to even, and leaves the integer in the lowest bits.
+  HIGHWAY_INLINE void write_bytes(Range channels) {
+    const Constants constants = constants_;
+    for (int64_t i = 0, size = size_; i < size; ++i) {
+      const float raised = values_[i] > constants.low ? values_[i] : constants.low;
+      const float rounded = (raised < constants.high ? raised : constants.high) + 0x1.8p23F;
+      uint32_t bits;
+      std::memcpy(&bits, &rounded, sizeof(bits));
+      bytes_[i] = static_cast<std::byte>(bits + constants.output_zero_point);
+    }
+    output_.write(channels, bytes_);
+  }
+
+  template <typename T>
+  HIGHWAY_INLINE void write_rounded(Range channels, T* tile) {
+    for (int64_t i = 0, size = size_; i < size; ++i) tile[i] = values_[i];
+    output_.write(channels, tile);
+  }
+
+  const ConvolveArgs& args_;
+  Constants constants_;
+  Places output_, residual_;
+  int size_ = 0;
+  alignas(64) int32_t sums_[kSize];
+  float values_[kSize];
+  // A residual or an output, in its own type. Lanes past a panel's channels are worked on too.
+  union {
+    float floats_[kSize] = {};
+    std::byte bytes_[kSize];
+    c10::Half halves_[kSize];
+    c10::BFloat16 bfloats_[kSize];
+  };
+};
+
+}  // namespace highway_ext::int8::cpu

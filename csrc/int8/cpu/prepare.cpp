@@ -1,0 +1,65 @@
+// Writes the block that layout.h describes.
+#include <ATen/Parallel.h>
+
+#include <cstring>
+
+#include "int8/cpu/kernels.h"
+#include "int8/cpu/layout.h"
+
+namespace highway_ext::int8::cpu {
+namespace {
+
+constexpr int kStepsForAThread = 1024;
+
+void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
+  const Filter& filter = args.filter;
+  const Quantization& q = args.quantization;
+  auto* head = reinterpret_cast<PanelHead*>(args.prepared + layout.offset_of(panel));
+  std::memset(head, 0, layout.offset_of(1) - layout.offset_of(0));
+  const int first = layout.first_output(panel), count = layout.output_count(panel);
+  int first_inputs[kPanel];
+  for (int lane = 0; lane < count; ++lane) {
+    const int output = first + lane;
+    head->bias[lane] = args.bias.at(output);
+    head->multiplier[lane] = multiplier_of(q, output);
+    const int group = output % layout.bundle_outputs / layout.group_outputs;
+    first_inputs[lane] = layout.depthwise ? 0 : group * filter.inputs;
+  }
+
+  const int64_t stride = args.weight.channel_stride;
+  auto* steps = reinterpret_cast<Step*>(head + 1);
+  for (int y = 0; y < filter.size.y; ++y) {
+    for (int x = 0; x < filter.size.x; ++x, steps += layout.tap_steps) {
+      for (int lane = 0; lane < count; ++lane) {
+        const Centering center(q.weight_type, q.weight_zero_point.at(first + lane));
+        const std::byte* source = args.weight.data + args.weight.index(first + lane, 0, y, x);
+        const unsigned begin = first_inputs[lane], end = begin + filter.inputs;
+        for (unsigned input = begin; input < end; ++input, source += stride) {
+          steps[input / 2].weights[lane][input % 2] = center(*source);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int64_t prepared_bytes(const Filter& filter) {
+  const Layout layout(filter);
+  return layout.offset_of(layout.panels());
+}
+
+void prepare(const PrepareArgs& args) {
+  const Layout layout(args.filter);
+  const Constants constants = constants_of(args.quantization);
+  std::memset(args.prepared, 0, layout.offset_of(0));
+  std::memcpy(args.prepared, &constants, sizeof(constants));
+  const int grain = ceil_div(kStepsForAThread, layout.steps);
+  at::parallel_for(0, layout.panels(), grain, [&](int64_t begin, int64_t end) {
+    for (auto panel = static_cast<int>(begin); panel < end; ++panel) {
+      prepare_panel(args, layout, panel);
+    }
+  });
+}
+
+}  // namespace highway_ext::int8::cpu

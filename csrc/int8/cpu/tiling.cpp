@@ -1,0 +1,83 @@
+#include "int8/cpu/tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace highway_ext::int8::cpu {
+namespace {
+
+// Every panel reads all of the staged input, so it should stay in the second-level cache.
+constexpr int64_t kMaxStaged = 1 << 16;
+// But a tile this small is not cut again, or it would reuse the weights too little.
+constexpr int kFewestPixels = 12;
+// A wider tile would be so flat that most of what it staged were its neighbours' rows.
+constexpr int kMaxColumns = 32;
+// Small bundles go together, so that staging uses whole cache lines of a channels-last input.
+constexpr int kStagedChannels = 64;
+// With this many, it matters little that they do not divide evenly.
+constexpr int kTasksForAThread = 4;
+
+// The size of the fewest equal parts that are no larger than `most`.
+int part_of(int whole, int most) { return ceil_div(whole, ceil_div(whole, std::max(most, 1))); }
+
+// Takes the last digit off `index`, as the number of a part of `whole`.
+Range take_part(int64_t& index, int whole, int part) {
+  const int parts = ceil_div(whole, part);
+  const int first = static_cast<int>(index % parts) * part;
+  index /= parts;
+  return {first, std::min(part, whole - first)};
+}
+
+}  // namespace
+
+Tiling::Tiling(const ConvolveArgs& args, const Layout& layout, int threads)
+    : columns(part_of(args.output.width, kMaxColumns)),
+      bundles(part_of(layout.bundles, kStagedChannels / layout.bundle_inputs)),
+      pixel_pitch(int64_t{bundles} * layout.bundle_inputs),
+      output_(args.output),
+      layout_(layout) {
+  rows = part_of(output_.height, kMaxTilePixels / columns);
+  for (fit(args.filter); image_pitch > kMaxStaged && rows * columns > kFewestPixels;
+       fit(args.filter)) {
+    int& longer = rows > columns ? rows : columns;
+    longer = ceil_div(longer, 2);
+  }
+  if (rows == output_.height && columns == output_.width) {
+    const int64_t room =
+        std::max<int64_t>(kMaxStaged / image_pitch, kFewestPixels / rows / columns);
+    const int most = static_cast<int>(std::min<int64_t>(room, kMaxTilePixels / rows / columns));
+    images = part_of(output_.batch, most);
+  }
+  // Each share stages the same input again, so there are no more than even out the threads' work.
+  if (const int64_t tiles = tasks(); tiles < int64_t{threads} * kTasksForAThread) {
+    shares_ = std::min(threads / std::gcd(threads, static_cast<int>(tiles)), layout.bundle_panels);
+  }
+}
+
+void Tiling::fit(const Filter& filter) {
+  vertical = {rows, filter.size.y, filter.stride.y, filter.dilation.y};
+  horizontal = {columns, filter.size.x, filter.stride.x, filter.dilation.x};
+  row_pitch = horizontal.slots(columns) * pixel_pitch;
+  image_pitch = vertical.slots(rows) * row_pitch;
+}
+
+int64_t Tiling::tasks() const {
+  return int64_t{ceil_div(output_.batch, images)} * ceil_div(output_.height, rows) *
+         ceil_div(output_.width, columns) * ceil_div(layout_.bundles, bundles) * shares_;
+}
+
+Task Tiling::task(int64_t index) const {
+  Task task{};
+  const int64_t share = take_part(index, shares_, 1).first;
+  task.bundles = take_part(index, layout_.bundles, bundles);
+  task.columns = take_part(index, output_.width, columns);
+  task.rows = take_part(index, output_.height, rows);
+  task.images = take_part(index, output_.batch, images);
+  const int panels = task.bundles.count * layout_.bundle_panels;
+  const auto begin = static_cast<int>(share * panels / shares_);
+  const auto end = static_cast<int>((share + 1) * panels / shares_);
+  task.panels = {task.bundles.first * layout_.bundle_panels + begin, end - begin};
+  return task;
+}
+
+}  // namespace highway_ext::int8::cpu
