@@ -3,6 +3,8 @@
 from ._histogram.functions import histogram, match_histograms, prepare_reference
 from ._histogram.modules import HistogramLoss, HistogramMatching
 from ._histogram.references import Histogram, PreparedReference
+from ._int8.functions import int8_conv2d, quantized_conv2d
+from ._int8.module import Int8Conv2d
 from ._loader import native
 from ._quantize.functions import load_quantized, quantize_model
 from .lstm import HighwayLSTM
@@ -12,11 +14,14 @@ __all__ = [
     "Histogram",
     "HistogramLoss",
     "HistogramMatching",
+    "Int8Conv2d",
     "PreparedReference",
     "histogram",
+    "int8_conv2d",
     "load_quantized",
     "match_histograms",
     "native",
     "prepare_reference",
     "quantize_model",
+    "quantized_conv2d",
 ]

@@ -1,4 +1,4 @@
-"""Brings the convolution's arguments into the forms that its operators take, and check."""
+"""Brings the convolution's arguments into the forms that its operators take."""
 
 import numbers
 from collections.abc import Sequence

@@ -65,17 +65,17 @@ class PreparedLayer(nn.Module):
         super().__init__()
         self._caller = type(self).__name__
         check = Checks(self._caller)
-        self.stride = arguments.pair(check, "stride", stride)
-        self.padding = arguments.sides(check, padding)
-        self.dilation = arguments.pair(check, "dilation", dilation)
+        self.stride = tuple(arguments.pair(check, "stride", stride))
+        self._sides = arguments.sides(check, padding)
+        self.dilation = tuple(arguments.pair(check, "dilation", dilation))
         self.groups = arguments.integer(check, "groups", groups)
         self.activation = arguments.activation(check, activation)
         self.channels_last = check.flag("channels_last", channels_last)
         self.input_dtype = arguments.dtype(check, "input_dtype", input_dtype)
         self.out_dtype = arguments.dtype(check, "out_dtype", out_dtype)
-        self.residual_dtype = residual_dtype and arguments.dtype(
-            check, "residual_dtype", residual_dtype
-        )
+        if residual_dtype is not None:
+            arguments.dtype(check, "residual_dtype", residual_dtype)
+        self.residual_dtype = residual_dtype
         given: State = {
             "weight": check.tensor("weight", weight),
             "bias": check.optional_tensor("bias", bias),
@@ -168,7 +168,7 @@ class PreparedLayer(nn.Module):
             buffers["float_bias"],
             self._weight_shape,
             self.stride,
-            self.padding,
+            self._sides,
             self.dilation,
             self.groups,
             out_dtype,
@@ -267,12 +267,11 @@ class PreparedLayer(nn.Module):
         else:
             self.prepared.copy_(prepared)
 
-    def _describe_geometry(self) -> str:
+    def _describe_geometry(self, padding: object) -> str:
         outputs, inputs, *kernel_size = self._weight_shape
-        padding = "'same'" if self.padding is None else tuple(self.padding)
         return (
             f"{inputs * self.groups}, {outputs}, kernel_size={tuple(kernel_size)}, "
-            f"stride={tuple(self.stride)}, padding={padding}, dilation={tuple(self.dilation)}, "
+            f"stride={self.stride}, padding={padding!r}, dilation={self.dilation}, "
             f"groups={self.groups}"
         )
 
@@ -308,4 +307,5 @@ class PreparedConv2d(PreparedLayer):
     def extra_repr(self) -> str:
         fused = f", residual={self.residual_dtype}" if self.residual_dtype else ""
         fused += f", activation={self.activation!r}" if self.activation else ""
-        return f"{self._describe_geometry()}, {self.input_dtype} to {self.out_dtype}{fused}"
+        geometry = self._describe_geometry("same" if self._sides is None else tuple(self._sides))
+        return f"{geometry}, {self.input_dtype} to {self.out_dtype}{fused}"

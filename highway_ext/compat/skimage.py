@@ -1,6 +1,5 @@
 """scikit-image's `exposure.match_histograms`, for NumPy, CuPy and torch arrays."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from .._arguments import Checks, is_integer
 from .._histogram import functions
+from ._arrays import as_kind_of, as_tensor, library_of
 
 __all__ = ["match_histograms"]
 
@@ -17,24 +17,9 @@ _check = Checks("match_histograms")
 _WIDENED = (torch.bool, torch.uint32, torch.int64, torch.uint64)
 
 
-def _library_of(array: object) -> Any:
-    cupy = sys.modules.get("cupy")
-    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else np
-
-
 def _as_tensor(name: str, array: Any) -> Tensor:
-    if not isinstance(array, Tensor):
-        library = _library_of(array)
-        array = library.asarray(array)
-        if array.dtype.kind not in "biuf" or array.itemsize > 8:
-            raise TypeError(_check.complaint(f"{name}'s dtype", array.dtype, "a real one"))
-        # A tensor has no negative or fractional strides, no foreign byte order, and can be written.
-        strided = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-        writable = library is not np or (array.flags.writeable and array.flags.aligned)
-        if not (strided and writable and array.dtype.isnative):
-            array = array.astype(array.dtype.newbyteorder("="), order="C")
-        array = torch.from_numpy(array) if library is np else torch.from_dlpack(array)
-    return array.double() if array.dtype in _WIDENED else array
+    tensor = as_tensor(_check, name, array)
+    return tensor.double() if tensor.dtype in _WIDENED else tensor
 
 
 def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = None) -> Any:
@@ -48,9 +33,8 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         >>> match_histograms(np.array([0, 0, 0, 1]), np.array([10, 20, 30, 40]))
         array([30., 30., 30., 40.])
     """
-    library = _library_of(image)
     if not isinstance(image, Tensor):
-        image = library.asarray(image)
+        image = library_of(image).asarray(image)
     x = _as_tensor("image", image)
     target = _as_tensor("reference", reference).to(x.device)
     if x.dim() != target.dim():
@@ -70,9 +54,7 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
     matched = torch.empty_like(x, dtype=x.dtype if x.dtype == torch.float32 else torch.float64)
     functions.match_histograms(x[..., None], target[..., None], dim=dim, out=matched[..., None])
 
-    result: Any = matched
-    if not isinstance(image, Tensor):
-        result = matched.numpy() if library is np else library.from_dlpack(matched)
+    result = as_kind_of(image, matched)
 
     def cast(array: Any, dtype: Any) -> Any:
         return array.to(dtype) if isinstance(array, Tensor) else array.astype(dtype, copy=False)
