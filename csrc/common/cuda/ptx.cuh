@@ -13,6 +13,18 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The compiler would work a cheap value out again at each use, from special registers that are slow
+// to read. After these it cannot, and keeps it. The whole warp must call them. Any card.
+__device__ inline uint32_t kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
+
+// For a value that all lanes agree on, which the compiler then knows too.
+__device__ inline uint32_t kept_uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+
+template <typename T>
+__device__ T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Arithmetic
 
 // Good to about 2^-11. Any card.
@@ -77,6 +89,12 @@ __device__ Word<T> load_element(const std::byte* address) {
   }
 }
 
+// A test in C++ would become a branch around the work that makes the value. Any card.
+__device__ inline void store_if(bool wanted, Vector<uint32_t, 4>& global, const Vector<uint32_t, 4>& value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(uint32_t{wanted}),
+               "l"(__cvta_generic_to_global(&global)), "r"(value[0]), "r"(value[1]), "r"(value[2]), "r"(value[3]));
+}
+
 // Any card.
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -86,6 +104,11 @@ __device__ inline void prefetch_to_l2(const void* address) {
 __device__ inline void copy_async(uint4* shared, const uint4* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)
+               : "memory");
+}
+
+__device__ inline void copy_async(uint32_t* shared, const uint32_t* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
 
@@ -121,6 +144,11 @@ __device__ inline void follow_previous_kernel() {
 // A barrier for some of a block's warps. Barrier 0 is __syncthreads's. Any card.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts toward such a barrier without waiting at it.
+__device__ inline void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // An mbarrier in shared memory. A phase ends when all its arrivals and expected bytes are in.

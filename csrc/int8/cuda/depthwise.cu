@@ -34,7 +34,7 @@ struct Config {
 struct Params {
   Problem problem;
   Divisor row_blocks, bands, runs;
-  int band_rows;
+  int band_rows, ahead;
 };
 
 // Four taps of one channel, from the pixels that start at `pixels`. Bytes past kTaps hold anything.
@@ -58,11 +58,15 @@ struct Rows {
 template <typename C>
 class Reader {
  public:
-  __device__ Reader(const Problem& problem, Pixel first, int channel, int zero_point)
+  __device__ Reader(const Problem& problem, Pixel first, int rows, int channel, int zero_point, int kAhead)
       : input_(problem.input), padding_(in_every_byte(zero_point)) {
     y_ = first.y * C::kStride - problem.padding.y;
     const int left = first.x * C::kStride - problem.padding.x;
     row_ = input_.data + input_.index(first.image, 0, y_, left) + channel;
+    // Neighbouring lanes ask for different pixels, and so between them for the whole row.
+    const int pixel = clamp<int>(left + C::kSize / 2 + threadIdx.x % (C::kColumns * C::kStride), 0, input_.width - 1);
+    ahead_ = kAhead * input_.row_stride + (pixel - left) * input_.column_stride;
+    prefetch_end_ = kAhead == 0 || y_ + kAhead < 0 ? y_ : min(y_ + (rows - 1) * C::kStride + C::kSize, input_.height) - kAhead;
 #pragma unroll
     for (int i = 0; i < C::kPixels; ++i) inside_[i] = static_cast<unsigned>(left + i) < input_.width;
   }
@@ -72,6 +76,7 @@ class Reader {
 #pragma unroll
     for (int row = 0; row < C::kStride; ++row, ++y_, row_ += input_.row_stride) {
       const bool exists = static_cast<unsigned>(y_) < input_.height;
+      if (y_ < prefetch_end_) ptx::prefetch_to_l2(row_ + ahead_);
 #pragma unroll
       for (int i = 0; i < C::kPixels; ++i) {
         const std::byte* pixel = ptx::offset(row_, i, static_cast<uint32_t>(input_.column_stride));
@@ -84,7 +89,8 @@ class Reader {
  private:
   const Images& input_;
   uint32_t padding_;
-  int y_;
+  int y_, prefetch_end_;
+  int64_t ahead_;
   const std::byte* row_;
   bool inside_[C::kPixels];
 };
@@ -182,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
 
   const Constants constants = problem.constants();
   Window<C> window(problem, channel);
-  Reader<C> reader(problem, first, channel, constants.input_zero_point);
+  Reader<C> reader(problem, first, rows, channel, constants.input_zero_point, params.ahead);
   const auto& finished = window.sums[C::kOpenRows - 1];
   const auto& multipliers = window.multipliers;
   if (!problem.packed || problem.residual.data) {
@@ -197,14 +203,14 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     });
   }
   std::byte* row = output.data + output.index(first.image, 0, first.y, first.x) + channel;
-  dispatch_rounding(constants, [&](auto rounding) {
+  dispatch_rounding<Residual::kNone>(rounding_for(constants), [&](auto recipe) {
     walk(reader, window, rows, [&](int) {
 #pragma unroll
       for (int x = 0; x < C::kColumns; ++x) {
         float values[kRun];
 #pragma unroll
         for (int c = 0; c < kRun; ++c) values[c] = scale_sum(finished[x][c], multipliers[c]);
-        const uint32_t bytes = to_bytes<decltype(rounding)::value>(values, constants);
+        const uint32_t bytes = to_bytes<decltype(recipe)::kRounding>(values, constants);
         std::byte* pixel = ptx::offset(row, x, static_cast<uint32_t>(output.column_stride));
         if (x < columns) *reinterpret_cast<uint32_t*>(pixel) = bytes;
       }
@@ -233,7 +239,7 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
   Launch(output.batch * bands * row_blocks, kThreads, context.stream)
       .overlapping()
       .run(depthwise_kernel<C>, Params{Problem(args, layout, kRun, kRun), Divisor(row_blocks),
-                                       Divisor(bands), Divisor(runs), rows});
+                                       Divisor(bands), Divisor(runs), rows, getenv("AHEAD")?atoi(getenv("AHEAD")):4});
 }
 
 template <int kSize>

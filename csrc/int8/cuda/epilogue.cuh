@@ -66,16 +66,27 @@ __device__ __forceinline__ void dispatch_flag(bool flag, Function function) {
 // Saturation is enough when the zero point is 0 and the activation cuts no more than the type does.
 enum class Rounding { kSaturateUnsigned, kSaturateSigned, kClamp };
 
-template <typename Function>
-__device__ __forceinline__ void dispatch_rounding(const Constants& constants, Function function) {
+// A uint8 residual with a zero point of 0 is plain.
+enum class Residual { kNone, kPlain, kAny };
+
+template <Rounding kRoundingOfRecipe, Residual kResidualOfRecipe>
+struct Recipe {
+  static constexpr Rounding kRounding = kRoundingOfRecipe;
+  static constexpr Residual kResidual = kResidualOfRecipe;
+};
+
+__device__ inline Rounding rounding_for(const Constants& constants) {
+  if (constants.output_zero_point != 0 || constants.high - constants.low != 255) return Rounding::kClamp;
+  return constants.low == 0 ? Rounding::kSaturateUnsigned : Rounding::kSaturateSigned;
+}
+
+template <Residual kResidual, typename Function>
+__device__ __forceinline__ void dispatch_rounding(Rounding rounding, Function function) {
 #if __CUDA_ARCH__ >= 750
-  if (constants.output_zero_point == 0 && constants.high - constants.low == 255) {
-    return constants.low == 0
-               ? function(std::integral_constant<Rounding, Rounding::kSaturateUnsigned>{})
-               : function(std::integral_constant<Rounding, Rounding::kSaturateSigned>{});
-  }
+  if (rounding == Rounding::kSaturateUnsigned) return function(Recipe<Rounding::kSaturateUnsigned, kResidual>{});
+  if (rounding == Rounding::kSaturateSigned) return function(Recipe<Rounding::kSaturateSigned, kResidual>{});
 #endif
-  function(std::integral_constant<Rounding, Rounding::kClamp>{});
+  function(Recipe<Rounding::kClamp, kResidual>{});
 }
 
 // to_byte, four times.
@@ -99,16 +110,30 @@ __device__ uint32_t to_bytes(const float (&values)[4], const Constants& constant
 }
 
 // add_residual, four times. A byte becomes a float by taking the last bits of 2^23.
-__device__ inline void add_residuals(float (&values)[4], uint32_t bytes, Element type,
-                                     const Constants& constants) {
+template <Residual kResidual>
+__device__ void add_residuals(float (&values)[4], uint32_t bytes, Element type, const Constants& constants) {
   constexpr uint32_t kCarrier = 0x4b000000;
-  const uint32_t raised = bytes ^ in_every_byte(lowest(type));
-  const float zero = __uint_as_float(kCarrier + constants.residual_zero_point - lowest(type));
+  const float multiplier = constants.residual_multiplier;
+  if constexpr (kResidual == Residual::kAny) bytes ^= in_every_byte(lowest(type));
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float centered = __uint_as_float(__byte_perm(raised, kCarrier, 0x7440 + i)) - zero;
-    values[i] = add_residual(values[i], centered, constants);
+    const float carried = __uint_as_float(__byte_perm(bytes, kCarrier, 0x7440 + i));
+    if constexpr (kResidual == Residual::kPlain) {
+      // The carrier's product is exact, so this rounds as the byte's own product would.
+      values[i] += fmaf(carried, multiplier, product(-0x1p23f, multiplier));
+    } else {
+      const float zero = __uint_as_float(kCarrier + constants.residual_zero_point - lowest(type));
+      values[i] = add_residual(values[i], carried - zero, constants);
+    }
   }
+}
+
+__device__ inline Residual residual_for(const Problem& problem, const Constants& constants) {
+  if (!problem.residual.data) return Residual::kNone;
+  return problem.residual.type == Element::kUInt8 && constants.residual_zero_point == 0 &&
+                 constants.residual_multiplier < 0x1p100f
+             ? Residual::kPlain
+             : Residual::kAny;
 }
 
 // Where a packed tensor keeps a channel of the output pixel with this number.

@@ -25,54 +25,79 @@ __device__ inline int term_index(int i) { return i / 2 * 8 + place_in_quad() * 2
 
 // The channels of a warp's panels, as one lane sees them.
 struct LaneChannels {
-  int first, end;  // among the output's: the lane's first, and the end of the bundle
-  int row;         // `first`, counted with every bundle padded to whole panels
-  const Term* terms;  // of the first panel
+  int first;  // among the output's
+  int count;  // from there to the end of the bundle
+  int row;    // `first`, counted with every bundle padded to whole panels
+  const Term* terms;
 
-  __device__ LaneChannels(const Problem& problem, int bundle, int first_row, const Term* terms)
-      : terms(terms) {
+  // `panel_terms` are those from `first_row` on.
+  __device__ LaneChannels(const Problem& problem, int bundle, int first_row, const Term* panel_terms)
+      : terms(panel_terms + term_index(0)) {
     const Layout& layout = problem.layout;
     const int place = first_row + place_in_quad() * kLaneChannels;
     first = bundle * layout.bundle_outputs + place;
-    end = min((bundle + 1) * layout.bundle_outputs, problem.output.channels);
+    count = min((bundle + 1) * layout.bundle_outputs, problem.output.channels) - first;
     row = bundle * layout.rows + place;
   }
 
-  __device__ bool exist(int panel) const { return first + panel * kPanel < end; }
+  __device__ bool exist(int panel) const { return panel * kPanel < count; }
+  // Of the lane's channels i and i + 1.
   __device__ Vector<Term, 2> term_pair(int panel, int i) const {
-    return *reinterpret_cast<const Vector<Term, 2>*>(terms + panel * kPanel + term_index(i));
+    return *reinterpret_cast<const Vector<Term, 2>*>(terms + panel * kPanel + i * 4);
   }
 };
 
-// The packed way for one fragment. With kResidual, `pieces` start as the residual's.
-template <Rounding kRounding, bool kResidual>
-__device__ void store_packed(const Problem& problem, const Constants& constants, const int* sums,
-                             const int* pixels, const LaneChannels& channels, int panel,
-                             Piece (&pieces)[2]) {
+// The packed way for one panel of kLines / 2 fragments. Any residual is in `pieces` to start with.
+template <typename R, int kLines>
+__device__ void pack_lines(const Problem& problem, const Constants& constants, const int* sums,
+                           const LaneChannels& channels, int panel, Piece (&pieces)[kLines]) {
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
     const Vector<Term, 2> terms[2]{channels.term_pair(panel, 4 * word),
                                    channels.term_pair(panel, 4 * word + 2)};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int line = 0; line < kLines; ++line) {
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Term term = terms[i / 2][i % 2];
-        const int sum = wrapping_sum(sums[sum_index(half, 4 * word + i)], term.offset);
-        values[i] = scale_sum(sum, term.multiplier);
+        const int sum = sums[line / 2 * kFragmentSums + sum_index(line % 2, 4 * word + i)];
+        values[i] = scale_sum(wrapping_sum(sum, term.offset), term.multiplier);
       }
-      if (kResidual) add_residuals(values, pieces[half][word], problem.residual.type, constants);
-      pieces[half][word] = to_bytes<kRounding>(values, constants);
+      if constexpr (R::kResidual != Residual::kNone) {
+        add_residuals<R::kResidual>(values, pieces[line][word], problem.residual.type, constants);
+      }
+      pieces[line][word] = to_bytes<R::kRounding>(values, constants);
     }
   }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (pixels[half] == kNoPixel || !channels.exist(panel)) continue;
-    *reinterpret_cast<Piece*>(
-        packed_address(problem.output, pixels[half], channels.first + panel * kPanel)) = pieces[half];
-  }
 }
+
+// A lane's pieces of a packed tensor.
+template <int kLines>
+class LanePieces {
+ public:
+  __device__ LanePieces(const Images& images, const int (&pixels)[kLines], const LaneChannels& channels) {
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      firsts_[line] = packed_address(images, pixels[line], channels.first);
+      counts_[line] = pixels[line] == kNoPixel ? 0 : channels.count;
+    }
+  }
+
+  __device__ bool has(int line, int panel) const { return panel * kPanel < counts_[line]; }
+  __device__ Piece& at(int line, int panel) const {
+    return *reinterpret_cast<Piece*>(firsts_[line] + panel * kPanel);
+  }
+
+  __device__ void store(int panel, const Piece (&pieces)[kLines]) const {
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) ptx::store_if(has(line, panel), at(line, panel), pieces[line]);
+  }
+
+ private:
+  std::byte* firsts_[kLines];
+  int counts_[kLines];
+};
 
 // Copies out run number `run` of the kRuns from kFirst on. Registers cannot be indexed, so this is
 // a search.
@@ -130,20 +155,20 @@ __device__ void store_generally(const Problem& problem, const Constants& constan
 #pragma unroll 1
     for (int run = 0; run < 2 * kPanels; ++run) {
       const int panel = run / 2, start = run % 2 * kGeneralRun;
-      const int channel = channels.first + panel * kPanel + start;
-      if (channel >= channels.end) break;
+      const int place = panel * kPanel + start;
+      if (place >= channels.count) break;
       int picked[kGeneralRun];
       float multipliers[kGeneralRun];
       const int fragment = line / 2 * kPanels + panel;
       pick_run<0, 4 * kBands * kPanels>(sums, 4 * fragment + line % 2 * 2 + run % 2, picked);
-      if (mends_border) mend_border(problem, pixel, channels.row + panel * kPanel + start, picked);
+      if (mends_border) mend_border(problem, pixel, channels.row + place, picked);
 #pragma unroll
       for (int i = 0; i < kGeneralRun; ++i) {
         const Term term = channels.term_pair(panel, start + i / 2 * 2)[i % 2];
         picked[i] = wrapping_sum(picked[i], term.offset);
         multipliers[i] = term.multiplier;
       }
-      finish_run(problem, constants, picked, multipliers, pixel, channel, channels.end - channel);
+      finish_run(problem, constants, picked, multipliers, pixel, channels.first + place, channels.count - place);
     }
   }
 }
@@ -156,22 +181,21 @@ __device__ void store_bands(const Problem& problem, const Constants& constants,
   if (!problem.packed) {
     return store_generally<kBands, 1>(problem, constants, sums, pixels, channels, false);
   }
-  dispatch_flag(problem.residual.data, [&](auto has_residual) {
-    Piece pieces[kBands][2]{};
+  const auto store = [&](auto recipe) {
+    using R = decltype(recipe);
+    Piece pieces[2 * kBands]{};
+    if constexpr (R::kResidual != Residual::kNone) {
+      const LanePieces residual(problem.residual, pixels, channels);
 #pragma unroll
-    for (int line = 0; line < 2 * kBands; ++line) {
-      if (!has_residual || pixels[line] == kNoPixel || !channels.exist(0)) continue;
-      pieces[line / 2][line % 2] =
-          *reinterpret_cast<const Piece*>(packed_address(problem.residual, pixels[line], channels.first));
-    }
-    dispatch_rounding(constants, [&](auto rounding) {
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        store_packed<decltype(rounding)::value, decltype(has_residual)::value>(
-            problem, constants, sums + band * kFragmentSums, pixels + 2 * band, channels, 0, pieces[band]);
+      for (int line = 0; line < 2 * kBands; ++line) {
+        if (residual.has(line, 0)) pieces[line] = residual.at(line, 0);
       }
-    });
-  });
+    }
+    pack_lines<R>(problem, constants, sums, channels, 0, pieces);
+    LanePieces(problem.output, pixels, channels).store(0, pieces);
+  };
+  problem.residual.data ? dispatch_rounding<Residual::kAny>(rounding_for(constants), store)
+                        : dispatch_rounding<Residual::kNone>(rounding_for(constants), store);
 }
 
 }  // namespace highway_ext::int8::cuda

@@ -33,17 +33,6 @@ struct Params {
   int stages;
 };
 
-template <typename C>
-__device__ void copy_piece(std::byte* shared, const std::byte* global) {
-  if constexpr (C::kTier == Tier::kAmpere) {
-#if HIGHWAY_HAS_AMPERE
-    ptx::copy_async(reinterpret_cast<uint4*>(shared), reinterpret_cast<const uint4*>(global));
-#endif
-  } else {
-    *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
-  }
-}
-
 __device__ void fill_piece(std::byte* shared, uint32_t word) {
   *reinterpret_cast<uint4*>(shared) = {word, word, word, word};
 }
@@ -78,7 +67,7 @@ class Gatherer {
       const unsigned y = windows_[i].y + tap_y * problem.filter.dilation.y;
       const unsigned x = windows_[i].x + tap_x * problem.filter.dilation.x;
       if (y < input.height && x < input.width && channel < input.channels) {
-        copy_piece<C>(place(memory, i), input.data + input.index(windows_[i].image, 0, y, x) + channel);
+        copy_piece<C::kTier>(place(memory, i), input.data + input.index(windows_[i].image, 0, y, x) + channel);
       } else {
         fill_piece(place(memory, i), padding_);
       }
@@ -88,7 +77,7 @@ class Gatherer {
     for (int i = 0; i < C::kColumns / C::kLinesAtOnce; ++i) {
       const int row = first_row_ + line(i);
       if (step < layout.steps && row < layout.rows) {
-        copy_piece<C>(place(memory, kWindows + i),
+        copy_piece<C::kTier>(place(memory, kWindows + i),
                       weights + swizzle<unsigned>(row * layout.chunk + byte, layout.chunk));
       } else {
         fill_piece(place(memory, kWindows + i), 0);
@@ -109,23 +98,6 @@ class Gatherer {
   uint32_t padding_;
   Pixel windows_[kWindows];  // the first tap of each
 };
-
-template <Tier kTier>
-__device__ uint4 load_fragment(const std::byte* pixels, int byte) {
-  const auto at = [&](int pixel, int offset) {
-    return pixels + swizzle<unsigned>(pixel * kDepth + byte + offset, kDepth);
-  };
-#if HIGHWAY_HAS_AMPERE
-  if constexpr (kTier == Tier::kAmpere) {
-    return ptx::load_matrices(at(threadIdx.x % 16, threadIdx.x / 16 % 2 * kPiece));
-  }
-#endif
-  const auto word = [&](int half, int piece) {
-    return *reinterpret_cast<const uint32_t*>(
-        at(lane_pixel() + 8 * half, piece * kPiece + 4 * place_in_quad()));
-  };
-  return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
-}
 
 template <typename C, bool kSigned>
 __device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int warp_pixel,
@@ -150,8 +122,10 @@ __device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int 
       WarpInput input;
 #pragma unroll
       for (int band = 0; band < kWarpBands; ++band) {
-        input[band] =
-            load_fragment<C::kTier>(slot(stage) + (warp_pixel + band * kFragmentPixels) * kDepth, byte);
+        input[band] = load_fragment<C::kTier>([&](int pixel, int piece) {
+          const int line = warp_pixel + band * kFragmentPixels + pixel;
+          return slot(stage) + swizzle<unsigned>(line * kDepth + byte + piece * kPiece, kDepth);
+        });
       }
       multiply_in_warp<C::kTier, kSigned, kDepth>(sums, input,
                                                   slot(stage) + (kPixels + warp_row) * kDepth, byte);

@@ -27,7 +27,7 @@ struct Config {
   static constexpr int kCrews = crews_for(kColumns);
   static constexpr int kThreads = (kCrews + 1) * kCrewThreads;
   static constexpr int kFeederRegisters = 32;
-  static constexpr int kCrewRegisters = kCrews == 4 ? 112 : kCrews == 3 ? 160 : 232;
+  static constexpr int kCrewRegisters = kCrews == 4 ? 112 : 232;
 };
 
 struct Params {
@@ -35,6 +35,7 @@ struct Params {
   Problem problem;
   HopperPlan plan;
   Divisor pitch, tiles, bundle_tiles;
+  int output_rows;  // of all images
   bool pads;  // whether any tap falls outside the input
 };
 
@@ -44,26 +45,26 @@ struct Slot {
   ptx::Barrier full, free;
 };
 
-template <typename C>
+// Dynamic shared memory holds this, the weights' slots, and for each crew its strips and residual.
 struct Shared {
   Slot weights[kMaxWeightSlots];
-  Slot strips[C::kCrews][kMaxStripSlots];
-  alignas(16) Term terms[C::kColumns];
+  Slot strips[kMaxCrews][kMaxStripSlots];
+  Term terms[kMaxColumns];
+  Constants constants;
 };
+static_assert(sizeof(Shared) <= kFixedBytes);
 
-__device__ Slot& slot_at(uint32_t address) {
-  return *static_cast<Slot*>(__cvta_shared_to_generic(address));
-}
+__device__ Slot& slot_at(uint32_t address) { return *ptx::shared_pointer<Slot>(address); }
 
 // One reader's or writer's place in a ring. Addresses are in shared memory, and those of the data
 // count pieces, as a wgmma's do.
 class Ring {
  public:
   __device__ Ring(Slot* slots, int size, uint32_t memory, int slot_bytes)
-      : first_slot_(ptx::shared_address(slots)),
-        end_slot_(first_slot_ + size * sizeof(Slot)),
-        first_data_(memory / kPiece),
-        slot_pieces_(slot_bytes / kPiece) {}
+      : first_slot_(ptx::kept_uniform(ptx::shared_address(slots))),
+        end_slot_(ptx::kept_uniform(first_slot_ + size * sizeof(Slot))),
+        first_data_(ptx::kept_uniform(memory / kPiece)),
+        slot_pieces_(ptx::kept_uniform(slot_bytes / kPiece)) {}
 
   __device__ uint32_t slot() const { return slot_; }
   __device__ uint32_t data() const { return data_; }
@@ -88,7 +89,7 @@ class Ring {
 };
 
 __device__ void release(uint32_t slot) {
-  if (threadIdx.x % kLanes == 0) slot_at(slot).free.arrive();
+  if (ptx::elect_one()) slot_at(slot).free.arrive();
 }
 
 // A block's tile, and its units, in rounds that are as equal as can be.
@@ -111,11 +112,9 @@ struct Work {
     fuller_rounds = units % rounds;
   }
 
-  __device__ bool is_busy(int crew, int round) const {
-    return round < rounds && crew < fewest + (round < fuller_rounds);
-  }
-  __device__ int first_position(int crew, int round) const {
-    return (first_unit + round * fewest + min(round, fuller_rounds) + crew) * kUnit;
+  __device__ int units_in(int round) const { return fewest + (round < fuller_rounds); }
+  __device__ int busy_rounds(int crew) const {
+    return crew < fewest ? rounds : crew == fewest ? fuller_rounds : 0;
   }
 };
 
@@ -124,12 +123,10 @@ struct Rings {
   uint32_t residual;
 };
 
-// Dynamic shared memory holds the weights' slots, and then for each crew its strips and residual.
 template <typename C>
-__device__ Rings rings_of(const Params& params, Shared<C>& shared, int crew) {
-  extern __shared__ __align__(kSwizzleBytes) std::byte slot_memory[];
+__device__ Rings rings_of(const Params& params, Shared& shared, int crew) {
   const HopperPlan& plan = params.plan;
-  const uint32_t start = ptx::shared_address(slot_memory);
+  const uint32_t start = ptx::shared_address(&shared) + kFixedBytes;
   const int step_bytes = C::kColumns * params.problem.layout.chunk;
   const int strips_bytes = plan.strip_slots * plan.strip_bytes;
   const uint32_t own =
@@ -146,8 +143,10 @@ __device__ void feed(const Params& params, const Work<C>& work, Rings rings, int
   const Filter& filter = problem.filter;
   const Layout& layout = problem.layout;
   const HopperPlan& plan = params.plan;
-  for (int round = 0; work.is_busy(crew, round); ++round) {
-    const auto [row, column] = params.pitch.divide(work.first_position(crew, round));
+  int unit = work.first_unit + crew;
+  ptx::follow_previous_kernel();
+  for (int round = 0; round < work.busy_rounds(crew); unit += work.units_in(round++)) {
+    const auto [row, column] = params.pitch.divide(unit * kUnit);
     const auto [image, line] = problem.height.divide(row);
     const int left = column * filter.stride.x - problem.padding.x;
     const int top = line * filter.stride.y - problem.padding.y;
@@ -183,10 +182,6 @@ __device__ __forceinline__ void multiply_step(Sums<C>& sums, uint32_t strip, uin
   using Matrix = ptx::SharedMatrix<kChunk>;
 #pragma unroll
   for (int byte = 0; byte < kChunk; byte += 32) {
-    if constexpr (C::kCrews == 3) {
-    ptx::multiply_async<kSigned, 128>(sums, Matrix{strip} + byte, Matrix{weights} + byte, byte > 0 || adds);
-    ptx::multiply_async<kSigned, 128>(sums+64, Matrix{strip} + byte, Matrix{weights} + (byte + 128*kChunk), byte > 0 || adds);
-    } else
     ptx::multiply_async<kSigned, C::kColumns>(sums, Matrix{strip} + byte, Matrix{weights} + byte,
                                               byte > 0 || adds);
   }
@@ -273,32 +268,23 @@ __device__ __forceinline__ void multiply(const Params& params, Rings& rings, boo
 }
 
 // An idle crew still counts among the readers of the weights.
-__device__ void pass_over(Ring& weights, int steps) {
+__device__ void pass_over(Ring& weights, int64_t steps) {
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, weights.advance()) {
+  for (int64_t step = 0; step < steps; ++step, weights.advance()) {
     weights.wait_until_full();
     release(weights.slot());
   }
 }
 
-// The output pixels of a lane's two halves.
-struct LanePixels {
-  int numbers[2];
-
-  template <typename C>
-  __device__ LanePixels(const Params& params, const Work<C>& work, int crew, int round) {
-    const Images& output = params.problem.output;
-    const int first = work.first_position(crew, round) +
-                      threadIdx.x % kCrewThreads / kLanes * kFragmentPixels + lane_pixel();
+// The output pixels of a lane's two halves, the first being at this position.
+__device__ void locate(const Params& params, int position, int (&pixels)[2]) {
+  const int width = params.problem.output.width;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto [row, x] = params.pitch.divide(first + 8 * half);
-      const bool exists =
-          work.is_busy(crew, round) && x < output.width && row < output.batch * output.height;
-      numbers[half] = exists ? row * output.width + x : kNoPixel;
-    }
+  for (int half = 0; half < 2; ++half) {
+    const auto [row, x] = params.pitch.divide(position + 8 * half);
+    pixels[half] = x < width && row < params.output_rows ? row * width + x : kNoPixel;
   }
-};
+}
 
 // A lane copies its own pieces of the residual to shared memory, a round before it needs them.
 // Each panel's are one group of copies.
@@ -306,16 +292,13 @@ template <typename C>
 class ResidualQueue {
  public:
   __device__ explicit ResidualQueue(uint32_t memory)
-      : pieces_(static_cast<uint4*>(__cvta_shared_to_generic(memory)) + threadIdx.x % kCrewThreads) {}
+      : pieces_(ptx::shared_pointer<uint4>(ptx::kept(memory + threadIdx.x % kCrewThreads * kPiece))) {}
 
-  __device__ void request(const Images& residual, const LanePixels& pixels,
-                          const LaneChannels& channels, int panel) const {
+  __device__ void request(const LanePieces<2>& residual, int panel) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (pixels.numbers[half] == kNoPixel || !channels.exist(panel)) continue;
-      const std::byte* source =
-          packed_address(residual, pixels.numbers[half], channels.first + panel * kPanel);
-      ptx::copy_async(place(panel, half), reinterpret_cast<const uint4*>(source));
+      if (!residual.has(half, panel)) continue;
+      ptx::copy_async(place(half, panel), reinterpret_cast<const uint4*>(&residual.at(half, panel)));
     }
     ptx::commit_copies();
   }
@@ -323,68 +306,99 @@ class ResidualQueue {
   __device__ void take(int panel, Piece (&pieces)[2]) const {
     ptx::wait_for_copies_but<C::kPanels - 1>();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) pieces[half] = *reinterpret_cast<Piece*>(place(panel, half));
+    for (int half = 0; half < 2; ++half) pieces[half] = *reinterpret_cast<Piece*>(place(half, panel));
   }
 
  private:
-  __device__ uint4* place(int panel, int half) const {
-    return pieces_ + (2 * panel + half) * kCrewThreads;
-  }
+  __device__ uint4* place(int half, int panel) const { return pieces_ + (2 * panel + half) * kCrewThreads; }
 
   uint4* pieces_;
 };
 
+// Crews that start together would all reach their epilogues together, and leave the tensor cores
+// idle. So the later ones wait for an earlier one's first products; the gap then lasts.
+class Stagger {
+ public:
+  __device__ Stagger(int crew, int busy_crews, int lag)
+      : crew_(crew), lag_(lag), leads_(lag > 0 && crew + lag < busy_crews) {
+    if (lag > 0 && crew >= lag && crew < busy_crews) ptx::sync_threads(kFirstBarrier + crew, 2 * kCrewThreads);
+  }
+
+  __device__ void let_follower_start() const {
+    if (leads_) ptx::arrive_at(kFirstBarrier + crew_ + lag_, 2 * kCrewThreads);
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 2;
+  int crew_, lag_;
+  bool leads_;
+};
+
 template <typename C>
-__device__ void compute(const Params& params, const Work<C>& work, Rings rings, int crew,
-                        Term* terms) {
+__device__ void compute(const Params& params, const Work<C>& work, Rings rings, int crew, Shared& shared) {
   const Problem& problem = params.problem;
   const Layout& layout = problem.layout;
-  const LaneChannels channels(problem, work.bundle, work.first_row, terms);
+  LaneChannels channels(problem, work.bundle, work.first_row, shared.terms);
+  channels.terms = ptx::shared_pointer<Term>(ptx::kept(ptx::shared_address(channels.terms)));
   const ResidualQueue<C> residuals(rings.residual);
-  if (params.plan.residual_bytes > 0) {
-    const LanePixels pixels(params, work, crew, 0);
-#pragma unroll
-    for (int panel = 0; panel < C::kPanels; ++panel) {
-      residuals.request(problem.residual, pixels, channels, panel);
-    }
-  }
-  __shared__ Constants shared_constants;
-  if (threadIdx.x < work.rows) {
-    terms[threadIdx.x] = problem.terms()[work.bundle * layout.rows + work.first_row + threadIdx.x];
-  }
-  if (threadIdx.x == 0) shared_constants = problem.constants();
-  ptx::sync_threads(1, C::kCrews * kCrewThreads);
+  const int rounds = ptx::kept_uniform(work.busy_rounds(crew));
+  int position = work.first_unit * kUnit + threadIdx.x / kLanes * kFragmentPixels + lane_pixel();
+  int pixels[2];
+  locate(params, position, pixels);
+  ptx::follow_previous_kernel();
 
-  for (int round = 0; round < work.rounds; ++round) {
-    if (!work.is_busy(crew, round)) {
-      if (!params.plan.resident) pass_over(rings.weights, static_cast<int>(layout.steps));
-      continue;
-    }
+  if (params.plan.residual_bytes > 0 && rounds > 0) {
+#pragma unroll
+    for (int panel = 0; panel < C::kPanels; ++panel) residuals.request({problem.residual, pixels, channels}, panel);
+  }
+  const Constants constants = problem.constants();
+  if (threadIdx.x < work.rows) {
+    shared.terms[threadIdx.x] = problem.terms()[work.bundle * layout.rows + work.first_row + threadIdx.x];
+  }
+  if (threadIdx.x == 0) shared.constants = constants;
+  const bool mends_border = params.pads && constants.input_zero_point != 0;
+  const int way = ptx::kept_uniform(!problem.packed || mends_border ? -1 : 4 * static_cast<int>(residual_for(problem, constants)) + static_cast<int>(rounding_for(constants)));
+  ptx::sync_threads(1, C::kCrews * kCrewThreads);
+  const Stagger stagger(crew, work.units_in(0), params.plan.lag);
+
+  for (int round = 0; round < rounds; ++round) {
     Sums<C> sums;
     multiply<C>(params, rings, params.plan.resident && round > 0, sums);
+    if (round == 0) stagger.let_follower_start();
 
-    const Constants& constants = shared_constants;
-    const LanePixels pixels(params, work, crew, round);
-    const bool mends_border = params.pads && constants.input_zero_point != 0;
-    if (!problem.packed || mends_border) {
-      store_generally<1, C::kPanels>(problem, constants, sums, pixels.numbers, channels, mends_border);
-      continue;
-    }
-    dispatch_flag(problem.residual.data, [&](auto has_residual) {
-      const Constants held = constants;
-      const LanePixels next(params, work, crew, round + 1);
-      dispatch_rounding(held, [&](auto rounding) {
+    int next[2];
+    position = round + 1 < rounds ? position + work.units_in(round) * kUnit : params.plan.units * kUnit;
+    locate(params, position, next);
+    const auto store = [&](auto recipe) {
+      using R = decltype(recipe);
+      const Constants held = shared.constants;
+      const LanePieces output(problem.output, pixels, channels), residual(problem.residual, next, channels);
 #pragma unroll
-        for (int panel = 0; panel < C::kPanels; ++panel) {
-          Piece pieces[2];
-          if (has_residual) residuals.take(panel, pieces);
-          store_packed<decltype(rounding)::value, decltype(has_residual)::value>(
-              problem, held, sums + panel * kFragmentSums, pixels.numbers, channels, panel, pieces);
-          if (has_residual) residuals.request(problem.residual, next, channels, panel);
-        }
-      });
-    });
+      for (int panel = 0; panel < C::kPanels; ++panel) {
+        Piece pieces[2];
+        if (R::kResidual != Residual::kNone) residuals.take(panel, pieces);
+#if ABLATE == 1
+        for (int i = 0; i < 8; ++i) pieces[i/4][i%4] = (R::kResidual != Residual::kNone ? pieces[i/4][i%4] : 0) ^ sums[panel*32+i];
+#else
+        pack_lines<R>(problem, held, sums + panel * kFragmentSums, channels, panel, pieces);
+#endif
+        output.store(panel, pieces);
+        if (R::kResidual != Residual::kNone) residuals.request(residual, panel);
+      }
+    };
+    if (way < 0) {
+      store_generally<1, C::kPanels>(problem, shared.constants, sums, pixels, channels,
+                                     params.pads && shared.constants.input_zero_point != 0);
+    } else if (way < 4) {
+      dispatch_rounding<Residual::kNone>(static_cast<Rounding>(way), store);
+    } else if (way == 4) {
+      store(Recipe<Rounding::kSaturateUnsigned, Residual::kPlain>{});
+    } else {
+      dispatch_rounding<Residual::kAny>(static_cast<Rounding>(way % 4), store);
+    }
+    pixels[0] = next[0], pixels[1] = next[1];
   }
+  if (!params.plan.resident) pass_over(rings.weights, (work.rounds - rounds) * layout.steps);
   ptx::wait_for_copies();
 }
 
@@ -393,9 +407,9 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 1) hopper_kernel(const __grid_constant__ Params params) {
 #if HIGHWAY_HAS_HOPPER
-  __shared__ Shared<C> shared;
-  // The shuffle tells the compiler that the whole warp agrees.
-  const int warp = __shfl_sync(~0u, threadIdx.x / kLanes, 0);
+  extern __shared__ __align__(kSwizzleBytes) std::byte hopper_memory[];
+  Shared& shared = *ptx::shared_pointer<Shared>(ptx::kept_uniform(ptx::shared_address(hopper_memory)));
+  const int warp = ptx::kept_uniform(threadIdx.x / kLanes);
   const Work<C> work(params);
   if (threadIdx.x < kMaxWeightSlots + C::kCrews * kMaxStripSlots) {
     const int strip = threadIdx.x - kMaxWeightSlots;
@@ -412,13 +426,12 @@ __global__ void __launch_bounds__(C::kThreads, 1) hopper_kernel(const __grid_con
   if (warp >= C::kCrews * kCrewWarps) {
     ptx::shrink_registers<C::kFeederRegisters>();
     const int crew = warp % kCrewWarps;
-    ptx::follow_previous_kernel();
-    if (crew < C::kCrews && ptx::elect_one()) feed<C>(params, work, rings_of(params, shared, crew), crew);
+    const Rings rings = rings_of<C>(params, shared, crew);
+    if (crew < C::kCrews && ptx::elect_one()) feed<C>(params, work, rings, crew);
   } else {
     ptx::grow_registers<C::kCrewRegisters>();
     const int crew = warp / kCrewWarps;
-    ptx::follow_previous_kernel();
-    compute<C>(params, work, rings_of(params, shared, crew), crew, shared.terms);
+    compute<C>(params, work, rings_of<C>(params, shared, crew), crew, shared);
   }
 #endif
 }
@@ -448,6 +461,7 @@ void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const Hoppe
                       Divisor(plan.pitch),
                       Divisor(plan.tiles),
                       Divisor(plan.tiles / layout.bundles),
+                      args.output.batch * args.output.height,
                       pads(args)};
   if (plan.columns == 64) return launch<Config<64>>(params, context.stream);
   if (plan.columns == 128) return launch<Config<128>>(params, context.stream);

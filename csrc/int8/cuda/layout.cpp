@@ -16,10 +16,15 @@ bool is_depthwise(const Filter& filter) {
          filter.dilation.x == 1;
 }
 
+int quads_in_row(const Filter& filter) { return ceil_div(filter.size.x, 4); }
+
+int64_t stem_steps(const Filter& filter) { return ceil_div(int64_t{filter.size.y} * quads_in_row(filter), 2); }
+
+// An output's later quads must be other outputs' first ones.
 bool is_stem(const Filter& filter) {
   return filter.symmetric && filter.groups == 1 && filter.inputs <= kStemChannels &&
-         std::max(filter.span().y, filter.span().x) < kStemSharedBytes &&
-         stem_shared_bytes(filter, 1) <= kStemSharedBytes;
+         (filter.size.x <= 4 || 4 * filter.dilation.x % filter.stride.x == 0) &&
+         stem_steps(filter) <= kMaxStemSteps && stem_shared_bytes(filter, 1, 1) <= kStemSharedBytes;
 }
 
 // Enough that every bundle starts on a piece of the input, and more while they fit one panel.
@@ -37,15 +42,16 @@ int chunk_for(int channels) {
 
 }  // namespace
 
+int stem_quad_gap(const Filter& filter) { return 4 * filter.dilation.x / filter.stride.x; }
+
 Pair stem_patch(const Filter& filter, int stack) {
   return {(stack * kStemTile.y - 1) * filter.stride.y + filter.span().y,
-          (kStemTile.x - 1) * filter.stride.x + filter.span().x};
+          kStemTile.x + (quads_in_row(filter) - 1) * stem_quad_gap(filter)};
 }
 
-int64_t stem_shared_bytes(const Filter& filter, int stack) {
+int64_t stem_shared_bytes(const Filter& filter, int stack, int patches) {
   const Pair patch = stem_patch(filter, stack);
-  const int64_t taps = round_up<int64_t>(filter.taps(), kStemTaps);
-  return (taps * kPanel + int64_t{patch.y} * patch.x) * kStemChannels + taps * int{sizeof(int)};
+  return (stem_steps(filter) * 2 * kPanel + int64_t{patches} * patch.y * patch.x) * kPiece;
 }
 
 Layout layout_of(const Filter& filter) {
@@ -66,12 +72,12 @@ Layout layout_of(const Filter& filter) {
       layout.steps = int64_t{filter.taps()} * layout.passes;
       break;
     case Kind::kStem:
-      layout.chunk = kStemTaps * kStemChannels;
-      layout.steps = ceil_div(filter.taps(), kStemTaps);
+      layout.chunk = 2 * kPiece;
+      layout.steps = stem_steps(filter);
       break;
     case Kind::kDepthwise:
       layout.chunk = 4;
-      layout.steps = int64_t{filter.size.y} * ceil_div(filter.size.x, 4);
+      layout.steps = int64_t{filter.size.y} * quads_in_row(filter);
       break;
   }
   const int64_t rows = layout.all_rows();

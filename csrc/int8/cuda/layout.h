@@ -8,9 +8,9 @@
 //   pass    a chunk of one plane
 // The matrix is stored as [bundle][step][row][chunk], already swizzled, so that a tile's step is
 // one plain copy to shared memory. Dense steps count (tap row, pass, tap column). A stem's
-// step is eight taps of four channels.
+// step is two quads, a quad being four taps along a row, of four channels each.
 //
-// Depthwise weights are stored as [tap row][four tap columns][channel] words.
+// Depthwise weights are stored as [tap row][quad][channel] words.
 #pragma once
 
 #include "int8/arithmetic.h"
@@ -59,12 +59,15 @@ struct Layout {
 Layout layout_of(const Filter& filter);
 
 // A stem's block computes tiles of kStemTile outputs, or several stacked, from a patch of input.
+// An entry of the patch is a piece: the four pixels under a quad of taps.
 inline constexpr Pair kStemTile{8, 16};
 inline constexpr int kStemChannels = 4;
-inline constexpr int kStemTaps = 8;  // in a step
+inline constexpr int kMaxStemSteps = 18;
 inline constexpr int kStemSharedBytes = 47 << 10;
 
+// How many entries along the patch one quad of taps is from the next.
+int stem_quad_gap(const Filter& filter);
 Pair stem_patch(const Filter& filter, int stack);
-int64_t stem_shared_bytes(const Filter& filter, int stack);
+int64_t stem_shared_bytes(const Filter& filter, int stack, int patches);
 
 }  // namespace highway_ext::int8::cuda

@@ -10,9 +10,6 @@ namespace {
 constexpr int kMaxStride = 8;
 constexpr int kMaxCorner = 127;
 
-// The kernel's barriers and terms, and the room to align its slots.
-constexpr int kFixedBytes = 4 << 10;
-
 bool has_even_pixels(const Images& images) {
   return images.row_stride == images.width * images.column_stride &&
          images.batch_stride == images.height * images.row_stride &&
@@ -67,7 +64,8 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
   }
   const int weight_bytes = plan.weight_slots * step_bytes;
   plan.strip_slots = std::min((room - weight_bytes) / round_bytes, kMaxStripSlots);
-  plan.shared_bytes = weight_bytes + plan.strip_slots * round_bytes +
+  plan.lag = !plan.resident ? 0 : getenv("LAG") ? std::min(atoi(getenv("LAG")), crews_for(plan.columns)/2) : 0;
+  plan.shared_bytes = kFixedBytes + weight_bytes + plan.strip_slots * round_bytes +
                       crews * plan.residual_bytes;
   return true;
 }

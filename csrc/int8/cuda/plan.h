@@ -25,10 +25,12 @@ inline constexpr int kMaxStripSlots = 8;
 inline constexpr int kMaxWeightSlots = 64;
 inline constexpr int kSwizzleBytes = 1024;  // the swizzle's period, and so a slot's alignment
 
-#ifndef WIDE_CREWS
-#define WIDE_CREWS 2
-#endif
-constexpr int crews_for(int columns) { return columns == 256 ? WIDE_CREWS : 4; }
+inline constexpr int kMaxColumns = 256;
+inline constexpr int kMaxCrews = 4;
+inline constexpr int kFixedBytes = 4 * kSwizzleBytes;  // of shared memory, for barriers and Terms
+
+// As many as have registers for their sums.
+constexpr int crews_for(int columns) { return columns == kMaxColumns ? 2 : kMaxCrews; }
 
 struct HopperPlan {
   int columns;
@@ -40,6 +42,7 @@ struct HopperPlan {
   int strip_slots;   // for each crew
   int weight_slots;  // of one step each
   bool resident;     // whether every step has a slot, so that the weights are loaded once
+  int lag;  // 0, or crew i starts when crew i - lag has multiplied its first unit
   int residual_bytes;
   int shared_bytes;
 };

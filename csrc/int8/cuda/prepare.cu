@@ -1,15 +1,13 @@
 // Fills the prepared block that layout.h describes. A block of threads does one row, and so one
 // output channel: its weights, its Term and its shares of the input zero point.
 #include "common/cuda/launch.cuh"
-#include "common/cuda/ptx.cuh"
-#include "int8/cuda/divisor.h"
+#include "int8/cuda/epilogue.cuh"
 #include "int8/cuda/kernels.h"
 
 namespace highway_ext::int8::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kLanes = 32;
+constexpr int kMostThreads = 512;
 
 struct Params : PrepareArgs {
   Layout layout;
@@ -54,67 +52,72 @@ class Row {
     int zero_point = harmless_zero_point(q.input_zero_point.at(), q.input_type);
     // The depthwise kernel turns uint8 into int8.
     if (layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8) zero_point -= 128;
-    const Term term = exists_ ? Term{params_.bias.at(channel_), multiplier_of(q, channel_)} : Term{};
     const uint32_t shares = zero_point == 0 ? 0 : write_shares(zero_point, total);
-    if (threadIdx.x != 0) return;
+    // The last warp has the fewest weights to write.
+    if (threadIdx.x != blockDim.x - 1) return;
+    const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
     reinterpret_cast<Term*>(params_.prepared + layout.terms_at)[blockIdx.x] = {
-        static_cast<int32_t>(sign_ * static_cast<uint32_t>(term.offset) - shares),
-        copysignf(term.multiplier, sign_)};
+        static_cast<int32_t>(sign_ * bias - shares), copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_)};
+    if (blockIdx.x == 0) *reinterpret_cast<Constants*>(params_.prepared) = constants_of(q);
   }
 
  private:
+  __device__ int centered(int byte) const { return sign_ * (static_cast<int8_t>(byte ^ flip_) - zero_point_); }
+
   __device__ int weight(int input, int y, int x) const {
-    const Filter& filter = params_.filter;
-    if (!exists_ || static_cast<unsigned>(input) >= filter.inputs || y >= filter.size.y ||
-        x >= filter.size.x) {
-      return 0;
-    }
     const Images& weights = params_.weight;
-    const auto byte = static_cast<int>(weights.data[weights.index(channel_, input, y, x)]);
-    return sign_ * (static_cast<int8_t>(byte ^ flip_) - zero_point_);
+    const bool exists = exists_ && input < weights.channels && y < weights.height && x < weights.width;
+    return centered(exists ? static_cast<int>(weights.data[weights.index(channel_, input, y, x)]) : zero_point_ ^ flip_);
   }
 
   template <int kWords, typename Value>
   __device__ void write(int64_t step, int byte, Value value) const {
     const Layout& layout = params_.layout;
-    Vector<uint32_t, kWords> words{};
+    Vector<uint32_t, kWords> words;
 #pragma unroll
-    for (int i = 0; i < 4 * kWords; ++i) words[i / 4] |= (value(i) & 255) << i % 4 * 8;
+    for (int i = 0; i < 4 * kWords; i += 4) words[i / 4] = low_bytes(value(i), value(i + 1), value(i + 2), value(i + 3));
     const int offset = row_ * layout.chunk + byte;
     *reinterpret_cast<Vector<uint32_t, kWords>*>(
         params_.prepared + layout.step_at(bundle_, step) +
-        (kWords == 1 ? offset : swizzle(offset, layout.chunk))) = words;
+        (layout.kind == Kind::kDepthwise ? offset : swizzle(offset, layout.chunk))) = words;
   }
 
   // Neighbouring threads take neighbouring taps, which the usual layout keeps together.
   __device__ void write_dense() const {
     const Layout& layout = params_.layout;
     const Filter& filter = params_.filter;
+    const Images& weights = params_.weight;
     const int group_start = params_.group_outputs.divide(place_).quotient * filter.inputs;
     const int pieces = layout.chunk_of(layout.passes) * layout.chunk / kPiece;
-    for (int item = threadIdx.x; item < pieces * filter.taps(); item += kThreads) {
+    const unsigned inputs = exists_ ? filter.inputs : 0;
+    for (int item = threadIdx.x; item < pieces * filter.taps(); item += blockDim.x) {
       const auto [piece, tap] = params_.taps.divide(item);
       const auto [y, x] = params_.width.divide(tap);
-      int values[kPiece];
+      const int first = piece * kPiece - group_start;
+      const std::byte* source = weights.data + weights.index(channel_, first, y, x);
+      int bytes[kPiece];
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) values[i] = weight(piece * kPiece + i - group_start, y, x);
+      for (int i = 0; i < kPiece; ++i, source += weights.channel_stride) {
+        bytes[i] = first + i < inputs ? static_cast<int>(*source) : zero_point_ ^ flip_;
+      }
       const int chunk = piece * kPiece >> (__ffs(layout.chunk) - 1);
       const int byte = piece * kPiece - chunk * layout.chunk;
       const int step = (y * layout.passes + chunk * layout.planes) * filter.size.x + x;
-      const auto first_plane = [&](int i) { return max(-128, min(values[i], 127)); };
-      write<4>(step, byte, first_plane);
-      if (layout.planes == 2) {
-        write<4>(step + filter.size.x, byte, [&](int i) { return values[i] - first_plane(i); });
+      if (layout.planes == 1) {
+        write<4>(step, byte, [&](int i) { return bytes[i] ^ flip_; });
+        continue;
       }
+      const auto first_plane = [&](int i) { return clamp(centered(bytes[i]), -128, 127); };
+      write<4>(step, byte, first_plane);
+      write<4>(step + filter.size.x, byte, [&](int i) { return centered(bytes[i]) - first_plane(i); });
     }
   }
 
   __device__ void write_stem() const {
-    for (int piece = threadIdx.x; piece < 2 * params_.layout.steps; piece += kThreads) {
-      write<4>(piece / 2, piece % 2 * kPiece, [&](int i) {
-        const auto [y, x] = params_.width.divide((piece * kPiece + i) / kStemChannels);
-        return weight(i % kStemChannels, y, x);
-      });
+    const int quads = ceil_div(params_.filter.size.x, 4);
+    for (int word = threadIdx.x; word < params_.layout.steps * 8; word += blockDim.x) {
+      const int y = word / 4 / quads, x = word % (4 * quads);
+      write<1>(word / 8, word % 8 * 4, [&](int i) { return weight(i, y, x); });
     }
   }
 
@@ -133,7 +136,7 @@ class Row {
                    bundle_ * layout.rows + place_;
     if (threadIdx.x == 0) total = 0;
     __syncthreads();
-    for (int tap = threadIdx.x / kLanes; tap < params_.filter.taps(); tap += kThreads / kLanes) {
+    for (int tap = threadIdx.x / kLanes; tap < params_.filter.taps(); tap += blockDim.x / kLanes) {
       const auto [y, x] = params_.width.divide(tap);
       uint32_t sum = 0;
 #pragma unroll 4
@@ -154,14 +157,10 @@ class Row {
   int flip_ = 0, zero_point_ = 0, sign_ = 1;
 };
 
-__global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMostThreads, 2) prepare_kernel(const __grid_constant__ Params params) {
   __shared__ uint32_t total;
   ptx::follow_previous_kernel();
   const Row row(params);
-  // The last warp has the least to do with the weights.
-  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) {
-    *reinterpret_cast<Constants*>(params.prepared) = constants_of(params.quantization);
-  }
   row.write_weights();
   row.write_term(total);
 }
@@ -171,7 +170,9 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant
 void prepare(const PrepareArgs& args, const Context& context) {
   const Filter& filter = args.filter;
   const Layout layout = layout_of(filter);
-  Launch(layout.all_rows(), kThreads, context.stream)
+  const int64_t items = layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kPiece * layout.planes : 4);
+  const auto threads = static_cast<int>(std::min<int64_t>(round_up(items, kLanes) + kLanes, kMostThreads));
+  Launch(layout.all_rows(), threads, context.stream)
       .overlapping()
       .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
                                   Divisor(filter.size.x), Divisor(filter.outputs / filter.groups)});

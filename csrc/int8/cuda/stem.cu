@@ -1,9 +1,13 @@
 // Convolution of up to four input channels, read from any layout.
 //
-// A pixel is one word, so a tensor core's 32 bytes of depth are eight taps, and no channels are
-// padded beyond four. A block keeps one panel of weights in shared memory, and takes tiles of the
-// output in turn. For each it loads the patch of input under the tile; a lane then picks its
-// fragments out of the patch, at its pixel's place plus its tap's. Barriers fence the patch's loads.
+// A pixel is one word, so a tensor core's 32 bytes of depth are two quads of taps. A block keeps one
+// panel of weights in shared memory, and takes tiles of the output in turn. It spreads the input
+// under a tile into a patch, in which entry x of a row holds the four pixels under output x's first
+// quad. Its other quads are entries further along, so every operand is a run of the patch that the
+// tensor cores read as it lies.
+//
+// With two patches, the next is loaded while this one is used. A barrier says that a patch is in,
+// and that the one before it is free.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tma.cuh"
 #include "int8/cuda/kernels.h"
@@ -13,140 +17,172 @@
 namespace highway_ext::int8::cuda {
 namespace {
 
-constexpr int kThreads = kStemTile.y / kWarpBands * kLanes;
+// A warp has two rows of a tile, which are its fragments' halves. A band is eight columns.
+constexpr int kThreads = kStemTile.y / 2 * kLanes;
+constexpr int kBandColumns = kStemTile.x / kWarpBands;
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kChunk = kStemTaps * kStemChannels;
-constexpr int kStepBytes = kPanel * kChunk;
-constexpr int kLoadsAtOnce = 12;
-static_assert(kStemTile.x == kFragmentPixels && kChunk == kProductDepth);
+constexpr int kStepEntries = kPanel * kProductDepth / kPiece;
 
 struct Params {
   Problem problem;
-  Divisor panels, tiles_across, tiles_down, filter_width, patch_width;
-  int tiles, stack, patch_pixels;
+  Divisor panels, tiles_across, tiles_down;
+  int steps, tiles, tile_stride, stack, patches;
+  Pair patch;
   bool reads_words;
+  // For each step, its first quad's distance into the patch, and above that the second's from it.
+  uint32_t quads[kMaxStemSteps];
 };
 
-struct Shared {
-  std::byte* weights;  // [step][row][kChunk]
-  int2* taps;          // [step][place in quad]: the two taps' distances into the patch, in bytes
-  uint32_t* patch;
+// The first output of a tile.
+__device__ Pixel corner_of(const Params& params, int tile) {
+  const auto [row, across] = params.tiles_across.divide(tile);
+  const auto [image, down] = params.tiles_down.divide(row);
+  return {image, down * params.stack * kStemTile.y, across * kStemTile.x};
+}
 
-  __device__ explicit Shared(int steps) {
-    extern __shared__ __align__(256) std::byte stem_memory[];
-    weights = stem_memory;
-    taps = reinterpret_cast<int2*>(weights + steps * kStepBytes);
-    patch = reinterpret_cast<uint32_t*>(taps + steps * 4);
+// One thread's walk down a column of the patch's words.
+struct Column {
+  const std::byte* source;
+  uint32_t* target;
+  int row, row_step;
+  int y;
+  unsigned height;  // 0 if the column is all padding
+
+  __device__ bool is_inside() const { return static_cast<unsigned>(y) < height; }
+  __device__ void advance(const Params& params) {
+    source += row_step * params.problem.input.row_stride;
+    target += row_step * params.patch.x * 4;
+    row += row_step, y += row_step;
   }
 };
 
-__device__ void load_filter(const Params& params, const Shared& shared, int steps, int first_row) {
-  const Problem& problem = params.problem;
-  const Filter& filter = problem.filter;
+template <Tier kTier>
+__device__ void copy_words(const Params& params, Column column, uint32_t padding) {
 #pragma unroll 4
-  for (int step = 0; step < steps; ++step) {
-    static_assert(kStepBytes == kThreads * kPiece);
-    const std::byte* source = problem.prepared + problem.layout.step_at(0, step) + first_row * kChunk;
-    reinterpret_cast<uint4*>(shared.weights + step * kStepBytes)[threadIdx.x] =
-        reinterpret_cast<const uint4*>(source)[threadIdx.x];
-  }
-  // The weights past the last tap are zero, so any pixel will do for them.
-  const auto distance = [&](int tap) {
-    const auto [y, x] = params.filter_width.divide(min(tap, filter.taps() - 1));
-    return (y * filter.dilation.y * params.patch_width.value() + x * filter.dilation.x) * kStemChannels;
-  };
-  for (int i = threadIdx.x; i < steps * 4; i += kThreads) {
-    const int tap = i / 4 * kStemTaps + i % 4;
-    shared.taps[i] = {distance(tap), distance(tap + 4)};
+  for (; column.row < params.patch.y; column.advance(params)) {
+    const auto* source = reinterpret_cast<const uint32_t*>(column.source);
+    if constexpr (kTier == Tier::kBasic) {
+      *column.target = column.is_inside() ? *source : padding;
+    } else if (column.is_inside()) {
+      ptx::copy_async(column.target, source);
+    } else {
+      *column.target = padding;
+    }
   }
 }
 
-// `corner` is the patch's first pixel. kBytes is how many channels to read singly: 0 for a word.
-template <int kBytes>
-__device__ void load_patch(const Params& params, Pixel corner, uint32_t padding, uint32_t* patch) {
+// The weights of a missing channel are zero, so it may hold anything.
+template <int kChannels>
+__device__ void gather_bytes(const Params& params, Column column, uint32_t padding) {
+  constexpr int kRowsAtOnce = 10;
   const Images& input = params.problem.input;
-  const auto* image = reinterpret_cast<const uint8_t*>(input.data) + corner.image * input.batch_stride;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < params.patch_pixels; first += kLoadsAtOnce * kThreads) {
-    uint32_t parts[kLoadsAtOnce][kBytes == 0 ? 1 : kBytes];
+  while (column.row < params.patch.y) {
+    Column start = column;
+    uint32_t bytes[kRowsAtOnce][4]{};
 #pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      const auto [down, across] = params.patch_width.divide(first + i * kThreads);
-      const unsigned y = corner.y + down, x = corner.x + across;
-      const bool reads = first + i * kThreads < params.patch_pixels && y < input.height && x < input.width;
-      const uint8_t* source = image + y * input.row_stride + x * input.column_stride;
-      if constexpr (kBytes == 0) {
-        parts[i][0] = reads ? *reinterpret_cast<const uint32_t*>(source) : padding;
-      } else {
+    for (int i = 0; i < kRowsAtOnce; ++i, column.advance(params)) {
 #pragma unroll
-        for (int c = 0; c < kBytes; ++c, source += input.channel_stride) {
-          parts[i][c] = reads && (kBytes == 3 || c < input.channels) ? *source : padding;
-        }
+      for (int c = 0; c < kChannels; ++c) {
+        const bool reads = column.is_inside() && (kChannels == 3 || c < input.channels);
+        bytes[i][c] = reads ? static_cast<uint32_t>(column.source[c * input.channel_stride]) : padding;
       }
     }
 #pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      uint32_t word = parts[i][0];
-#pragma unroll
-      for (int c = 1; c < kBytes; ++c) word = __byte_perm(word, parts[i][c], 0x3210 + ((4 - c) << 4 * c));
-      if (first + i * kThreads < params.patch_pixels) patch[first + i * kThreads] = word;
+    for (int i = 0; i < kRowsAtOnce; ++i, start.advance(params)) {
+      if (start.row < params.patch.y) *start.target = low_bytes(bytes[i][0], bytes[i][1], bytes[i][2], bytes[i][3]);
     }
   }
 }
 
-// A warp's two rows of a tile, from row `row` of the stack on.
+// The patch's words are cut into columns a power of two wide, which the threads share evenly.
+template <Tier kTier>
+__device__ void load_patch(const Params& params, Pixel corner, uint32_t padding, uint4* patch) {
+  const Problem& problem = params.problem;
+  const Images& input = problem.input;
+  const Filter& filter = problem.filter;
+  const int words = 4 * params.patch.x;
+#pragma unroll 1
+  for (int first = 0, bits; first < words; first += 1 << bits) {
+    bits = 31 - __clz(min(words - first, kThreads));
+    const int word = first + (threadIdx.x & (1 << bits) - 1), row = threadIdx.x >> bits;
+    const int y = corner.y * filter.stride.y - problem.padding.y + row;
+    const int x = (corner.x + word / 4) * filter.stride.x - problem.padding.x + word % 4 * filter.dilation.x;
+    const Column column{input.data + input.index(corner.image, 0, y, x),
+                        reinterpret_cast<uint32_t*>(patch) + row * words + word,
+                        row,
+                        kThreads >> bits,
+                        y,
+                        static_cast<unsigned>(x) < input.width ? input.height : 0u};
+    params.reads_words    ? copy_words<kTier>(params, column, padding)
+    : input.channels == 3 ? gather_bytes<3>(params, column, padding)
+                          : gather_bytes<4>(params, column, padding);
+  }
+}
+
+// `entries` are the first of the tile's patch.
 template <Tier kTier, bool kSigned>
-__device__ __forceinline__ void multiply(const Params& params, const Shared& shared, int steps, int row,
+__device__ __forceinline__ void multiply(const Params& params, const uint4* weights, const uint4* entries,
                                          WarpSums& sums) {
-  const Pair stride = params.problem.filter.stride;
-  const int down = stride.y * params.patch_width.value();
-  const uint32_t* first = shared.patch + row * down + lane_pixel() * stride.x;
-  const auto gather = [&](int step, WarpInput& input) {
-    const int2 taps = shared.taps[step * 4 + place_in_quad()];
-#pragma unroll
-    for (int band = 0; band < kWarpBands; ++band) {
-      const auto word = [&](int half, int tap) {
-        const uint32_t* pixel = first + band * down + half * 8 * stride.x;
-        return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const std::byte*>(pixel) + tap);
-      };
-      input[band] = {word(0, taps.x), word(1, taps.x), word(0, taps.y), word(1, taps.y)};
-    }
-  };
+  const uint32_t down = params.problem.filter.stride.y * params.patch.x;
   if constexpr (kTier == Tier::kHopper) {
-#if HIGHWAY_HAS_HOPPER
-    const auto weights = ptx::SharedMatrix<kChunk>::at(ptx::shared_address(shared.weights));
-    // A product reads its registers until it ends, so steps go in batches, each with its own.
-    const auto run = [&](int first_step, auto count) {
-      WarpInput inputs[count];
-#pragma unroll
-      for (int i = 0; i < count; ++i) gather(first_step + i, inputs[i]);
-      ptx::begin_products();
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-#pragma unroll
-        for (int band = 0; band < kWarpBands; ++band) {
-          ptx::multiply_async<kSigned>(sums + band * kFragmentSums, inputs[i][band],
-                                       weights + (first_step + i) * kStepBytes, i > 0 || first_step > 0);
-        }
-      }
-      ptx::commit_products();
-      ptx::wait_for_products<0>();
-    };
+    const uint32_t first = ptx::shared_address(entries) / kPiece;
+    ptx::SharedMatrix<kProductDepth> panel{ptx::shared_address(weights) / kPiece};
     int step = 0;
 #pragma unroll 1
-    for (; step + 2 <= steps; step += 2) run(step, std::integral_constant<int, 2>{});
-    if (step < steps) run(step, std::integral_constant<int, 1>{});
+    do {
+      ptx::begin_products();
+#pragma unroll
+      for (int band = 0; band < kWarpBands; ++band) {
+        const ptx::BlockMatrix input{first + params.quads[step] + band * kBandColumns, down};
+        ptx::multiply_async<kSigned, kPanel>(sums + band * kFragmentSums, input, panel, step);
+      }
+      ptx::commit_products();
+      panel.start += kStepEntries;
+    } while (++step < params.steps);
+    ptx::wait_for_products<0>();
     ptx::pin(sums);
-#endif
   } else {
+    entries += threadIdx.x / kLanes * 2 * down;
 #pragma unroll
     for (int& sum : sums) sum = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < params.steps; ++step, weights += kStepEntries) {
+      const uint32_t quads = params.quads[step];
       WarpInput input;
-      gather(step, input);
-      multiply_in_warp<kTier, kSigned, kChunk>(sums, input, shared.weights + step * kStepBytes, 0);
+#pragma unroll
+      for (int band = 0; band < kWarpBands; ++band) {
+        input[band] = load_fragment<kTier>([&](int pixel, int piece) {
+          return entries + (quads & 0xffff) + piece * (quads >> 16) + pixel / 8 * down + band * kBandColumns + pixel % 8;
+        });
+      }
+      multiply_in_warp<kTier, kSigned, kProductDepth>(sums, input, reinterpret_cast<const std::byte*>(weights), 0);
     }
+  }
+}
+
+template <Tier kTier>
+__device__ void compute_tile(const Params& params, const Constants& constants, const LaneChannels& channels,
+                             const uint4* weights, const uint4* patch, Pixel corner) {
+  const Problem& problem = params.problem;
+  const Images& output = problem.output;
+  const int end = min(corner.y + params.stack * kStemTile.y, output.height);
+#pragma unroll 1
+  for (int top = corner.y; top < end; top += kStemTile.y) {
+    WarpSums sums;
+    dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
+      multiply<kTier, decltype(is_signed)::value>(params, weights, patch, sums);
+    });
+    int pixels[2 * kWarpBands];
+#pragma unroll
+    for (int line = 0; line < 2 * kWarpBands; ++line) {
+      const int y = top + threadIdx.x / kLanes * 2 + line % 2;
+      const int x = corner.x + line / 2 * kBandColumns + lane_pixel();
+      const bool exists = y < output.height && x < output.width;
+      pixels[line] = exists ? (corner.image * output.height + y) * output.width + x : kNoPixel;
+    }
+    store_bands<kWarpBands>(problem, constants, sums, pixels, channels);
+    patch += kStemTile.y * problem.filter.stride.y * params.patch.x;
   }
 }
 
@@ -154,54 +190,55 @@ template <Tier kTier>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     stem_kernel(const __grid_constant__ Params params) {
   if constexpr (kTier <= static_cast<Tier>(HIGHWAY_HAS_AMPERE + HIGHWAY_HAS_HOPPER)) {
+    extern __shared__ __align__(256) uint4 stem_memory[];
     __shared__ __align__(16) Term terms[kPanel];
     const Problem& problem = params.problem;
-    const Images& output = problem.output;
-    const int steps = static_cast<int>(problem.layout.steps);
-    const Shared shared(steps);
+    uint4* const weights = ptx::shared_pointer<uint4>(ptx::kept_uniform(ptx::shared_address(stem_memory)));
+    const auto patch = [&](int turn) {
+      return weights + params.steps * kStepEntries + (turn & params.patches - 1) * params.patch.y * params.patch.x;
+    };
     const auto [first_tile, panel] = params.panels.divide(blockIdx.x);
     const LaneChannels channels(problem, 0, panel * kPanel, terms);
     ptx::follow_previous_kernel();
 
     const Constants constants = problem.constants();
     if (threadIdx.x < kPanel) terms[threadIdx.x] = problem.terms()[panel * kPanel + threadIdx.x];
-    load_filter(params, shared, steps, panel * kPanel);
-    if constexpr (kTier == Tier::kHopper) ptx::publish_to_async_units();
-
-    for (int tile = first_tile; tile < params.tiles; tile += params.panels.divide(gridDim.x).quotient) {
-      const auto [tile_row, across] = params.tiles_across.divide(tile);
-      const auto [image, down] = params.tiles_down.divide(tile_row);
-      const int top = down * params.stack * kStemTile.y, left = across * kStemTile.x;
-      const Pixel corner{image, top * problem.filter.stride.y - problem.padding.y,
-                         left * problem.filter.stride.x - problem.padding.x};
-      const uint32_t padding = in_every_byte(constants.input_zero_point);
-      if (params.reads_words) {
-        load_patch<0>(params, corner, padding, shared.patch);
-      } else if (problem.input.channels == 3) {
-        load_patch<3>(params, corner, padding, shared.patch);
-      } else {
-        load_patch<4>(params, corner, padding, shared.patch);
-      }
-      __syncthreads();
-
-#pragma unroll 1
-      for (int level = 0; level < params.stack && top + level * kStemTile.y < output.height; ++level) {
-        const int row = level * kStemTile.y + threadIdx.x / kLanes * kWarpBands;
-        WarpSums sums;
-        dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
-          multiply<kTier, decltype(is_signed)::value>(params, shared, steps, row, sums);
-        });
-        int pixels[2 * kWarpBands];
-#pragma unroll
-        for (int line = 0; line < 2 * kWarpBands; ++line) {
-          const int y = top + row + line / 2, x = left + lane_pixel() + line % 2 * 8;
-          const bool exists = y < output.height && x < output.width;
-          pixels[line] = exists ? (image * output.height + y) * output.width + x : kNoPixel;
-        }
-        store_bands<kWarpBands>(problem, constants, sums, pixels, channels);
-      }
-      __syncthreads();
+    static_assert(kStepEntries == kThreads);
+#pragma unroll 4
+    for (int step = 0; step < params.steps; ++step) {
+      const auto* source = reinterpret_cast<const uint4*>(problem.prepared + problem.layout.step_at(0, step));
+      copy_piece<kTier>(weights + step * kStepEntries + threadIdx.x, source + panel * kStepEntries + threadIdx.x);
     }
+
+    // The first turn only loads, if there are two patches.
+    const int ahead = params.patches - 1;
+    for (int turn = -ahead, tile; (tile = first_tile + turn * params.tile_stride) < params.tiles; ++turn) {
+      const int next = tile + ahead * params.tile_stride;
+      if (next < params.tiles) {
+        load_patch<kTier>(params, corner_of(params, next), in_every_byte(constants.input_zero_point), patch(turn + ahead));
+      }
+      const auto meet = [] {
+        if constexpr (kTier != Tier::kBasic) ptx::wait_for_copies();
+        if constexpr (kTier == Tier::kHopper) ptx::publish_to_async_units();
+        __syncthreads();
+      };
+      if (ahead == 0) meet();
+      if (turn >= 0) compute_tile<kTier>(params, constants, channels, weights, patch(turn), corner_of(params, tile));
+      meet();
+    }
+  }
+}
+
+void place_quads(Params& params) {
+  const Filter& filter = params.problem.filter;
+  const int in_row = ceil_div(filter.size.x, 4);
+  // The weights past the last quad are zero, so any entry will do for them.
+  const auto distance = [&](int quad) {
+    quad = std::min(quad, filter.size.y * in_row - 1);
+    return quad / in_row * filter.dilation.y * params.patch.x + quad % in_row * stem_quad_gap(filter);
+  };
+  for (int step = 0; step < params.steps; ++step) {
+    params.quads[step] = distance(2 * step) | (distance(2 * step + 1) - distance(2 * step)) << 16;
   }
 }
 
@@ -210,25 +247,29 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context) {
   const Images& output = args.output;
   const int panels = layout.rows / kPanel;
-  const int blocks = ceil_div(context.device.multiprocessors * kBlocksPerMultiprocessor, panels);
+  const int most_blocks = ceil_div(context.device.multiprocessors * kBlocksPerMultiprocessor, panels);
   const int across = ceil_div(output.width, kStemTile.x);
   const auto down = [&](int stack) { return ceil_div(output.height, stack * kStemTile.y); };
+  const auto fits = [&](int stack, int patches) {
+    return stem_shared_bytes(args.filter, stack, patches) <= kStemSharedBytes;
+  };
   // Stacked tiles share the rows between them, if there are still enough to go round.
-  const bool stacks = stem_shared_bytes(args.filter, 2) <= kStemSharedBytes &&
-                      output.batch * down(2) * across >= 2 * blocks;
-  const int stack = stacks ? 2 : 1;
+  const int stack = fits(2, 2) && output.batch * down(2) * across >= 2 * most_blocks ? 2 : 1;
+  const int patches = fits(stack, 2) ? 2 : 1;
   const int tiles = output.batch * down(stack) * across;
-  const Pair patch = stem_patch(args.filter, stack);
+  const int blocks = std::min(most_blocks, tiles);
+  Params params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(panels), Divisor(across),
+                Divisor(down(stack)), static_cast<int>(layout.steps), tiles, blocks, stack, patches,
+                stem_patch(args.filter, stack), lies_in_runs(args.input, kStemChannels)};
+  place_quads(params);
   const Tier tier = context.device.tier;
-  Launch(std::min(blocks, tiles) * panels, kThreads, context.stream)
-      .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack)))
+  Launch(blocks * panels, kThreads, context.stream)
+      .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, patches)))
       .overlapping()
       .run(tier == Tier::kHopper   ? stem_kernel<Tier::kHopper>
            : tier == Tier::kAmpere ? stem_kernel<Tier::kAmpere>
                                    : stem_kernel<Tier::kBasic>,
-           Params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(panels), Divisor(across),
-                  Divisor(down(stack)), Divisor(args.filter.size.x), Divisor(patch.x), tiles, stack,
-                  patch.y * patch.x, lies_in_runs(args.input, kStemChannels)});
+           params);
 }
 
 }  // namespace highway_ext::int8::cuda

@@ -13,6 +13,29 @@ using WarpSums = int[kWarpBands * kFragmentSums];
 // In each: the lane's word of the first piece for both its pixels, and then of the second piece.
 using WarpInput = uint4[kWarpBands];
 
+// From Ampere on, it is asynchronous.
+template <Tier kTier>
+__device__ void copy_piece(void* shared, const void* global) {
+  if constexpr (HIGHWAY_HAS_AMPERE && kTier != Tier::kBasic) {
+    ptx::copy_async(static_cast<uint4*>(shared), static_cast<const uint4*>(global));
+  } else {
+    *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+  }
+}
+
+// `piece_at(pixel, piece)` is where each of the fragment's 16 pixels has its two pieces.
+template <Tier kTier, typename PieceAt>
+__device__ uint4 load_fragment(PieceAt piece_at) {
+  if constexpr (HIGHWAY_HAS_AMPERE && kTier == Tier::kAmpere) {
+    return ptx::load_matrices(piece_at(threadIdx.x % 16, threadIdx.x / 16 % 2));
+  } else {
+    const auto word = [&](int half, int piece) {
+      return reinterpret_cast<const uint32_t*>(piece_at(lane_pixel() + 8 * half, piece))[place_in_quad()];
+    };
+    return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
+  }
+}
+
 // `panel` is swizzled, with rows of kPitch bytes, of which those from `byte` on are used.
 template <Tier kTier, bool kSigned, int kPitch>
 __device__ void multiply_in_warp(WarpSums& sums, const WarpInput& input, const std::byte* panel,

@@ -12,7 +12,6 @@ template <int kPitch>
 struct SharedMatrix {
   uint32_t start;  // in units of 16 bytes
 
-  __device__ static SharedMatrix at(uint32_t address) { return {address / 16}; }
   __device__ SharedMatrix operator+(int bytes) const { return {start + static_cast<uint32_t>(bytes) / 16}; }
 
   __device__ uint64_t descriptor() const {
@@ -20,6 +19,14 @@ struct SharedMatrix {
     constexpr uint64_t kEightRows = 8 * kPitch / 16;
     return kSwizzle << 62 | kEightRows << 32 | start;
   }
+};
+
+// A matrix that is not swizzled: blocks of 8 rows of 16 bytes, each block in one run of memory.
+struct BlockMatrix {
+  uint32_t start;   // in units of 16 bytes; the upper half says how far the next block along is
+  uint32_t down;    // how far the next block down is
+
+  __device__ uint64_t descriptor() const { return uint64_t{down} << 32 | start; }
 };
 
 // Goes before the first product that uses registers which other instructions have touched.
@@ -67,9 +74,8 @@ __device__ void pin(int (&registers)[kCount]) {
   }
 
 // sums (64 x kColumns) = input (64 x 32) weights (32 x kColumns), plus the old sums if `adds`.
-template <bool kSigned, int kColumns, int kPitch>
-__device__ void multiply_async(int* sums, SharedMatrix<kPitch> input, SharedMatrix<kPitch> weights,
-                               int adds) {
+template <bool kSigned, int kColumns, typename Input, typename Weights>
+__device__ void multiply_async(int* sums, Input input, Weights weights, int adds) {
   const uint64_t a = input.descriptor(), b = weights.descriptor();
   if constexpr (kColumns == 64) {
     HIGHWAY_WGMMA("m64n64k32", "{" HIGHWAY_FIRST_30 "%30,%31}, %32, %33", "%34",
@@ -84,14 +90,6 @@ __device__ void multiply_async(int* sums, SharedMatrix<kPitch> input, SharedMatr
   }
 }
 
-// The same for 64 columns, with each warp's 16 rows of input in registers, as mma.sync takes them.
-template <bool kSigned, int kPitch>
-__device__ void multiply_async(int* sums, const uint4& input, SharedMatrix<kPitch> weights,
-                               int adds) {
-  HIGHWAY_WGMMA("m64n64k32", "{" HIGHWAY_FIRST_30 "%30,%31}, {%32,%33,%34,%35}, %36", "%37",
-                HIGHWAY_SUMS_32(0) : "r"(input.x), "r"(input.y), "r"(input.z), "r"(input.w),
-                "l"(weights.descriptor()), "r"(adds))
-}
 // clang-format on
 
 #undef HIGHWAY_WGMMA
