@@ -3,71 +3,55 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "common/checks.h"
+#include "int8/checks.h"
 #include "int8/layers/args.h"
 
 namespace highway_ext::int8::layers {
 
-enum class Kind : uint8_t { kByte, kFloat, kEither };
-
 // Each check returns the value as the kernels take it, or throws an error that names the caller.
-class Checks {
+class LayerChecks : public Checks {
  public:
-  explicit Checks(const char* caller) : caller_(caller) {}
+  using Checks::Checks;
 
-  const char* caller() const { return caller_; }
-
-  Element type(const char* name, at::ScalarType dtype, Kind kind) const {
-    if (kind != Kind::kFloat) {
-      if (dtype == at::kChar) return Element::kInt8;
-      if (dtype == at::kByte) return Element::kUInt8;
-    }
-    if (kind != Kind::kByte) {
-      if (dtype == at::kHalf) return Element::kFloat16;
-      if (dtype == at::kBFloat16) return Element::kBFloat16;
-      if (dtype == at::kFloat) return Element::kFloat32;
-    }
-    TORCH_CHECK_TYPE(false, caller_, ": ", name, " is ", c10::getDtypeNames(dtype).first, ", but ",
-                     kind == Kind::kByte    ? "int8 or uint8"
-                     : kind == Kind::kFloat ? "float16, bfloat16 or float32"
-                                            : "int8, uint8, float16, bfloat16 or float32",
-                     " is expected");
-  }
-
-  Element images(const char* name, const at::Tensor& tensor, Kind kind = Kind::kByte) const {
-    check_device(caller_, name, tensor);
-    TORCH_CHECK_VALUE(tensor.dim() == 4, caller_, ": ", name, " has shape ", tensor.sizes(),
+  void images(const char* name, const at::Tensor& tensor) const {
+    beside(name, tensor);
+    TORCH_CHECK_VALUE(tensor.dim() == 4, caller(), ": ", name, " has shape ", tensor.sizes(),
                       ", but [batch, channels, height, width] is expected");
     shape(name, tensor.sizes());
-    return type(name, tensor.scalar_type(), kind);
+  }
+
+  Element byte_images(const char* name, const at::Tensor& tensor) const {
+    images(name, tensor);
+    return byte_type(c10::str(name, "'s dtype").c_str(), tensor.scalar_type());
+  }
+
+  Element float_type(const char* what, at::ScalarType dtype) const {
+    TORCH_CHECK_TYPE(dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat, caller(),
+                     ": ", what, " is ", name_of(dtype),
+                     ", but float16, bfloat16 or float32 is expected");
+    return byte_or_float_type(what, dtype);
   }
 
   void shape(const char* name, at::IntArrayRef sizes) const {
     const double elements = static_cast<double>(sizes[1]) * static_cast<double>(sizes[2]) *
                             static_cast<double>(sizes[3]);
-    TORCH_CHECK_VALUE(elements <= kMaxElements, caller_, ": ", name, " has shape ", sizes,
+    TORCH_CHECK_VALUE(elements <= kMaxElements, caller(), ": ", name, " has shape ", sizes,
                       ", but at most ", kMaxElements, " elements an image are expected");
   }
 
   void has_pixels(const at::Tensor& x) const {
-    TORCH_CHECK_VALUE(x.size(2) > 0 && x.size(3) > 0, caller_, ": x has shape ", x.sizes(),
+    TORCH_CHECK_VALUE(x.size(2) > 0 && x.size(3) > 0, caller(), ": x has shape ", x.sizes(),
                       ", but at least one pixel is expected");
   }
 
-  void beside(const char* name, const at::Tensor& tensor, const char* other_name,
-              const at::Tensor& other) const {
-    TORCH_CHECK_VALUE(tensor.device() == other.device(), caller_, ": ", name, " is on ",
-                      tensor.device(), ", but ", other_name, " is on ", other.device());
-  }
-
   float scale(const char* name, double value) const {
-    TORCH_CHECK_VALUE(value <= FLT_MAX && value > 0 && static_cast<float>(value) > 0, caller_, ": ",
-                      name, " is ", value, ", but a positive, finite float32 is expected");
+    TORCH_CHECK_VALUE(value <= FLT_MAX && value > 0 && static_cast<float>(value) > 0, caller(),
+                      ": ", name, " is ", value, ", but a positive, finite float32 is expected");
     return static_cast<float>(value);
   }
 
   int within(const char* name, int64_t value, int64_t low, int64_t high) const {
-    TORCH_CHECK_VALUE(value >= low && value <= high, caller_, ": ", name, " is ", value,
+    TORCH_CHECK_VALUE(value >= low && value <= high, caller(), ": ", name, " is ", value,
                       ", but a value from ", low, " to ", high, " is expected");
     return static_cast<int>(value);
   }
@@ -77,28 +61,25 @@ class Checks {
                          : within(name, value, 0, 0);
   }
 
-  Pair pair(const char* name, at::IntArrayRef values, int least) const {
+  Pair sides(const char* name, at::IntArrayRef values, int least) const {
     const auto fits = [&](int64_t value) { return value >= least && value <= kMaxExtent; };
-    TORCH_CHECK_VALUE(values.size() == 2 && fits(values[0]) && fits(values[1]), caller_, ": ", name,
-                      " is ", values, ", but two values from ", least, " to ", kMaxExtent,
+    TORCH_CHECK_VALUE(values.size() == 2 && fits(values[0]) && fits(values[1]), caller(), ": ",
+                      name, " is ", values, ", but two values from ", least, " to ", kMaxExtent,
                       " are expected");
     return {static_cast<int>(values[0]), static_cast<int>(values[1])};
   }
 
   Window window(at::IntArrayRef size, at::IntArrayRef stride, at::IntArrayRef padding,
                 at::IntArrayRef dilation) const {
-    const Window window{pair("kernel_size", size, 1), pair("stride", stride, 1),
-                        pair("padding", padding, 0), pair("dilation", dilation, 1)};
-    TORCH_CHECK_VALUE(padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2, caller_,
+    const Window window{sides("kernel_size", size, 1), sides("stride", stride, 1),
+                        sides("padding", padding, 0), sides("dilation", dilation, 1)};
+    TORCH_CHECK_VALUE(padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2, caller(),
                       ": padding is ", padding, ", but at most half of kernel_size ", size,
                       " is expected");
     return window;
   }
 
   void averaged(int64_t pixels) const { within("a window's size", pixels, 1, kMaxWindow); }
-
- private:
-  const char* caller_;
 };
 
 }  // namespace highway_ext::int8::layers

@@ -11,21 +11,18 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   const std::string input = "(Tensor x, float scale, int zero_point, ";
   const std::string output = "float output_scale, int output_zero_point, ScalarType dtype)";
   const std::string window = "int[2] kernel_size, int[2] stride, int[2] padding, ";
-  for (const std::string& schema : std::initializer_list<std::string>{
-           "int8_quantize(Tensor x, float scale, Tensor? scales, int zero_point, ScalarType dtype)",
-           "int8_dequantize" + input + "ScalarType dtype, bool channels_last)",
-           "int8_requantize" + input +
-               "Tensor? residual, float residual_scale, int residual_zero_point, int activation, " +
-               output,
-           "int8_cat(Tensor[] tensors, float[] scales, int[] zero_points, " + output,
-           "int8_max_pool2d(Tensor x, " + window + "int[2] dilation, bool ceil_mode)",
-           "int8_avg_pool2d" + input + window +
-               "bool ceil_mode, bool count_include_pad, int? divisor_override, " + output,
-           "int8_adaptive_avg_pool2d" + input + "SymInt[2] size, " + output,
-           "int8_upsample_nearest2d(Tensor x, SymInt[2] size, float[]? scale_factor, bool exact)",
-       }) {
-    library.def((schema + " -> Tensor").c_str());
-  }
+  const auto define = [&](const std::string& call) { library.def((call + " -> Tensor").c_str()); };
+  define("int8_quantize(Tensor x, float scale, Tensor? scales, int zero_point, ScalarType dtype)");
+  define("int8_dequantize" + input + "ScalarType dtype, bool channels_last)");
+  define("int8_requantize" + input +
+         "Tensor? residual, float residual_scale, int residual_zero_point, int activation, " +
+         output);
+  define("int8_cat(Tensor[] tensors, float[] scales, int[] zero_points, " + output);
+  define("int8_max_pool2d(Tensor x, " + window + "int[2] dilation, bool ceil_mode)");
+  define("int8_avg_pool2d" + input + window +
+         "bool ceil_mode, bool count_include_pad, int? divisor_override, " + output);
+  define("int8_adaptive_avg_pool2d" + input + "SymInt[2] size, " + output);
+  define("int8_upsample_nearest2d(Tensor x, SymInt[2] size, float[]? scale_factor, bool exact)");
 }
 
 // One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.

@@ -14,7 +14,7 @@ namespace {
 
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
-at::Tensor new_images(const Checks& check, const at::Tensor& beside, at::IntArrayRef sizes,
+at::Tensor new_images(const LayerChecks& check, const at::Tensor& beside, at::IntArrayRef sizes,
                       at::ScalarType dtype, at::MemoryFormat format = kChannelsLast) {
   check.shape("the result", sizes);
   return at::empty(sizes, beside.options().dtype(dtype), format);
@@ -26,18 +26,10 @@ class Part {
   Part(int64_t first, int64_t count) : first_(first), count_(static_cast<int>(count)) {}
 
   Images strided(const at::Tensor& tensor, Element type) const {
-    const auto size = [&](int dim) { return static_cast<int>(tensor.size(dim)); };
-    auto* data = static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
-    return {data + first_ * tensor.stride(0) * size_of(type),
-            type,
-            count_,
-            size(1),
-            size(2),
-            size(3),
-            tensor.stride(0),
-            tensor.stride(1),
-            tensor.stride(2),
-            tensor.stride(3)};
+    Images images = images_of(tensor, type);
+    images.data += first_ * images.batch_stride * size_of(type);
+    images.batch = count_;
+    return images;
   }
 
   // For a channels-last tensor, whose dimensions of size one may have had any stride.
@@ -72,7 +64,7 @@ void run(const at::Tensor& input, const at::Tensor& output, Describe describe) {
   }
 }
 
-Quantization checked_quantization(const Checks& check, Element input_type, double scale,
+Quantization checked_quantization(const LayerChecks& check, Element input_type, double scale,
                                   int64_t zero_point, Element output_type, double output_scale,
                                   int64_t output_zero_point) {
   Quantization q{};
@@ -89,8 +81,8 @@ Quantization checked_quantization(const Checks& check, Element input_type, doubl
 Rescaling rescaling_of(const Quantization& q) { return {multiplier_of(q, 0), constants_of(q)}; }
 
 // The outputs along one side, as PyTorch counts them: no window starts in the far padding.
-int64_t pooled_size(const Checks& check, const at::Tensor& x, const Window& window, int Pair::*axis,
-                    bool ceil_mode) {
+int64_t pooled_size(const LayerChecks& check, const at::Tensor& x, const Window& window,
+                    int Pair::*axis, bool ceil_mode) {
   const int64_t inputs = x.size(axis == &Pair::y ? 2 : 3);
   const int64_t stride = window.stride.*axis, padding = window.padding.*axis;
   const int64_t span = int64_t{window.size.*axis - 1} * (window.dilation.*axis) + 1;
@@ -102,7 +94,7 @@ int64_t pooled_size(const Checks& check, const at::Tensor& x, const Window& wind
   return (outputs - 1) * stride < inputs + padding ? outputs : outputs - 1;
 }
 
-at::Tensor new_pooled(const Checks& check, const at::Tensor& x, const Window& window,
+at::Tensor new_pooled(const LayerChecks& check, const at::Tensor& x, const Window& window,
                       bool ceil_mode, at::ScalarType dtype) {
   check.has_pixels(x);
   const int64_t height = pooled_size(check, x, window, &Pair::y, ceil_mode);
@@ -125,16 +117,17 @@ void average_into(const at::Tensor& output, const at::Tensor& x, const Quantizat
 
 at::Tensor quantize(const at::Tensor& x, double scale, const std::optional<at::Tensor>& scales,
                     int64_t zero_point, at::ScalarType dtype) {
-  const Checks check("quantize");
-  const Element from = check.images("x", x, Kind::kFloat);
-  const Element to = check.type("dtype", dtype, Kind::kByte);
+  const LayerChecks check("quantize", "x", x);
+  check.images("x", x);
+  const Element from = check.float_type("x's dtype", x.scalar_type());
+  const Element to = check.byte_type("dtype", dtype);
   const int origin = check.zero_point("zero_point", zero_point, to);
   Parameter<float> step{check.scale("scale", scale), nullptr, 0};
   if (scales) {
-    check.beside("scale", *scales, "x", x);
+    check.beside("scale", *scales);
     TORCH_CHECK_VALUE(scales->numel() == 1 && scales->scalar_type() == at::kFloat,
-                      "quantize: scale is ", c10::getDtypeNames(scales->scalar_type()).first,
-                      scales->sizes(), ", but one float32 is expected");
+                      "quantize: scale is ", name_of(scales->scalar_type()), scales->sizes(),
+                      ", but one float32 is expected");
     step.values = scales->const_data_ptr<float>();
     if (x.is_cpu()) check.scale("scale", step.at());
   }
@@ -147,9 +140,9 @@ at::Tensor quantize(const at::Tensor& x, double scale, const std::optional<at::T
 
 at::Tensor dequantize(const at::Tensor& x, double scale, int64_t zero_point, at::ScalarType dtype,
                       bool channels_last) {
-  const Checks check("dequantize");
-  const Element from = check.images("x", x);
-  const Element to = check.type("dtype", dtype, Kind::kFloat);
+  const LayerChecks check("dequantize", "x", x);
+  const Element from = check.byte_images("x", x);
+  const Element to = check.float_type("dtype", dtype);
   const Rescaling rescaling =
       rescaling_of(checked_quantization(check, from, scale, zero_point, to, 1, 0));
   const at::Tensor input = x.contiguous(kChannelsLast);
@@ -168,16 +161,15 @@ at::Tensor requantize(const at::Tensor& x, double scale, int64_t zero_point,
                       const std::optional<at::Tensor>& residual, double residual_scale,
                       int64_t residual_zero_point, int64_t activation, double output_scale,
                       int64_t output_zero_point, at::ScalarType dtype) {
-  const Checks check("requantize");
-  Quantization q = checked_quantization(check, check.images("x", x), scale, zero_point,
-                                        check.type("dtype", dtype, Kind::kEither), output_scale,
+  const LayerChecks check("requantize", "x", x);
+  Quantization q = checked_quantization(check, check.byte_images("x", x), scale, zero_point,
+                                        check.byte_or_float_type("dtype", dtype), output_scale,
                                         output_zero_point);
   q.activation = static_cast<Activation>(
       check.within("activation", activation, 0, static_cast<int>(Activation::kRelu6)));
   at::Tensor addend;
   if (residual) {
-    q.residual_type = check.images("residual", *residual);
-    check.beside("residual", *residual, "x", x);
+    q.residual_type = check.byte_images("residual", *residual);
     TORCH_CHECK_VALUE(residual->sizes() == x.sizes(), "requantize: residual has shape ",
                       residual->sizes(), ", but ", x.sizes(), " is expected");
     q.residual_scale.value = check.scale("residual_scale", residual_scale);
@@ -198,22 +190,21 @@ at::Tensor requantize(const at::Tensor& x, double scale, int64_t zero_point,
 at::Tensor concatenate(at::TensorList tensors, at::ArrayRef<double> scales,
                        at::IntArrayRef zero_points, double output_scale, int64_t output_zero_point,
                        at::ScalarType dtype) {
-  const Checks check("cat");
   TORCH_CHECK_VALUE(
       !tensors.empty() && scales.size() == tensors.size() && zero_points.size() == tensors.size(),
       "cat: there are ", tensors.size(), " tensors, ", scales.size(), " scales and ",
       zero_points.size(), " zero points, but as many of each, and at least one, are expected");
-  const Element to = check.type("dtype", dtype, Kind::kEither);
   const at::Tensor& first = tensors.front();
+  const LayerChecks check("cat", "tensors[0]", first);
+  const Element to = check.byte_or_float_type("dtype", dtype);
   std::vector<Quantization> quantizations;
   int64_t channels = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& tensor = tensors[i];
     const std::string name = c10::str("tensors[", i, "]");
-    quantizations.push_back(checked_quantization(check, check.images(name.c_str(), tensor),
+    quantizations.push_back(checked_quantization(check, check.byte_images(name.c_str(), tensor),
                                                  scales[i], zero_points[i], to, output_scale,
                                                  output_zero_point));
-    check.beside(name.c_str(), tensor, "tensors[0]", first);
     TORCH_CHECK_VALUE(
         tensor.size(0) == first.size(0) && tensor.sizes().slice(2) == first.sizes().slice(2),
         "cat: ", name, " has shape ", tensor.sizes(), ", but only its channels may differ from ",
@@ -240,8 +231,8 @@ at::Tensor concatenate(at::TensorList tensors, at::ArrayRef<double> scales,
 
 at::Tensor max_pool(const at::Tensor& x, at::IntArrayRef kernel_size, at::IntArrayRef stride,
                     at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode) {
-  const Checks check("max_pool2d");
-  const Element type = check.images("x", x);
+  const LayerChecks check("max_pool2d", "x", x);
+  const Element type = check.byte_images("x", x);
   const Window window = check.window(kernel_size, stride, padding, dilation);
   at::Tensor output = new_pooled(check, x, window, ceil_mode, x.scalar_type());
   const at::Tensor input = x.contiguous(kChannelsLast);
@@ -256,9 +247,9 @@ at::Tensor average_pool(const at::Tensor& x, double scale, int64_t zero_point,
                         at::IntArrayRef padding, bool ceil_mode, bool count_include_pad,
                         std::optional<int64_t> divisor_override, double output_scale,
                         int64_t output_zero_point, at::ScalarType dtype) {
-  const Checks check("avg_pool2d");
-  const Quantization q = checked_quantization(check, check.images("x", x), scale, zero_point,
-                                              check.type("dtype", dtype, Kind::kEither),
+  const LayerChecks check("avg_pool2d", "x", x);
+  const Quantization q = checked_quantization(check, check.byte_images("x", x), scale, zero_point,
+                                              check.byte_or_float_type("dtype", dtype),
                                               output_scale, output_zero_point);
   AveragePoolArgs args{};
   args.window = check.window(kernel_size, stride, padding, {1, 1});
@@ -275,12 +266,12 @@ at::Tensor average_pool(const at::Tensor& x, double scale, int64_t zero_point,
 at::Tensor adaptive_average_pool(const at::Tensor& x, double scale, int64_t zero_point,
                                  at::IntArrayRef size, double output_scale,
                                  int64_t output_zero_point, at::ScalarType dtype) {
-  const Checks check("adaptive_avg_pool2d");
-  const Quantization q = checked_quantization(check, check.images("x", x), scale, zero_point,
-                                              check.type("dtype", dtype, Kind::kEither),
+  const LayerChecks check("adaptive_avg_pool2d", "x", x);
+  const Quantization q = checked_quantization(check, check.byte_images("x", x), scale, zero_point,
+                                              check.byte_or_float_type("dtype", dtype),
                                               output_scale, output_zero_point);
   check.has_pixels(x);
-  const Pair outputs = check.pair("size", size, 1);
+  const Pair outputs = check.sides("size", size, 1);
   const auto longest_window = [&](int64_t inputs, int count) {
     check.within("a side of x times that of the result", inputs * count, 1, INT32_MAX);
     return std::min(inputs, ceil_div(inputs, count) + 1);
@@ -295,10 +286,10 @@ at::Tensor adaptive_average_pool(const at::Tensor& x, double scale, int64_t zero
 
 at::Tensor upsample(const at::Tensor& x, at::IntArrayRef size,
                     std::optional<at::ArrayRef<double>> scale_factor, bool exact) {
-  const Checks check("upsample_nearest2d");
-  const Element type = check.images("x", x);
+  const LayerChecks check("upsample_nearest2d", "x", x);
+  const Element type = check.byte_images("x", x);
   check.has_pixels(x);
-  check.pair("size", size, 1);
+  check.sides("size", size, 1);
   const auto step = [&](int axis) {
     const int64_t inputs = check.within("a side of x", x.size(2 + axis), 1, kMaxPixels);
     if (!scale_factor) return static_cast<float>(inputs) / static_cast<float>(size[axis]);

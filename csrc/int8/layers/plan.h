@@ -104,7 +104,7 @@ void plan_layer(DequantizeArgs args, const Drive& drive) {
 
 inline bool changes_nothing(const RequantizeArgs& args) {
   const Constants& constants = args.rescaling.constants;
-  return !args.residual.data && args.input.type == args.output.type &&
+  return args.residual.data == nullptr && args.input.type == args.output.type &&
          args.rescaling.multiplier == 1 &&
          constants.input_zero_point == constants.output_zero_point &&
          constants.high - constants.low == 255;
