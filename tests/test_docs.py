@@ -13,12 +13,13 @@ from PIL import Image
 
 import highway_ext
 from benchmarks import histogram, lstm
-from highway_ext.compat import skimage
+from highway_ext.compat import scipy, skimage
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-PUBLIC = [getattr(highway_ext, name) for name in highway_ext.__all__] + [skimage.match_histograms]
+PUBLIC = [getattr(highway_ext, name) for name in highway_ext.__all__]
+PUBLIC += [scipy.convolve2d, skimage.match_histograms]
 DOCUMENTED = [item for item in PUBLIC if ">>>" in (item.__doc__ or "")]
 
 

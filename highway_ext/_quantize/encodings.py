@@ -8,6 +8,7 @@ import torch
 
 from .._int8.layers import Encoding
 from .calibration import Statistics
+from .operations import readers_of
 from .plan import TRANSPARENT, RegionPlan, Step
 from .regions import Region
 
@@ -38,7 +39,7 @@ def choose_encodings(
                 "calibration_data, but finite values are expected"
             )
         encodings[number] = _covering(low, high, producers.get(number))
-    _share_with_concatenations(plan.steps, origins, encodings)
+    _share_with_concatenations(region, plan.steps, origins, encodings)
     return {number: encodings[origin] for number, origin in origins.items()}
 
 
@@ -56,14 +57,16 @@ def _covering(low: float, high: float, producer: Step | None) -> Encoding:
 
 
 def _share_with_concatenations(
-    steps: list[Step], origins: dict[int, int], encodings: dict[int, Encoding]
+    region: Region, steps: list[Step], origins: dict[int, int], encodings: dict[int, Encoding]
 ) -> None:
     """An input that is encoded as the result is can be copied, and is rounded once, not twice."""
-    readers = defaultdict(list)
-    for step in steps:
-        for number in step.inputs:
-            if number in origins and step.kind not in TRANSPARENT:
-                readers[origins[number]].append(step)
+    passing = {step.output for step in steps if step.kind in TRANSPARENT}
+    starts, outputs = {step.nodes[0] for step in steps}, {step.output for step in steps}
+    readers: dict[int, set[int]] = defaultdict(set)
+    for number, origin in origins.items():
+        found = {region.numbers[reader] for reader in readers_of(region.nodes[number])} - passing
+        # Float code reads a float tensor's own values, so its encoding is nothing to that code.
+        readers[origin] |= found if number in outputs else found & starts
     settled: set[int] = set()
     for step in reversed(steps):
         if step.kind != "cat" or step.writes_float:
@@ -72,6 +75,6 @@ def _share_with_concatenations(
         for origin in {origins[number] for number in step.inputs} - settled:
             own = encodings[origin]
             close = own[1:] == shared[1:] and own.scale <= shared.scale <= _COARSER * own.scale
-            if close or all(reader is step for reader in readers[origin]):
+            if close or readers[origin] == {step.output}:
                 encodings[origin] = shared
                 settled.add(origin)

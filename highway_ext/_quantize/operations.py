@@ -242,6 +242,10 @@ def is_query(node: fx.Node) -> bool:
     return node.target is getattr and node.args[1] in ("shape", "ndim", "device", "dtype")
 
 
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if not is_query(user)]
+
+
 def attribute(root: nn.Module, path: Any) -> Any:
     owner, _, name = path.rpartition(".")
     return getattr(root.get_submodule(owner), name)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from torch import fx
 
 from .._int8.arguments import FLOATS
-from .operations import Operation, Unsupported, is_query, label_of
+from .operations import Operation, Unsupported, label_of, readers_of
 from .plan import TRANSPARENT, WEIGHTED, RegionPlan, Step
 from .regions import Region
 from .watching import Survey
@@ -22,6 +22,10 @@ class Planner:
         self.entangled = survey.entangled()
         self.steps: dict[fx.Node, Step] = {}  # by the node whose value each gives
         self.reasons: dict[fx.Node, str] = {}
+        self.batched = set(region.nodes[: region.arity])  # the nodes that the inputs' values reach
+        for node in region.nodes:
+            if node in self.batched:
+                self.batched.update(readers_of(node))
 
     def plan(self) -> RegionPlan:
         region, taken = self.region, set()
@@ -54,6 +58,9 @@ class Planner:
         operation = self.region.operation(node)
         if node in self.entangled:
             raise Unsupported("its input or output is changed in place under another name")
+        # Calibration on one image at a time would hide that such an operand broadcasts.
+        if not self.batched.issuperset(operation.inputs):
+            raise Unsupported("an operand is a constant")
         forms = [self.forms.get(tensor) for tensor in operation.inputs]
         rank = 2 if operation.kind == "linear" else 4
         for form in forms:
@@ -71,7 +78,7 @@ class Planner:
         return None
 
     def _kinds_of_readers(self, node: fx.Node) -> set[str | None]:
-        return {getattr(self._peek(reader), "kind", None) for reader in _readers(node)}
+        return {getattr(self._peek(reader), "kind", None) for reader in readers_of(node)}
 
     def _is_bytes(self, node: fx.Node) -> bool:
         return node in self.steps and self.steps[node].kind != "linear"
@@ -111,7 +118,7 @@ class Planner:
         """Takes in the next node if it is of one of these kinds, and alone reads the output."""
         nodes, numbers = self.region.nodes, self.region.numbers
         output = nodes[step.output]
-        readers = _readers(output)
+        readers = readers_of(output)
         operation = self._peek(readers[0]) if len(readers) == 1 else None
         if operation is None or operation.kind not in kinds:
             return
@@ -140,10 +147,17 @@ class Planner:
             if (node.op == "call_module" and node not in replaced)
             or (node.op == "get_attr" and not replaced.issuperset(node.users))
         }
+        stems = [region.name_of(region.nodes[step.nodes[0]]) for step in steps]
         # Modules first: their names are the ones that users know.
         for step in sorted(steps, key=lambda s: region.nodes[s.nodes[0]].op != "call_module"):
             head = region.nodes[step.nodes[0]]
-            stem = step.name = region.name_of(head)
+            stem = region.name_of(head)
+            if step.kind in WEIGHTED and head.op != "call_module":
+                # A module that only wraps the function is the layer, as a subclass of Linear is.
+                caller = stem.rpartition(".")[0]
+                if sum(name.startswith(f"{caller}.") for name in [*stems, *used]) == 1:
+                    stem = caller
+            step.name = stem
             if step.kind == "flatten":
                 continue
             count = 0
@@ -151,7 +165,3 @@ class Planner:
                 count += 1
                 step.name = f"{stem}_{count}"
             used.add(step.name)
-
-
-def _readers(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if not is_query(user)]

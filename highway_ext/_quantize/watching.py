@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from .regions import Region
 
@@ -46,7 +47,7 @@ class Survey(Watcher):
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self.forms: dict[fx.Node, Form] = {}
-        self._versions: dict[fx.Node, int] = {}
+        self._versions: dict[fx.Node, list[int]] = {}
         self._owners: dict[fx.Node, fx.Node] = {}  # the node that allocated each one's memory
         self._stale: set[fx.Node] = set()
 
@@ -67,11 +68,11 @@ class Survey(Watcher):
         if isinstance(result, Tensor):
             last = result.is_contiguous(memory_format=torch.channels_last)
             self.forms[n] = Form(result.shape, result.dtype, last and not result.is_contiguous())
-            self._versions[n] = result._version
+        self._versions[n] = _versions_of(result)
         return result
 
     def _check(self, node: fx.Node, value: Any) -> None:
-        if node in self._versions and value._version != self._versions[node]:
+        if _versions_of(value) != self._versions[node]:
             self._stale.add(node)
 
     def entangled(self) -> set[fx.Node]:
@@ -81,7 +82,13 @@ class Survey(Watcher):
         return sharers | readers
 
 
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
 def _memory_of(value: Any) -> set[int]:
-    items = value if isinstance(value, (list, tuple)) else [value]
-    dense = (item for item in items if isinstance(item, Tensor) and item.layout == torch.strided)
-    return {item.untyped_storage().data_ptr() for item in dense}
+    return {tensor.untyped_storage().data_ptr() for tensor in _tensors_in(value)}
+
+
+def _versions_of(value: Any) -> list[int]:
+    return [tensor._version for tensor in _tensors_in(value)]

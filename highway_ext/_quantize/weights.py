@@ -38,6 +38,6 @@ def rounded(
     exact = weight / scale.view(-1, 1, 1, 1)
     whole = exact.round()
     means = input_means.view(-1, 1, weight.shape[1])  # [groups, 1, inputs of a group]
-    excess = (whole - exact).sum((2, 3)).view(len(means), -1, weight.shape[1])
+    excess = (whole - exact).sum((2, 3)).reshape(len(means), -1, weight.shape[1])
     corrected = bias / scale - (excess * means).sum(2).flatten()
     return whole.to(torch.int8), (corrected / input_scale).round().to(torch.int32), scale

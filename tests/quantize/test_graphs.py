@@ -103,6 +103,11 @@ def test_functional_layers_with_stored_weights_are_converted(device):
     assert not float_layers(quantized) and not list(quantized.parameters())
 
 
+def test_a_module_that_only_wraps_the_function_keeps_its_name():
+    wrapper = Net(lambda m, x: F.conv2d(x, m.weight), weight=nn.Parameter(torch.randn(8, 8, 1, 1)))
+    assert list(steps(converted(nn.Sequential(conv(), wrapper), "cpu"))) == ["0", "1"]
+
+
 def test_a_module_called_twice_gets_scales_for_each_call(device):
     model = Net(lambda m, x: m.a(m.norm(m.a(x)).relu()), a=conv(), norm=nn.BatchNorm2d(8))
     quantized = converted(model, device)
@@ -151,6 +156,12 @@ def change_under_a_view(m, x):
     return m.b(view) + m.c(y)
 
 
+def change_under_a_list_of_views(m, x):
+    y = m.a(x)
+    halves = y.chunk(2, 2)
+    return m.b(y.relu_())[:, :, :6] + halves[0]
+
+
 def change_of_a_float_copy(m, x):
     y = m.a(x)
     early = m.b(y)
@@ -166,6 +177,7 @@ def change_of_a_float_copy(m, x):
         relu_behind_identity,
         change_through_a_view,
         change_under_a_view,
+        change_under_a_list_of_views,
         change_of_a_float_copy,
     ],
 )
@@ -200,12 +212,21 @@ def test_a_residual_may_be_float(device):
     assert quantized.a.residual_dtype == torch.float32
 
 
-def test_a_concatenation_shares_its_scale_unless_another_reader_would_suffer(device):
+def test_a_term_that_every_image_shares_is_not_taken_for_a_residual(device):
+    model = Net(lambda m, x: 2 * m.shift + m.a(x), a=conv())
+    model.shift = nn.Parameter(torch.randn(1, 8, 6, 6))
+    quantized = converted(model, device, (1, 8, 6, 6))
+    x = torch.randn(3, 8, 6, 6, device=device)
+    assert error(quantized(x), model(x)) < 0.03
+
+
+@pytest.mark.parametrize("reader", [conv, nn.Tanh])
+def test_a_concatenation_shares_its_scale_unless_another_reader_would_suffer(device, reader):
     def forward(m, x):
         large, small, private = m.a(x), m.b(x), m.c(x)
         return m.d(torch.cat([large, small, private], 1)) + m.e(small)
 
-    model = Net(forward, a=conv(), b=conv(), c=conv(), d=conv(24), e=conv())
+    model = Net(forward, a=conv(), b=conv(), c=conv(), d=conv(24), e=reader())
     model.a.weight.data *= 3
     quantized = converted(model, device)
     large, small, private = quantized.cat.inputs
