@@ -36,7 +36,7 @@ Kernel launch(const ConvolveArgs& args, const Layout& layout, const Context& con
     return {layout.kind, Tier::kBasic};
   }
   if (context.device.tier == Tier::kHopper) {
-    if (const auto plan = plan_hopper(args, layout, context.device, context.columns)) {
+    if (const auto plan = plan_hopper(args, layout, context.device, context.shape)) {
       convolve_hopper(args, layout, *plan, context);
       return {layout.kind, Tier::kHopper};
     }

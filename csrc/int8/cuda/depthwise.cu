@@ -14,27 +14,20 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kRun = 4;  // channels
 
-#ifndef DW_COLS
-#define DW_COLS 4
-#endif
-#ifndef DW_BLOCKS
-#define DW_BLOCKS 4
-#endif
-
 template <int kSizeOfFilter, int kStrideOfFilter>
 struct Config {
   static constexpr int kSize = kSizeOfFilter, kStride = kStrideOfFilter;
-  static constexpr int kColumns = kSize == 3 && kStride == 1 ? DW_COLS : 2;
+  static constexpr int kColumns = kSize == 3 && kStride == 1 ? 4 : 2;
   static constexpr int kPixels = (kColumns - 1) * kStride + kSize;  // that a thread reads of a row
   static constexpr int kWords = ceil_div(kSize, 4);                 // in a row of taps
   static constexpr int kOpenRows = ceil_div(kSize, kStride);        // outputs under way at once
-  static constexpr int kBlocksPerMultiprocessor = kSize == 3 ? DW_BLOCKS : kSize == 5 ? 3 : 2;
+  static constexpr int kBlocksPerMultiprocessor = kSize == 3 ? 4 : kSize == 5 ? 3 : 2;
 };
 
 struct Params {
   Problem problem;
   Divisor row_blocks, bands, runs;
-  int band_rows, ahead;
+  int band_rows;
 };
 
 // Four taps of one channel, from the pixels that start at `pixels`. Bytes past kTaps hold anything.
@@ -49,7 +42,7 @@ __device__ uint32_t taps_of(const uint32_t* pixels, int channel) {
   return __byte_perm(pair, __byte_perm(pixels[2], pixels[3], interleave), channel % 2 ? 0x7632 : 0x5410);
 }
 
-// The input rows that one output row adds, as int8.
+// The input rows that one output row adds.
 template <typename C>
 struct Rows {
   uint32_t pixels[C::kStride][C::kPixels];
@@ -58,35 +51,51 @@ struct Rows {
 template <typename C>
 class Reader {
  public:
-  __device__ Reader(const Problem& problem, Pixel first, int rows, int channel, int zero_point, int kAhead)
+  __device__ Reader(const Problem& problem, Pixel first, int rows, int channel, int zero_point)
       : input_(problem.input), padding_(in_every_byte(zero_point)) {
     y_ = first.y * C::kStride - problem.padding.y;
     const int left = first.x * C::kStride - problem.padding.x;
     row_ = input_.data + input_.index(first.image, 0, y_, left) + channel;
-    // Neighbouring lanes ask for different pixels, and so between them for the whole row.
-    const int pixel = clamp<int>(left + C::kSize / 2 + threadIdx.x % (C::kColumns * C::kStride), 0, input_.width - 1);
-    ahead_ = kAhead * input_.row_stride + (pixel - left) * input_.column_stride;
-    prefetch_end_ = kAhead == 0 || y_ + kAhead < 0 ? y_ : min(y_ + (rows - 1) * C::kStride + C::kSize, input_.height) - kAhead;
 #pragma unroll
     for (int i = 0; i < C::kPixels; ++i) inside_[i] = static_cast<unsigned>(left + i) < input_.width;
+    // Neighbouring lanes prefetch different pixels, and so between them the whole row.
+    const int own = left + C::kSize / 2 + threadIdx.x % (C::kColumns * C::kStride);
+    ahead_ = kRowsAhead * input_.row_stride + (clamp(own, 0, input_.width - 1) - left) * input_.column_stride;
+    prefetch_end_ = min(y_ + (rows - 1) * C::kStride + C::kSize, input_.height) - kRowsAhead;
   }
 
-  __device__ Rows<C> next() {
+  __device__ Rows<C> blank() const {
     Rows<C> rows;
 #pragma unroll
-    for (int row = 0; row < C::kStride; ++row, ++y_, row_ += input_.row_stride) {
-      const bool exists = static_cast<unsigned>(y_) < input_.height;
-      if (y_ < prefetch_end_) ptx::prefetch_to_l2(row_ + ahead_);
-#pragma unroll
-      for (int i = 0; i < C::kPixels; ++i) {
-        const std::byte* pixel = ptx::offset(row_, i, static_cast<uint32_t>(input_.column_stride));
-        rows.pixels[row][i] = exists && inside_[i] ? *reinterpret_cast<const uint32_t*>(pixel) : padding_;
-      }
-    }
+    for (auto& row : rows.pixels) pad(row);
     return rows;
   }
 
+  // `rows` began blank, so its columns outside the input need no writing.
+  __device__ void read_next(Rows<C>& rows) {
+#pragma unroll
+    for (int row = 0; row < C::kStride; ++row, ++y_, row_ += input_.row_stride) {
+      if (static_cast<unsigned>(y_) >= input_.height) {
+        pad(rows.pixels[row]);
+        continue;
+      }
+      const std::byte* pixel = row_;
+#pragma unroll
+      for (int i = 0; i < C::kPixels; ++i, pixel += input_.column_stride) {
+        ptx::load_if(inside_[i], rows.pixels[row][i], pixel);
+      }
+      if (y_ < prefetch_end_) ptx::prefetch_to_l2(row_ + ahead_);
+    }
+  }
+
  private:
+  static constexpr int kRowsAhead = 4;
+
+  __device__ void pad(uint32_t (&row)[C::kPixels]) const {
+#pragma unroll
+    for (uint32_t& pixel : row) pixel = padding_;
+  }
+
   const Images& input_;
   uint32_t padding_;
   int y_, prefetch_end_;
@@ -152,10 +161,12 @@ class Window {
 // Calls `store(y)` as each of `count` output rows is finished. Loads run two rows ahead.
 template <typename C, typename Store>
 __device__ __forceinline__ void walk(Reader<C>& reader, Window<C>& window, int count, Store store) {
-  Rows<C> even = reader.next(), odd = reader.next();
+  Rows<C> even = reader.blank(), odd = even;
+  reader.read_next(even);
+  reader.read_next(odd);
   const auto take = [&](Rows<C>& rows, int y) {
     window.advance(rows);
-    if (y + 2 < count) rows = reader.next();
+    if (y + 2 < count) reader.read_next(rows);
     if (y >= 0) store(y);
   };
 #pragma unroll 1
@@ -188,7 +199,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
 
   const Constants constants = problem.constants();
   Window<C> window(problem, channel);
-  Reader<C> reader(problem, first, rows, channel, constants.input_zero_point, params.ahead);
+  Reader<C> reader(problem, first, rows, channel, constants.input_zero_point);
   const auto& finished = window.sums[C::kOpenRows - 1];
   const auto& multipliers = window.multipliers;
   if (!problem.packed || problem.residual.data) {
@@ -205,13 +216,13 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
   std::byte* row = output.data + output.index(first.image, 0, first.y, first.x) + channel;
   dispatch_rounding<Residual::kNone>(rounding_for(constants), [&](auto recipe) {
     walk(reader, window, rows, [&](int) {
+      std::byte* pixel = row;
 #pragma unroll
-      for (int x = 0; x < C::kColumns; ++x) {
+      for (int x = 0; x < C::kColumns; ++x, pixel += output.column_stride) {
         float values[kRun];
 #pragma unroll
         for (int c = 0; c < kRun; ++c) values[c] = scale_sum(finished[x][c], multipliers[c]);
         const uint32_t bytes = to_bytes<decltype(recipe)::kRounding>(values, constants);
-        std::byte* pixel = ptx::offset(row, x, static_cast<uint32_t>(output.column_stride));
         if (x < columns) *reinterpret_cast<uint32_t*>(pixel) = bytes;
       }
       row += output.row_stride;
@@ -239,7 +250,7 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
   Launch(output.batch * bands * row_blocks, kThreads, context.stream)
       .overlapping()
       .run(depthwise_kernel<C>, Params{Problem(args, layout, kRun, kRun), Divisor(row_blocks),
-                                       Divisor(bands), Divisor(runs), rows, getenv("AHEAD")?atoi(getenv("AHEAD")):4});
+                                       Divisor(bands), Divisor(runs), rows});
 }
 
 template <int kSize>

@@ -143,7 +143,6 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
   const int first_pixel = group * kPixels, first_row = place * C::kColumns;
   const int warp_pixel = threadIdx.x / kLanes * kWarpPixels % kPixels;
   const int warp_row = threadIdx.x / kLanes * kWarpPixels / kPixels * kPanel;
-  ptx::follow_previous_kernel();
 
   WarpSums sums{};
   const Gatherer<C> gatherer(params, bundle, first_row, first_pixel, problem.constants().input_zero_point);
@@ -170,7 +169,6 @@ void launch(const ConvolveArgs& args, const Layout& layout, cudaStream_t stream)
   const int groups = ceil_div(args.output.batch * args.output.height * args.output.width, kPixels);
   Launch(groups * tiles, C::kThreads, stream)
       .with_shared(C::kStages * C::kStageBytes)
-      .overlapping()
       .run(gathered_kernel<C>,
            Params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(tiles),
                   Divisor(bundle_tiles), Divisor(args.filter.size.x), Divisor(layout.passes),

@@ -20,14 +20,28 @@ namespace {
 constexpr int kCrewWarps = 4;
 constexpr int kCrewThreads = kCrewWarps * kLanes;
 
-template <int kColumnsOfTile>
+template <int kIndex>
 struct Config {
-  static constexpr int kColumns = kColumnsOfTile;
+  static constexpr int kBands = kShapes[kIndex].bands;
+  static constexpr int kColumns = kShapes[kIndex].columns;
+  static constexpr int kCrews = kShapes[kIndex].crews;
+  static constexpr int kUnit = kBands * kBand;
   static constexpr int kPanels = kColumns / kPanel;
-  static constexpr int kCrews = crews_for(kColumns);
+  static constexpr int kLines = 2 * kBands;  // a lane's pixels
   static constexpr int kThreads = (kCrews + 1) * kCrewThreads;
   static constexpr int kFeederRegisters = 32;
-  static constexpr int kCrewRegisters = kCrews == 4 ? 112 : 232;
+  static constexpr int kCrewRegisters = kCrews == kMaxCrews ? 112 : 232;
+  static_assert(kBands == 1 || kPanels == 1);
+};
+
+// A part's units, in rounds that are as equal as can be.
+struct Rounds {
+  int count, fewest, fuller;
+
+  Rounds(int units, int crews) : count(ceil_div(units, crews)), fewest(units / count), fuller(units % count) {}
+
+  __device__ int units_in(int round) const { return fewest + (round < fuller); }
+  __device__ int busy_for(int crew) const { return crew < fewest ? count : crew == fewest ? fuller : 0; }
 };
 
 struct Params {
@@ -35,6 +49,7 @@ struct Params {
   Problem problem;
   HopperPlan plan;
   Divisor pitch, tiles, bundle_tiles;
+  Rounds rounds[2];  // of every part but the last, and of the last
   int output_rows;  // of all images
   bool pads;  // whether any tap falls outside the input
 };
@@ -92,29 +107,18 @@ __device__ void release(uint32_t slot) {
   if (ptx::elect_one()) slot_at(slot).free.arrive();
 }
 
-// A block's tile, and its units, in rounds that are as equal as can be.
+// A block's tile and part.
 template <typename C>
 struct Work {
-  int bundle, first_row, rows;
-  int first_unit, rounds, fewest, fuller_rounds;
+  int bundle, first_row, rows, first_unit;
+  Rounds rounds;
 
-  __device__ explicit Work(const Params& params) {
-    const HopperPlan& plan = params.plan;
+  __device__ static Work of_block(const Params& params) {
     const auto [part, tile] = params.tiles.divide(blockIdx.x);
-    const auto [tile_bundle, place] = params.bundle_tiles.divide(tile);
-    bundle = tile_bundle;
-    first_row = place * C::kColumns;
-    rows = min(C::kColumns, params.problem.layout.rows - first_row);
-    first_unit = part * plan.part_units;
-    const int units = min(plan.part_units, plan.units - first_unit);
-    rounds = ceil_div(units, C::kCrews);
-    fewest = units / rounds;
-    fuller_rounds = units % rounds;
-  }
-
-  __device__ int units_in(int round) const { return fewest + (round < fuller_rounds); }
-  __device__ int busy_rounds(int crew) const {
-    return crew < fewest ? rounds : crew == fewest ? fuller_rounds : 0;
+    const auto [bundle, place] = params.bundle_tiles.divide(tile);
+    const int first_row = place * C::kColumns;
+    return {bundle, first_row, min(C::kColumns, params.problem.layout.rows - first_row),
+            part * params.plan.part_units, params.rounds[part == params.plan.parts - 1]};
   }
 };
 
@@ -145,8 +149,8 @@ __device__ void feed(const Params& params, const Work<C>& work, Rings rings, int
   const HopperPlan& plan = params.plan;
   int unit = work.first_unit + crew;
   ptx::follow_previous_kernel();
-  for (int round = 0; round < work.busy_rounds(crew); unit += work.units_in(round++)) {
-    const auto [row, column] = params.pitch.divide(unit * kUnit);
+  for (int round = 0; round < work.rounds.busy_for(crew); unit += work.rounds.units_in(round++)) {
+    const auto [row, column] = params.pitch.divide(unit * C::kUnit);
     const auto [image, line] = problem.height.divide(row);
     const int left = column * filter.stride.x - problem.padding.x;
     const int top = line * filter.stride.y - problem.padding.y;
@@ -175,15 +179,18 @@ __device__ void feed(const Params& params, const Work<C>& work, Rings rings, int
 }
 
 template <typename C>
-using Sums = int[C::kPanels * kFragmentSums];
+using Sums = int[C::kBands * C::kPanels * kFragmentSums];
 
 template <typename C, bool kSigned, int kChunk>
 __device__ __forceinline__ void multiply_step(Sums<C>& sums, uint32_t strip, uint32_t weights, bool adds) {
   using Matrix = ptx::SharedMatrix<kChunk>;
 #pragma unroll
   for (int byte = 0; byte < kChunk; byte += 32) {
-    ptx::multiply_async<kSigned, C::kColumns>(sums, Matrix{strip} + byte, Matrix{weights} + byte,
-                                              byte > 0 || adds);
+#pragma unroll
+    for (int band = 0; band < C::kBands; ++band) {
+      ptx::multiply_async<kSigned, C::kColumns>(sums + band * kFragmentSums, Matrix{strip} + (band * kBand * kChunk + byte),
+                                                Matrix{weights} + byte, byte > 0 || adds);
+    }
   }
 }
 
@@ -276,15 +283,28 @@ __device__ void pass_over(Ring& weights, int64_t steps) {
   }
 }
 
-// The output pixels of a lane's two halves, the first being at this position.
-__device__ void locate(const Params& params, int position, int (&pixels)[2]) {
-  const int width = params.problem.output.width;
+// The output pixels of a lane's lines, the first being at this position.
+template <typename C>
+struct LanePixels {
+  int numbers[C::kLines];
+
+  __device__ LanePixels(const Params& params, int first) {
+    const int width = params.problem.output.width;
+    const auto position = [&](int line) { return first + line / 2 * kBand + line % 2 * 8; };
+    if (params.plan.pitch == width) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto [row, x] = params.pitch.divide(position + 8 * half);
-    pixels[half] = x < width && row < params.output_rows ? row * width + x : kNoPixel;
+      for (int line = 0; line < C::kLines; ++line) {
+        numbers[line] = position(line) < params.output_rows * width ? position(line) : kNoPixel;
+      }
+      return;
+    }
+#pragma unroll
+    for (int line = 0; line < C::kLines; ++line) {
+      const auto [row, x] = params.pitch.divide(position(line));
+      numbers[line] = x < width && row < params.output_rows ? row * width + x : kNoPixel;
+    }
   }
-}
+};
 
 // A lane copies its own pieces of the residual to shared memory, a round before it needs them.
 // Each panel's are one group of copies.
@@ -292,114 +312,120 @@ template <typename C>
 class ResidualQueue {
  public:
   __device__ explicit ResidualQueue(uint32_t memory)
-      : pieces_(ptx::shared_pointer<uint4>(ptx::kept(memory + threadIdx.x % kCrewThreads * kPiece))) {}
+      : pieces_(ptx::shared_pointer<uint4>(memory) + threadIdx.x % kCrewThreads) {}
 
-  __device__ void request(const LanePieces<2>& residual, int panel) const {
+  __device__ void request(const LanePieces<C::kLines>& residual, int panel) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!residual.has(half, panel)) continue;
-      ptx::copy_async(place(half, panel), reinterpret_cast<const uint4*>(&residual.at(half, panel)));
+    for (int line = 0; line < C::kLines; ++line) {
+      if (!residual.has(line, panel)) continue;
+      ptx::copy_async(place(line, panel), reinterpret_cast<const uint4*>(&residual.at(line, panel)));
     }
     ptx::commit_copies();
   }
 
-  __device__ void take(int panel, Piece (&pieces)[2]) const {
+  __device__ void take(int panel, Piece (&pieces)[C::kLines]) const {
     ptx::wait_for_copies_but<C::kPanels - 1>();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) pieces[half] = *reinterpret_cast<Piece*>(place(half, panel));
+    for (int line = 0; line < C::kLines; ++line) pieces[line] = *reinterpret_cast<Piece*>(place(line, panel));
   }
 
  private:
-  __device__ uint4* place(int half, int panel) const { return pieces_ + (2 * panel + half) * kCrewThreads; }
+  __device__ uint4* place(int line, int panel) const { return pieces_ + (panel * C::kLines + line) * kCrewThreads; }
 
   uint4* pieces_;
 };
 
-// Crews that start together would all reach their epilogues together, and leave the tensor cores
-// idle. So the later ones wait for an earlier one's first products; the gap then lasts.
-class Stagger {
+// Which epilogue a launch takes, as one number, so that choosing it each round is cheap.
+class Way {
  public:
-  __device__ Stagger(int crew, int busy_crews, int lag)
-      : crew_(crew), lag_(lag), leads_(lag > 0 && crew + lag < busy_crews) {
-    if (lag > 0 && crew >= lag && crew < busy_crews) ptx::sync_threads(kFirstBarrier + crew, 2 * kCrewThreads);
+  __device__ Way(const Params& params, const Constants& constants) {
+    const bool mends_border = params.pads && constants.input_zero_point != 0;
+    const int recipe = kRoundings * static_cast<int>(residual_for(params.problem, constants)) +
+                       static_cast<int>(rounding_for(constants));
+    code_ = ptx::kept_uniform(mends_border ? kMending : params.problem.packed ? recipe : kGeneral);
   }
 
-  __device__ void let_follower_start() const {
-    if (leads_) ptx::arrive_at(kFirstBarrier + crew_ + lag_, 2 * kCrewThreads);
+  // Calls `packed(recipe)` or `general(mends_border)`.
+  template <typename Packed, typename General>
+  __device__ __forceinline__ void take(Packed packed, General general) const {
+    const auto rounding = static_cast<Rounding>(code_ % kRoundings);
+    if (code_ < kRoundings) return dispatch_rounding<Residual::kNone>(rounding, packed);
+    // This is what follows a ReLU in a residual network.
+    if (code_ == kRoundings) return packed(Recipe<Rounding::kSaturateUnsigned, Residual::kPlain>{});
+    if (code_ < kGeneral) return dispatch_rounding<Residual::kAny>(rounding, packed);
+    general(code_ == kMending);
   }
 
  private:
-  static constexpr int kFirstBarrier = 2;
-  int crew_, lag_;
-  bool leads_;
+  static constexpr uint32_t kRoundings = 4, kGeneral = 3 * kRoundings, kMending = kGeneral + 1;
+  uint32_t code_;
 };
 
 template <typename C>
 __device__ void compute(const Params& params, const Work<C>& work, Rings rings, int crew, Shared& shared) {
   const Problem& problem = params.problem;
   const Layout& layout = problem.layout;
-  LaneChannels channels(problem, work.bundle, work.first_row, shared.terms);
-  channels.terms = ptx::shared_pointer<Term>(ptx::kept(ptx::shared_address(channels.terms)));
+  const LaneChannels channels(problem, work.bundle, work.first_row, shared.terms);
   const ResidualQueue<C> residuals(rings.residual);
-  const int rounds = ptx::kept_uniform(work.busy_rounds(crew));
-  int position = work.first_unit * kUnit + threadIdx.x / kLanes * kFragmentPixels + lane_pixel();
-  int pixels[2];
-  locate(params, position, pixels);
+  const int rounds = ptx::kept_uniform(work.rounds.busy_for(crew));
+  int position = (work.first_unit + crew) * C::kUnit + threadIdx.x % kCrewThreads / kLanes * kFragmentPixels + lane_pixel();
   ptx::follow_previous_kernel();
 
-  if (params.plan.residual_bytes > 0 && rounds > 0) {
-#pragma unroll
-    for (int panel = 0; panel < C::kPanels; ++panel) residuals.request({problem.residual, pixels, channels}, panel);
-  }
   const Constants constants = problem.constants();
+  if (params.plan.residual_bytes > 0 && rounds > 0) {
+    const LanePieces first(problem.residual, LanePixels<C>(params, position).numbers, channels);
+#pragma unroll
+    for (int panel = 0; panel < C::kPanels; ++panel) residuals.request(first, panel);
+  }
   if (threadIdx.x < work.rows) {
     shared.terms[threadIdx.x] = problem.terms()[work.bundle * layout.rows + work.first_row + threadIdx.x];
   }
   if (threadIdx.x == 0) shared.constants = constants;
-  const bool mends_border = params.pads && constants.input_zero_point != 0;
-  const int way = ptx::kept_uniform(!problem.packed || mends_border ? -1 : 4 * static_cast<int>(residual_for(problem, constants)) + static_cast<int>(rounding_for(constants)));
+  const Way way(params, constants);
   ptx::sync_threads(1, C::kCrews * kCrewThreads);
-  const Stagger stagger(crew, work.units_in(0), params.plan.lag);
 
   for (int round = 0; round < rounds; ++round) {
     Sums<C> sums;
     multiply<C>(params, rings, params.plan.resident && round > 0, sums);
-    if (round == 0) stagger.let_follower_start();
 
-    int next[2];
-    position = round + 1 < rounds ? position + work.units_in(round) * kUnit : params.plan.units * kUnit;
-    locate(params, position, next);
-    const auto store = [&](auto recipe) {
+    const int here = position;
+    position = round + 1 < rounds ? here + work.rounds.units_in(round) * C::kUnit : params.plan.units * C::kUnit;
+    const auto store_packed = [&](auto recipe) {
       using R = decltype(recipe);
       const Constants held = shared.constants;
-      const LanePieces output(problem.output, pixels, channels), residual(problem.residual, next, channels);
+      const LanePixels<C> pixels(params, here), next(params, position);
 #pragma unroll
       for (int panel = 0; panel < C::kPanels; ++panel) {
-        Piece pieces[2];
-        if (R::kResidual != Residual::kNone) residuals.take(panel, pieces);
-#if ABLATE == 1
-        for (int i = 0; i < 8; ++i) pieces[i/4][i%4] = (R::kResidual != Residual::kNone ? pieces[i/4][i%4] : 0) ^ sums[panel*32+i];
-#else
+        Piece pieces[C::kLines];
+        if constexpr (R::kResidual != Residual::kNone) {
+          residuals.take(panel, pieces);
+          residuals.request({problem.residual, next.numbers, channels}, panel);
+        }
         pack_lines<R>(problem, held, sums + panel * kFragmentSums, channels, panel, pieces);
-#endif
-        output.store(panel, pieces);
-        if (R::kResidual != Residual::kNone) residuals.request(residual, panel);
+        LanePieces(problem.output, pixels.numbers, channels).store(panel, pieces);
       }
     };
-    if (way < 0) {
-      store_generally<1, C::kPanels>(problem, shared.constants, sums, pixels, channels,
-                                     params.pads && shared.constants.input_zero_point != 0);
-    } else if (way < 4) {
-      dispatch_rounding<Residual::kNone>(static_cast<Rounding>(way), store);
-    } else if (way == 4) {
-      store(Recipe<Rounding::kSaturateUnsigned, Residual::kPlain>{});
-    } else {
-      dispatch_rounding<Residual::kAny>(static_cast<Rounding>(way % 4), store);
-    }
-    pixels[0] = next[0], pixels[1] = next[1];
+    way.take(store_packed, [&](bool mends_border) {
+      store_generally<C::kBands, C::kPanels>(problem, shared.constants, sums, LanePixels<C>(params, here).numbers, channels, mends_border);
+    });
   }
-  if (!params.plan.resident) pass_over(rings.weights, (work.rounds - rounds) * layout.steps);
+  if (!params.plan.resident) pass_over(rings.weights, (work.rounds.count - rounds) * layout.steps);
   ptx::wait_for_copies();
+}
+
+// A warp sets up one barrier at a time, so all the warps share the job.
+template <typename C>
+__device__ void set_up_barriers(const HopperPlan& plan, Shared& shared, int warp) {
+  constexpr int kWarps = C::kThreads / kLanes;
+  const auto set_up = [](Slot& slot, int readers) { slot.full.init(1), slot.free.init(readers); };
+  if (!ptx::elect_one()) return;
+#pragma unroll 1
+  for (int i = kWarps - 1 - warp; i < plan.weight_slots; i += kWarps) set_up(shared.weights[i], C::kCrews * kCrewWarps);
+#pragma unroll 1
+  for (int i = warp; i < plan.strip_slots * C::kCrews; i += kWarps) {
+    set_up(shared.strips[i % C::kCrews][i / C::kCrews], kCrewWarps);
+  }
+  ptx::publish_to_async_units();
 }
 
 #endif  // HIGHWAY_HAS_HOPPER
@@ -410,17 +436,9 @@ __global__ void __launch_bounds__(C::kThreads, 1) hopper_kernel(const __grid_con
   extern __shared__ __align__(kSwizzleBytes) std::byte hopper_memory[];
   Shared& shared = *ptx::shared_pointer<Shared>(ptx::kept_uniform(ptx::shared_address(hopper_memory)));
   const int warp = ptx::kept_uniform(threadIdx.x / kLanes);
-  const Work<C> work(params);
-  if (threadIdx.x < kMaxWeightSlots + C::kCrews * kMaxStripSlots) {
-    const int strip = threadIdx.x - kMaxWeightSlots;
-    Slot& slot = strip < 0 ? shared.weights[threadIdx.x]
-                           : shared.strips[strip / kMaxStripSlots][strip % kMaxStripSlots];
-    slot.full.init(1);
-    slot.free.init(strip < 0 ? C::kCrews * kCrewWarps : kCrewWarps);
-    ptx::publish_to_async_units();
-  } else if (threadIdx.x == C::kThreads - 1) {
-    ptx::prefetch_tensor_map(params.strips);
-  }
+  if (threadIdx.x == C::kThreads - 1) ptx::prefetch_tensor_map(params.strips);
+  set_up_barriers<C>(params.plan, shared, warp);
+  const auto work = Work<C>::of_block(params);
   __syncthreads();
 
   if (warp >= C::kCrews * kCrewWarps) {
@@ -443,29 +461,29 @@ bool pads(const ConvolveArgs& args) {
          (args.output.width - 1) * filter.stride.x + filter.span().x - args.padding.x > args.input.width;
 }
 
-template <typename C>
-void launch(const Params& params, cudaStream_t stream) {
-  Launch(params.plan.tiles * params.plan.parts, C::kThreads, stream)
-      .with_shared(params.plan.shared_bytes)
-      .overlapping()
-      .run(hopper_kernel<C>, params);
+template <int... kIndices>
+auto kernel_for(int shape, std::integer_sequence<int, kIndices...>) {
+  return std::array{hopper_kernel<Config<kIndices>>...}[shape];
 }
 
 }  // namespace
 
 void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan,
                      const Context& context) {
+  const int crews = kShapes[plan.shape].crews;
   const Params params{map_strips(args, layout, plan),
                       Problem(args, layout, kLaneChannels, kGeneralRun),
                       plan,
                       Divisor(plan.pitch),
                       Divisor(plan.tiles),
                       Divisor(plan.tiles / layout.bundles),
+                      {{plan.part_units, crews}, {plan.units - (plan.parts - 1) * plan.part_units, crews}},
                       args.output.batch * args.output.height,
                       pads(args)};
-  if (plan.columns == 64) return launch<Config<64>>(params, context.stream);
-  if (plan.columns == 128) return launch<Config<128>>(params, context.stream);
-  launch<Config<256>>(params, context.stream);
+  Launch(plan.tiles * plan.parts, (crews + 1) * kCrewThreads, context.stream)
+      .with_shared(plan.shared_bytes)
+      .overlapping()
+      .run(kernel_for(plan.shape, std::make_integer_sequence<int, kShapes.size()>{}), params);
 }
 
 }  // namespace highway_ext::int8::cuda

@@ -12,7 +12,7 @@ namespace highway_ext::int8::cuda {
 struct Context {
   cudaStream_t stream;
   Device device;  // a test may have lowered its tier
-  int columns;    // 0, or the tile width that a test demands of the Hopper kernel
+  std::optional<int> shape;  // that a test demands of the Hopper kernel
   std::shared_ptr<void> (*allocate)(size_t bytes);  // in the stream's order
 };
 

@@ -22,6 +22,8 @@ bool is_walkable(int input, int output, int stride, int span, int padding) {
          std::max({span, std::abs(padding), std::abs(last_corner)}) <= kMaxCorner;
 }
 
+int unit_of(const HopperPlan& plan) { return kShapes[plan.shape].bands * kBand; }
+
 // With a stride of one, the next tap's pixels are the same strip, read from further along. That
 // holds across the end of a row if spare positions leave room there for the padding.
 void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& layout) {
@@ -30,27 +32,27 @@ void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& la
   const int halo = filter.span().x - 1;
   const int right = width + halo - args.input.width - args.padding.x;
   const int pitch = std::max(width, args.input.width + std::max(args.padding.x, right));
-  const bool shared = filter.stride.x == 1 && halo <= kUnit / 2 && pitch - width <= width / 3 &&
+  const bool shared = filter.stride.x == 1 && halo <= kBand / 2 && pitch - width <= width / 3 &&
                       !getenv("NOSTRIP");
   plan.pitch = shared ? pitch : width;
   plan.strip_taps = shared ? filter.size.x : 1;
   plan.strips = filter.taps() / plan.strip_taps * layout.passes;
-  plan.strip_pixels = shared ? kUnit + halo : kUnit;
+  plan.strip_pixels = shared ? unit_of(plan) + halo : unit_of(plan);
   plan.strip_bytes = round_up(plan.strip_pixels * layout.chunk, 8 * layout.chunk);
-  plan.units = ceil_div(args.output.batch * args.output.height * plan.pitch, kUnit);
+  plan.units = ceil_div(args.output.batch * args.output.height * plan.pitch, unit_of(plan));
 }
 
 void share_out_work(HopperPlan& plan, const Layout& layout, const Device& device) {
-  plan.tiles = layout.bundles * ceil_div(layout.rows, plan.columns);
+  plan.tiles = layout.bundles * ceil_div(layout.rows, kShapes[plan.shape].columns);
   plan.part_units = ceil_div(plan.units, std::max(device.multiprocessors / plan.tiles, 1));
   plan.parts = ceil_div(plan.units, plan.part_units);
 }
 
 // The weights stay if that leaves each crew two strips. Otherwise both rings look equally far ahead.
 bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& device) {
-  const int crews = std::min(crews_for(plan.columns), plan.part_units);
+  const int crews = std::min(kShapes[plan.shape].crews, plan.part_units);
   const int room = device.shared_bytes - kFixedBytes - crews * plan.residual_bytes;
-  const int step_bytes = plan.columns * layout.chunk;
+  const int step_bytes = kShapes[plan.shape].columns * layout.chunk;
   const int round_bytes = crews * plan.strip_bytes;
   plan.resident =
       layout.steps <= kMaxWeightSlots && layout.steps * step_bytes + 2 * round_bytes <= room;
@@ -64,7 +66,6 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
   }
   const int weight_bytes = plan.weight_slots * step_bytes;
   plan.strip_slots = std::min((room - weight_bytes) / round_bytes, kMaxStripSlots);
-  plan.lag = !plan.resident ? 0 : getenv("LAG") ? std::min(atoi(getenv("LAG")), crews_for(plan.columns)/2) : 0;
   plan.shared_bytes = kFixedBytes + weight_bytes + plan.strip_slots * round_bytes +
                       crews * plan.residual_bytes;
   return true;
@@ -76,10 +77,10 @@ double cost_of(const HopperPlan& plan, const Layout& layout, const Device& devic
   constexpr double kBytesPerCycle = 36;
   const double units = plan.part_units;
   const double depth = static_cast<double>(layout.steps) * layout.chunk;
-  const double rounds = plan.resident ? 1 : ceil_div(plan.part_units, crews_for(plan.columns));
-  const double multiplying = units * kUnit * (plan.columns + 16) * depth / kProductsPerCycle;
+  const double rounds = plan.resident ? 1 : ceil_div(plan.part_units, kShapes[plan.shape].crews);
+  const double multiplying = units * unit_of(plan) * (kShapes[plan.shape].columns + 16) * depth / kProductsPerCycle;
   const double loading =
-      depth * (rounds * plan.columns + units * plan.strip_pixels / plan.strip_taps) /
+      depth * (rounds * kShapes[plan.shape].columns + units * plan.strip_pixels / plan.strip_taps) /
       kBytesPerCycle;
   return ceil_div(plan.tiles * plan.parts, device.multiprocessors) * std::max(multiplying, loading);
 }
@@ -102,7 +103,7 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
 }
 
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
-                                      const Device& device, int columns) {
+                                      const Device& device, std::optional<int> shape) {
   const Filter& filter = args.filter;
   if (!is_walkable(args.input.height, args.output.height, filter.stride.y, filter.span().y,
                    args.padding.y) ||
@@ -112,11 +113,11 @@ std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& la
   }
   const bool prefetches = args.residual.data && is_packed(args, layout, kPiece);
   std::optional<HopperPlan> best;
-  for (const int width : {64, 128, 256}) {
-    if (columns != 0 && width != columns) continue;
+  for (int index = 0; index < static_cast<int>(kShapes.size()); ++index) {
+    if (shape && index != *shape) continue;
     HopperPlan plan{};
-    plan.columns = width;
-    plan.residual_bytes = prefetches ? kUnit * width : 0;
+    plan.shape = index;
+    plan.residual_bytes = prefetches ? unit_of(plan) * kShapes[index].columns : 0;
     lay_out_strips(plan, args, layout);
     share_out_work(plan, layout, device);
     if (!share_out_memory(plan, layout, device)) continue;

@@ -16,24 +16,26 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run);
 
 // The Hopper kernel's terms:
 //   position  an output pixel, or a spare place at the end of its row
-//   unit      kUnit consecutive positions
+//   unit      consecutive positions, in one or two bands
 //   tile      `columns` output channels
 //   crew      a warpgroup, which multiplies one unit by one tile at a time
 //   strip     one chunk of the input pixels that a unit needs for `strip_taps` taps of one row
-inline constexpr int kUnit = 64;
-inline constexpr int kMaxStripSlots = 8;
-inline constexpr int kMaxWeightSlots = 64;
-inline constexpr int kSwizzleBytes = 1024;  // the swizzle's period, and so a slot's alignment
+struct Shape {
+  int bands, columns;
+  int crews;  // as many as have registers for their sums
+};
 
+inline constexpr std::array<Shape, 4> kShapes{{{1, 64, 4}, {2, 64, 4}, {1, 128, 4}, {1, 256, 2}}};
+inline constexpr int kBand = 64;
 inline constexpr int kMaxColumns = 256;
 inline constexpr int kMaxCrews = 4;
+inline constexpr int kMaxStripSlots = 8;
+inline constexpr int kMaxWeightSlots = 64;
+inline constexpr int kSwizzleBytes = 1024;             // the longest period of a swizzle
 inline constexpr int kFixedBytes = 4 * kSwizzleBytes;  // of shared memory, for barriers and Terms
 
-// As many as have registers for their sums.
-constexpr int crews_for(int columns) { return columns == kMaxColumns ? 2 : kMaxCrews; }
-
 struct HopperPlan {
-  int columns;
+  int shape;         // in kShapes
   int tiles, parts;  // a block takes one tile, and one part of the units
   int pitch;         // positions in a row
   int units, part_units;
@@ -42,13 +44,12 @@ struct HopperPlan {
   int strip_slots;   // for each crew
   int weight_slots;  // of one step each
   bool resident;     // whether every step has a slot, so that the weights are loaded once
-  int lag;  // 0, or crew i starts when crew i - lag has multiplied its first unit
-  int residual_bytes;
+  int residual_bytes;  // for each crew
   int shared_bytes;
 };
 
-// Empty if the copy engine cannot walk this geometry. `columns` is 0 to choose the fastest.
+// The fastest plan, or the one with this shape. Empty if the copy engine cannot walk the geometry.
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
-                                      const Device& device, int columns);
+                                      const Device& device, std::optional<int> shape);
 
 }  // namespace highway_ext::int8::cuda

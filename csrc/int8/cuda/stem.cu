@@ -18,7 +18,8 @@ namespace highway_ext::int8::cuda {
 namespace {
 
 // A warp has two rows of a tile, which are its fragments' halves. A band is eight columns.
-constexpr int kThreads = kStemTile.y / 2 * kLanes;
+constexpr int kThreadBits = 7, kThreads = 1 << kThreadBits;
+static_assert(kThreads == kStemTile.y / 2 * kLanes);
 constexpr int kBandColumns = kStemTile.x / kWarpBands;
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kStepEntries = kPanel * kProductDepth / kPiece;
@@ -40,57 +41,46 @@ __device__ Pixel corner_of(const Params& params, int tile) {
   return {image, down * params.stack * kStemTile.y, across * kStemTile.x};
 }
 
-// One thread's walk down a column of the patch's words.
+// One thread's share of a column of the patch's words, all inside the input.
 struct Column {
   const std::byte* source;
   uint32_t* target;
-  int row, row_step;
-  int y;
-  unsigned height;  // 0 if the column is all padding
-
-  __device__ bool is_inside() const { return static_cast<unsigned>(y) < height; }
-  __device__ void advance(const Params& params) {
-    source += row_step * params.problem.input.row_stride;
-    target += row_step * params.patch.x * 4;
-    row += row_step, y += row_step;
-  }
+  int64_t source_step;
+  int target_step, count;
 };
 
 template <Tier kTier>
-__device__ void copy_words(const Params& params, Column column, uint32_t padding) {
+__device__ void copy_words(Column column) {
 #pragma unroll 4
-  for (; column.row < params.patch.y; column.advance(params)) {
+  for (int i = 0; i < column.count; ++i, column.source += column.source_step, column.target += column.target_step) {
     const auto* source = reinterpret_cast<const uint32_t*>(column.source);
     if constexpr (kTier == Tier::kBasic) {
-      *column.target = column.is_inside() ? *source : padding;
-    } else if (column.is_inside()) {
-      ptx::copy_async(column.target, source);
+      *column.target = *source;
     } else {
-      *column.target = padding;
+      ptx::copy_async(column.target, source);
     }
   }
 }
 
 // The weights of a missing channel are zero, so it may hold anything.
 template <int kChannels>
-__device__ void gather_bytes(const Params& params, Column column, uint32_t padding) {
+__device__ void gather_bytes(const Images& input, Column column) {
   constexpr int kRowsAtOnce = 10;
-  const Images& input = params.problem.input;
 #pragma unroll 1
-  while (column.row < params.patch.y) {
-    Column start = column;
-    uint32_t bytes[kRowsAtOnce][4]{};
+  for (; column.count > 0; column.count -= kRowsAtOnce) {
+    uint32_t bytes[kRowsAtOnce][4];
 #pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i, column.advance(params)) {
+    for (int i = 0; i < kRowsAtOnce; ++i) {
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        const bool reads = column.is_inside() && (kChannels == 3 || c < input.channels);
-        bytes[i][c] = reads ? static_cast<uint32_t>(column.source[c * input.channel_stride]) : padding;
+      for (int c = 0; c < 4; ++c) {
+        const int channel = kChannels == 3 ? min(c, 2) : min(c, input.channels - 1);
+        bytes[i][c] = static_cast<uint32_t>(column.source[channel * input.channel_stride]);
       }
+      if (i + 1 < column.count) column.source += column.source_step;
     }
 #pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i, start.advance(params)) {
-      if (start.row < params.patch.y) *start.target = low_bytes(bytes[i][0], bytes[i][1], bytes[i][2], bytes[i][3]);
+    for (int i = 0; i < kRowsAtOnce; ++i, column.target += column.target_step) {
+      if (i < column.count) *column.target = low_bytes(bytes[i][0], bytes[i][1], bytes[i][2], bytes[i][3]);
     }
   }
 }
@@ -102,21 +92,27 @@ __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding,
   const Images& input = problem.input;
   const Filter& filter = problem.filter;
   const int words = 4 * params.patch.x;
+  const int top = corner.y * filter.stride.y - problem.padding.y;
 #pragma unroll 1
   for (int first = 0, bits; first < words; first += 1 << bits) {
     bits = 31 - __clz(min(words - first, kThreads));
-    const int word = first + (threadIdx.x & (1 << bits) - 1), row = threadIdx.x >> bits;
-    const int y = corner.y * filter.stride.y - problem.padding.y + row;
+    const int word = first + (threadIdx.x & (1 << bits) - 1), step = kThreads >> bits;
     const int x = (corner.x + word / 4) * filter.stride.x - problem.padding.x + word % 4 * filter.dilation.x;
-    const Column column{input.data + input.index(corner.image, 0, y, x),
-                        reinterpret_cast<uint32_t*>(patch) + row * words + word,
-                        row,
-                        kThreads >> bits,
-                        y,
-                        static_cast<unsigned>(x) < input.width ? input.height : 0u};
-    params.reads_words    ? copy_words<kTier>(params, column, padding)
-    : input.channels == 3 ? gather_bytes<3>(params, column, padding)
-                          : gather_bytes<4>(params, column, padding);
+    uint32_t* const target = reinterpret_cast<uint32_t*>(patch) + word;
+    int row = threadIdx.x >> bits;
+    const auto pad_until = [&](int end) {
+#pragma unroll 1
+      for (; row < end; row += step) target[row * words] = padding;
+    };
+    pad_until(static_cast<unsigned>(x) < input.width ? min(-top, params.patch.y) : params.patch.y);
+    const int count = max(min(input.height - top, params.patch.y) - row + step - 1, 0) >> (kThreadBits - bits);
+    const Column column{input.data + input.index(corner.image, 0, top + row, x), target + row * words,
+                        step * input.row_stride, step * words, count};
+    params.reads_words    ? copy_words<kTier>(column)
+    : input.channels == 3 ? gather_bytes<3>(input, column)
+                          : gather_bytes<4>(input, column);
+    row += count * step;
+    pad_until(params.patch.y);
   }
 }
 
@@ -128,9 +124,8 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
   if constexpr (kTier == Tier::kHopper) {
     const uint32_t first = ptx::shared_address(entries) / kPiece;
     ptx::SharedMatrix<kProductDepth> panel{ptx::shared_address(weights) / kPiece};
-    int step = 0;
-#pragma unroll 1
-    do {
+#pragma unroll
+    for (int step = 0; step < kMaxStemSteps; ++step) {
       ptx::begin_products();
 #pragma unroll
       for (int band = 0; band < kWarpBands; ++band) {
@@ -139,7 +134,8 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
       }
       ptx::commit_products();
       panel.start += kStepEntries;
-    } while (++step < params.steps);
+      if (step + 1 == params.steps) break;
+    }
     ptx::wait_for_products<0>();
     ptx::pin(sums);
   } else {
@@ -199,7 +195,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     };
     const auto [first_tile, panel] = params.panels.divide(blockIdx.x);
     const LaneChannels channels(problem, 0, panel * kPanel, terms);
-    ptx::follow_previous_kernel();
 
     const Constants constants = problem.constants();
     if (threadIdx.x < kPanel) terms[threadIdx.x] = problem.terms()[panel * kPanel + threadIdx.x];
@@ -263,9 +258,9 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
                 stem_patch(args.filter, stack), lies_in_runs(args.input, kStemChannels)};
   place_quads(params);
   const Tier tier = context.device.tier;
+  // It does not overlap the kernel before: it would inherit that one's split of L1 and shared memory.
   Launch(blocks * panels, kThreads, context.stream)
       .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, patches)))
-      .overlapping()
       .run(tier == Tier::kHopper   ? stem_kernel<Tier::kHopper>
            : tier == Tier::kAmpere ? stem_kernel<Tier::kAmpere>
                                    : stem_kernel<Tier::kBasic>,
