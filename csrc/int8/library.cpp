@@ -66,16 +66,18 @@ at::Tensor convolve_operator(const std::string& caller, const at::Tensor& input,
 }
 
 // `convolve`, beside the tensors that its straight-through derivative concerns: the float one that
-// the input was quantized from, and the weight and its scale.
-template <typename... Arguments>
-at::Tensor straight_through(const at::Tensor& /*source*/, const at::Tensor& /*weight*/,
-                            const at::Tensor& /*weight_scale*/, Arguments... arguments) {
-  return convolve_operator(arguments...);
-}
-
-template <typename... Arguments>
-constexpr auto straight_through_of(at::Tensor (* /*function*/)(Arguments...)) {
-  return &straight_through<Arguments...>;
+// the input was quantized from, and the weight and its scale. The layout follows the float one's.
+at::Tensor straight_through_operator(const at::Tensor& source, const at::Tensor& /*weight*/,
+                                     const at::Tensor& /*weight_scale*/, const std::string& caller,
+                                     const at::Tensor& input, const at::Tensor& prepared,
+                                     const OptionalTensor& residual, const OptionalTensor& gain,
+                                     const OptionalTensor& shift, at::IntArrayRef weight_shape,
+                                     at::IntArrayRef stride, Padding padding,
+                                     at::IntArrayRef dilation, int64_t groups,
+                                     at::ScalarType out_dtype, std::optional<bool> channels_last) {
+  const bool follows = source.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
+  return convolve(caller.c_str(), input, prepared, residual, gain, shift, weight_shape,
+                  {stride, dilation, groups}, padding, out_dtype, channels_last.value_or(follows));
 }
 
 }  // namespace
@@ -111,7 +113,7 @@ TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("int8_conv2d", &conv2d_operator);
   library.impl("int8_prepare", &prepare_operator);
   library.impl("int8_convolve", &convolve_operator);
-  library.impl("int8_straight_through", straight_through_of(&convolve_operator));
+  library.impl("int8_straight_through", &straight_through_operator);
 }
 
 // These have no derivative: their results never require a gradient.

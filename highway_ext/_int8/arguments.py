@@ -1,6 +1,5 @@
 """Brings the convolution's arguments into the forms that its operators take."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,13 +77,16 @@ def activation(check: Checks, value: object) -> str | None:
 
 
 def value_tensor(check: Checks, name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return check.tensor(name, value)
     expected = "a number, a sequence of numbers or a Tensor"
-    if isinstance(value, (np.ndarray, np.number, *_SEQUENCES)):
+    if isinstance(value, (float, int, np.ndarray, np.number, *_SEQUENCES)):
         try:
-            return torch.tensor(value, device="cpu")
+            # By way of NumPy, since torch would round a float to its default dtype.
+            return torch.from_numpy(np.array(value))
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(check.complaint(name, value, expected)) from None
-    return check.tensor(name, value, expected)
+    raise TypeError(check.complaint(f"{name}'s type", type(value), expected))
 
 
 def values(check: Checks, *given: Any) -> tuple[list[Tensor | None], list[float], list[bool]]:
@@ -94,7 +96,7 @@ def values(check: Checks, *given: Any) -> tuple[list[Tensor | None], list[float]
     for i, value in enumerate(given):
         if value is None:
             continue
-        if isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool):
+        if isinstance(value, (float, int, np.integer, np.floating)) and not isinstance(value, bool):
             plain[i] = float(value)
         else:
             tensors[i] = value_tensor(check, VALUES[i], value)

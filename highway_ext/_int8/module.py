@@ -57,9 +57,9 @@ def _finite(name: str, tensor: Tensor) -> Tensor:
 
 def _one_scale(value: Value) -> Tensor:
     """Loading it checks its value."""
-    if isinstance(value, (int, float)):
-        value = [_check.number("input_scale", value)]
     scale = arguments.value_tensor(_check, "input_scale", value)
+    if scale.dtype == torch.bool or scale.is_complex():
+        raise TypeError(_check.complaint("input_scale", value, "a real number"))
     if scale.numel() != 1:
         raise ValueError(_check.complaint("input_scale's shape", list(scale.shape), "one value"))
     return scale.detach().reshape(()).float()
@@ -183,8 +183,8 @@ class Int8Conv2d(PreparedLayer):
             "weight": (weight / weight_scale[:, None, None, None]).round().to(torch.int8),
             "weight_scale": weight_scale,
             "input_scale": _one_scale(1 if input_scale is None else input_scale),
-            "input_zero_point": torch.zeros((), dtype=input_dtype or torch.int8),
-            "format": torch.tensor([FORMAT_VERSION, input_scale is not None]),
+            "input_zero_point": torch.zeros((), dtype=input_dtype or torch.int8, device="cpu"),
+            "format": torch.tensor([FORMAT_VERSION, input_scale is not None], device="cpu"),
         }
         if conv.bias is not None:
             state["float_bias"] = _finite("conv.bias", conv.bias)
@@ -206,8 +206,9 @@ class Int8Conv2d(PreparedLayer):
             )
 
         x = input if input.dim() == 4 else input[None]
-        channels_last = operators.is_channels_last(input)
+        channels_last = None
         if self._border:
+            channels_last = operators.is_channels_last(x)  # F.pad may lose it.
             x = F.pad(x, self._border, self.padding_mode)
         gain = None
         if not self.calibrated and x.numel():

@@ -136,5 +136,6 @@ def _fake_convolve(caller: str, input: Tensor, *others: Any) -> Tensor:
 
 
 @torch.library.register_fake(_straight_through)
-def _fake_straight_through(*inputs: Any) -> Tensor:
-    return _fake_convolve(*inputs[3:])
+def _fake_straight_through(source: Tensor, *others: Any) -> Tensor:
+    channels_last = is_channels_last(source) if others[-1] is None else others[-1]
+    return _fake_convolve(*others[2:-1], channels_last)

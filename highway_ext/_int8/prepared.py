@@ -109,7 +109,7 @@ class PreparedLayer(nn.Module):
         dtype = self._dtypes().get(name, {"weight": torch.int8, "bias": torch.int32}.get(name))
         if value is None or (name.endswith("zero_point") and dtype not in BYTES):
             return None
-        tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+        tensor = arguments.value_tensor(Checks(self._caller), name, value).detach()
         if name == "weight_scale":
             tensor = tensor.flatten().expand(self._weight_shape[0])
         elif name in arguments.VALUES:

@@ -130,6 +130,23 @@ def test_a_state_dict_says_how_the_input_is_scaled(device, calibrated):
             assert_same(twin(x.to(device)), source(x))
 
 
+def test_it_can_be_built_on_the_meta_device_and_then_loaded():
+    source, x = Int8Conv2d.from_float(nn.Conv2d(4, 8, 3)), torch.rand(2, 4, 6, 6)
+    with torch.device("meta"):
+        layer = Int8Conv2d(4, 8, 3)
+    layer.load_state_dict(source.state_dict(), assign=True)
+    assert_same(layer(x), source(x))
+
+
+def test_the_default_dtype_does_not_round_a_scale():
+    torch.set_default_dtype(torch.float16)
+    try:
+        layer = Int8Conv2d.from_float(nn.Conv2d(4, 8, 3), input_scale=0.0123)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert layer.input_scale == torch.tensor(0.0123)
+
+
 def test_what_version_1_stored_still_gives_its_results(device):
     stored = torch.load(Path(__file__).with_name("int8_conv2d_v1.pt"))
     assert len(stored["layers"]) == 3

@@ -57,7 +57,7 @@ class Epilogue {
       const float multiplier = panel.multiplier[lane];
       multipliers[lane] = args_.gain ? product(*args_.gain, multiplier) : multiplier;
       // Adding -0 changes no value, not even -0.
-      const bool shifted = args_.shift && lane < channels.count;
+      const bool shifted = args_.shift != nullptr && lane < channels.count;
       shifts[lane] = shifted ? args_.shift[channels.first + lane] : -0.0F;
     }
     for (int64_t first = 0; first < size_; first += kPanel) {

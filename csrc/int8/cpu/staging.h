@@ -40,9 +40,11 @@ class Stage {
       const int slots = tiling_.vertical.slots(task.rows.count);
       for (int slot = 0; slot < slots; ++slot, row += tiling_.row_pitch) {
         const int y = tiling_.vertical.coordinate(task.rows.first, slot) - args_.padding.y;
-        const bool padding = y < 0 || y >= input.height;
-        if (padding || has_padding_) std::fill_n(row, tiling_.row_pitch, Staged{0});
-        if (padding) continue;
+        if (y < 0 || y >= input.height) {
+          std::fill_n(row, tiling_.row_pitch, Staged{0});
+          continue;
+        }
+        for (const int64_t at : padding_) std::fill_n(row + at, tiling_.pixel_pitch, Staged{0});
         const std::byte* source = input.data + input.index(task.images.first + image, 0, y, 0);
         if (whole_panels && input.channel_stride == 1) {
           copy_by_pixel(source + first, channels.count, row);
@@ -64,13 +66,13 @@ class Stage {
   HIGHWAY_INLINE void find_columns(Range outputs) {
     const int slots = tiling_.horizontal.slots(outputs.count);
     columns_.clear();
-    has_padding_ = false;
+    padding_.clear();
     for (int slot = 0; slot < slots; ++slot) {
       const int x = tiling_.horizontal.coordinate(outputs.first, slot) - args_.padding.x;
       if (x >= 0 && x < args_.input.width) {
         columns_.push_back({x * args_.input.column_stride, slot * tiling_.pixel_pitch});
       } else {
-        has_padding_ = true;
+        padding_.push_back(slot * tiling_.pixel_pitch);
       }
     }
   }
@@ -126,7 +128,7 @@ class Stage {
   int repeats_;
   std::vector<Staged> values_;
   std::vector<Column> columns_;
-  bool has_padding_ = false;
+  std::vector<int64_t> padding_;  // the other slots' offsets in a staged row
 };
 
 }  // namespace highway_ext::int8::cpu
