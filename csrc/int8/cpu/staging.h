@@ -22,9 +22,9 @@ class Stage {
         center_(args.input.type, zero_point),
         repeats_(layout.depthwise ? layout.group_outputs : 1),
         // The last step of an odd number of channels reads one more, and gives it no weight.
-        values_(tiling.images * tiling.image_pitch + 1) {}
+        lines_(tiling.images * tiling.image_pitch / kLine + 1) {}
 
-  const Staged* values() const { return values_.data(); }
+  Staged* values() { return reinterpret_cast<Staged*>(lines_.data()); }
 
   HIGHWAY_INLINE void fill(const Task& task) {
     const Images& input = args_.input;
@@ -36,7 +36,7 @@ class Stage {
     const bool whole_runs =
         input.column_stride == 1 && tiling_.horizontal.gapless() && columns_.size() >= kRun;
     for (int image = 0; image < task.images.count; ++image) {
-      Staged* row = values_.data() + image * tiling_.image_pitch;
+      Staged* row = values() + image * tiling_.image_pitch;
       const int slots = tiling_.vertical.slots(task.rows.count);
       for (int slot = 0; slot < slots; ++slot, row += tiling_.row_pitch) {
         const int y = tiling_.vertical.coordinate(task.rows.first, slot) - args_.padding.y;
@@ -58,6 +58,12 @@ class Stage {
   }
 
  private:
+  // Aligned, so that no vector of a depthwise layer lies across two cache lines.
+  static constexpr int kLine = 64 / sizeof(Staged);
+  struct alignas(64) Line {
+    Staged values[kLine];
+  };
+
   // A slot that is not padding: its offsets in a row of the input, and in a staged one.
   struct Column {
     int64_t source, staged;
@@ -126,7 +132,7 @@ class Stage {
   const Tiling& tiling_;
   Centering center_;
   int repeats_;
-  std::vector<Staged> values_;
+  std::vector<Line> lines_;
   std::vector<Column> columns_;
   std::vector<int64_t> padding_;  // the other slots' offsets in a staged row
 };
