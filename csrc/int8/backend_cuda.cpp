@@ -12,13 +12,17 @@ namespace {
 
 std::atomic<Tier> highest_tier{Tier::kHopper};
 std::atomic<int> forced_columns{0};
+std::atomic<bool> is_cramped{false};
 std::atomic<bool> has_run{false};
 std::atomic<cuda::Kernel> latest{};
 
 cuda::Context current_context() {
   Device device = current_device();
   device.tier = std::min<Tier>(device.tier, highest_tier);
-  return {c10::cuda::getCurrentCUDAStream(), device, forced_columns, allocate_scratch};
+  if (is_cramped) device.multiprocessors = 2;
+  const int columns = forced_columns;
+  return {c10::cuda::getCurrentCUDAStream(), device,
+          columns > 0 ? std::optional(columns) : std::nullopt, is_cramped, allocate_scratch};
 }
 
 int64_t prepared_bytes(const Filter& filter) { return cuda::layout_of(filter).bytes; }
@@ -37,9 +41,10 @@ const Backend& cuda_backend() {
   return backend;
 }
 
-void force_tier(Tier tier, int columns) {
+void force(Tier tier, std::optional<int> columns, bool cramped) {
   highest_tier = tier;
-  forced_columns = columns;
+  forced_columns = columns.value_or(0);
+  is_cramped = cramped;
 }
 
 std::optional<cuda::Kernel> last_kernel() {

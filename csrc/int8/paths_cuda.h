@@ -7,8 +7,8 @@
 
 namespace highway_ext::int8 {
 
-// Makes every card act as one of this tier at most. `columns` is cuda::Context's.
-void force_tier(Tier tier, int columns);
+// Makes every card act as one of this tier at most. The other two are cuda::Context's.
+void force(Tier tier, std::optional<int> columns, bool cramped);
 
 // That of the latest convolution.
 std::optional<cuda::Kernel> last_kernel();

@@ -11,6 +11,7 @@ void bind_lstm(pybind11::module_& module);
 
 // Only in a CUDA build.
 void bind_device(pybind11::module_& module);
+void bind_int8_paths(pybind11::module_& module);
 void bind_lstm_paths(pybind11::module_& module);
 
 }  // namespace highway_ext

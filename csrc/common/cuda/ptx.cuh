@@ -92,13 +92,18 @@ __device__ Word<T> load_element(const std::byte* address) {
 // Leaves `word` as it is if the load is not wanted. Any card.
 __device__ inline void load_if(bool wanted, uint32_t& word, const void* global) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.b32 %0, [%2];}"
-               : "+r"(word) : "r"(uint32_t{wanted}), "l"(__cvta_generic_to_global(global)));
+               : "+r"(word)
+               : "r"(uint32_t{wanted}), "l"(__cvta_generic_to_global(global)));
 }
 
 // A test in C++ would become a branch around the work that makes the value. Any card.
-__device__ inline void store_if(bool wanted, Vector<uint32_t, 4>& global, const Vector<uint32_t, 4>& value) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(uint32_t{wanted}),
-               "l"(__cvta_generic_to_global(&global)), "r"(value[0]), "r"(value[1]), "r"(value[2]), "r"(value[3]));
+__device__ inline void store_if(bool wanted, Vector<uint32_t, 4>& global,
+                                const Vector<uint32_t, 4>& value) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(
+          uint32_t{wanted}),
+      "l"(__cvta_generic_to_global(&global)), "r"(value[0]), "r"(value[1]), "r"(value[2]),
+      "r"(value[3]));
 }
 
 // Any card.

@@ -1,4 +1,5 @@
-// Hopper's copy engine. One thread starts a copy into shared memory, whose bytes count on `arrived`.
+// Hopper's copy engine. One thread starts a copy into shared memory, whose bytes count on
+// `arrived`.
 #pragma once
 
 #include <cuda.h>
@@ -29,7 +30,8 @@ __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
 __device__ inline void copy_bulk(uint32_t shared, const void* global, int bytes,
                                  const Barrier& arrived) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared),
       "l"(global), "r"(bytes), "r"(shared_address(&arrived))
       : "memory");
 }

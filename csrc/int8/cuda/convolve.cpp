@@ -15,9 +15,10 @@ constexpr int64_t kSmallestSlab = 1 << 20;
 // A dimension of size one may have any stride. This gives it the one that channels-last would.
 Images tidied(Images images) {
   if (images.channels == 1) images.channel_stride = 1;
-  if (images.width == 1) images.column_stride = images.height > 1  ? images.row_stride
-                                                : images.batch > 1 ? images.batch_stride
-                                                                   : images.channels;
+  if (images.width == 1)
+    images.column_stride = images.height > 1  ? images.row_stride
+                           : images.batch > 1 ? images.batch_stride
+                                              : images.channels;
   if (images.height == 1) images.row_stride = images.width * images.column_stride;
   if (images.batch == 1) images.batch_stride = images.height * images.row_stride;
   return images;
@@ -36,7 +37,7 @@ Kernel launch(const ConvolveArgs& args, const Layout& layout, const Context& con
     return {layout.kind, Tier::kBasic};
   }
   if (context.device.tier == Tier::kHopper) {
-    if (const auto plan = plan_hopper(args, layout, context.device, context.shape)) {
+    if (const auto plan = plan_hopper(args, layout, context.device, context.columns)) {
       convolve_hopper(args, layout, *plan, context);
       return {layout.kind, Tier::kHopper};
     }
@@ -58,7 +59,8 @@ Images part_of(Images images, Range batch, Range rows) {
   return tidied(images);
 }
 
-// The convolution that makes these rows of the output. It keeps a row of input even if it needs none.
+// The convolution that makes these rows of the output. It keeps a row of input even if it needs
+// none.
 ConvolveArgs slab_of(ConvolveArgs args, Range batch, Range rows) {
   const int top = rows.first * args.filter.stride.y - args.padding.y;
   const int bottom = top + (rows.count - 1) * args.filter.stride.y + args.filter.span().y;
@@ -81,7 +83,8 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
   const int channels = round_up(input.channels, kPiece);
   const int64_t row_bytes = int64_t{input.width} * channels;
   const int64_t input_bytes = int64_t{input.batch} * input.height * input.width * input.channels;
-  const int64_t input_rows = std::max(input_bytes / 4 * 3, kSmallestSlab) / row_bytes;
+  const int64_t input_rows =
+      std::max(input_bytes / 4 * 3, context.cramped ? 0 : kSmallestSlab) / row_bytes;
   const int span = args.filter.span().y, stride = args.filter.stride.y;
   const int images = equal_part(input.batch, input_rows / input.height);
   const int rows = input_rows >= input.height

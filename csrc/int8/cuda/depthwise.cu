@@ -39,7 +39,8 @@ __device__ uint32_t taps_of(const uint32_t* pixels, int channel) {
   if constexpr (kTaps == 3) {
     return __byte_perm(pair, pixels[2], (channel % 2 ? 0x432 : 0x410) + (channel << 8));
   }
-  return __byte_perm(pair, __byte_perm(pixels[2], pixels[3], interleave), channel % 2 ? 0x7632 : 0x5410);
+  return __byte_perm(pair, __byte_perm(pixels[2], pixels[3], interleave),
+                     channel % 2 ? 0x7632 : 0x5410);
 }
 
 // The input rows that one output row adds.
@@ -48,57 +49,55 @@ struct Rows {
   uint32_t pixels[C::kStride][C::kPixels];
 };
 
+// It has no branches: where two paths meet, the compiler copies registers, and so waits for loads.
 template <typename C>
 class Reader {
  public:
-  __device__ Reader(const Problem& problem, Pixel first, int rows, int channel, int zero_point)
-      : input_(problem.input), padding_(in_every_byte(zero_point)) {
+  __device__ Reader(const Problem& problem, Pixel first, int rows, int channel)
+      : input_(problem.input), padding_(&problem.header().padding) {
     y_ = first.y * C::kStride - problem.padding.y;
+    end_ = clamp(y_ + (rows - 1) * C::kStride + C::kSize, 0, input_.height);
     const int left = first.x * C::kStride - problem.padding.x;
     row_ = input_.data + input_.index(first.image, 0, y_, left) + channel;
 #pragma unroll
-    for (int i = 0; i < C::kPixels; ++i) inside_[i] = static_cast<unsigned>(left + i) < input_.width;
+    for (int i = 0; i < C::kPixels; ++i)
+      inside_[i] = static_cast<unsigned>(left + i) < input_.width;
     // Neighbouring lanes prefetch different pixels, and so between them the whole row.
     const int own = left + C::kSize / 2 + threadIdx.x % (C::kColumns * C::kStride);
-    ahead_ = kRowsAhead * input_.row_stride + (clamp(own, 0, input_.width - 1) - left) * input_.column_stride;
-    prefetch_end_ = min(y_ + (rows - 1) * C::kStride + C::kSize, input_.height) - kRowsAhead;
+    ahead_ = kRowsAhead * input_.row_stride +
+             (clamp(own, 0, input_.width - 1) - left) * input_.column_stride;
   }
 
   __device__ Rows<C> blank() const {
     Rows<C> rows;
 #pragma unroll
-    for (auto& row : rows.pixels) pad(row);
+    for (int i = 0; i < C::kStride * C::kPixels; ++i)
+      rows.pixels[i / C::kPixels][i % C::kPixels] = *padding_;
     return rows;
   }
 
-  // `rows` began blank, so its columns outside the input need no writing.
+  // `rows` began blank, so its columns outside the input need no writing. A row outside it is read
+  // from the word of padding.
   __device__ void read_next(Rows<C>& rows) {
 #pragma unroll
     for (int row = 0; row < C::kStride; ++row, ++y_, row_ += input_.row_stride) {
-      if (static_cast<unsigned>(y_) >= input_.height) {
-        pad(rows.pixels[row]);
-        continue;
-      }
-      const std::byte* pixel = row_;
+      const bool exists = static_cast<unsigned>(y_) < end_;
+      const auto* first = exists ? row_ : reinterpret_cast<const std::byte*>(padding_);
+      const uint32_t stride = exists ? static_cast<uint32_t>(input_.column_stride) : 0;
 #pragma unroll
-      for (int i = 0; i < C::kPixels; ++i, pixel += input_.column_stride) {
-        ptx::load_if(inside_[i], rows.pixels[row][i], pixel);
-      }
-      if (y_ < prefetch_end_) ptx::prefetch_to_l2(row_ + ahead_);
+      for (int i = 0; i < C::kPixels; ++i)
+        ptx::load_if(inside_[i], rows.pixels[row][i], first + i * stride);
+      if (static_cast<unsigned>(y_ + kRowsAhead) < end_) ptx::prefetch_to_l2(row_ + ahead_);
     }
   }
 
  private:
   static constexpr int kRowsAhead = 4;
 
-  __device__ void pad(uint32_t (&row)[C::kPixels]) const {
-#pragma unroll
-    for (uint32_t& pixel : row) pixel = padding_;
-  }
-
   const Images& input_;
-  uint32_t padding_;
-  int y_, prefetch_end_;
+  const uint32_t* padding_;
+  int y_;
+  unsigned end_;
   int64_t ahead_;
   const std::byte* row_;
   bool inside_[C::kPixels];
@@ -112,15 +111,18 @@ class Window {
 
   __device__ Window(const Problem& problem, int channel)
       : flip_(problem.has_signed_input() ? 0 : in_every_byte(128)) {
-    const auto* weights = reinterpret_cast<const uint32_t*>(problem.prepared + problem.layout.weights_at);
+    const auto* weights =
+        reinterpret_cast<const uint32_t*>(problem.prepared + problem.layout.weights_at);
 #pragma unroll
     for (int step = 0; step < C::kSize * C::kWords; ++step) {
       weights_[step / C::kWords][step % C::kWords] =
-          *reinterpret_cast<const Vector<uint32_t, kRun>*>(weights + step * problem.layout.rows + channel);
+          *reinterpret_cast<const Vector<uint32_t, kRun>*>(weights + step * problem.layout.rows +
+                                                           channel);
     }
     const auto terms = *reinterpret_cast<const Vector<Term, kRun>*>(problem.terms() + channel);
 #pragma unroll
-    for (int c = 0; c < kRun; ++c) offsets_[c] = terms[c].offset, multipliers[c] = terms[c].multiplier;
+    for (int c = 0; c < kRun; ++c)
+      offsets_[c] = terms[c].offset, multipliers[c] = terms[c].multiplier;
   }
 
   // Every open row moves up a place and takes its share of `rows`, and a new one opens.
@@ -141,7 +143,8 @@ class Window {
           for (int row = 0; row < C::kStride && open * C::kStride + row < C::kSize; ++row) {
             const uint32_t* pixels = rows.pixels[row] + column * C::kStride;
             const auto& weights = weights_[open * C::kStride + row];
-            sum = ptx::dot4<true>(taps_of<C::kSize == 3 ? 3 : 4>(pixels, c), weights[0][c], sum);
+            sum =
+                ptx::dot4<true>(taps_of < C::kSize == 3 ? 3 : 4 > (pixels, c), weights[0][c], sum);
             if constexpr (C::kWords == 2) {
               sum = ptx::dot4<true>(taps_of<C::kSize - 4>(pixels + 4, c), weights[1][c], sum);
             }
@@ -166,13 +169,13 @@ __device__ __forceinline__ void walk(Reader<C>& reader, Window<C>& window, int c
   reader.read_next(odd);
   const auto take = [&](Rows<C>& rows, int y) {
     window.advance(rows);
-    if (y + 2 < count) reader.read_next(rows);
-    if (y >= 0) store(y);
+    reader.read_next(rows);
+    if (static_cast<unsigned>(y) < count) store(y);
   };
 #pragma unroll 1
   for (int y = 1 - C::kOpenRows; y < count; y += 2) {
     take(even, y);
-    if (y + 1 < count) take(odd, y + 1);
+    take(odd, y + 1);
   }
 }
 
@@ -199,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
 
   const Constants constants = problem.constants();
   Window<C> window(problem, channel);
-  Reader<C> reader(problem, first, rows, channel, constants.input_zero_point);
+  Reader<C> reader(problem, first, rows, channel);
   const auto& finished = window.sums[C::kOpenRows - 1];
   const auto& multipliers = window.multipliers;
   if (!problem.packed || problem.residual.data) {
@@ -245,7 +248,6 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
   for (int taller = 2; taller <= std::min(output.height, 64); ++taller) {
     if (cost(taller) < cost(rows)) rows = taller;
   }
-  if (getenv("DWROWS")) rows = atoi(getenv("DWROWS"));
   const int bands = ceil_div(output.height, rows);
   Launch(output.batch * bands * row_blocks, kThreads, context.stream)
       .overlapping()

@@ -29,7 +29,8 @@ struct Problem : ConvolveArgs {
                     layout.bundle_outputs % general_run == 0) {}
 
   __device__ bool has_signed_input() const { return input.type == Element::kInt8; }
-  __device__ Constants constants() const { return *reinterpret_cast<const Constants*>(prepared); }
+  __device__ const Header& header() const { return *reinterpret_cast<const Header*>(prepared); }
+  __device__ Constants constants() const { return header().constants; }
   __device__ const Term* terms() const {
     return reinterpret_cast<const Term*>(prepared + layout.terms_at);
   }
@@ -76,15 +77,18 @@ struct Recipe {
 };
 
 __device__ inline Rounding rounding_for(const Constants& constants) {
-  if (constants.output_zero_point != 0 || constants.high - constants.low != 255) return Rounding::kClamp;
+  if (constants.output_zero_point != 0 || constants.high - constants.low != 255)
+    return Rounding::kClamp;
   return constants.low == 0 ? Rounding::kSaturateUnsigned : Rounding::kSaturateSigned;
 }
 
 template <Residual kResidual, typename Function>
 __device__ __forceinline__ void dispatch_rounding(Rounding rounding, Function function) {
 #if __CUDA_ARCH__ >= 750
-  if (rounding == Rounding::kSaturateUnsigned) return function(Recipe<Rounding::kSaturateUnsigned, kResidual>{});
-  if (rounding == Rounding::kSaturateSigned) return function(Recipe<Rounding::kSaturateSigned, kResidual>{});
+  if (rounding == Rounding::kSaturateUnsigned)
+    return function(Recipe<Rounding::kSaturateUnsigned, kResidual>{});
+  if (rounding == Rounding::kSaturateSigned)
+    return function(Recipe<Rounding::kSaturateSigned, kResidual>{});
 #endif
   function(Recipe<Rounding::kClamp, kResidual>{});
 }
@@ -111,7 +115,8 @@ __device__ uint32_t to_bytes(const float (&values)[4], const Constants& constant
 
 // add_residual, four times. A byte becomes a float by taking the last bits of 2^23.
 template <Residual kResidual>
-__device__ void add_residuals(float (&values)[4], uint32_t bytes, Element type, const Constants& constants) {
+__device__ void add_residuals(float (&values)[4], uint32_t bytes, Element type,
+                              const Constants& constants) {
   constexpr uint32_t kCarrier = 0x4b000000;
   const float multiplier = constants.residual_multiplier;
   if constexpr (kResidual == Residual::kAny) bytes ^= in_every_byte(lowest(type));
@@ -170,10 +175,12 @@ __device__ void read_run(const Images& images, Pixel pixel, int channel, int cou
 }
 
 template <int kRun, typename Value>
-__device__ void write_run(const Problem& problem, Pixel pixel, int channel, int count, Value value) {
+__device__ void write_run(const Problem& problem, Pixel pixel, int channel, int count,
+                          Value value) {
   using T = decltype(value(0));
   const Images& output = problem.output;
-  T* target = reinterpret_cast<T*>(output.data) + output.index(pixel.image, channel, pixel.y, pixel.x);
+  T* target =
+      reinterpret_cast<T*>(output.data) + output.index(pixel.image, channel, pixel.y, pixel.x);
   Vector<T, kRun> run;
 #pragma unroll
   for (int i = 0; i < kRun; ++i) run[i] = value(i);
@@ -203,16 +210,16 @@ __device__ void finish_run(const Problem& problem, const Constants& constants, i
   const float gain = problem.gain ? *problem.gain : 1;
   float values[kRun];
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) values[i] = scale_sum(sums[i], product(gain, fabsf(multipliers[i])));
+  for (int i = 0; i < kRun; ++i)
+    values[i] = scale_sum(sums[i], product(gain, fabsf(multipliers[i])));
   if (problem.shift) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] += i < count ? problem.shift[channel + i] : 0;
   }
   if (problem.residual.data) {
-    read_run<kRun>(problem.residual, pixel, channel, count, constants.residual_zero_point,
-                   [&](int i, float centered) {
-                     values[i] = add_residual(values[i], centered, constants);
-                   });
+    read_run<kRun>(
+        problem.residual, pixel, channel, count, constants.residual_zero_point,
+        [&](int i, float centered) { values[i] = add_residual(values[i], centered, constants); });
   }
   switch (problem.output.type) {
     case Element::kFloat16:

@@ -31,7 +31,8 @@ struct LaneChannels {
   const Term* terms;
 
   // `panel_terms` are those from `first_row` on.
-  __device__ LaneChannels(const Problem& problem, int bundle, int first_row, const Term* panel_terms)
+  __device__ LaneChannels(const Problem& problem, int bundle, int first_row,
+                          const Term* panel_terms)
       : terms(panel_terms + term_index(0)) {
     const Layout& layout = problem.layout;
     const int place = first_row + place_in_quad() * kLaneChannels;
@@ -76,7 +77,8 @@ __device__ void pack_lines(const Problem& problem, const Constants& constants, c
 template <int kLines>
 class LanePieces {
  public:
-  __device__ LanePieces(const Images& images, const int (&pixels)[kLines], const LaneChannels& channels) {
+  __device__ LanePieces(const Images& images, const int (&pixels)[kLines],
+                        const LaneChannels& channels) {
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       firsts_[line] = packed_address(images, pixels[line], channels.first);
@@ -91,7 +93,8 @@ class LanePieces {
 
   __device__ void store(int panel, const Piece (&pieces)[kLines]) const {
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) ptx::store_if(has(line, panel), at(line, panel), pieces[line]);
+    for (int line = 0; line < kLines; ++line)
+      ptx::store_if(has(line, panel), at(line, panel), pieces[line]);
   }
 
  private:
@@ -107,7 +110,9 @@ __device__ __forceinline__ void pick_run(const int* sums, int run, int (&picked)
 #pragma unroll
     for (int i = 0; i < kGeneralRun; ++i) {
       const int index = sum_index(kFirst / 2 % 2, kFirst % 2 * kGeneralRun + i);
-      asm volatile("mov.b32 %0, %1;" : "=r"(picked[i]) : "r"(sums[kFirst / 4 * kFragmentSums + index]));
+      asm volatile("mov.b32 %0, %1;"
+                   : "=r"(picked[i])
+                   : "r"(sums[kFirst / 4 * kFragmentSums + index]));
     }
   } else if (run < kFirst + kRuns / 2) {
     pick_run<kFirst, kRuns / 2>(sums, run, picked);
@@ -125,8 +130,10 @@ __device__ inline void mend_border(const Problem& problem, Pixel pixel, int row,
   const auto is_inside = [&](unsigned y, unsigned x) {
     return y < problem.input.height && x < problem.input.width;
   };
-  if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1)) return;
-  const int* shares = reinterpret_cast<const int*>(problem.prepared + problem.layout.shares_at) + row;
+  if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1))
+    return;
+  const int* shares =
+      reinterpret_cast<const int*>(problem.prepared + problem.layout.shares_at) + row;
 #pragma unroll 1
   for (int y = 0; y < filter.size.y; ++y) {
 #pragma unroll 1
@@ -168,7 +175,8 @@ __device__ void store_generally(const Problem& problem, const Constants& constan
         picked[i] = wrapping_sum(picked[i], term.offset);
         multipliers[i] = term.multiplier;
       }
-      finish_run(problem, constants, picked, multipliers, pixel, channels.first + place, channels.count - place);
+      finish_run(problem, constants, picked, multipliers, pixel, channels.first + place,
+                 channels.count - place);
     }
   }
 }

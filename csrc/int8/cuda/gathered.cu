@@ -1,10 +1,10 @@
 // Dense convolution without a copy engine, as an implicit GEMM: mma.sync behind a ring of cp.async
 // stages from Ampere on, and dp4a with two stages of plain loads below that.
 //
-// A block owns kPixels output pixels by one or two panels, and a warp 32 pixels of one panel. A stage
-// holds the next kDepth bytes of every pixel's window and of every row of weights. Each thread
-// gathers the same piece of a few of them, so it works out one tap a stage. One barrier a stage says
-// both that this stage is in, and that the one before may be overwritten.
+// A block owns kPixels output pixels by one or two panels, and a warp 32 pixels of one panel. A
+// stage holds the next kDepth bytes of every pixel's window and of every row of weights. Each
+// thread gathers the same piece of a few of them, so it works out one tap a stage. One barrier a
+// stage says both that this stage is in, and that the one before may be overwritten.
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/kernels.h"
 #include "int8/cuda/warp_product.cuh"
@@ -41,8 +41,11 @@ __device__ void fill_piece(std::byte* shared, uint32_t word) {
 template <typename C>
 class Gatherer {
  public:
-  __device__ Gatherer(const Params& params, int bundle, int first_row, int first_pixel, int zero_point)
-      : params_(params), bundle_(bundle), first_row_(first_row), padding_(in_every_byte(zero_point)) {
+  __device__ Gatherer(const Params& params, int bundle, int first_row, int first_pixel)
+      : params_(params),
+        bundle_(bundle),
+        first_row_(first_row),
+        padding_(params.problem.header().padding) {
     const Problem& problem = params.problem;
 #pragma unroll
     for (int i = 0; i < kWindows; ++i) {
@@ -61,13 +64,15 @@ class Gatherer {
     const int step = depth >> (__ffs(layout.chunk) - 1), byte = depth & (layout.chunk - 1);
     const auto [run, tap_x] = params_.filter_width.divide(step);
     const auto [tap_y, pass] = params_.passes.divide(run);
-    const int channel = bundle_ * layout.bundle_inputs + layout.chunk_of(pass) * layout.chunk + byte;
+    const int channel =
+        bundle_ * layout.bundle_inputs + layout.chunk_of(pass) * layout.chunk + byte;
 #pragma unroll
     for (int i = 0; i < kWindows; ++i) {
       const unsigned y = windows_[i].y + tap_y * problem.filter.dilation.y;
       const unsigned x = windows_[i].x + tap_x * problem.filter.dilation.x;
       if (y < input.height && x < input.width && channel < input.channels) {
-        copy_piece<C::kTier>(place(memory, i), input.data + input.index(windows_[i].image, 0, y, x) + channel);
+        copy_piece<C::kTier>(place(memory, i),
+                             input.data + input.index(windows_[i].image, 0, y, x) + channel);
       } else {
         fill_piece(place(memory, i), padding_);
       }
@@ -78,7 +83,7 @@ class Gatherer {
       const int row = first_row_ + line(i);
       if (step < layout.steps && row < layout.rows) {
         copy_piece<C::kTier>(place(memory, kWindows + i),
-                      weights + swizzle<unsigned>(row * layout.chunk + byte, layout.chunk));
+                             weights + swizzle<unsigned>(row * layout.chunk + byte, layout.chunk));
       } else {
         fill_piece(place(memory, kWindows + i), 0);
       }
@@ -127,8 +132,8 @@ __device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int 
           return slot(stage) + swizzle<unsigned>(line * kDepth + byte + piece * kPiece, kDepth);
         });
       }
-      multiply_in_warp<C::kTier, kSigned, kDepth>(sums, input,
-                                                  slot(stage) + (kPixels + warp_row) * kDepth, byte);
+      multiply_in_warp<C::kTier, kSigned, kDepth>(
+          sums, input, slot(stage) + (kPixels + warp_row) * kDepth, byte);
     }
   }
 }
@@ -145,7 +150,7 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
   const int warp_row = threadIdx.x / kLanes * kWarpPixels / kPixels * kPanel;
 
   WarpSums sums{};
-  const Gatherer<C> gatherer(params, bundle, first_row, first_pixel, problem.constants().input_zero_point);
+  const Gatherer<C> gatherer(params, bundle, first_row, first_pixel);
   dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
     multiply<C, decltype(is_signed)::value>(params, gatherer, warp_pixel, warp_row, sums);
   });
@@ -158,8 +163,9 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
     const int pixel = first_pixel + warp_pixel + 8 * line + lane_pixel();
     pixels[line] = pixel < output.batch * output.height * output.width ? pixel : kNoPixel;
   }
-  store_bands<kWarpBands>(problem, problem.constants(), sums, pixels,
-                          {problem, bundle, row, problem.terms() + bundle * problem.layout.rows + row});
+  store_bands<kWarpBands>(
+      problem, problem.constants(), sums, pixels,
+      {problem, bundle, row, problem.terms() + bundle * problem.layout.rows + row});
 }
 
 template <typename C>

@@ -20,28 +20,27 @@ namespace {
 constexpr int kCrewWarps = 4;
 constexpr int kCrewThreads = kCrewWarps * kLanes;
 
-template <int kIndex>
+template <int kColumnsOfTile>
 struct Config {
-  static constexpr int kBands = kShapes[kIndex].bands;
-  static constexpr int kColumns = kShapes[kIndex].columns;
-  static constexpr int kCrews = kShapes[kIndex].crews;
-  static constexpr int kUnit = kBands * kBand;
+  static constexpr int kColumns = kColumnsOfTile;
   static constexpr int kPanels = kColumns / kPanel;
-  static constexpr int kLines = 2 * kBands;  // a lane's pixels
+  static constexpr int kCrews = crews_for(kColumns);
   static constexpr int kThreads = (kCrews + 1) * kCrewThreads;
   static constexpr int kFeederRegisters = 32;
   static constexpr int kCrewRegisters = kCrews == kMaxCrews ? 112 : 232;
-  static_assert(kBands == 1 || kPanels == 1);
 };
 
 // A part's units, in rounds that are as equal as can be.
 struct Rounds {
   int count, fewest, fuller;
 
-  Rounds(int units, int crews) : count(ceil_div(units, crews)), fewest(units / count), fuller(units % count) {}
+  Rounds(int units, int crews)
+      : count(ceil_div(units, crews)), fewest(units / count), fuller(units % count) {}
 
   __device__ int units_in(int round) const { return fewest + (round < fuller); }
-  __device__ int busy_for(int crew) const { return crew < fewest ? count : crew == fewest ? fuller : 0; }
+  __device__ int busy_for(int crew) const {
+    return crew < fewest ? count : crew == fewest ? fuller : 0;
+  }
 };
 
 struct Params {
@@ -50,8 +49,8 @@ struct Params {
   HopperPlan plan;
   Divisor pitch, tiles, bundle_tiles;
   Rounds rounds[2];  // of every part but the last, and of the last
-  int output_rows;  // of all images
-  bool pads;  // whether any tap falls outside the input
+  int output_rows;   // of all images
+  bool pads;         // whether any tap falls outside the input
 };
 
 #if HIGHWAY_HAS_HOPPER
@@ -150,7 +149,7 @@ __device__ void feed(const Params& params, const Work<C>& work, Rings rings, int
   int unit = work.first_unit + crew;
   ptx::follow_previous_kernel();
   for (int round = 0; round < work.rounds.busy_for(crew); unit += work.rounds.units_in(round++)) {
-    const auto [row, column] = params.pitch.divide(unit * C::kUnit);
+    const auto [row, column] = params.pitch.divide(unit * kUnit);
     const auto [image, line] = problem.height.divide(row);
     const int left = column * filter.stride.x - problem.padding.x;
     const int top = line * filter.stride.y - problem.padding.y;
@@ -179,25 +178,24 @@ __device__ void feed(const Params& params, const Work<C>& work, Rings rings, int
 }
 
 template <typename C>
-using Sums = int[C::kBands * C::kPanels * kFragmentSums];
+using Sums = int[C::kPanels * kFragmentSums];
 
 template <typename C, bool kSigned, int kChunk>
-__device__ __forceinline__ void multiply_step(Sums<C>& sums, uint32_t strip, uint32_t weights, bool adds) {
+__device__ __forceinline__ void multiply_step(Sums<C>& sums, uint32_t strip, uint32_t weights,
+                                              bool adds) {
   using Matrix = ptx::SharedMatrix<kChunk>;
 #pragma unroll
   for (int byte = 0; byte < kChunk; byte += 32) {
-#pragma unroll
-    for (int band = 0; band < C::kBands; ++band) {
-      ptx::multiply_async<kSigned, C::kColumns>(sums + band * kFragmentSums, Matrix{strip} + (band * kBand * kChunk + byte),
-                                                Matrix{weights} + byte, byte > 0 || adds);
-    }
+    ptx::multiply_async<kSigned, C::kColumns>(sums, Matrix{strip} + byte, Matrix{weights} + byte,
+                                              byte > 0 || adds);
   }
 }
 
 // A unit's sums, while the weights arrive. A step's slots are released once the next step's
 // products are under way.
 template <typename C, bool kSigned, int kChunk>
-__device__ __forceinline__ void multiply_arriving(const Params& params, Rings& rings, Sums<C>& sums) {
+__device__ __forceinline__ void multiply_arriving(const Params& params, Rings& rings,
+                                                  Sums<C>& sums) {
   const uint32_t tap_pieces = params.problem.filter.dilation.x * (kChunk / kPiece);
   uint32_t last_strip = 0, last_weights = 0;
   bool adds = false;
@@ -231,7 +229,8 @@ __device__ __forceinline__ void multiply_arriving(const Params& params, Rings& r
 
 // The same once resident weights are in, when a whole strip's products can be under way at once.
 template <typename C, bool kSigned, int kChunk>
-__device__ __forceinline__ void multiply_settled(const Params& params, Rings& rings, Sums<C>& sums) {
+__device__ __forceinline__ void multiply_settled(const Params& params, Rings& rings,
+                                                 Sums<C>& sums) {
   const uint32_t tap_pieces = params.problem.filter.dilation.x * (kChunk / kPiece);
   uint32_t weights = rings.weights.data(), last_strip = 0;
   bool adds = false;
@@ -259,7 +258,8 @@ __device__ __forceinline__ void multiply_settled(const Params& params, Rings& ri
 }
 
 template <typename C>
-__device__ __forceinline__ void multiply(const Params& params, Rings& rings, bool settled, Sums<C>& sums) {
+__device__ __forceinline__ void multiply(const Params& params, Rings& rings, bool settled,
+                                         Sums<C>& sums) {
   dispatch_flag(params.problem.has_signed_input(), [&](auto is_signed) {
     const auto run = [&](auto chunk) {
       constexpr bool kSigned = decltype(is_signed)::value;
@@ -283,25 +283,16 @@ __device__ void pass_over(Ring& weights, int64_t steps) {
   }
 }
 
-// The output pixels of a lane's lines, the first being at this position.
-template <typename C>
+// The output pixels of a lane's two halves, the first being at this position.
 struct LanePixels {
-  int numbers[C::kLines];
+  int numbers[2];
 
-  __device__ LanePixels(const Params& params, int first) {
+  __device__ LanePixels(const Params& params, int position) {
     const int width = params.problem.output.width;
-    const auto position = [&](int line) { return first + line / 2 * kBand + line % 2 * 8; };
-    if (params.plan.pitch == width) {
 #pragma unroll
-      for (int line = 0; line < C::kLines; ++line) {
-        numbers[line] = position(line) < params.output_rows * width ? position(line) : kNoPixel;
-      }
-      return;
-    }
-#pragma unroll
-    for (int line = 0; line < C::kLines; ++line) {
-      const auto [row, x] = params.pitch.divide(position(line));
-      numbers[line] = x < width && row < params.output_rows ? row * width + x : kNoPixel;
+    for (int half = 0; half < 2; ++half) {
+      const auto [row, x] = params.pitch.divide(position + 8 * half);
+      numbers[half] = x < width && row < params.output_rows ? row * width + x : kNoPixel;
     }
   }
 };
@@ -314,23 +305,27 @@ class ResidualQueue {
   __device__ explicit ResidualQueue(uint32_t memory)
       : pieces_(ptx::shared_pointer<uint4>(memory) + threadIdx.x % kCrewThreads) {}
 
-  __device__ void request(const LanePieces<C::kLines>& residual, int panel) const {
+  __device__ void request(const LanePieces<2>& residual, int panel) const {
 #pragma unroll
-    for (int line = 0; line < C::kLines; ++line) {
-      if (!residual.has(line, panel)) continue;
-      ptx::copy_async(place(line, panel), reinterpret_cast<const uint4*>(&residual.at(line, panel)));
+    for (int half = 0; half < 2; ++half) {
+      if (!residual.has(half, panel)) continue;
+      ptx::copy_async(place(half, panel),
+                      reinterpret_cast<const uint4*>(&residual.at(half, panel)));
     }
     ptx::commit_copies();
   }
 
-  __device__ void take(int panel, Piece (&pieces)[C::kLines]) const {
+  __device__ void take(int panel, Piece (&pieces)[2]) const {
     ptx::wait_for_copies_but<C::kPanels - 1>();
 #pragma unroll
-    for (int line = 0; line < C::kLines; ++line) pieces[line] = *reinterpret_cast<Piece*>(place(line, panel));
+    for (int half = 0; half < 2; ++half)
+      pieces[half] = *reinterpret_cast<Piece*>(place(half, panel));
   }
 
  private:
-  __device__ uint4* place(int line, int panel) const { return pieces_ + (panel * C::kLines + line) * kCrewThreads; }
+  __device__ uint4* place(int half, int panel) const {
+    return pieces_ + (panel * 2 + half) * kCrewThreads;
+  }
 
   uint4* pieces_;
 };
@@ -362,23 +357,25 @@ class Way {
 };
 
 template <typename C>
-__device__ void compute(const Params& params, const Work<C>& work, Rings rings, int crew, Shared& shared) {
+__device__ void compute(const Params& params, const Work<C>& work, Rings rings, int crew,
+                        Shared& shared) {
   const Problem& problem = params.problem;
   const Layout& layout = problem.layout;
   const LaneChannels channels(problem, work.bundle, work.first_row, shared.terms);
   const ResidualQueue<C> residuals(rings.residual);
   const int rounds = ptx::kept_uniform(work.rounds.busy_for(crew));
-  int position = (work.first_unit + crew) * C::kUnit + threadIdx.x % kCrewThreads / kLanes * kFragmentPixels + lane_pixel();
+  int position = work.first_unit * kUnit + threadIdx.x / kLanes * kFragmentPixels + lane_pixel();
   ptx::follow_previous_kernel();
 
   const Constants constants = problem.constants();
   if (params.plan.residual_bytes > 0 && rounds > 0) {
-    const LanePieces first(problem.residual, LanePixels<C>(params, position).numbers, channels);
+    const LanePieces first(problem.residual, LanePixels(params, position).numbers, channels);
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) residuals.request(first, panel);
   }
   if (threadIdx.x < work.rows) {
-    shared.terms[threadIdx.x] = problem.terms()[work.bundle * layout.rows + work.first_row + threadIdx.x];
+    shared.terms[threadIdx.x] =
+        problem.terms()[work.bundle * layout.rows + work.first_row + threadIdx.x];
   }
   if (threadIdx.x == 0) shared.constants = constants;
   const Way way(params, constants);
@@ -389,14 +386,15 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
     multiply<C>(params, rings, params.plan.resident && round > 0, sums);
 
     const int here = position;
-    position = round + 1 < rounds ? here + work.rounds.units_in(round) * C::kUnit : params.plan.units * C::kUnit;
+    position =
+        round + 1 < rounds ? here + work.rounds.units_in(round) * kUnit : params.plan.units * kUnit;
     const auto store_packed = [&](auto recipe) {
       using R = decltype(recipe);
       const Constants held = shared.constants;
-      const LanePixels<C> pixels(params, here), next(params, position);
+      const LanePixels pixels(params, here), next(params, position);
 #pragma unroll
       for (int panel = 0; panel < C::kPanels; ++panel) {
-        Piece pieces[C::kLines];
+        Piece pieces[2];
         if constexpr (R::kResidual != Residual::kNone) {
           residuals.take(panel, pieces);
           residuals.request({problem.residual, next.numbers, channels}, panel);
@@ -406,7 +404,8 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
       }
     };
     way.take(store_packed, [&](bool mends_border) {
-      store_generally<C::kBands, C::kPanels>(problem, shared.constants, sums, LanePixels<C>(params, here).numbers, channels, mends_border);
+      store_generally<1, C::kPanels>(problem, shared.constants, sums,
+                                     LanePixels(params, here).numbers, channels, mends_border);
     });
   }
   if (!params.plan.resident) pass_over(rings.weights, (work.rounds.count - rounds) * layout.steps);
@@ -420,7 +419,8 @@ __device__ void set_up_barriers(const HopperPlan& plan, Shared& shared, int warp
   const auto set_up = [](Slot& slot, int readers) { slot.full.init(1), slot.free.init(readers); };
   if (!ptx::elect_one()) return;
 #pragma unroll 1
-  for (int i = kWarps - 1 - warp; i < plan.weight_slots; i += kWarps) set_up(shared.weights[i], C::kCrews * kCrewWarps);
+  for (int i = kWarps - 1 - warp; i < plan.weight_slots; i += kWarps)
+    set_up(shared.weights[i], C::kCrews * kCrewWarps);
 #pragma unroll 1
   for (int i = warp; i < plan.strip_slots * C::kCrews; i += kWarps) {
     set_up(shared.strips[i % C::kCrews][i / C::kCrews], kCrewWarps);
@@ -431,10 +431,12 @@ __device__ void set_up_barriers(const HopperPlan& plan, Shared& shared, int warp
 #endif  // HIGHWAY_HAS_HOPPER
 
 template <typename C>
-__global__ void __launch_bounds__(C::kThreads, 1) hopper_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(C::kThreads, 1)
+    hopper_kernel(const __grid_constant__ Params params) {
 #if HIGHWAY_HAS_HOPPER
   extern __shared__ __align__(kSwizzleBytes) std::byte hopper_memory[];
-  Shared& shared = *ptx::shared_pointer<Shared>(ptx::kept_uniform(ptx::shared_address(hopper_memory)));
+  Shared& shared =
+      *ptx::shared_pointer<Shared>(ptx::kept_uniform(ptx::shared_address(hopper_memory)));
   const int warp = ptx::kept_uniform(threadIdx.x / kLanes);
   if (threadIdx.x == C::kThreads - 1) ptx::prefetch_tensor_map(params.strips);
   set_up_barriers<C>(params.plan, shared, warp);
@@ -457,33 +459,38 @@ __global__ void __launch_bounds__(C::kThreads, 1) hopper_kernel(const __grid_con
 bool pads(const ConvolveArgs& args) {
   const Filter& filter = args.filter;
   return args.padding.y > 0 || args.padding.x > 0 ||
-         (args.output.height - 1) * filter.stride.y + filter.span().y - args.padding.y > args.input.height ||
-         (args.output.width - 1) * filter.stride.x + filter.span().x - args.padding.x > args.input.width;
+         (args.output.height - 1) * filter.stride.y + filter.span().y - args.padding.y >
+             args.input.height ||
+         (args.output.width - 1) * filter.stride.x + filter.span().x - args.padding.x >
+             args.input.width;
 }
 
-template <int... kIndices>
-auto kernel_for(int shape, std::integer_sequence<int, kIndices...>) {
-  return std::array{hopper_kernel<Config<kIndices>>...}[shape];
+template <typename C>
+void launch(const Params& params, cudaStream_t stream) {
+  Launch(params.plan.tiles * params.plan.parts, C::kThreads, stream)
+      .with_shared(params.plan.shared_bytes)
+      .overlapping()
+      .run(hopper_kernel<C>, params);
 }
 
 }  // namespace
 
 void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan,
                      const Context& context) {
-  const int crews = kShapes[plan.shape].crews;
-  const Params params{map_strips(args, layout, plan),
-                      Problem(args, layout, kLaneChannels, kGeneralRun),
-                      plan,
-                      Divisor(plan.pitch),
-                      Divisor(plan.tiles),
-                      Divisor(plan.tiles / layout.bundles),
-                      {{plan.part_units, crews}, {plan.units - (plan.parts - 1) * plan.part_units, crews}},
-                      args.output.batch * args.output.height,
-                      pads(args)};
-  Launch(plan.tiles * plan.parts, (crews + 1) * kCrewThreads, context.stream)
-      .with_shared(plan.shared_bytes)
-      .overlapping()
-      .run(kernel_for(plan.shape, std::make_integer_sequence<int, kShapes.size()>{}), params);
+  const int crews = crews_for(plan.columns);
+  const Params params{
+      map_strips(args, layout, plan),
+      Problem(args, layout, kLaneChannels, kGeneralRun),
+      plan,
+      Divisor(plan.pitch),
+      Divisor(plan.tiles),
+      Divisor(plan.tiles / layout.bundles),
+      {{plan.part_units, crews}, {plan.units - (plan.parts - 1) * plan.part_units, crews}},
+      args.output.batch * args.output.height,
+      pads(args)};
+  if (plan.columns == 64) return launch<Config<64>>(params, context.stream);
+  if (plan.columns == 128) return launch<Config<128>>(params, context.stream);
+  launch<Config<256>>(params, context.stream);
 }
 
 }  // namespace highway_ext::int8::cuda

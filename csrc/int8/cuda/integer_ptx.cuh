@@ -20,10 +20,10 @@ __device__ int dot4(uint32_t input, uint32_t weights, int sum) {
 // assembler makes this one instruction.
 template <bool kSigned>
 __device__ uint32_t saturate_pair(float first, float second, uint32_t upper) {
-#define HIGHWAY_SATURATE(type)                                                     \
-  asm("{.reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"             \
-      " cvt.pack.sat." type ".s32.b32 %0, b, a, %0;}"                              \
-      : "+r"(upper)                                                                \
+#define HIGHWAY_SATURATE(type)                                         \
+  asm("{.reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
+      " cvt.pack.sat." type ".s32.b32 %0, b, a, %0;}"                  \
+      : "+r"(upper)                                                    \
       : "f"(first), "f"(second))
   if constexpr (kSigned) {
     HIGHWAY_SATURATE("s8");
@@ -47,10 +47,10 @@ __device__ inline uint4 load_matrices(const void* row) {
 // sums (16 x 8) += input (16 x 32) weights (32 x 8)
 template <bool kSigned>
 __device__ void mma_bytes(int* sums, const uint4& input, const uint2& weights) {
-#define HIGHWAY_MMA(type)                                                                    \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                                          \
-      ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                        \
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                           \
+#define HIGHWAY_MMA(type)                                             \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                   \
+      ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])    \
       : "r"(input.x), "r"(input.y), "r"(input.z), "r"(input.w), "r"(weights.x), "r"(weights.y))
   if constexpr (kSigned) {
     HIGHWAY_MMA("s8");

@@ -11,8 +11,9 @@ namespace highway_ext::int8::cuda {
 
 struct Context {
   cudaStream_t stream;
-  Device device;  // a test may have lowered its tier
-  std::optional<int> shape;  // that a test demands of the Hopper kernel
+  Device device;               // a test may have lowered its tier
+  std::optional<int> columns;  // that a test demands of the Hopper kernel
+  bool cramped;                // for tests: even a small input is copied in several slabs
   std::shared_ptr<void> (*allocate)(size_t bytes);  // in the stream's order
 };
 

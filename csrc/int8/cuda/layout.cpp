@@ -18,7 +18,9 @@ bool is_depthwise(const Filter& filter) {
 
 int quads_in_row(const Filter& filter) { return ceil_div(filter.size.x, 4); }
 
-int64_t stem_steps(const Filter& filter) { return ceil_div(int64_t{filter.size.y} * quads_in_row(filter), 2); }
+int64_t stem_steps(const Filter& filter) {
+  return ceil_div(int64_t{filter.size.y} * quads_in_row(filter), 2);
+}
 
 // An output's later quads must be other outputs' first ones.
 bool is_stem(const Filter& filter) {
@@ -82,7 +84,7 @@ Layout layout_of(const Filter& filter) {
   }
   const int64_t rows = layout.all_rows();
   const int64_t shares = layout.kind == Kind::kDense ? rows * filter.taps() : 0;
-  layout.terms_at = round_up<int64_t>(sizeof(Constants), kAlignment);
+  layout.terms_at = round_up<int64_t>(sizeof(Header), kAlignment);
   layout.shares_at = layout.terms_at + rows * int{sizeof(Term)};
   layout.weights_at = layout.shares_at + shares * int{sizeof(int32_t)};
   layout.bytes = layout.step_at(layout.bundles, 0);

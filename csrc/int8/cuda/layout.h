@@ -1,4 +1,4 @@
-// The prepared block on a GPU: the Constants, a Term for each output channel, each tap's share of
+// The prepared block on a GPU: a Header, a Term for each output channel, each tap's share of
 // the input zero point, and the weights. It depends on the filter alone, so every tier reads it.
 //
 // The dense and stem kernels multiply pixels by a matrix with one row for each output channel:
@@ -21,6 +21,11 @@ enum class Kind : uint8_t { kDense, kStem, kDepthwise };
 
 inline constexpr int kPiece = 16;  // bytes that move as one
 inline constexpr int kPanel = 64;  // rows that are permuted together
+
+struct Header {
+  Constants constants;
+  uint32_t padding;  // the input zero point, in every byte
+};
 
 // output = (sum + offset) * multiplier. The one nine-bit value that two planes cannot make is 255,
 // so a channel that may hold it is stored negated, and the multiplier's sign says so.

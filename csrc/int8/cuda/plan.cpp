@@ -1,6 +1,7 @@
 #include "int8/cuda/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 namespace highway_ext::int8::cuda {
@@ -22,8 +23,6 @@ bool is_walkable(int input, int output, int stride, int span, int padding) {
          std::max({span, std::abs(padding), std::abs(last_corner)}) <= kMaxCorner;
 }
 
-int unit_of(const HopperPlan& plan) { return kShapes[plan.shape].bands * kBand; }
-
 // With a stride of one, the next tap's pixels are the same strip, read from further along. That
 // holds across the end of a row if spare positions leave room there for the padding.
 void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& layout) {
@@ -32,27 +31,27 @@ void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& la
   const int halo = filter.span().x - 1;
   const int right = width + halo - args.input.width - args.padding.x;
   const int pitch = std::max(width, args.input.width + std::max(args.padding.x, right));
-  const bool shared = filter.stride.x == 1 && halo <= kBand / 2 && pitch - width <= width / 3 &&
-                      !getenv("NOSTRIP");
+  const bool shared = filter.stride.x == 1 && halo <= kUnit / 2 && pitch - width <= width / 3;
   plan.pitch = shared ? pitch : width;
   plan.strip_taps = shared ? filter.size.x : 1;
   plan.strips = filter.taps() / plan.strip_taps * layout.passes;
-  plan.strip_pixels = shared ? unit_of(plan) + halo : unit_of(plan);
+  plan.strip_pixels = shared ? kUnit + halo : kUnit;
   plan.strip_bytes = round_up(plan.strip_pixels * layout.chunk, 8 * layout.chunk);
-  plan.units = ceil_div(args.output.batch * args.output.height * plan.pitch, unit_of(plan));
+  plan.units = ceil_div(args.output.batch * args.output.height * plan.pitch, kUnit);
 }
 
 void share_out_work(HopperPlan& plan, const Layout& layout, const Device& device) {
-  plan.tiles = layout.bundles * ceil_div(layout.rows, kShapes[plan.shape].columns);
+  plan.tiles = layout.bundles * ceil_div(layout.rows, plan.columns);
   plan.part_units = ceil_div(plan.units, std::max(device.multiprocessors / plan.tiles, 1));
   plan.parts = ceil_div(plan.units, plan.part_units);
 }
 
-// The weights stay if that leaves each crew two strips. Otherwise both rings look equally far ahead.
+// The weights stay if that leaves each crew two strips. Otherwise both rings look equally far
+// ahead.
 bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& device) {
-  const int crews = std::min(kShapes[plan.shape].crews, plan.part_units);
+  const int crews = std::min(crews_for(plan.columns), plan.part_units);
   const int room = device.shared_bytes - kFixedBytes - crews * plan.residual_bytes;
-  const int step_bytes = kShapes[plan.shape].columns * layout.chunk;
+  const int step_bytes = plan.columns * layout.chunk;
   const int round_bytes = crews * plan.strip_bytes;
   plan.resident =
       layout.steps <= kMaxWeightSlots && layout.steps * step_bytes + 2 * round_bytes <= room;
@@ -60,29 +59,42 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
     plan.weight_slots = static_cast<int>(layout.steps);
   } else {
     const int strip_steps = plan.strip_taps;
-    const int strips = std::clamp(room / (round_bytes + strip_steps * step_bytes), 2, kMaxStripSlots);
+    const int strips =
+        std::clamp(room / (round_bytes + strip_steps * step_bytes), 2, kMaxStripSlots);
     plan.weight_slots = std::min((room - strips * round_bytes) / step_bytes, kMaxWeightSlots);
     if (plan.weight_slots < 2) return false;
   }
   const int weight_bytes = plan.weight_slots * step_bytes;
   plan.strip_slots = std::min((room - weight_bytes) / round_bytes, kMaxStripSlots);
-  plan.shared_bytes = kFixedBytes + weight_bytes + plan.strip_slots * round_bytes +
-                      crews * plan.residual_bytes;
+  plan.shared_bytes =
+      kFixedBytes + weight_bytes + plan.strip_slots * round_bytes + crews * plan.residual_bytes;
   return true;
 }
 
-// Roughly, a multiprocessor's cycles: the tensor cores' or the loads', whichever take longer.
-double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device) {
+// Roughly, a multiprocessor's cycles. Its products, loads and epilogues mostly overlap, but for the
+// last round's epilogues. The rates were fitted on an H200, to layers of many shapes.
+double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device, bool packed) {
   constexpr double kProductsPerCycle = 4096;
-  constexpr double kBytesPerCycle = 36;
+  constexpr double kBytesPerCycle = 64;
+  constexpr double kCyclesPerUnit = 100;
+  const int crews = crews_for(plan.columns);
   const double units = plan.part_units;
   const double depth = static_cast<double>(layout.steps) * layout.chunk;
-  const double rounds = plan.resident ? 1 : ceil_div(plan.part_units, kShapes[plan.shape].crews);
-  const double multiplying = units * unit_of(plan) * (kShapes[plan.shape].columns + 16) * depth / kProductsPerCycle;
-  const double loading =
-      depth * (rounds * kShapes[plan.shape].columns + units * plan.strip_pixels / plan.strip_taps) /
-      kBytesPerCycle;
-  return ceil_div(plan.tiles * plan.parts, device.multiprocessors) * std::max(multiplying, loading);
+  const double weight_loads = plan.resident ? 1 : ceil_div(plan.part_units, crews);
+  const double cycles_per_column = !packed ? 12 : plan.residual_bytes > 0 ? 4 : 2;
+
+  const double products = units * kUnit * plan.columns * depth / kProductsPerCycle;
+  const double loads = depth *
+                       (weight_loads * plan.columns + units * plan.strip_pixels / plan.strip_taps) /
+                       kBytesPerCycle;
+  const double epilogues = units * (kCyclesPerUnit + cycles_per_column * plan.columns);
+  // Two crews cannot hide the general epilogue's latency.
+  const double starved = !packed && crews < kMaxCrews ? epilogues : 0;
+  const double last_round = 8.0 * std::min(plan.part_units, crews) * plan.columns;
+  const double overlapped =
+      std::cbrt(std::pow(products, 3) + std::pow(loads, 3) + std::pow(epilogues, 3));
+  return ceil_div(plan.tiles * plan.parts, device.multiprocessors) *
+         (overlapped + starved + last_round);
 }
 
 }  // namespace
@@ -103,7 +115,7 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
 }
 
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
-                                      const Device& device, std::optional<int> shape) {
+                                      const Device& device, std::optional<int> columns) {
   const Filter& filter = args.filter;
   if (!is_walkable(args.input.height, args.output.height, filter.stride.y, filter.span().y,
                    args.padding.y) ||
@@ -111,17 +123,19 @@ std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& la
                    args.padding.x)) {
     return std::nullopt;
   }
-  const bool prefetches = args.residual.data && is_packed(args, layout, kPiece);
+  const bool packed = is_packed(args, layout, kPiece);
   std::optional<HopperPlan> best;
-  for (int index = 0; index < static_cast<int>(kShapes.size()); ++index) {
-    if (shape && index != *shape) continue;
+  double least = INFINITY;
+  for (const int width : {64, 128, 256}) {
+    if (columns && width != *columns) continue;
     HopperPlan plan{};
-    plan.shape = index;
-    plan.residual_bytes = prefetches ? unit_of(plan) * kShapes[index].columns : 0;
+    plan.columns = width;
+    plan.residual_bytes = packed && args.residual.data ? kUnit * width : 0;
     lay_out_strips(plan, args, layout);
     share_out_work(plan, layout, device);
     if (!share_out_memory(plan, layout, device)) continue;
-    if (!best || cost_of(plan, layout, device) < cost_of(*best, layout, device)) best = plan;
+    const double cost = cost_of(plan, layout, device, packed);
+    if (cost < least) best = plan, least = cost;
   }
   return best;
 }

@@ -16,17 +16,11 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run);
 
 // The Hopper kernel's terms:
 //   position  an output pixel, or a spare place at the end of its row
-//   unit      consecutive positions, in one or two bands
-//   tile      `columns` output channels
+//   unit      kUnit consecutive positions
+//   tile      `columns` output channels: 64, 128 or 256
 //   crew      a warpgroup, which multiplies one unit by one tile at a time
 //   strip     one chunk of the input pixels that a unit needs for `strip_taps` taps of one row
-struct Shape {
-  int bands, columns;
-  int crews;  // as many as have registers for their sums
-};
-
-inline constexpr std::array<Shape, 4> kShapes{{{1, 64, 4}, {2, 64, 4}, {1, 128, 4}, {1, 256, 2}}};
-inline constexpr int kBand = 64;
+inline constexpr int kUnit = 64;
 inline constexpr int kMaxColumns = 256;
 inline constexpr int kMaxCrews = 4;
 inline constexpr int kMaxStripSlots = 8;
@@ -34,22 +28,26 @@ inline constexpr int kMaxWeightSlots = 64;
 inline constexpr int kSwizzleBytes = 1024;             // the longest period of a swizzle
 inline constexpr int kFixedBytes = 4 * kSwizzleBytes;  // of shared memory, for barriers and Terms
 
+// As many as have registers for their sums.
+constexpr int crews_for(int columns) { return columns == kMaxColumns ? 2 : kMaxCrews; }
+
 struct HopperPlan {
-  int shape;         // in kShapes
+  int columns;
   int tiles, parts;  // a block takes one tile, and one part of the units
   int pitch;         // positions in a row
   int units, part_units;
   int strips;  // of a unit
   int strip_taps, strip_pixels, strip_bytes;
-  int strip_slots;   // for each crew
-  int weight_slots;  // of one step each
-  bool resident;     // whether every step has a slot, so that the weights are loaded once
+  int strip_slots;     // for each crew
+  int weight_slots;    // of one step each
+  bool resident;       // whether every step has a slot, so that the weights are loaded once
   int residual_bytes;  // for each crew
   int shared_bytes;
 };
 
-// The fastest plan, or the one with this shape. Empty if the copy engine cannot walk the geometry.
+// The fastest plan, or the one with this many columns. Empty if the copy engine cannot walk the
+// geometry.
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
-                                      const Device& device, std::optional<int> shape);
+                                      const Device& device, std::optional<int> columns);
 
 }  // namespace highway_ext::int8::cuda

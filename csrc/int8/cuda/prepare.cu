@@ -57,17 +57,25 @@ class Row {
     if (threadIdx.x != blockDim.x - 1) return;
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
     reinterpret_cast<Term*>(params_.prepared + layout.terms_at)[blockIdx.x] = {
-        static_cast<int32_t>(sign_ * bias - shares), copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_)};
-    if (blockIdx.x == 0) *reinterpret_cast<Constants*>(params_.prepared) = constants_of(q);
+        static_cast<int32_t>(sign_ * bias - shares),
+        copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_)};
+    if (blockIdx.x != 0) return;
+    const Constants constants = constants_of(q);
+    *reinterpret_cast<Header*>(params_.prepared) = {constants,
+                                                    in_every_byte(constants.input_zero_point)};
   }
 
  private:
-  __device__ int centered(int byte) const { return sign_ * (static_cast<int8_t>(byte ^ flip_) - zero_point_); }
+  __device__ int centered(int byte) const {
+    return sign_ * (static_cast<int8_t>(byte ^ flip_) - zero_point_);
+  }
 
   __device__ int weight(int input, int y, int x) const {
     const Images& weights = params_.weight;
-    const bool exists = exists_ && input < weights.channels && y < weights.height && x < weights.width;
-    return centered(exists ? static_cast<int>(weights.data[weights.index(channel_, input, y, x)]) : zero_point_ ^ flip_);
+    const bool exists =
+        exists_ && input < weights.channels && y < weights.height && x < weights.width;
+    return centered(exists ? static_cast<int>(weights.data[weights.index(channel_, input, y, x)])
+                           : zero_point_ ^ flip_);
   }
 
   template <int kWords, typename Value>
@@ -75,7 +83,8 @@ class Row {
     const Layout& layout = params_.layout;
     Vector<uint32_t, kWords> words;
 #pragma unroll
-    for (int i = 0; i < 4 * kWords; i += 4) words[i / 4] = low_bytes(value(i), value(i + 1), value(i + 2), value(i + 3));
+    for (int i = 0; i < 4 * kWords; i += 4)
+      words[i / 4] = low_bytes(value(i), value(i + 1), value(i + 2), value(i + 3));
     const int offset = row_ * layout.chunk + byte;
     *reinterpret_cast<Vector<uint32_t, kWords>*>(
         params_.prepared + layout.step_at(bundle_, step) +
@@ -109,7 +118,8 @@ class Row {
       }
       const auto first_plane = [&](int i) { return clamp(centered(bytes[i]), -128, 127); };
       write<4>(step, byte, first_plane);
-      write<4>(step + filter.size.x, byte, [&](int i) { return centered(bytes[i]) - first_plane(i); });
+      write<4>(step + filter.size.x, byte,
+               [&](int i) { return centered(bytes[i]) - first_plane(i); });
     }
   }
 
@@ -157,7 +167,8 @@ class Row {
   int flip_ = 0, zero_point_ = 0, sign_ = 1;
 };
 
-__global__ void __launch_bounds__(kMostThreads, 2) prepare_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMostThreads, 2)
+    prepare_kernel(const __grid_constant__ Params params) {
   __shared__ uint32_t total;
   ptx::follow_previous_kernel();
   const Row row(params);
@@ -170,8 +181,10 @@ __global__ void __launch_bounds__(kMostThreads, 2) prepare_kernel(const __grid_c
 void prepare(const PrepareArgs& args, const Context& context) {
   const Filter& filter = args.filter;
   const Layout layout = layout_of(filter);
-  const int64_t items = layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kPiece * layout.planes : 4);
-  const auto threads = static_cast<int>(std::min<int64_t>(round_up(items, kLanes) + kLanes, kMostThreads));
+  const int64_t items =
+      layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kPiece * layout.planes : 4);
+  const auto threads =
+      static_cast<int>(std::min<int64_t>(round_up(items, kLanes) + kLanes, kMostThreads));
   Launch(layout.all_rows(), threads, context.stream)
       .overlapping()
       .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),

@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__
   ptx::follow_previous_kernel();
   if (image >= from.batch || channel >= to.channels) return;
 
-  const auto* source = reinterpret_cast<const uint8_t*>(from.data) + from.index(image, channel, y, x);
+  const auto* source =
+      reinterpret_cast<const uint8_t*>(from.data) + from.index(image, channel, y, x);
   Vector<uint32_t, 4> piece{};
 #pragma unroll
   for (int i = 0; i < kPiece; ++i, source += from.channel_stride) {

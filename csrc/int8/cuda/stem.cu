@@ -1,10 +1,10 @@
 // Convolution of up to four input channels, read from any layout.
 //
-// A pixel is one word, so a tensor core's 32 bytes of depth are two quads of taps. A block keeps one
-// panel of weights in shared memory, and takes tiles of the output in turn. It spreads the input
-// under a tile into a patch, in which entry x of a row holds the four pixels under output x's first
-// quad. Its other quads are entries further along, so every operand is a run of the patch that the
-// tensor cores read as it lies.
+// A pixel is one word, so a tensor core's 32 bytes of depth are two quads of taps. A block keeps
+// one panel of weights in shared memory, and takes tiles of the output in turn. It spreads the
+// input under a tile into a patch, in which entry x of a row holds the four pixels under output x's
+// first quad. Its other quads are entries further along, so every operand is a run of the patch
+// that the tensor cores read as it lies.
 //
 // With two patches, the next is loaded while this one is used. A barrier says that a patch is in,
 // and that the one before it is free.
@@ -52,7 +52,8 @@ struct Column {
 template <Tier kTier>
 __device__ void copy_words(Column column) {
 #pragma unroll 4
-  for (int i = 0; i < column.count; ++i, column.source += column.source_step, column.target += column.target_step) {
+  for (int i = 0; i < column.count;
+       ++i, column.source += column.source_step, column.target += column.target_step) {
     const auto* source = reinterpret_cast<const uint32_t*>(column.source);
     if constexpr (kTier == Tier::kBasic) {
       *column.target = *source;
@@ -62,9 +63,10 @@ __device__ void copy_words(Column column) {
   }
 }
 
-// The weights of a missing channel are zero, so it may hold anything.
-template <int kChannels>
-__device__ void gather_bytes(const Images& input, Column column) {
+// `offset(c)` is how far channel c lies from the first. The weights of a missing channel are zero,
+// so it may repeat another.
+template <typename Offset>
+__device__ void gather_bytes(Column column, Offset offset) {
   constexpr int kRowsAtOnce = 10;
 #pragma unroll 1
   for (; column.count > 0; column.count -= kRowsAtOnce) {
@@ -72,15 +74,13 @@ __device__ void gather_bytes(const Images& input, Column column) {
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
 #pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        const int channel = kChannels == 3 ? min(c, 2) : min(c, input.channels - 1);
-        bytes[i][c] = static_cast<uint32_t>(column.source[channel * input.channel_stride]);
-      }
+      for (int c = 0; c < 4; ++c) bytes[i][c] = static_cast<uint32_t>(column.source[offset(c)]);
       if (i + 1 < column.count) column.source += column.source_step;
     }
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i, column.target += column.target_step) {
-      if (i < column.count) *column.target = low_bytes(bytes[i][0], bytes[i][1], bytes[i][2], bytes[i][3]);
+      if (i < column.count)
+        *column.target = low_bytes(bytes[i][0], bytes[i][1], bytes[i][2], bytes[i][3]);
     }
   }
 }
@@ -97,7 +97,8 @@ __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding,
   for (int first = 0, bits; first < words; first += 1 << bits) {
     bits = 31 - __clz(min(words - first, kThreads));
     const int word = first + (threadIdx.x & (1 << bits) - 1), step = kThreads >> bits;
-    const int x = (corner.x + word / 4) * filter.stride.x - problem.padding.x + word % 4 * filter.dilation.x;
+    const int x =
+        (corner.x + word / 4) * filter.stride.x - problem.padding.x + word % 4 * filter.dilation.x;
     uint32_t* const target = reinterpret_cast<uint32_t*>(patch) + word;
     int row = threadIdx.x >> bits;
     const auto pad_until = [&](int end) {
@@ -105,12 +106,18 @@ __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding,
       for (; row < end; row += step) target[row * words] = padding;
     };
     pad_until(static_cast<unsigned>(x) < input.width ? min(-top, params.patch.y) : params.patch.y);
-    const int count = max(min(input.height - top, params.patch.y) - row + step - 1, 0) >> (kThreadBits - bits);
-    const Column column{input.data + input.index(corner.image, 0, top + row, x), target + row * words,
-                        step * input.row_stride, step * words, count};
-    params.reads_words    ? copy_words<kTier>(column)
-    : input.channels == 3 ? gather_bytes<3>(input, column)
-                          : gather_bytes<4>(input, column);
+    const int count =
+        max(min(input.height - top, params.patch.y) - row + step - 1, 0) >> (kThreadBits - bits);
+    const Column column{input.data + input.index(corner.image, 0, top + row, x),
+                        target + row * words, step * input.row_stride, step * words, count};
+    if (params.reads_words) {
+      copy_words<kTier>(column);
+    } else if (input.channels == 3 && input.channel_stride == 1) {
+      gather_bytes(column, [](int c) { return min(c, 2); });
+    } else {
+      gather_bytes(column,
+                   [&](int c) { return min(c, input.channels - 1) * input.channel_stride; });
+    }
     row += count * step;
     pad_until(params.patch.y);
   }
@@ -118,8 +125,8 @@ __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding,
 
 // `entries` are the first of the tile's patch.
 template <Tier kTier, bool kSigned>
-__device__ __forceinline__ void multiply(const Params& params, const uint4* weights, const uint4* entries,
-                                         WarpSums& sums) {
+__device__ __forceinline__ void multiply(const Params& params, const uint4* weights,
+                                         const uint4* entries, WarpSums& sums) {
   const uint32_t down = params.problem.filter.stride.y * params.patch.x;
   if constexpr (kTier == Tier::kHopper) {
     const uint32_t first = ptx::shared_address(entries) / kPiece;
@@ -149,17 +156,20 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
 #pragma unroll
       for (int band = 0; band < kWarpBands; ++band) {
         input[band] = load_fragment<kTier>([&](int pixel, int piece) {
-          return entries + (quads & 0xffff) + piece * (quads >> 16) + pixel / 8 * down + band * kBandColumns + pixel % 8;
+          return entries + (quads & 0xffff) + piece * (quads >> 16) + pixel / 8 * down +
+                 band * kBandColumns + pixel % 8;
         });
       }
-      multiply_in_warp<kTier, kSigned, kProductDepth>(sums, input, reinterpret_cast<const std::byte*>(weights), 0);
+      multiply_in_warp<kTier, kSigned, kProductDepth>(
+          sums, input, reinterpret_cast<const std::byte*>(weights), 0);
     }
   }
 }
 
 template <Tier kTier>
-__device__ void compute_tile(const Params& params, const Constants& constants, const LaneChannels& channels,
-                             const uint4* weights, const uint4* patch, Pixel corner) {
+__device__ void compute_tile(const Params& params, const Constants& constants,
+                             const LaneChannels& channels, const uint4* weights, const uint4* patch,
+                             Pixel corner) {
   const Problem& problem = params.problem;
   const Images& output = problem.output;
   const int end = min(corner.y + params.stack * kStemTile.y, output.height);
@@ -189,28 +199,34 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     extern __shared__ __align__(256) uint4 stem_memory[];
     __shared__ __align__(16) Term terms[kPanel];
     const Problem& problem = params.problem;
-    uint4* const weights = ptx::shared_pointer<uint4>(ptx::kept_uniform(ptx::shared_address(stem_memory)));
+    uint4* const weights =
+        ptx::shared_pointer<uint4>(ptx::kept_uniform(ptx::shared_address(stem_memory)));
     const auto patch = [&](int turn) {
-      return weights + params.steps * kStepEntries + (turn & params.patches - 1) * params.patch.y * params.patch.x;
+      return weights + params.steps * kStepEntries +
+             (turn & params.patches - 1) * params.patch.y * params.patch.x;
     };
     const auto [first_tile, panel] = params.panels.divide(blockIdx.x);
     const LaneChannels channels(problem, 0, panel * kPanel, terms);
 
     const Constants constants = problem.constants();
+    const uint32_t padding = problem.header().padding;
     if (threadIdx.x < kPanel) terms[threadIdx.x] = problem.terms()[panel * kPanel + threadIdx.x];
     static_assert(kStepEntries == kThreads);
 #pragma unroll 4
     for (int step = 0; step < params.steps; ++step) {
-      const auto* source = reinterpret_cast<const uint4*>(problem.prepared + problem.layout.step_at(0, step));
-      copy_piece<kTier>(weights + step * kStepEntries + threadIdx.x, source + panel * kStepEntries + threadIdx.x);
+      const auto* source =
+          reinterpret_cast<const uint4*>(problem.prepared + problem.layout.step_at(0, step));
+      copy_piece<kTier>(weights + step * kStepEntries + threadIdx.x,
+                        source + panel * kStepEntries + threadIdx.x);
     }
 
     // The first turn only loads, if there are two patches.
     const int ahead = params.patches - 1;
-    for (int turn = -ahead, tile; (tile = first_tile + turn * params.tile_stride) < params.tiles; ++turn) {
+    for (int turn = -ahead, tile; (tile = first_tile + turn * params.tile_stride) < params.tiles;
+         ++turn) {
       const int next = tile + ahead * params.tile_stride;
       if (next < params.tiles) {
-        load_patch<kTier>(params, corner_of(params, next), in_every_byte(constants.input_zero_point), patch(turn + ahead));
+        load_patch<kTier>(params, corner_of(params, next), padding, patch(turn + ahead));
       }
       const auto meet = [] {
         if constexpr (kTier != Tier::kBasic) ptx::wait_for_copies();
@@ -218,7 +234,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
         __syncthreads();
       };
       if (ahead == 0) meet();
-      if (turn >= 0) compute_tile<kTier>(params, constants, channels, weights, patch(turn), corner_of(params, tile));
+      if (turn >= 0)
+        compute_tile<kTier>(params, constants, channels, weights, patch(turn),
+                            corner_of(params, tile));
       meet();
     }
   }
@@ -230,7 +248,8 @@ void place_quads(Params& params) {
   // The weights past the last quad are zero, so any entry will do for them.
   const auto distance = [&](int quad) {
     quad = std::min(quad, filter.size.y * in_row - 1);
-    return quad / in_row * filter.dilation.y * params.patch.x + quad % in_row * stem_quad_gap(filter);
+    return quad / in_row * filter.dilation.y * params.patch.x +
+           quad % in_row * stem_quad_gap(filter);
   };
   for (int step = 0; step < params.steps; ++step) {
     params.quads[step] = distance(2 * step) | (distance(2 * step + 1) - distance(2 * step)) << 16;
@@ -242,7 +261,8 @@ void place_quads(Params& params) {
 void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context) {
   const Images& output = args.output;
   const int panels = layout.rows / kPanel;
-  const int most_blocks = ceil_div(context.device.multiprocessors * kBlocksPerMultiprocessor, panels);
+  const int most_blocks =
+      ceil_div(context.device.multiprocessors * kBlocksPerMultiprocessor, panels);
   const int across = ceil_div(output.width, kStemTile.x);
   const auto down = [&](int stack) { return ceil_div(output.height, stack * kStemTile.y); };
   const auto fits = [&](int stack, int patches) {
@@ -253,12 +273,21 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
   const int patches = fits(stack, 2) ? 2 : 1;
   const int tiles = output.batch * down(stack) * across;
   const int blocks = std::min(most_blocks, tiles);
-  Params params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(panels), Divisor(across),
-                Divisor(down(stack)), static_cast<int>(layout.steps), tiles, blocks, stack, patches,
-                stem_patch(args.filter, stack), lies_in_runs(args.input, kStemChannels)};
+  Params params{Problem(args, layout, kLaneChannels, kGeneralRun),
+                Divisor(panels),
+                Divisor(across),
+                Divisor(down(stack)),
+                static_cast<int>(layout.steps),
+                tiles,
+                blocks,
+                stack,
+                patches,
+                stem_patch(args.filter, stack),
+                lies_in_runs(args.input, kStemChannels)};
   place_quads(params);
   const Tier tier = context.device.tier;
-  // It does not overlap the kernel before: it would inherit that one's split of L1 and shared memory.
+  // It does not overlap the kernel before: it would inherit that one's split of L1 and shared
+  // memory.
   Launch(blocks * panels, kThreads, context.stream)
       .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, patches)))
       .run(tier == Tier::kHopper   ? stem_kernel<Tier::kHopper>

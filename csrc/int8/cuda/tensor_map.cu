@@ -11,8 +11,8 @@ PFN_cuTensorMapEncodeIm2col_v12000 find_encoder() {
   void* function = nullptr;
   cudaDriverEntryPointQueryResult result{};
 #if CUDART_VERSION >= 12050
-  const cudaError_t status = cudaGetDriverEntryPointByVersion(
-      "cuTensorMapEncodeIm2col", &function, 12000, cudaEnableDefault, &result);
+  const cudaError_t status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeIm2col", &function,
+                                                              12000, cudaEnableDefault, &result);
 #else
   const cudaError_t status =
       cudaGetDriverEntryPoint("cuTensorMapEncodeIm2col", &function, cudaEnableDefault, &result);
@@ -36,13 +36,16 @@ CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const Hop
   const Images& input = args.input;
   const Pair stride = args.filter.stride;
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[]{wide(input.channels), wide(input.width), wide(input.height), wide(input.batch)};
-  const cuuint64_t strides[]{wide(input.column_stride), wide(input.row_stride), wide(input.batch_stride)};
+  const cuuint64_t sizes[]{wide(input.channels), wide(input.width), wide(input.height),
+                           wide(input.batch)};
+  const cuuint64_t strides[]{wide(input.column_stride), wide(input.row_stride),
+                             wide(input.batch_stride)};
   // The first tap of the first and last positions, from the image's first and last pixels.
   const int first[]{-args.padding.x, -args.padding.y};
   const int last[]{first[0] + (plan.pitch - 1) * stride.x - (input.width - 1),
                    first[1] + (args.output.height - 1) * stride.y - (input.height - 1)};
-  const cuuint32_t steps[]{1, static_cast<cuuint32_t>(stride.x), static_cast<cuuint32_t>(stride.y), 1};
+  const cuuint32_t steps[]{1, static_cast<cuuint32_t>(stride.x), static_cast<cuuint32_t>(stride.y),
+                           1};
   const CUtensorMapSwizzle swizzle = layout.chunk == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : layout.chunk == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
@@ -56,7 +59,8 @@ CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const Hop
                              " while describing a convolution's input");
   }
   // Drivers up to 13.1 set a bit that is wrong for a tensor under 128 KB. CUTLASS clears it too.
-  const int64_t bytes = input.index(input.batch - 1, input.channels, input.height - 1, input.width - 1);
+  const int64_t bytes =
+      input.index(input.batch - 1, input.channels, input.height - 1, input.width - 1);
   if (errs_on_small_tensors && bytes < 128 << 10) map.opaque[1] &= ~(cuuint64_t{1} << 21);
   return map;
 }

@@ -30,7 +30,8 @@ __device__ uint4 load_fragment(PieceAt piece_at) {
     return ptx::load_matrices(piece_at(threadIdx.x % 16, threadIdx.x / 16 % 2));
   } else {
     const auto word = [&](int half, int piece) {
-      return reinterpret_cast<const uint32_t*>(piece_at(lane_pixel() + 8 * half, piece))[place_in_quad()];
+      return reinterpret_cast<const uint32_t*>(
+          piece_at(lane_pixel() + 8 * half, piece))[place_in_quad()];
     };
     return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
   }
@@ -48,7 +49,8 @@ __device__ void multiply_in_warp(WarpSums& sums, const WarpInput& input, const s
     const int lane = threadIdx.x % kLanes;
 #pragma unroll
     for (int row = 0; row < kPanel; row += 16) {
-      const uint4 weights = ptx::load_matrices(piece_at(row + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+      const uint4 weights =
+          ptx::load_matrices(piece_at(row + lane / 16 * 8 + lane % 8, lane / 8 % 2));
 #pragma unroll
       for (int band = 0; band < kWarpBands; ++band) {
         int* target = sums + band * kFragmentSums + row / 2;
@@ -64,7 +66,8 @@ __device__ void multiply_in_warp(WarpSums& sums, const WarpInput& input, const s
 #pragma unroll
       for (int line = 0; line < 2 * kWarpBands; ++line) {
         const uint4& words = input[line / 2];
-        const uint32_t own = piece == 0 ? (line % 2 ? words.y : words.x) : (line % 2 ? words.w : words.z);
+        const uint32_t own =
+            piece == 0 ? (line % 2 ? words.y : words.x) : (line % 2 ? words.w : words.z);
 #pragma unroll
         for (int word = 0; word < 4; ++word) pixels[line][word] = __shfl_sync(~0u, own, word, 4);
       }

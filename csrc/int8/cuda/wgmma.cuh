@@ -12,7 +12,9 @@ template <int kPitch>
 struct SharedMatrix {
   uint32_t start;  // in units of 16 bytes
 
-  __device__ SharedMatrix operator+(int bytes) const { return {start + static_cast<uint32_t>(bytes) / 16}; }
+  __device__ SharedMatrix operator+(int bytes) const {
+    return {start + static_cast<uint32_t>(bytes) / 16};
+  }
 
   __device__ uint64_t descriptor() const {
     constexpr uint64_t kSwizzle = kPitch == 128 ? 1 : kPitch == 64 ? 2 : 3;
@@ -23,8 +25,8 @@ struct SharedMatrix {
 
 // A matrix that is not swizzled: blocks of 8 rows of 16 bytes, each block in one run of memory.
 struct BlockMatrix {
-  uint32_t start;   // in units of 16 bytes; the upper half says how far the next block along is
-  uint32_t down;    // how far the next block down is
+  uint32_t start;  // in units of 16 bytes; the upper half says how far the next block along is
+  uint32_t down;   // how far the next block down is
 
   __device__ uint64_t descriptor() const { return uint64_t{down} << 32 | start; }
 };
