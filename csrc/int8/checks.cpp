@@ -145,6 +145,9 @@ Placement Checks::placement(const at::Tensor& input, const Filter& filter, Paddi
                     " pixels are expected, padding included");
   TORCH_CHECK_VALUE(span.y <= height && span.x <= width, caller_, ": the kernel spans ", span.y,
                     " x ", span.x, " pixels, but the padded input has only ", height, " x ", width);
+  TORCH_CHECK_VALUE(width * channels <= INT32_MAX, caller_, ": input has shape ", input.sizes(),
+                    " and padding ", sides, ", but at most ", INT32_MAX,
+                    " elements in a row of pixels are expected, padding included");
 
   at::DimVector shape(input.sizes().slice(0, input.dim() - 3));
   shape.append({filter.outputs, (height - span.y) / filter.stride.y + 1,

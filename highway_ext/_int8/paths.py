@@ -8,6 +8,11 @@ from .._loader import native
 TIERS = ("basic", "ampere", "hopper")
 
 
+def best_tier() -> str:
+    """That of the current card."""
+    return native._current_device().tier.name
+
+
 @contextmanager
 def force(tier: str, *, columns: int | None = None, cramped: bool = False) -> Iterator[None]:
     """Makes every card in the process act as one of this tier, or raises NotImplementedError.
@@ -15,7 +20,7 @@ def force(tier: str, *, columns: int | None = None, cramped: bool = False) -> It
     `columns` is the Hopper kernel's tile width. A `cramped` card has two multiprocessors and copies
     its input in the smallest slabs, so that a small layer takes the loops of a large one.
     """
-    best = native._current_device().tier.name
+    best = best_tier()
     if TIERS.index(tier) > TIERS.index(best):
         raise NotImplementedError(f"this card's best tier is {best}, not {tier}")
     native._int8_force(getattr(native._Tier, tier), columns, cramped)

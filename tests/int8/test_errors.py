@@ -84,6 +84,7 @@ def test_sizes_past_the_limits_are_refused_and_not_allocated(device):
         ("at most 1073741824 pixels", {"input": new(2**32, 1, 5, 5)}),
         ("at most 1073741824 pixels", {"input": new(0, 1, 2**32 + 5, 5)}),
         ("at most 1073741824 pixels", {"padding": 2**20}),
+        ("elements in a row", {"input": new(1, 16, 3, 2**27), "weight": new(1, 16, 3, 3)}),
         ("padding is [4294967296,", {"padding": 2**32}),
         ("stride is [4294967297,", {"stride": 2**32 + 1}),
         ("an integer of at most 64 bits", {"dilation": 2**64}),

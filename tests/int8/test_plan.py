@@ -1,0 +1,64 @@
+"""The rule that sizes the Hopper kernel's launch. It is host code, so it needs no GPU."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from highway_ext import native
+from highway_ext._loader import BUILT
+
+pytestmark = pytest.mark.skipif(not BUILT["architectures"], reason="needs a CUDA build")
+
+SHARED_BYTES = 232_448
+
+
+def plan(batch, inputs, size, outputs, filter, stride=1, residual=False, columns=None, cores=132):
+    card = native._Device(native._Tier.hopper, cores, SHARED_BYTES, True, [0] * 17)
+    return native._int8_plan(card, batch, inputs, size, outputs, filter, stride, residual, columns)
+
+
+@settings(max_examples=500)
+@given(
+    st.integers(1, 300),
+    st.integers(5, 3000),
+    st.integers(1, 300),
+    st.integers(1, 700).map(lambda pieces: 16 * pieces),
+    st.sampled_from([1, 3, 5, 7, 31, 63]),
+    st.integers(1, 8),
+    st.booleans(),
+    st.sampled_from([None, 64, 128, 256]),
+    st.sampled_from([2, 14, 114, 132]),
+)
+def test_a_plan_covers_the_output_and_fits_the_card(
+    batch, inputs, size, outputs, filter, stride, residual, columns, cores
+):
+    found = plan(batch, inputs, size, outputs, filter, stride, residual, columns, cores)
+    width = (size - 1) // stride + 1
+    assert found.columns == columns or columns is None
+    assert (found.tiles - 1) * found.columns < outputs <= found.tiles * found.columns
+    assert width <= found.pitch and 64 * found.units >= batch * width * found.pitch
+    assert (found.parts - 1) * found.part_units < found.units <= found.parts * found.part_units
+    assert found.parts == 1 or found.parts * found.tiles <= cores
+    assert found.shared_bytes <= SHARED_BYTES
+    # A slot is released only once the next is in use, so a ring of one would deadlock.
+    assert found.strip_slots >= 2 and (found.resident or found.weight_slots >= 2)
+
+
+def test_a_row_of_taps_shares_a_strip_unless_the_stride_or_the_waste_forbids():
+    assert (plan(8, 64, 56, 64, 3).strip_taps, plan(8, 64, 56, 64, 3).pitch) == (3, 57)
+    assert plan(8, 64, 56, 64, 3, stride=2).strip_taps == 1
+    assert plan(8, 64, 2, 64, 3).strip_taps == 1
+
+
+def test_small_weights_stay_and_large_ones_stream():
+    assert plan(64, 64, 56, 64, 3).resident
+    assert not plan(64, 512, 7, 512, 3).resident
+
+
+def test_a_shallow_layer_takes_wide_tiles_and_a_small_one_narrow():
+    assert plan(64, 64, 56, 256, 1).columns == 256
+    assert plan(1, 512, 7, 512, 3).columns == 64
+
+
+def test_a_stride_past_the_copy_engines_limit_has_no_plan():
+    assert plan(1, 64, 56, 64, 3, stride=9) is None
