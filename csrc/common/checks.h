@@ -15,4 +15,15 @@ inline void check_device(const char* caller, const char* name, const at::Tensor&
                     tensor.device(), ", but a CPU or CUDA device is expected");
 }
 
+inline void check_beside(const char* caller, const char* name, at::Device device,
+                         const char* other_name, at::Device other) {
+  TORCH_CHECK_VALUE(device == other, caller, ": ", name, " is on ", device, ", but ", other_name,
+                    " is on ", other);
+}
+
+inline void check_beside(const char* caller, const char* name, const at::Tensor& tensor,
+                         const char* other_name, const at::Tensor& other) {
+  check_beside(caller, name, tensor.device(), other_name, other.device());
+}
+
 }  // namespace highway_ext

@@ -22,6 +22,8 @@
 
 namespace highway_ext {
 
+inline constexpr int kWarpSize = 32;
+
 // The floating-point type behind an untyped pointer.
 enum class Dtype : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 

@@ -8,6 +8,8 @@
 
 #include "histogram/rows.h"
 
+#include "common/checks.h"
+
 namespace highway_ext::histogram {
 namespace {
 
@@ -131,12 +133,6 @@ Indexer SampleDims::broadcast_rows(at::IntArrayRef x_rows, at::IntArrayRef refer
     stride *= size;
   }
   return indexer("the reference's rows", x_rows, strides);
-}
-
-void check_beside(const char* caller, const char* name, const at::Tensor& tensor,
-                  const char* other_name, const at::Tensor& other) {
-  TORCH_CHECK_VALUE(tensor.device() == other.device(), caller, ": ", name, " is on ",
-                    tensor.device(), ", but ", other_name, " is on ", other.device());
 }
 
 int checked_bins(const char* caller, int64_t bins) {

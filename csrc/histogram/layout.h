@@ -36,9 +36,6 @@ class SampleDims {
   at::DimVector from_right_;
 };
 
-void check_beside(const char* caller, const char* name, const at::Tensor& tensor,
-                  const char* other_name, const at::Tensor& other);
-
 int checked_bins(const char* caller, int64_t bins);
 
 }  // namespace highway_ext::histogram

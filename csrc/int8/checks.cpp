@@ -47,8 +47,7 @@ Checks::Checks(const char* caller, const char* anchor_name, const at::Tensor& an
 }
 
 void Checks::beside(const char* name, const at::Tensor& tensor) const {
-  TORCH_CHECK_VALUE(tensor.device() == device_, caller_, ": ", name, " is on ", tensor.device(),
-                    ", but ", anchor_name_, " is on ", device_);
+  check_beside(caller_, name, tensor.device(), anchor_name_, device_);
 }
 
 void Checks::exactly(const char* name, const at::Tensor& tensor, at::ScalarType dtype,

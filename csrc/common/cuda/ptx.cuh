@@ -106,6 +106,12 @@ __device__ inline void store_if(bool wanted, Vector<uint32_t, 4>& global,
       "r"(value[3]));
 }
 
+__device__ inline void store_if(bool wanted, void* global, uint32_t word) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(uint32_t{wanted}),
+      "l"(__cvta_generic_to_global(global)), "r"(word));
+}
+
 // Any card.
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -114,6 +120,13 @@ __device__ inline void prefetch_to_l2(const void* address) {
 // Reads through L2, so it sees what other blocks wrote.
 __device__ inline void copy_async(uint4* shared, const uint4* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+
+// The same, bringing the 256 bytes around it into L2.
+__device__ inline void copy_async_widely(uint4* shared, const uint4* global) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)
                : "memory");
 }

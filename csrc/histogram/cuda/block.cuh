@@ -17,7 +17,6 @@
 
 namespace highway_ext::histogram::cuda {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxThreads = 1024;
 // The most that a launch can have along y, which is where rows go.
 inline constexpr int64_t kMaxGridRows = 65535;

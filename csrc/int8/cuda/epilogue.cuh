@@ -4,13 +4,11 @@
 // choice made at compile time. The general way takes any type and layout.
 #pragma once
 
-#include "int8/cuda/divisor.h"
+#include "common/divisor.h"
 #include "int8/cuda/integer_ptx.cuh"
 #include "int8/cuda/plan.h"
 
 namespace highway_ext::int8::cuda {
-
-inline constexpr int kLanes = 32;
 
 // What every convolution kernel is given.
 struct Problem : ConvolveArgs {

@@ -16,7 +16,7 @@ inline constexpr int kNoPixel = -1;
 
 using Piece = Vector<uint32_t, 4>;
 
-__device__ inline int lane_pixel() { return threadIdx.x % kLanes / 4; }
+__device__ inline int lane_pixel() { return threadIdx.x % kWarpSize / 4; }
 __device__ inline int place_in_quad() { return threadIdx.x % 4; }
 
 // Where a lane keeps the sum, and where a panel keeps the Term, of the lane's i-th channel.

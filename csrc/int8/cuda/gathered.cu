@@ -21,7 +21,7 @@ template <Tier kTierOfKernel, int kPanels>
 struct Config {
   static constexpr Tier kTier = kTierOfKernel;
   static constexpr int kColumns = kPanels * kPanel;
-  static constexpr int kThreads = kPixels / kWarpPixels * kPanels * kLanes;
+  static constexpr int kThreads = kPixels / kWarpPixels * kPanels * kWarpSize;
   static constexpr int kStages = kTier == Tier::kAmpere ? 4 : 2;
   static constexpr int kStageBytes = (kPixels + kColumns) * kDepth;
   static constexpr int kLinesAtOnce = kThreads / kPieces;  // pixels or rows
@@ -146,8 +146,8 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
   const auto [group, tile] = params.tiles.divide(blockIdx.x);
   const auto [bundle, place] = params.bundle_tiles.divide(tile);
   const int first_pixel = group * kPixels, first_row = place * C::kColumns;
-  const int warp_pixel = threadIdx.x / kLanes * kWarpPixels % kPixels;
-  const int warp_row = threadIdx.x / kLanes * kWarpPixels / kPixels * kPanel;
+  const int warp_pixel = threadIdx.x / kWarpSize * kWarpPixels % kPixels;
+  const int warp_row = threadIdx.x / kWarpSize * kWarpPixels / kPixels * kPanel;
 
   WarpSums sums{};
   const Gatherer<C> gatherer(params, bundle, first_row, first_pixel);

@@ -18,7 +18,7 @@ namespace highway_ext::int8::cuda {
 namespace {
 
 constexpr int kCrewWarps = 4;
-constexpr int kCrewThreads = kCrewWarps * kLanes;
+constexpr int kCrewThreads = kCrewWarps * kWarpSize;
 
 template <int kColumnsOfTile>
 struct Config {
@@ -364,7 +364,7 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
   const LaneChannels channels(problem, work.bundle, work.first_row, shared.terms);
   const ResidualQueue<C> residuals(rings.residual);
   const int rounds = ptx::kept_uniform(work.rounds.busy_for(crew));
-  int position = work.first_unit * kUnit + threadIdx.x / kLanes * kFragmentPixels + lane_pixel();
+  int position = work.first_unit * kUnit + threadIdx.x / kWarpSize * kFragmentPixels + lane_pixel();
   ptx::follow_previous_kernel();
 
   const Constants constants = problem.constants();
@@ -415,7 +415,7 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
 // A warp sets up one barrier at a time, so all the warps share the job.
 template <typename C>
 __device__ void set_up_barriers(const HopperPlan& plan, Shared& shared, int warp) {
-  constexpr int kWarps = C::kThreads / kLanes;
+  constexpr int kWarps = C::kThreads / kWarpSize;
   const auto set_up = [](Slot& slot, int readers) { slot.full.init(1), slot.free.init(readers); };
   if (!ptx::elect_one()) return;
 #pragma unroll 1
@@ -437,7 +437,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   extern __shared__ __align__(kSwizzleBytes) std::byte hopper_memory[];
   Shared& shared =
       *ptx::shared_pointer<Shared>(ptx::kept_uniform(ptx::shared_address(hopper_memory)));
-  const int warp = ptx::kept_uniform(threadIdx.x / kLanes);
+  const int warp = ptx::kept_uniform(threadIdx.x / kWarpSize);
   if (threadIdx.x == C::kThreads - 1) ptx::prefetch_tensor_map(params.strips);
   set_up_barriers<C>(params.plan, shared, warp);
   const auto work = Work<C>::of_block(params);

@@ -141,17 +141,18 @@ class Row {
   // A tap's share is the zero point times the sum of its weights. Returns the sum of the shares.
   __device__ uint32_t write_shares(uint32_t zero_point, uint32_t& total) const {
     const Layout& layout = params_.layout;
-    const int lane = threadIdx.x % kLanes;
+    const int lane = threadIdx.x % kWarpSize;
     auto* shares = reinterpret_cast<uint32_t*>(params_.prepared + layout.shares_at) +
                    bundle_ * layout.rows + place_;
     if (threadIdx.x == 0) total = 0;
     __syncthreads();
-    for (int tap = threadIdx.x / kLanes; tap < params_.filter.taps(); tap += blockDim.x / kLanes) {
+    for (int tap = threadIdx.x / kWarpSize; tap < params_.filter.taps();
+         tap += blockDim.x / kWarpSize) {
       const auto [y, x] = params_.width.divide(tap);
       uint32_t sum = 0;
 #pragma unroll 4
-      for (int i = lane; i < params_.filter.inputs; i += kLanes) sum += weight(i, y, x);
-      for (int gap = kLanes / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+      for (int i = lane; i < params_.filter.inputs; i += kWarpSize) sum += weight(i, y, x);
+      for (int gap = kWarpSize / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
       if (lane != 0) continue;
       atomicAdd(&total, zero_point * sum);
       if (layout.kind == Kind::kDense) shares[int64_t{tap} * layout.all_rows()] = zero_point * sum;
@@ -184,7 +185,7 @@ void prepare(const PrepareArgs& args, const Context& context) {
   const int64_t items =
       layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kPiece * layout.planes : 4);
   const auto threads =
-      static_cast<int>(std::min<int64_t>(round_up(items, kLanes) + kLanes, kMostThreads));
+      static_cast<int>(std::min<int64_t>(round_up(items, kWarpSize) + kWarpSize, kMostThreads));
   Launch(layout.all_rows(), threads, context.stream)
       .overlapping()
       .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),

@@ -3,7 +3,7 @@
 // whole sectors.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
-#include "int8/cuda/divisor.h"
+#include "common/divisor.h"
 #include "int8/cuda/kernels.h"
 
 namespace highway_ext::int8::cuda {

@@ -19,7 +19,7 @@ namespace {
 
 // A warp has two rows of a tile, which are its fragments' halves. A band is eight columns.
 constexpr int kThreadBits = 7, kThreads = 1 << kThreadBits;
-static_assert(kThreads == kStemTile.y / 2 * kLanes);
+static_assert(kThreads == kStemTile.y / 2 * kWarpSize);
 constexpr int kBandColumns = kStemTile.x / kWarpBands;
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kStepEntries = kPanel * kProductDepth / kPiece;
@@ -146,7 +146,7 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
     ptx::wait_for_products<0>();
     ptx::pin(sums);
   } else {
-    entries += threadIdx.x / kLanes * 2 * down;
+    entries += threadIdx.x / kWarpSize * 2 * down;
 #pragma unroll
     for (int& sum : sums) sum = 0;
 #pragma unroll 1
@@ -182,7 +182,7 @@ __device__ void compute_tile(const Params& params, const Constants& constants,
     int pixels[2 * kWarpBands];
 #pragma unroll
     for (int line = 0; line < 2 * kWarpBands; ++line) {
-      const int y = top + threadIdx.x / kLanes * 2 + line % 2;
+      const int y = top + threadIdx.x / kWarpSize * 2 + line % 2;
       const int x = corner.x + line / 2 * kBandColumns + lane_pixel();
       const bool exists = y < output.height && x < output.width;
       pixels[line] = exists ? (corner.image * output.height + y) * output.width + x : kNoPixel;

@@ -46,7 +46,7 @@ __device__ void multiply_in_warp(WarpSums& sums, const WarpInput& input, const s
   };
   if constexpr (kTier == Tier::kAmpere) {
 #if HIGHWAY_HAS_AMPERE
-    const int lane = threadIdx.x % kLanes;
+    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int row = 0; row < kPanel; row += 16) {
       const uint4 weights =

@@ -1,6 +1,7 @@
-// From an item's number to its place, without a division instruction.
+// From an item's number to its place.
 #pragma once
 
+#include "common/divisor.h"
 #include "int8/layers/args.h"
 
 namespace highway_ext::int8::layers {
@@ -13,27 +14,6 @@ inline uint32_t pixels_of(const Images& images) {
 }
 
 inline uint32_t elements_of(const Images& images) { return pixels_of(images) * images.channels; }
-
-// Divides numbers below 2^31 by a multiplication and a shift, after Granlund and Montgomery.
-class Divisor {
- public:
-  explicit Divisor(uint32_t value) : value_(value) {
-    while ((uint64_t{1} << shift_) < value) ++shift_;
-    multiplier_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value) << 32) / value + 1);
-  }
-
-  HIGHWAY_INLINE uint32_t value() const { return value_; }
-
-  // Leaves the quotient in `number`, and returns the remainder.
-  HIGHWAY_INLINE uint32_t split(uint32_t& number) const {
-    const uint32_t whole = number;
-    number = (static_cast<uint32_t>(uint64_t{whole} * multiplier_ >> 32) + whole) >> shift_;
-    return whole - number * value_;
-  }
-
- private:
-  uint32_t value_, multiplier_ = 0, shift_ = 0;
-};
 
 // Numbers the runs of an output in the order they lie in memory, and finds an input's pixels.
 template <int kRun>

@@ -16,7 +16,6 @@
 
 namespace highway_ext::lstm::cuda {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kCellWarps = 4;
 inline constexpr int kBlockThreads = (kMultiplierWarps + kCellWarps) * kWarpSize;

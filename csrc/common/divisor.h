@@ -1,4 +1,5 @@
-// Division by a number that is fixed for a launch, as a multiplication and a shift.
+// Division by a number that is fixed for a launch, as a multiplication and a shift, after
+// Granlund and Montgomery.
 #pragma once
 
 #include "common/portable.h"
@@ -25,6 +26,13 @@ class Divisor {
     const auto high = static_cast<uint32_t>(uint64_t{bits} * magic_ >> 32);
     const auto quotient = static_cast<int>((high + bits) >> shift_);
     return {quotient, number - quotient * value_};
+  }
+
+  // Leaves the quotient in `number`, which is under 2^31, and returns the remainder.
+  HIGHWAY_INLINE uint32_t split(uint32_t& number) const {
+    const Result result = divide(static_cast<int>(number));
+    number = result.quotient;
+    return result.remainder;
   }
 
  private:
