@@ -1,8 +1,9 @@
-"""Times cuDNN's best int8 engine, through cudnn_int8.cpp and the cuDNN that torch ships with."""
+"""Finds cuDNN's best int8 engine, through cudnn_int8.cpp and the cuDNN that torch ships with."""
 
 import ctypes
 import subprocess
 import tempfile
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,14 +46,17 @@ def _library() -> ctypes.CDLL:
         return ctypes.CDLL(str(built))
 
 
-def _run(engine: int) -> int:
+def _run(engine: int, *kept_alive: Tensor) -> int:
     return _library().run_engine(engine, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
 
 
-def best_ms(
-    input: Tensor, weight: Tensor, stride: int, multiplier: float, expected: Tensor, repeats: int
-) -> float:
-    """The tensors are channels-last. An engine that reads that layout must give `expected`."""
+def best_engine(
+    input: Tensor, weight: Tensor, stride: int, multiplier: float, expected: Tensor
+) -> Callable[[], object]:
+    """Returns a call of the fastest engine, which holds until the next is asked for.
+
+    The tensors are channels-last, and an engine that reads that layout must give `expected`.
+    """
     weight = weight.permute(0, 2, 3, 1).contiguous()
     output = torch.empty_like(expected)
     workspace = input.new_empty(_WORKSPACE_BYTES)
@@ -70,4 +74,5 @@ def best_ms(
             assert (output.short() - expected).abs().max() <= 1, f"engine {engine} is wrong"
         times[engine] = graph_ms(partial(_run, engine), 2)
     finalists = sorted(times, key=times.__getitem__)[:4]
-    return min(graph_ms(partial(_run, engine), repeats) for engine in finalists)
+    best = min(finalists, key=lambda engine: graph_ms(partial(_run, engine), 20))
+    return partial(_run, best, weight, output, workspace)

@@ -1,5 +1,6 @@
 """Times int8 convolution beside its peers: `python -m benchmarks.int8`."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -96,8 +97,9 @@ def microseconds(work: Callable[[], object]) -> float:
 
 
 def copied_bytes_per_microsecond() -> float:
-    source = torch.randint(256, [1 << 30], dtype=torch.uint8, device="cuda")
-    return 2 * source.numel() / (1000 * graph_ms(source.clone))
+    """By a kernel: in a graph, a plain copy becomes a slower transfer."""
+    source = torch.randn(1 << 28, device="cuda")
+    return 2 * source.nbytes / (1000 * graph_ms(source.neg))
 
 
 def against_cudnn(layers: Layers) -> None:
@@ -107,10 +109,11 @@ def against_cudnn(layers: Layers) -> None:
         case = Case(layer, "cuda")
         work = case.prepared()
         output = work()
-        peer = 1000 * cudnn_int8.best_ms(
-            case.input, case.weight, layer.stride, case.multiplier, output, _REPEATS
-        )
-        ours, function = microseconds(work), microseconds(case.function())
+        engine = cudnn_int8.best_engine(case.input, case.weight, layer.stride, case.multiplier, output)
+        # They take turns, since a card that has been busy slows down.
+        works = work, case.function(), engine
+        turns = [[microseconds(work) for work in works] for _ in range(5)]
+        ours, function, peer = map(statistics.median, zip(*turns, strict=True))
         if layer.is_dense:
             prepared[name] = {"ours": ours, "cuDNN": peer}
             functional[name] = {"ours": function, "cuDNN": peer}
@@ -130,7 +133,7 @@ def variations(layers: Layers) -> None:
     rows = []
     for name, layer in layers.items():
         case = Case(layer, "cuda")
-        works = {
+        works: dict[str, Callable[[], Tensor]] = {
             "plain": case.function(),
             "input zero point": case.function(input_zero_point=3),
             "weight zero point": case.function(weight_zero_point=3),

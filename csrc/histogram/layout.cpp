@@ -6,9 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "histogram/rows.h"
-
 #include "common/checks.h"
+#include "histogram/rows.h"
 
 namespace highway_ext::histogram {
 namespace {

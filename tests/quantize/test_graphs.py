@@ -293,7 +293,7 @@ def test_a_filter_too_deep_for_int32_stays_float():
         (["blocks.1", "fc"], {"blocks.1", "average", "view", "fc"}),
         (nn.Linear, {"view", "fc"}),
     ],
-    ids=str,
+    ids=["name", "names", "class"],
 )
 def test_excluded_modules_stay_float(device, exclude, names):
     quantized = converted(ResNet(), device, (4, 3, 32, 32), exclude=exclude)

@@ -50,6 +50,7 @@ struct Params {
   Divisor pitch, tiles, bundle_tiles;
   Rounds rounds[2];  // of every part but the last, and of the last
   int output_rows;   // of all images
+  int scouts;
   bool pads;         // whether any tap falls outside the input
 };
 
@@ -309,7 +310,7 @@ class ResidualQueue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!residual.has(half, panel)) continue;
-      ptx::copy_async(place(half, panel),
+      ptx::copy_async_widely(place(half, panel),
                       reinterpret_cast<const uint4*>(&residual.at(half, panel)));
     }
     ptx::commit_copies();
@@ -365,6 +366,13 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
   const ResidualQueue<C> residuals(rings.residual);
   const int rounds = ptx::kept_uniform(work.rounds.busy_for(crew));
   int position = work.first_unit * kUnit + threadIdx.x / kWarpSize * kFragmentPixels + lane_pixel();
+  if (blockIdx.x < params.scouts) {
+    constexpr int kThreads = C::kCrews * kCrewThreads, kLine = 128;
+#pragma unroll 1
+    for (int at = (blockIdx.x * kThreads + threadIdx.x) * kLine; at < layout.bytes; at += params.scouts * kThreads * kLine) {
+      ptx::prefetch_to_l2(problem.prepared + at);
+    }
+  }
   ptx::follow_previous_kernel();
 
   const Constants constants = problem.constants();
@@ -487,7 +495,8 @@ void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const Hoppe
       Divisor(plan.tiles / layout.bundles),
       {{plan.part_units, crews}, {plan.units - (plan.parts - 1) * plan.part_units, crews}},
       args.output.batch * args.output.height,
-      pads(args)};
+      layout.bytes < 4<<20 && getenv("SCOUTS") ? atoi(getenv("SCOUTS")) : 0,
+                      pads(args)};
   if (plan.columns == 64) return launch<Config<64>>(params, context.stream);
   if (plan.columns == 128) return launch<Config<128>>(params, context.stream);
   launch<Config<256>>(params, context.stream);
