@@ -161,18 +161,16 @@ class Window {
   int offsets_[kRun];
 };
 
-// Calls `store(y, columns)` as each output row is finished, with no columns for a row that is not
-// one of the `count`. Loads run two rows ahead.
+// Calls `store(y)` as each of `count` output rows is finished. Loads run two rows ahead.
 template <typename C, typename Store>
-__device__ __forceinline__ void walk(Reader<C>& reader, Window<C>& window, int count, int columns,
-                                     Store store) {
+__device__ __forceinline__ void walk(Reader<C>& reader, Window<C>& window, int count, Store store) {
   Rows<C> even = reader.blank(), odd = even;
   reader.read_next(even);
   reader.read_next(odd);
   const auto take = [&](Rows<C>& rows, int y) {
     window.advance(rows);
     reader.read_next(rows);
-    store(y, static_cast<unsigned>(y) < count ? columns : 0);
+    if (static_cast<unsigned>(y) < count) store(y);
   };
 #pragma unroll 1
   for (int y = 1 - C::kOpenRows; y < count; y += 2) {
@@ -208,20 +206,19 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
   const auto& finished = window.sums[C::kOpenRows - 1];
   const auto& multipliers = window.multipliers;
   if (!problem.packed || problem.residual.data) {
-    return walk(reader, window, rows, columns, [&](int y, int wanted) {
+    return walk(reader, window, rows, [&](int y) {
 #pragma unroll
       for (int x = 0; x < C::kColumns; ++x) {
-        if (x >= wanted) break;
+        if (x >= columns) break;
         finish_generally(problem, {finished[x][0], finished[x][1], finished[x][2], finished[x][3]},
                          {multipliers[0], multipliers[1], multipliers[2], multipliers[3]},
                          {first.image, first.y + y, first.x + x}, channel);
       }
     });
   }
-  std::byte* row =
-      output.data + output.index(first.image, 0, first.y + 1 - C::kOpenRows, first.x) + channel;
+  std::byte* row = output.data + output.index(first.image, 0, first.y, first.x) + channel;
   dispatch_rounding<Residual::kNone>(rounding_for(constants), [&](auto recipe) {
-    walk(reader, window, rows, columns, [&](int, int wanted) {
+    walk(reader, window, rows, [&](int) {
       std::byte* pixel = row;
 #pragma unroll
       for (int x = 0; x < C::kColumns; ++x, pixel += output.column_stride) {
@@ -229,7 +226,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
 #pragma unroll
         for (int c = 0; c < kRun; ++c) values[c] = scale_sum(finished[x][c], multipliers[c]);
         const uint32_t bytes = to_bytes<decltype(recipe)::kRounding>(values, constants);
-        ptx::store_if(x < wanted, pixel, bytes);
+        if (x < columns) *reinterpret_cast<uint32_t*>(pixel) = bytes;
       }
       row += output.row_stride;
     });
