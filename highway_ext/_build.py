@@ -26,14 +26,15 @@ _NAMED_ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    sources: list[Path]
-    headers: list[Path]
+    library_sources: list[Path]  # of libhighway_ext.so, which has no Python in it
+    python_sources: list[Path]  # of the pybind11 module
+    public_headers: list[Path]
     cxx_flags: list[str]
     nvcc_flags: list[str]
     link_flags: list[str]
     libraries: list[str]
     architectures: list[str]  # such as sm_90a and compute_120; empty in a CPU-only build
-    record: dict[str, Any]  # what the loader and `python -m highway_ext` need to know
+    record: dict[str, Any]  # for the loader, the CMake package and `python -m highway_ext`
 
 
 def parse_architectures(listed: str) -> list[str]:
@@ -109,8 +110,9 @@ def recipe(csrc: Path) -> Recipe:
         f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in architectures
     ]
     return Recipe(
-        sources=sources,
-        headers=sorted([*csrc.rglob("*.h"), *csrc.rglob("*.cuh")]),
+        library_sources=[path for path in sources if not path.is_relative_to(csrc / "python")],
+        python_sources=[path for path in sources if path.is_relative_to(csrc / "python")],
+        public_headers=sorted((csrc / "include").rglob("*.h")),
         cxx_flags=cxx_flags,
         nvcc_flags=["-O3", "-lineinfo", "-Xfatbin=-compress-all", *gencodes],
         link_flags=["-fopenmp"],

@@ -1,6 +1,8 @@
 """The build recipe, the loader, and `python -m highway_ext`."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -49,8 +51,10 @@ def test_without_nvcc_the_recipe_is_for_the_cpu_alone(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     recipe = _build.recipe(ROOT / "csrc")
     assert recipe.record["why_cpu_only"] == "nvcc was not found"
-    assert ROOT / "csrc/lstm/ops.cpp" in recipe.sources
-    assert not [path for path in recipe.sources if "cuda" in str(path.relative_to(ROOT))]
+    assert ROOT / "csrc/lstm/ops.cpp" in recipe.library_sources
+    assert ROOT / "csrc/python/module.cpp" in recipe.python_sources
+    sources = recipe.library_sources + recipe.python_sources
+    assert not [path for path in sources if "cuda" in str(path.relative_to(ROOT))]
 
 
 def test_a_cpu_only_build_says_so_when_handed_a_cuda_tensor(monkeypatch):
@@ -70,3 +74,10 @@ def test_a_build_for_another_torch_says_how_to_rebuild_it(tmp_path):
     (tmp_path / "_built.json").write_text(json.dumps({"torch": "1.0.0"}))
     with pytest.raises(ImportError, match=r"built for torch 1\.0\.0.*--no-build-isolation"):
         _loader._read_record(tmp_path)
+
+
+def test_a_copy_of_the_package_loads_its_own_library(tmp_path):
+    copy = shutil.copytree(Path(highway_ext.__file__).parent, tmp_path / "highway_ext")
+    program = "import highway_ext; print(open('/proc/self/maps').read())"
+    mapped = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert set(re.findall(r"/.*libhighway_ext\.so", mapped)) == {f"{copy}/lib/libhighway_ext.so"}
