@@ -6,6 +6,7 @@ from ._histogram.references import Histogram, PreparedReference
 from ._int8.functions import int8_conv2d, quantized_conv2d
 from ._int8.module import Int8Conv2d
 from ._loader import native
+from ._locations import cmake_prefix_path
 from ._quantize.functions import load_quantized, quantize_model
 from .lstm import HighwayLSTM
 
@@ -16,6 +17,7 @@ __all__ = [
     "HistogramMatching",
     "Int8Conv2d",
     "PreparedReference",
+    "cmake_prefix_path",
     "histogram",
     "int8_conv2d",
     "load_quantized",

@@ -1,0 +1,28 @@
+# A release stands in for earlier ones of its major version; before 1.0, of its minor version.
+if(CMAKE_VERSION VERSION_LESS 3.19)
+  message(FATAL_ERROR "CMake is version ${CMAKE_VERSION}, but highway_ext needs 3.19 or later")
+endif()
+set(record_file "${CMAKE_CURRENT_LIST_DIR}/../../../_built.json")
+if(NOT EXISTS "${record_file}")
+  set(PACKAGE_VERSION "none: this checkout has not been built")
+  set(PACKAGE_VERSION_UNSUITABLE TRUE)
+  return()
+endif()
+file(READ "${record_file}" record)
+string(JSON PACKAGE_VERSION GET "${record}" version)
+
+string(REGEX MATCH "^0\\.[0-9]+|^[0-9]+" oldest "${PACKAGE_VERSION}")
+if(PACKAGE_FIND_VERSION VERSION_GREATER PACKAGE_VERSION)
+  set(PACKAGE_VERSION_COMPATIBLE FALSE)
+elseif(PACKAGE_FIND_VERSION_RANGE)
+  if(PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION_MAX
+     OR (PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION_MAX
+         AND PACKAGE_FIND_VERSION_RANGE_MAX STREQUAL "INCLUDE"))
+    set(PACKAGE_VERSION_COMPATIBLE TRUE)
+  endif()
+elseif(PACKAGE_FIND_VERSION VERSION_GREATER_EQUAL oldest)
+  set(PACKAGE_VERSION_COMPATIBLE TRUE)
+endif()
+if(PACKAGE_FIND_VERSION VERSION_EQUAL PACKAGE_VERSION)
+  set(PACKAGE_VERSION_EXACT TRUE)
+endif()
