@@ -15,8 +15,6 @@ namespace highway_ext::histogram {
 namespace {
 
 constexpr const char* kMatch = "match_histograms";
-// From this many samples on, counting an 8-bit row's 256 values is quicker than ranking it.
-constexpr int64_t kFewestForLevels = 512;
 // A reference that is binned row for row with the input goes in chunks of about this much table.
 constexpr int64_t kChunkBytes = 1 << 22;
 

@@ -14,6 +14,9 @@ namespace highway_ext::histogram {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
+// From this many samples on, counting an 8-bit row's 256 values is quicker than ranking it.
+constexpr int64_t kFewestForLevels = 512;
+
 // Returns int64 counts, and a summary of each row's low and high.
 std::tuple<at::Tensor, at::Tensor> count(const at::Tensor& x, const OptionalTensor& mask,
                                          at::OptionalIntArrayRef dim, int64_t bins,

@@ -1,0 +1,35 @@
+// A highway LSTM layer, for inference. It refuses a tensor that autograd would have to track.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <string>
+
+namespace highway_ext {
+
+// An undefined tensor is an absent one.
+struct HighwayLSTMOptions {
+  TORCH_ARG(at::Tensor, bias_ih);  // [6 * hidden], or [4 * hidden] without the highway
+  TORCH_ARG(at::Tensor, bias_hh);  // [5 * hidden], or [4 * hidden]
+  TORCH_ARG(at::Tensor, h_0);      // [batch, hidden]; zeros by default
+  TORCH_ARG(at::Tensor, c_0);      // likewise
+  TORCH_ARG(at::Tensor, lengths);  // [batch] integers, on the CPU or beside the input
+  // Or "backward", which starts at each row's own last token.
+  TORCH_ARG(std::string, direction) = "forward";
+  // If false, the cell and the parameters are those of torch::nn::LSTM.
+  TORCH_ARG(bool, highway) = true;
+};
+
+struct HighwayLSTMResult {
+  at::Tensor output;    // [steps, batch, hidden], and zero past a row's length
+  at::Tensor h_n, c_n;  // [batch, hidden]
+};
+
+// Runs one direction of one layer, with the parameters that Python's HighwayLSTM holds for it.
+HighwayLSTMResult highway_lstm(const at::Tensor& input,      // [steps, batch, features]
+                               const at::Tensor& weight_ih,  // [6 * hidden, features]
+                               const at::Tensor& weight_hh,  // [5 * hidden, hidden]
+                               const HighwayLSTMOptions& options = {});
+
+}  // namespace highway_ext

@@ -1,0 +1,52 @@
+// What Python and the dispatcher do to an argument before an operator sees it, for C++ callers.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cctype>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace highway_ext::libtorch {
+
+// Errors start with `caller`.
+struct Arguments {
+  const char* caller;
+
+  // For an operator whose derivative, if it has one, is in Python.
+  at::Tensor tensor(const char* name, const at::Tensor& given) const {
+    TORCH_CHECK_VALUE(given.defined(), caller, ": ", name,
+                      " is undefined, but a tensor is expected");
+    TORCH_CHECK_TYPE(given.layout() == at::kStrided && !given.is_nested(), caller, ": ", name,
+                     "'s layout is ", given.is_nested() ? "nested" : c10::str(given.layout()),
+                     ", but a dense tensor is expected");
+    TORCH_CHECK(!(given.requires_grad() && c10::GradMode::is_enabled()), caller, ": ", name,
+                " requires grad, but this function has no derivative in C++. Detach the tensor, "
+                "or call the function under torch::NoGradGuard.");
+    TORCH_CHECK(!given._fw_grad(/*level=*/0).defined(), caller, ": ", name,
+                " has a forward-mode tangent, but this function has no derivative in C++");
+    return given.resolve_neg();
+  }
+
+  std::optional<at::Tensor> optional_tensor(const char* name, const at::Tensor& given) const {
+    return given.defined() ? std::optional(tensor(name, given)) : std::nullopt;
+  }
+
+  // Returns the one of `choices` that `given` is, in any letter case.
+  std::string_view choice(const char* name, std::string_view given,
+                          std::initializer_list<std::string_view> choices) const {
+    const auto* found = std::find_if(choices.begin(), choices.end(), [&](std::string_view choice) {
+      return std::equal(given.begin(), given.end(), choice.begin(), choice.end(),
+                        [](unsigned char a, char b) { return std::tolower(a) == b; });
+    });
+    TORCH_CHECK_VALUE(found != choices.end(), caller, ": ", name, " is '", given, "', but one of '",
+                      c10::Join("', '", choices), "' is expected");
+    return *found;
+  }
+};
+
+}  // namespace highway_ext::libtorch
