@@ -3,7 +3,19 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
+
 namespace highway_ext {
+
+inline bool all_within(at::IntArrayRef values, int64_t low, int64_t high) {
+  return std::all_of(values.begin(), values.end(),
+                     [&](int64_t value) { return value >= low && value <= high; });
+}
+
+// In floating point, so that a product cannot wrap round to a size that is allowed.
+inline double product_of(int64_t a, int64_t b, int64_t c) {
+  return static_cast<double>(a) * static_cast<double>(b) * static_cast<double>(c);
+}
 
 // Refuses a tensor on a device that this build has no kernels for.
 inline void check_device(const char* caller, const char* name, const at::Tensor& tensor) {

@@ -4,23 +4,11 @@
 #include <array>
 #include <limits>
 
-#include "common/checks.h"
-
 namespace highway_ext::int8 {
 namespace {
 
 constexpr int64_t kMaxWeights = 1 << 30;
 constexpr int kPreparedAlignment = 16;
-
-bool all_within(at::IntArrayRef values, int64_t low, int64_t high) {
-  return std::all_of(values.begin(), values.end(),
-                     [&](int64_t value) { return value >= low && value <= high; });
-}
-
-// In floating point, so that a product cannot wrap round to a size that is allowed.
-double product_of(int64_t a, int64_t b, int64_t c) {
-  return static_cast<double>(a) * static_cast<double>(b) * static_cast<double>(c);
-}
 
 std::optional<Element> element_of(at::ScalarType dtype) {
   switch (dtype) {
@@ -168,10 +156,6 @@ void Checks::prepared(const at::Tensor& prepared, int64_t bytes) const {
                     ": the prepared block has stride ", prepared.stride(0), " and starts ", offset,
                     " bytes past a multiple of ", kPreparedAlignment,
                     ", but a contiguous, aligned one is expected");
-}
-
-std::string name_of(at::ScalarType dtype) {
-  return c10::str("torch.", c10::getDtypeNames(dtype).first);
 }
 
 Images images_of(const at::Tensor& tensor, Element type) {

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "common/checks.h"
+#include "common/dtypes.h"
 #include "int8/args.h"
 #include "int8/ops.h"
 
@@ -48,9 +50,6 @@ class Checks {
   const char* anchor_name_;
   at::Device device_;
 };
-
-// The dtype as Python spells it.
-std::string name_of(at::ScalarType dtype);
 
 // For a checked tensor of three or four dimensions.
 Images images_of(const at::Tensor& tensor, Element type);

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "common/dtypes.h"
 #include "lstm/args.h"
 
 namespace highway_ext::lstm {
@@ -50,18 +51,5 @@ class Backend {
 
 const Backend& cpu_backend();
 const Backend& cuda_backend();
-
-inline Dtype dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kHalf:
-      return Dtype::kFloat16;
-    case at::kBFloat16:
-      return Dtype::kBFloat16;
-    case at::kFloat:
-      return Dtype::kFloat32;
-    default:
-      return Dtype::kFloat64;
-  }
-}
 
 }  // namespace highway_ext::lstm
