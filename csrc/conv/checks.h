@@ -1,0 +1,51 @@
+// Checks that a convolution's tensors and options fit each other. Sizes may be symbolic.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace highway_ext::conv {
+
+// As the caller gave them: one value, or one for each spatial dimension.
+struct Options {
+  at::IntArrayRef stride;
+  at::OptionalIntArrayRef padding;  // absent for "same"
+  at::IntArrayRef dilation;
+  int64_t groups;
+};
+
+// Checked, with one value for each spatial dimension.
+struct Geometry {
+  at::DimVector stride, dilation;
+  at::DimVector padding, padding_after;  // "same" may put one more after the input than before it
+  int64_t groups;
+  bool batched;
+  at::SymDimVector output_shape;
+};
+
+class Checks {
+ public:
+  explicit Checks(const char* caller) : caller_(caller) {}
+
+  void dense(const char* name, const at::Tensor& tensor) const;
+  // The tensor is dense, and has the other one's device and dtype.
+  void alike(const char* name, const at::Tensor& tensor, const char* other_name,
+             const at::Tensor& other) const;
+
+  // For one, two or three spatial dimensions, as the weight says.
+  Geometry geometry(c10::SymIntArrayRef input_shape, c10::SymIntArrayRef weight_shape,
+                    const Options& options) const;
+
+  // All that conv2d asks of its arguments, short of what follows.
+  Geometry conv2d(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                  const Options& options) const;
+  // What only the kernels ask. While tracing, these would bound every dynamic size.
+  void limits(const at::Tensor& input, const at::Tensor& weight, const Geometry& geometry) const;
+
+ private:
+  at::DimVector spread(const char* name, at::IntArrayRef values, size_t count, int least) const;
+  at::DimVector filter(c10::SymIntArrayRef weight_shape, int64_t groups) const;
+
+  const char* caller_;
+};
+
+}  // namespace highway_ext::conv

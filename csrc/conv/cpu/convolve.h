@@ -1,0 +1,10 @@
+// The convolution on the CPU.
+#pragma once
+
+#include "conv/args.h"
+
+namespace highway_ext::conv::cpu {
+
+void convolve(const Args& args);
+
+}  // namespace highway_ext::conv::cpu

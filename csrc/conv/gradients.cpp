@@ -1,0 +1,138 @@
+#include "conv/gradients.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/empty.h>
+
+#include "common/dtypes.h"
+#include "conv/settings.h"
+
+namespace highway_ext::conv {
+namespace {
+
+at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
+               const at::Tensor& weight, at::IntArrayRef stride, at::IntArrayRef padding,
+               at::IntArrayRef dilation, int64_t groups, const CudnnFlags& flags) {
+  const ScopedSettings settings(flags);
+  auto gradients = at::convolution_backward(
+      grad_output, input, weight, std::nullopt, stride, padding, dilation, /*transposed=*/false,
+      at::DimVector(stride.size(), 0), groups, {!of_weight, of_weight, false});
+  return std::move(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
+}
+
+// What ATen picks depends on the device, which a meta kernel does not know. This is its usual
+// choice.
+at::MemoryFormat format_of_gradient(const at::Tensor& input, const at::Tensor& weight) {
+  const at::MemoryFormat format = input.suggest_memory_format();
+  return format == at::MemoryFormat::Contiguous ? weight.suggest_memory_format() : format;
+}
+
+Geometry check_gradient(const char* caller, const char* name, const at::Tensor& factor,
+                        c10::SymIntArrayRef input_size, c10::SymIntArrayRef weight_size,
+                        const at::Tensor& grad_output, const Options& options) {
+  const Checks check(caller);
+  check.alike("grad_output", grad_output, name, factor);
+  TORCH_CHECK_TYPE(factor.is_floating_point(), caller, ": ", name, "'s dtype is ",
+                   name_of(factor.scalar_type()), ", but a floating-point one is expected");
+  Geometry geometry = check.geometry(input_size, weight_size, options);
+  const c10::SymIntArrayRef expected = geometry.output_shape;
+  TORCH_CHECK_VALUE(grad_output.sym_sizes() == expected, caller, ": grad_output has shape ",
+                    grad_output.sym_sizes(), ", but ", expected, " is expected for input ",
+                    input_size, " and weight ", weight_size, " with stride ", options.stride,
+                    ", padding ", at::IntArrayRef(geometry.padding), " and dilation ",
+                    options.dilation);
+  return geometry;
+}
+
+// The part of the padding that ATen cannot express, times `sign`, as constant_pad_nd takes it.
+at::DimVector uneven_padding(const Geometry& geometry, int sign) {
+  at::DimVector sides;
+  for (size_t i = geometry.padding.size(); i-- > 0;) {
+    sides.append({0, sign * (geometry.padding_after[i] - geometry.padding[i])});
+  }
+  return sides;
+}
+
+}  // namespace
+
+at::Tensor backward_weight(const at::Tensor& input, c10::SymIntArrayRef weight_size,
+                           const at::Tensor& grad_output, const Options& options,
+                           const CudnnFlags& flags) {
+  constexpr const char* kCaller = "conv_backward_weight";
+  Checks(kCaller).dense("input", input);
+  const Geometry geometry =
+      check_gradient(kCaller, "input", input, input.sym_sizes(), weight_size, grad_output, options);
+  // ATen would launch a kernel to fill out an expanded weight, which it then does not read.
+  const at::MemoryFormat format =
+      geometry.batched ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
+  const at::Tensor weight = at::empty_symint(weight_size, input.options(), format);
+  return gradient(/*of_weight=*/true, grad_output, input, weight, geometry, flags);
+}
+
+at::Tensor backward_input(c10::SymIntArrayRef input_size, const at::Tensor& weight,
+                          const at::Tensor& grad_output, const Options& options,
+                          const CudnnFlags& flags) {
+  constexpr const char* kCaller = "conv_backward_input";
+  Checks(kCaller).dense("weight", weight);
+  const Geometry geometry = check_gradient(kCaller, "weight", weight, input_size,
+                                           weight.sym_sizes(), grad_output, options);
+  const at::Tensor input = at::empty({1}, weight.options()).expand_symint(input_size);
+  return gradient(/*of_weight=*/false, grad_output, input, weight, geometry, flags);
+}
+
+at::Tensor gradient(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
+                    const at::Tensor& weight, const Geometry& geometry, const CudnnFlags& flags) {
+  const bool even = geometry.padding == geometry.padding_after;
+  const at::Tensor grads = geometry.batched ? grad_output : grad_output.unsqueeze(0);
+  at::Tensor images = geometry.batched ? input : input.unsqueeze(0);
+  if (!even) images = at::constant_pad_nd(images, uneven_padding(geometry, 1));
+
+  at::Tensor result =
+      flags.benchmark || flags.deterministic || flags.allow_tf32
+          ? dispatch_flagged_gradient(of_weight, grads, images, weight, geometry.stride,
+                                      geometry.padding, geometry.dilation, geometry.groups,
+                                      flags.benchmark, flags.deterministic, flags.allow_tf32)
+          : run(of_weight, grads, images, weight, geometry.stride, geometry.padding,
+                geometry.dilation, geometry.groups, {});
+  if (of_weight) return result;
+  if (!even) result = at::constant_pad_nd(result, uneven_padding(geometry, -1));
+  return geometry.batched ? result : result.squeeze(0);
+}
+
+at::Tensor flagged_gradient(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
+                            const at::Tensor& weight, at::IntArrayRef stride,
+                            at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups,
+                            std::optional<bool> benchmark, std::optional<bool> deterministic,
+                            std::optional<bool> allow_tf32) {
+  return run(of_weight, grad_output, input, weight, stride, padding, dilation, groups,
+             {benchmark, deterministic, allow_tf32})
+      .contiguous(format_of_gradient(input, weight));
+}
+
+at::Tensor flagged_gradient_meta(bool of_weight, const at::Tensor& /*grad_output*/,
+                                 const at::Tensor& input, const at::Tensor& weight,
+                                 at::IntArrayRef /*stride*/, at::IntArrayRef /*padding*/,
+                                 at::IntArrayRef /*dilation*/, int64_t /*groups*/,
+                                 std::optional<bool> /*benchmark*/,
+                                 std::optional<bool> /*deterministic*/,
+                                 std::optional<bool> /*allow_tf32*/) {
+  return at::empty_symint((of_weight ? weight : input).sym_sizes(), input.options(),
+                          format_of_gradient(input, weight));
+}
+
+at::Tensor dispatch_flagged_gradient(bool of_weight, const at::Tensor& grad_output,
+                                     const at::Tensor& input, const at::Tensor& weight,
+                                     at::IntArrayRef stride, at::IntArrayRef padding,
+                                     at::IntArrayRef dilation, int64_t groups,
+                                     std::optional<bool> benchmark,
+                                     std::optional<bool> deterministic,
+                                     std::optional<bool> allow_tf32) {
+  static const auto handle = c10::Dispatcher::singleton()
+                                 .findSchemaOrThrow("highway_ext::conv_flagged_gradient", "")
+                                 .typed<FlaggedGradient>();
+  return handle.call(of_weight, grad_output, input, weight, stride, padding, dilation, groups,
+                     benchmark, deterministic, allow_tf32);
+}
+
+}  // namespace highway_ext::conv

@@ -1,0 +1,37 @@
+// A convolution's two gradients, one at a time, by at::convolution_backward.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "conv/checks.h"
+#include "include/highway_ext/conv.h"
+
+namespace highway_ext::conv {
+
+// These check their arguments, and are made of other operators.
+at::Tensor backward_weight(const at::Tensor& input, c10::SymIntArrayRef weight_size,
+                           const at::Tensor& grad_output, const Options& options,
+                           const CudnnFlags& flags);
+at::Tensor backward_input(c10::SymIntArrayRef input_size, const at::Tensor& weight,
+                          const at::Tensor& grad_output, const Options& options,
+                          const CudnnFlags& flags);
+
+// The weight's gradient or the input's, for checked arguments. Of the tensor whose gradient it is,
+// only the shape and the layout matter.
+at::Tensor gradient(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
+                    const at::Tensor& weight, const Geometry& geometry, const CudnnFlags& flags);
+
+// With flags, that is an operator of its own: a traced at::convolution_backward would lose them.
+// The tensors have a batch dimension.
+using FlaggedGradient = at::Tensor(bool of_weight, const at::Tensor& grad_output,
+                                   const at::Tensor& input, const at::Tensor& weight,
+                                   at::IntArrayRef stride, at::IntArrayRef padding,
+                                   at::IntArrayRef dilation, int64_t groups,
+                                   std::optional<bool> benchmark, std::optional<bool> deterministic,
+                                   std::optional<bool> allow_tf32);
+
+FlaggedGradient flagged_gradient;
+FlaggedGradient flagged_gradient_meta;
+FlaggedGradient dispatch_flagged_gradient;
+
+}  // namespace highway_ext::conv
