@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._dlpack import borrow, is_array
+
+ARRAY = "a Tensor or a DLPack array"
+
 
 def is_integer(value: object) -> bool:
     return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
@@ -60,3 +64,12 @@ class Checks:
 
     def optional_tensor(self, name: str, value: object) -> Tensor | None:
         return None if value is None else self.tensor(name, value)
+
+    def array(self, name: str, value: object, expected: str = ARRAY) -> Tensor:
+        """Like `tensor`, but it also borrows another library's array, for this call alone."""
+        if not isinstance(value, Tensor) and is_array(value):
+            return borrow(f"{self.caller}: {name}", value)
+        return self.tensor(name, value, expected)
+
+    def optional_array(self, name: str, value: object) -> Tensor | None:
+        return None if value is None else self.array(name, value)

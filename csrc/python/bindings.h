@@ -6,6 +6,8 @@
 
 namespace highway_ext {
 
+void bind_dlpack_export(pybind11::module_& module);
+void bind_dlpack_import(pybind11::module_& module);
 void bind_histogram(pybind11::module_& module);
 void bind_lstm(pybind11::module_& module);
 

@@ -1,3 +1,4 @@
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "histogram/backend.h"
@@ -5,14 +6,37 @@
 #include "python/bindings.h"
 
 namespace highway_ext {
+namespace {
+
+// A tensor as it is. Another library's array is borrowed as the package's own functions borrow it.
+at::Tensor tensor_of(const char* label, py::handle value, bool writable = false) {
+  if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
+  TORCH_CHECK_TYPE(py::hasattr(py::type::of(value), "__dlpack__"), label, "'s type is ",
+                   std::string(py::repr(py::type::of(value))),
+                   ", but a Tensor or a DLPack array is expected");
+  const py::object borrow = py::module_::import("highway_ext._dlpack").attr("borrow");
+  return borrow(label, value, writable).cast<at::Tensor>();
+}
+
+at::Tensor count_channels(py::handle tensor, int64_t bins) {
+  const at::Tensor samples = tensor_of("computeHistogram: tensor", tensor);
+  const py::gil_scoped_release unlocked;
+  return histogram::count_channels(samples, bins);
+}
+
+void match_channels(py::handle features, py::handle counts) {
+  const at::Tensor samples = tensor_of("matchHistogram: features", features, /*writable=*/true);
+  const at::Tensor target = tensor_of("matchHistogram: histogram", counts);
+  const py::gil_scoped_release unlocked;
+  histogram::match_channels(samples, target);
+}
+
+}  // namespace
 
 void bind_histogram(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
-  module.def("computeHistogram", &histogram::count_channels, py::arg("tensor"),
-             py::arg("bins") = 256, unlocked,
+  module.def("computeHistogram", &count_channels, py::arg("tensor"), py::arg("bins") = 256,
              "float32 counts [channels, bins], between each channel's own extremes.");
-  module.def("matchHistogram", &histogram::match_channels, py::arg("features"),
-             py::arg("histogram"), unlocked,
+  module.def("matchHistogram", &match_channels, py::arg("features"), py::arg("histogram"),
              "Overwrites each sample with its matched bin's index, divided by the number of bins.");
 #ifdef HIGHWAY_EXT_WITH_CUDA
   module.def("_histogram_set_cramped", &histogram::set_cramped);

@@ -3,6 +3,8 @@
 #include "python/bindings.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  highway_ext::bind_dlpack_export(module);
+  highway_ext::bind_dlpack_import(module);
   highway_ext::bind_histogram(module);
   highway_ext::bind_lstm(module);
 #ifdef HIGHWAY_EXT_WITH_CUDA

@@ -1,19 +1,22 @@
 """histogram, prepare_reference and match_histograms."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import Checks
+from .._arguments import ARRAY, Checks
+from .._dlpack import Array, apart_from, is_array, untraced, write_into
 from .._loader import require_support
 from .._operators import is_tracked
 from . import dims, operators
 from .dims import Dim
 from .references import Histogram, PreparedReference
 
-Reference = Tensor | Histogram | PreparedReference
+Reference = Array | Histogram | PreparedReference
+REFERENCE = "a DLPack array, a Tensor, a Histogram or a PreparedReference"
 
 TIES = ("keep", "split")
 # From this many samples on, an 8-bit row's 256 counts take less room than the row would, sorted.
@@ -24,8 +27,8 @@ _prepare_check = Checks("prepare_reference")
 _match_check = Checks("match_histograms")
 
 
-def _input(check: Checks, name: str, value: object, expected: str = "a Tensor") -> Tensor:
-    tensor = check.tensor(name, value, expected)
+def _input(check: Checks, name: str, value: object, expected: str = ARRAY) -> Tensor:
+    tensor = check.array(name, value, expected)
     require_support(f"{check.caller}: {name}", tensor)
     return tensor
 
@@ -43,18 +46,27 @@ def _form_for(reference: Tensor, sample_dims: list[int] | None, bins: int | None
     return operators.SORTED
 
 
+def _limits(check: Checks, given: Any) -> list[float]:
+    pair = given
+    if not isinstance(given, (tuple, list, np.ndarray)):
+        pair = check.array("range", given) if is_array(given) else ()
+    if getattr(pair, "ndim", 1) == 0 or len(pair) != 2:
+        raise TypeError(check.complaint("range", given, "a pair of numbers (low, high)"))
+    return [check.number("range's low", pair[0]), check.number("range's high", pair[1])]
+
+
 def histogram(
-    x: Tensor,
+    x: Array,
     bins: int = 256,
     *,
-    range: Sequence[float] | None = None,
+    range: Sequence[float] | Array | None = None,
     dim: Dim = None,
-    mask: Tensor | None = None,
+    mask: Array | None = None,
 ) -> Histogram:
     """Counts each row of `x` in equal bins, of which the last is closed.
 
     Args:
-        x: the samples. NaN is not counted.
+        x: the samples, as a tensor or any DLPack array. NaN is not counted.
         bins: how many.
         range: `(low, high)`; by default each row's own finite extremes. What lies outside is not
             counted.
@@ -66,22 +78,19 @@ def histogram(
         tensor([1, 0, 1, 1])
     """
     check = _histogram_check
-    if range is not None:
-        if not isinstance(range, (tuple, list, np.ndarray, Tensor)) or len(range) != 2:
-            raise TypeError(check.complaint("range", range, "a pair of numbers (low, high)"))
-        range = [check.number("range's low", range[0]), check.number("range's high", range[1])]
+    limits = None if range is None else _limits(check, range)
     counts, summary = operators.count(
         _input(check, "x", x).detach(),
-        check.optional_tensor("mask", mask),
+        check.optional_array("mask", mask),
         dims.listed(check, dim),
         check.count("bins", bins, operators.MAX_BINS),
-        range,
+        limits,
     )
     return Histogram._unchecked(counts=counts, low=summary[..., 0], high=summary[..., 1])
 
 
 def prepare_reference(
-    reference: Tensor, *, dim: Dim = None, mask: Tensor | None = None, bins: int | None = None
+    reference: Array, *, dim: Dim = None, mask: Array | None = None, bins: int | None = None
 ) -> PreparedReference:
     """Does a reference's share of `match_histograms` once, for many calls.
 
@@ -98,30 +107,30 @@ def prepare_reference(
     reference = _input(check, "reference", reference).detach()
     sample_dims, bins = dims.listed(check, dim), optional_bins(check, bins)
     form = _form_for(reference, sample_dims, bins)
-    mask = check.optional_tensor("mask", mask)
+    mask = check.optional_array("mask", mask)
     table, summary = operators.prepare(reference, mask, sample_dims, form, bins)
     return PreparedReference._unchecked(_table=table, _summary=summary, _form=form, _bins=bins)
 
 
 def match_histograms(
-    x: Tensor,
+    x: Array,
     reference: Reference,
     *,
     dim: Dim = None,
     bins: int | None = None,
     ties: str = "keep",
-    mask: Tensor | None = None,
-    reference_mask: Tensor | None = None,
+    mask: Array | None = None,
+    reference_mask: Array | None = None,
     nodata: float | None = None,
     strength: float = 1.0,
-    out: Tensor | None = None,
+    out: Array | None = None,
 ) -> Tensor:
     """Gives each row of `x` the distribution of the reference's row, keeping its samples' order.
 
     The gradient passes straight through to `x`.
 
     Args:
-        x: the samples.
+        x: the samples. Here and below, any DLPack array can stand for a tensor.
         reference: a tensor, a `Histogram`, or the result of `prepare_reference`.
         dim: the dimensions of `x` that hold samples; by default all. Every other position is a row.
             A reference lines up from the right, and rows broadcast.
@@ -139,6 +148,7 @@ def match_histograms(
         tensor([ 0.,  0.,  5., 10.])
     """
     check = _match_check
+    borrowed = not isinstance(x, Tensor)
     x = _input(check, "x", x)
     sample_dims, bins = dims.listed(check, dim), optional_bins(check, bins)
     reference_dims = dims.from_right(sample_dims, x.dim())
@@ -153,8 +163,8 @@ def match_histograms(
         table, summary, form = reference._table, reference._summary, reference._form
         rows, bins = list(table.shape[:-1]), bins or reference._bins
     else:
-        expected = "a Tensor, a Histogram or a PreparedReference"
-        table, summary = _input(check, "reference", reference, expected).detach(), None
+        borrowed = borrowed or not isinstance(reference, Tensor)
+        table, summary = _input(check, "reference", reference, REFERENCE).detach(), None
         rows, form = dims.row_shape(table, reference_dims), _form_for(table, reference_dims, bins)
     expanded = dims.with_rows(x, sample_dims, rows)
 
@@ -166,20 +176,33 @@ def match_histograms(
         sample_dims if expanded is x else reference_dims,
         bins,
         check.choice("ties", ties, TIES) == "split",
-        check.optional_tensor("mask", mask),
-        check.optional_tensor("reference_mask", reference_mask),
+        check.optional_array("mask", mask),
+        check.optional_array("reference_mask", reference_mask),
         None if nodata is None else check.number("nodata", nodata),
         check.fraction("strength", strength),
     )
     if out is None:
         return operators.match(*arguments)
-    out = check.tensor("out", out)
+    if isinstance(out, Tensor) or not is_array(out):
+        out = check.tensor("out", out, ARRAY)
+        return (untraced(_match_borrowed) if borrowed else _match_into)(out, *arguments)
+    return untraced(write_into)(
+        f"{check.caller}: out", out, lambda tensor: _match_borrowed(tensor, *arguments)
+    )
+
+
+def _match_borrowed(out: Tensor, x: Tensor, table: Tensor, *others: Any) -> Tensor:
+    x, table = apart_from(out, x, in_place=True), apart_from(out, table, in_place=False)
+    return _match_into(out, x, table, *others)
+
+
+def _match_into(out: Tensor, x: Tensor, *others: Any) -> Tensor:
     if is_tracked(x, out) and out.is_floating_point():
         # Autograd has to see the write, so the result is made apart and then copied.
         result = torch.empty_like(out)
-        operators.match_out(expanded.detach(), *arguments[1:], result)
-        return out.copy_(operators.PassGradient.apply(expanded, result))
-    operators.match_out(expanded.detach(), *arguments[1:], out)
+        operators.match_out(x.detach(), *others, result)
+        return out.copy_(operators.PassGradient.apply(x, result))
+    operators.match_out(x.detach(), *others, out)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
     return out

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import Checks
+from .._dlpack import Array
 from . import dims, operators
 from .dims import Dim
-from .functions import TIES, Reference, match_histograms, optional_bins, prepare_reference
+from .functions import (
+    REFERENCE,
+    TIES,
+    Reference,
+    match_histograms,
+    optional_bins,
+    prepare_reference,
+)
 from .references import FORMAT_VERSION, Histogram, PreparedReference, require_known_version
 
 
@@ -21,7 +29,7 @@ class _HoldsReference(nn.Module):
     format: Tensor  # the stored format's version, and the table's form
 
     def __init__(
-        self, reference: Reference, dim: Dim, bins: int | None, ties: str, mask: Tensor | None
+        self, reference: Reference, dim: Dim, bins: int | None, ties: str, mask: Array | None
     ) -> None:
         super().__init__()
         check = Checks(type(self).__name__)
@@ -35,7 +43,7 @@ class _HoldsReference(nn.Module):
                 )
             prepared = reference._prepared() if isinstance(reference, Histogram) else reference
         else:
-            check.tensor("reference", reference, "a Tensor, a Histogram or a PreparedReference")
+            reference = check.array("reference", reference, REFERENCE)
             self.dim = dims.from_right(self.dim, reference.dim())
             prepared = prepare_reference(reference, dim=self.dim, mask=mask, bins=bins)
         counts = (
@@ -56,7 +64,7 @@ class _HoldsReference(nn.Module):
             "format", torch.tensor([FORMAT_VERSION, self._form], device=self.table.device)
         )
 
-    def _match(self, x: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    def _match(self, x: Array, mask: Array | None, **options: Any) -> Tensor:
         reference = PreparedReference._unchecked(
             _table=self.table, _summary=self.summary, _form=self._form, _bins=self.bins
         )
@@ -108,12 +116,13 @@ class HistogramLoss(_HoldsReference):
         dim: Dim = (-2, -1),
         bins: int | None = None,
         ties: str = "split",
-        reference_mask: Tensor | None = None,
+        reference_mask: Array | None = None,
     ) -> None:
         super().__init__(reference, dim, bins, ties, reference_mask)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        x = Checks("HistogramLoss").tensor("x", x)
+    def forward(self, x: Array, mask: Array | None = None) -> Tensor:
+        check = Checks("HistogramLoss")
+        x, mask = check.array("x", x), check.optional_array("mask", mask)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         target = self._match(x.detach(), mask)
         takes_part = (~x.isnan() if mask is None else mask & ~x.isnan()).expand_as(target)
@@ -137,13 +146,13 @@ class HistogramMatching(_HoldsReference):
         dim: Dim = (-2, -1),
         bins: int | None = None,
         ties: str = "keep",
-        reference_mask: Tensor | None = None,
+        reference_mask: Array | None = None,
         strength: float = 1.0,
     ) -> None:
         super().__init__(reference, dim, bins, ties, reference_mask)
         self.strength = Checks("HistogramMatching").fraction("strength", strength)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Array, mask: Array | None = None) -> Tensor:
         return self._match(x, mask, strength=self.strength)
 
     def extra_repr(self) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import Checks
+from .._dlpack import is_array
 from . import operators
 
 FORMAT_VERSION = 1
@@ -135,7 +136,11 @@ torch.serialization.add_safe_globals([Histogram, PreparedReference])
 
 
 def _real_tensor(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) and is_array(value):
+        # A copy, since the histogram outlives the call.
+        value = _check.array(name, value)
+        value = value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+    elif not isinstance(value, Tensor):
         try:
             floats = torch.tensor(value).is_floating_point()
         except (TypeError, ValueError, RuntimeError):

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._arguments import Checks, is_integer
+from .._dlpack import Array
 
 Pair = int | Sequence[int]
 Padding = int | str | Sequence[int]
-Value = float | Sequence[float] | np.number | np.ndarray | Tensor
+Value = float | Sequence[float] | np.number | Array
 
 BYTES = (torch.int8, torch.uint8)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -79,14 +80,14 @@ def activation(check: Checks, value: object) -> str | None:
 def value_tensor(check: Checks, name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return check.tensor(name, value)
-    expected = "a number, a sequence of numbers or a Tensor"
-    if isinstance(value, (float, int, np.ndarray, np.number, *_SEQUENCES)):
+    expected = "a number, a sequence of numbers, a Tensor or a DLPack array"
+    if isinstance(value, (float, int, np.number, *_SEQUENCES)):
         try:
             # By way of NumPy, since torch would round a float to its default dtype.
             return torch.from_numpy(np.array(value))
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(check.complaint(name, value, expected)) from None
-    raise TypeError(check.complaint(f"{name}'s type", type(value), expected))
+    return check.array(name, value, expected)
 
 
 def values(check: Checks, *given: Any) -> tuple[list[Tensor | None], list[float], list[bool]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import Checks
+from .._dlpack import Array, is_array
 from .._loader import require_support
 from . import arguments, operators
 from .arguments import BYTES, Padding, Pair, Value
@@ -26,13 +27,14 @@ def convolve(
     """`values` are in the order of `arguments.VALUES`. Without `out_dtype`, returns the sums."""
     input, weight, bias, residual = tensors
     stride, padding, dilation, groups = geometry
-    require_support(check.caller + ": input", check.tensor("input", input))
+    input = check.array("input", input)
+    require_support(check.caller + ": input", input)
     return operators.conv2d(
         check.caller,
         input,
-        check.tensor("weight", weight),
-        check.optional_tensor("bias", bias),
-        check.optional_tensor("residual", residual),
+        check.array("weight", weight),
+        check.optional_array("bias", bias),
+        check.optional_array("residual", residual),
         arguments.pair(check, "stride", stride),
         arguments.sides(check, padding),
         arguments.pair(check, "dilation", dilation),
@@ -44,9 +46,9 @@ def convolve(
 
 
 def int8_conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
     stride: Pair = 1,
     padding: Padding = 0,
     dilation: Pair = 1,
@@ -56,6 +58,8 @@ def int8_conv2d(
     weight_zero_point: Value = 0,
 ) -> Tensor:
     """`F.conv2d` of 8-bit integers less their zero points, exactly, in int32: ONNX's ConvInteger.
+
+    Any DLPack array can stand for a tensor.
 
     Args:
         input: [batch, channels, height, width] or [channels, height, width]; int8 or uint8. The
@@ -81,20 +85,20 @@ def int8_conv2d(
     )
 
 
-def _default_dtype(input: object, output_scale: object, zero_point: object) -> torch.dtype:
+def _default_dtype(input: Tensor, output_scale: object, zero_point: object) -> torch.dtype:
     if output_scale is None:
         return torch.float32
-    if isinstance(zero_point, (np.ndarray, np.integer)):
+    if type(zero_point) is not int and (isinstance(zero_point, np.integer) or is_array(zero_point)):
         zero_point = arguments.value_tensor(_quantized_check, "output_zero_point", zero_point)
     if isinstance(zero_point, Tensor) and zero_point.dtype in BYTES:
         return zero_point.dtype
-    return _quantized_check.tensor("input", input).dtype
+    return input.dtype
 
 
 def quantized_conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
     stride: Pair = 1,
     padding: Padding = 0,
     dilation: Pair = 1,
@@ -108,7 +112,7 @@ def quantized_conv2d(
     output_zero_point: Value = 0,
     out_dtype: torch.dtype | None = None,
     activation: str | None = None,
-    residual: Tensor | None = None,
+    residual: Array | None = None,
     residual_scale: Value | None = None,
     residual_zero_point: Value = 0,
 ) -> Tensor:
@@ -135,6 +139,7 @@ def quantized_conv2d(
         tensor([[[0, 2, 2, 4]]], dtype=torch.int8)
     """
     check = _quantized_check
+    input = check.array("input", input)
     if out_dtype is None:
         out_dtype = _default_dtype(input, output_scale, output_zero_point)
     scales = input_scale, weight_scale, output_scale, residual_scale

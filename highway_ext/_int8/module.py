@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._arguments import Checks
+from .._dlpack import Array, is_array
 from . import arguments, layers, operators
 from .arguments import BYTES, FLOATS, Value
 from .prepared import FORMAT_VERSION, PreparedLayer, State
@@ -68,12 +69,12 @@ def _one_scale(value: Value) -> Tensor:
 def _extremes(data: Any) -> Tensor:
     """The least and the greatest value of every batch."""
     expected = "a Tensor, or an iterable of them or of (input, label) pairs"
-    if not isinstance(data, Iterable):
+    if not (is_array(data) or isinstance(data, Iterable)):
         raise TypeError(_check.complaint("calibration_data's type", type(data), expected))
     found = []
-    for item in [data] if isinstance(data, Tensor) else data:
+    for item in [data] if is_array(data) else data:
         batch = item[0] if isinstance(item, (tuple, list)) and item else item
-        batch = _check.tensor("calibration_data", batch, expected)
+        batch = _check.array("calibration_data", batch, expected)
         if not batch.is_floating_point():
             raise TypeError(
                 _check.complaint("calibration_data's dtype", batch.dtype, "a float type")
@@ -146,7 +147,7 @@ class Int8Conv2d(PreparedLayer):
     def from_float(
         cls,
         conv: nn.Conv2d,
-        calibration_data: Tensor | Iterable[Any] | None = None,
+        calibration_data: Array | Iterable[Any] | None = None,
         *,
         input_scale: Value | None = None,
         input_dtype: torch.dtype | None = None,
@@ -191,8 +192,8 @@ class Int8Conv2d(PreparedLayer):
         layer.load_state_dict(state)
         return layer.train(conv.training)
 
-    def forward(self, input: Tensor) -> Tensor:
-        input = _check.tensor("input", input)
+    def forward(self, input: Array) -> Tensor:
+        input = _check.array("input", input)
         if input.dtype not in FLOATS:
             expected = "float16, bfloat16 or float32"
             raise TypeError(_check.complaint("input's dtype", input.dtype, expected))

@@ -1,6 +1,5 @@
-"""Between tensors, and NumPy's and CuPy's arrays."""
+"""Takes whatever NumPy would, and returns the kind of array that was given."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,31 +7,31 @@ import torch
 from torch import Tensor
 
 from .._arguments import Checks
+from .._dlpack import is_array, is_on_gpu
+from .._dlpack_streams import cupy_of
 
 
-def library_of(array: object) -> Any:
-    cupy = sys.modules.get("cupy")
-    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else np
+def as_array(check: Checks, name: str, value: Any) -> Any:
+    """A tensor, or an array of NumPy's or CuPy's."""
+    if isinstance(value, Tensor):
+        return value
+    if not cupy_of(value):
+        if is_array(value) and (not hasattr(value, "__array__") or is_on_gpu(value)):
+            return check.array(name, value)
+        value = np.asarray(value)
+    if value.dtype.kind not in "biuf" or value.itemsize > 8:
+        raise TypeError(check.complaint(f"{name}'s dtype", value.dtype, "a real one"))
+    return value
 
 
-def as_tensor(check: Checks, name: str, array: Any) -> Tensor:
-    if not isinstance(array, Tensor):
-        library = library_of(array)
-        array = library.asarray(array)
-        if array.dtype.kind not in "biuf" or array.itemsize > 8:
-            raise TypeError(check.complaint(f"{name}'s dtype", array.dtype, "a real one"))
-        # A tensor has no negative or fractional strides, no foreign byte order, and can be written.
-        strided = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-        writable = library is not np or (array.flags.writeable and array.flags.aligned)
-        if not (strided and writable and array.dtype.isnative):
-            array = array.astype(array.dtype.newbyteorder("="), order="C")
-        array = torch.from_numpy(array) if library is np else torch.from_dlpack(array)
-    return array
+def as_tensor(check: Checks, name: str, value: Any) -> Tensor:
+    return check.array(name, as_array(check, name, value))
 
 
-def as_kind_of(array: object, tensor: Tensor) -> Any:
-    """`tensor`, which is on the device of `array`, as the same kind of array."""
-    if isinstance(array, Tensor):
+def as_kind_of(given: object, tensor: Tensor) -> Any:
+    """CuPy's array for CuPy's, and NumPy's for whatever else NumPy can read, but for a tensor."""
+    if cupy := cupy_of(given):
+        return cupy.from_dlpack(tensor)
+    if isinstance(given, Tensor) or (is_array(given) and not hasattr(given, "__array__")):
         return tensor
-    library = library_of(array)
-    return tensor.numpy() if library is np else library.from_dlpack(tensor)
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()

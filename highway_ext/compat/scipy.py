@@ -17,7 +17,7 @@ _check = Checks("convolve2d")
 
 
 def _as_matrix(name: str, array: Any) -> Tensor:
-    tensor = _check.tensor(name, as_tensor(_check, name, array)).detach()
+    tensor = as_tensor(_check, name, array).detach()
     if tensor.is_complex():
         raise TypeError(_check.complaint(f"{name}'s dtype", tensor.dtype, "a real one"))
     if tensor.dim() != 2 or tensor.numel() == 0:

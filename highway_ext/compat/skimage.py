@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arguments import Checks, is_integer
 from .._histogram import functions
-from ._arrays import as_kind_of, as_tensor, library_of
+from ._arrays import as_array, as_kind_of, as_tensor
 
 __all__ = ["match_histograms"]
 
@@ -33,8 +33,7 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         >>> match_histograms(np.array([0, 0, 0, 1]), np.array([10, 20, 30, 40]))
         array([30., 30., 30., 40.])
     """
-    if not isinstance(image, Tensor):
-        image = library_of(image).asarray(image)
+    given, image = image, as_array(_check, "image", image)
     x = _as_tensor("image", image)
     target = _as_tensor("reference", reference).to(x.device)
     if x.dim() != target.dim():
@@ -63,4 +62,4 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         result = cast(result, image.dtype)
     if x.is_floating_point() and x.itemsize == 2:
         result = cast(result, torch.float32 if isinstance(image, Tensor) else np.float32)
-    return result
+    return as_kind_of(given, result) if isinstance(result, Tensor) else result
