@@ -76,6 +76,17 @@ def test_a_build_for_another_torch_says_how_to_rebuild_it(tmp_path):
         _loader._read_record(tmp_path)
 
 
+def test_the_package_ships_the_public_headers_which_include_nothing_private():
+    shipped = Path(highway_ext.__file__).parent / "include" / "highway_ext"
+    names = {path.name for path in shipped.iterdir()}
+    assert names == {path.name for path in (ROOT / "csrc/include/highway_ext").iterdir()}
+    included = {
+        name: re.findall(r'#include "(.*)"', (shipped / name).read_text()) for name in names
+    }
+    assert set(included["highway_ext.h"]) == names - {"highway_ext.h"}
+    assert all(set(headers) <= names for headers in included.values())
+
+
 def test_a_copy_of_the_package_loads_its_own_library(tmp_path):
     copy = shutil.copytree(Path(highway_ext.__file__).parent, tmp_path / "highway_ext")
     program = "import highway_ext; print(open('/proc/self/maps').read())"

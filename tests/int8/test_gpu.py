@@ -30,7 +30,9 @@ def hopper():
     require("hopper")
 
 
-def layer(batch, inputs, size, outputs, filter, stride=1, groups=1, residual=None, dtype=torch.uint8):
+def layer(
+    batch, inputs, size, outputs, filter, stride=1, groups=1, residual=None, dtype=torch.uint8
+):
     """The arguments of a channels-last layer whose outputs use their whole range."""
 
     def images(dtype, channels, size):

@@ -24,7 +24,7 @@ def make_torch(folder, version, *, cuda=True, version_file="version.py", standar
     """The files of a torch that the CMake package looks at."""
     release = version.split("+")[0]
     files = {
-        "share/cmake/Torch/TorchConfig.cmake": f"CXX_STANDARD {standard}",
+        "share/cmake/Torch/TorchConfig.cmake": "CXX_STANDARD 17" if standard == 17 else "",
         "share/cmake/Torch/TorchConfigVersion.cmake": f'set(PACKAGE_VERSION "{release}")',
         version_file: f"__version__ = '{version}'" if version_file == "version.py" else version,
         "lib/libtorch_cuda.so" if cuda else "lib/libtorch_cpu.so": "",

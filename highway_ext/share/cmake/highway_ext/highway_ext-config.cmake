@@ -50,7 +50,7 @@ function(_highway_ext_add_target package torch)
   set(kept "SHELL:-Wl,--push-state,--no-as-needed \"${quoted}\" \"${library}\" -Wl,--pop-state")
 
   file(READ "${torch}/share/cmake/Torch/TorchConfig.cmake" config)
-  set(standard 20)
+  set(standard 20)  # Recent releases need it, and no longer set this property.
   if(config MATCHES "CXX_STANDARD ([0-9]+)")
     set(standard ${CMAKE_MATCH_1})
   endif()

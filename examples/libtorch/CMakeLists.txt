@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.19)
+project(train_cnn LANGUAGES CXX)
+
+find_package(highway_ext 0.1 REQUIRED)
+
+add_executable(train_cnn train_cnn.cpp)
+target_link_libraries(train_cnn PRIVATE highway_ext::highway_ext)

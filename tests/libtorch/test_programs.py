@@ -1,0 +1,69 @@
+"""Builds C++ programs against the package that Python imports, and runs them."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import highway_ext
+from highway_ext._loader import BUILT
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+EXAMPLE = ROOT / "examples" / "libtorch"
+PROGRAMS = "test_api", "example/train_cnn"
+
+needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
+
+
+def run(*command):
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    if BUILT["why_cpu_only"] and torch.cuda.is_available():
+        pytest.skip("the programs would use the GPU, which this build cannot")
+    folder = tmp_path_factory.mktemp("a build")
+    run("cmake", "-S", HERE, "-B", folder, f"-DCMAKE_PREFIX_PATH={highway_ext.cmake_prefix_path}")
+    run("cmake", "--build", folder, "--parallel", "2")
+    return folder
+
+
+@needs_cmake
+def test_the_cpp_tests_pass_on_every_device(built):
+    tests = len(re.findall(r"^TEST\(", (HERE / "test_api.cpp").read_text(), re.M))
+    assert run(built / "test_api").count("passed ") == tests * (1 + torch.cuda.is_available())
+
+
+@needs_cmake
+def test_the_example_learns(built):
+    printed = run(built / "example" / "train_cnn")
+    assert f"training on {'cuda' if torch.cuda.is_available() else 'cpu'}" in printed
+    # A guess would score 0.25.
+    assert float(re.search(r"held-out accuracy (\S+)", printed)[1]) > 0.9
+
+
+@needs_cmake
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_program_loads_our_library_and_torch_but_no_python(built, program):
+    loaded = dict(re.findall(r"(\S+) => (.+?)(?: \(0x\w+\))?$", run("ldd", built / program), re.M))
+    assert Path(loaded["libhighway_ext.so"]).parents[1].samefile(highway_ext.__path__[0])
+    assert Path(loaded["libtorch_cpu.so"]).parents[1].samefile(torch.__path__[0])
+    assert ("libtorch_cuda.so" in loaded) == bool(torch.version.cuda)
+    assert not [name for name in loaded if "python" in name]
+
+
+def test_the_manuals_examples_are_excerpts_of_what_is_compiled():
+    compiled = [*EXAMPLE.glob("*.cpp"), EXAMPLE / "CMakeLists.txt", HERE / "test_api.cpp"]
+    text = " ".join("".join(path.read_text() for path in compiled).split())
+    manual = (ROOT / "docs" / "libtorch.md").read_text()
+    blocks = re.findall(r"```(?:cpp|cmake)\n(.*?)```", manual, re.S)
+    assert blocks
+    for block in blocks:
+        assert " ".join(block.split()) in text, block
