@@ -68,7 +68,7 @@ Layout layout_of(at::IntArrayRef sizes, const int64_t* strides, int64_t itemsize
   double count = 1, span = 1;  // in elements; a double cannot overflow here
   int64_t packed = 1;
   for (auto d = static_cast<int64_t>(sizes.size()) - 1; d >= 0; --d) {
-    const bool matters = strides && !empty && sizes[d] > 1;
+    const bool matters = strides != nullptr && !empty && sizes[d] > 1;
     const int64_t stride = matters ? signed_stride(strides[d], itemsize) : packed;
     const auto extent = static_cast<double>(std::max<int64_t>(sizes[d], 1));
     count *= extent;
