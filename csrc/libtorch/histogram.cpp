@@ -1,5 +1,3 @@
-#include "include/highway_ext/histogram.h"
-
 #include <c10/util/accumulate.h>
 
 #include <array>
@@ -7,6 +5,9 @@
 #include "histogram/layout.h"
 #include "histogram/ops.h"
 #include "libtorch/arguments.h"
+
+// Last, since clang cannot open the namespace `histogram` once it has seen the function.
+#include "include/highway_ext/histogram.h"
 
 namespace highway_ext {
 namespace {
