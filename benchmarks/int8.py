@@ -109,7 +109,9 @@ def against_cudnn(layers: Layers) -> None:
         case = Case(layer, "cuda")
         work = case.prepared()
         output = work()
-        engine = cudnn_int8.best_engine(case.input, case.weight, layer.stride, case.multiplier, output)
+        engine = cudnn_int8.best_engine(
+            case.input, case.weight, layer.stride, case.multiplier, output
+        )
         # They take turns, since a card that has been busy slows down.
         works = work, case.function(), engine
         turns = [[microseconds(work) for work in works] for _ in range(5)]

@@ -244,7 +244,7 @@ def test_a_concatenation_quantizes_a_float_input_for_its_convolution(device):
 
 def test_only_a_lopsided_float_tensor_gets_a_zero_point(device):
     model = nn.Sequential(*conv_block(8, 8, activation=nn.SiLU), conv())
-    first, second = (converted(model, device).get_submodule(name) for name in "03")
+    first, second = map(converted(model, device).get_submodule, "03")
     assert first.input_zero_point == 0 and second.input_zero_point > 0
 
 

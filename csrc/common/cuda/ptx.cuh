@@ -106,12 +106,6 @@ __device__ inline void store_if(bool wanted, Vector<uint32_t, 4>& global,
       "r"(value[3]));
 }
 
-__device__ inline void store_if(bool wanted, void* global, uint32_t word) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(uint32_t{wanted}),
-      "l"(__cvta_generic_to_global(global)), "r"(word));
-}
-
 // Any card.
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

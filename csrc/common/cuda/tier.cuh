@@ -13,3 +13,10 @@
 #else
 #define HIGHWAY_HAS_HOPPER 0
 #endif
+
+// Lets a kernel take its parameter's address without copying it. Pascal makes the copy.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define HIGHWAY_IN_PLACE
+#else
+#define HIGHWAY_IN_PLACE __grid_constant__
+#endif

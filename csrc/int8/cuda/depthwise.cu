@@ -188,7 +188,7 @@ __device__ __noinline__ void finish_generally(const Problem& problem, int4 sums,
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
-    depthwise_kernel(const __grid_constant__ Params params) {
+    depthwise_kernel(const HIGHWAY_IN_PLACE Params params) {
   const Problem& problem = params.problem;
   const Images& output = problem.output;
   const auto [strip, block] = params.row_blocks.divide(blockIdx.x);

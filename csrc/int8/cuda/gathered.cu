@@ -140,7 +140,7 @@ __device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int 
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
-    gathered_kernel(const __grid_constant__ Params params) {
+    gathered_kernel(const HIGHWAY_IN_PLACE Params params) {
   const Problem& problem = params.problem;
   const Images& output = problem.output;
   const auto [group, tile] = params.tiles.divide(blockIdx.x);

@@ -169,7 +169,7 @@ class Row {
 };
 
 __global__ void __launch_bounds__(kMostThreads, 2)
-    prepare_kernel(const __grid_constant__ Params params) {
+    prepare_kernel(const HIGHWAY_IN_PLACE Params params) {
   __shared__ uint32_t total;
   ptx::follow_previous_kernel();
   const Row row(params);

@@ -17,7 +17,7 @@ struct Params {
   Divisor pairs, width, height;
 };
 
-__global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads) stage_kernel(const HIGHWAY_IN_PLACE Params params) {
   const Images &from = params.from, &to = params.to;
   const auto [group, pair] = params.pairs.divide(blockIdx.x);
   const int channel = (2 * pair + threadIdx.x % 2) * kPiece;

@@ -194,7 +194,7 @@ __device__ void compute_tile(const Params& params, const Constants& constants,
 
 template <Tier kTier>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    stem_kernel(const __grid_constant__ Params params) {
+    stem_kernel(const HIGHWAY_IN_PLACE Params params) {
   if constexpr (kTier <= static_cast<Tier>(HIGHWAY_HAS_AMPERE + HIGHWAY_HAS_HOPPER)) {
     extern __shared__ __align__(256) uint4 stem_memory[];
     __shared__ __align__(16) Term terms[kPanel];

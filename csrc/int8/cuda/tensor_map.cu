@@ -53,7 +53,7 @@ CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const Hop
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, input.data, sizes, strides, first, last,
              layout.chunk, plan.strip_pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             getenv("PROMO") ? (CUtensorMapL2promotion)atoi(getenv("PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("highway_ext: CUDA driver error " + std::to_string(status) +
                              " while describing a convolution's input");
