@@ -58,7 +58,8 @@ def _both(name: str) -> tuple[nn.Module, nn.Module]:
         peer = _folded(model).half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         ours = quantize_model(model.half(), [images])
         # Random weights amplify rounding, so this catches a wrong model and no more.
-        cosine = F.cosine_similarity(*(m(images).float().flatten() for m in (ours, peer)), dim=0)
+        found, expected = (m(images).float().flatten() for m in (ours, peer))
+        cosine = F.cosine_similarity(found, expected, dim=0)
     assert cosine > 0.9, f"{name}'s outputs have a cosine of {cosine:.3f}"
     return ours, peer
 
