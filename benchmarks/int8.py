@@ -72,14 +72,13 @@ class Case:
             "out_dtype": torch.int8,
         }
 
-    def prepared(self, **changes: Any) -> Callable[[], Tensor]:
+    def prepared(self) -> Callable[[], Tensor]:
         """A layer whose weights are packed once, as in a quantized model."""
-        options = self.options | changes
-        layer = PreparedConv2d(self.weight, *self.geometry, input_dtype=torch.int8, **options)
-        return self.checked(partial(layer, self.input), options)
+        layer = PreparedConv2d(self.weight, *self.geometry, input_dtype=torch.int8, **self.options)
+        return self.checked(partial(layer, self.input), self.options)
 
     def function(self, input: Tensor | None = None, **changes: Any) -> Callable[[], Tensor]:
-        options = self.options | changes
+        options = {k: v for k, v in (self.options | changes).items() if v is not None}
         input = self.input if input is None else input
         work = partial(quantized_conv2d, input, self.weight, *self.geometry, **options)
         return self.checked(work, options)

@@ -121,11 +121,37 @@ __device__ __forceinline__ void pick_run(const int* sums, int run, int (&picked)
   }
 }
 
+// The copy engine pads with 0 where the zero point belongs. This gives those taps' shares back.
+template <int kRun>
+__device__ void mend_border(const Problem& problem, Pixel pixel, int row, int (&sums)[kRun]) {
+  const Filter& filter = problem.filter;
+  const int top = pixel.y * filter.stride.y - problem.padding.y;
+  const int left = pixel.x * filter.stride.x - problem.padding.x;
+  const auto is_inside = [&](unsigned y, unsigned x) {
+    return y < problem.input.height && x < problem.input.width;
+  };
+  if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1))
+    return;
+  const int* shares =
+      reinterpret_cast<const int*>(problem.prepared + problem.layout.shares_at) + row;
+#pragma unroll 1
+  for (int y = 0; y < filter.size.y; ++y) {
+#pragma unroll 1
+    for (int x = 0; x < filter.size.x; ++x, shares += problem.layout.all_rows()) {
+      if (is_inside(top + y * filter.dilation.y, left + x * filter.dilation.x)) continue;
+      const auto share = *reinterpret_cast<const Vector<int, kRun>*>(shares);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) sums[i] = wrapping_sum(sums[i], share[i]);
+    }
+  }
+}
+
 // The general way for kBands fragments down by kPanels across. The loop is kept, for short code.
 template <int kBands, int kPanels>
 __device__ void store_generally(const Problem& problem, const Constants& constants,
                                 const int (&sums)[kBands * kPanels * kFragmentSums],
-                                const int (&pixels)[2 * kBands], const LaneChannels& channels) {
+                                const int (&pixels)[2 * kBands], const LaneChannels& channels,
+                                bool mends_border) {
 #pragma unroll 1
   for (int line = 0; line < 2 * kBands; ++line) {
     int number = pixels[0];
@@ -142,6 +168,7 @@ __device__ void store_generally(const Problem& problem, const Constants& constan
       float multipliers[kGeneralRun];
       const int fragment = line / 2 * kPanels + panel;
       pick_run<0, 4 * kBands * kPanels>(sums, 4 * fragment + line % 2 * 2 + run % 2, picked);
+      if (mends_border) mend_border(problem, pixel, channels.row + place, picked);
 #pragma unroll
       for (int i = 0; i < kGeneralRun; ++i) {
         const Term term = channels.term_pair(panel, start + i / 2 * 2)[i % 2];
@@ -160,7 +187,7 @@ __device__ void store_bands(const Problem& problem, const Constants& constants,
                             const int (&sums)[kBands * kFragmentSums],
                             const int (&pixels)[2 * kBands], const LaneChannels& channels) {
   if (!problem.packed) {
-    return store_generally<kBands, 1>(problem, constants, sums, pixels, channels);
+    return store_generally<kBands, 1>(problem, constants, sums, pixels, channels, false);
   }
   const auto store = [&](auto recipe) {
     using R = decltype(recipe);

@@ -104,7 +104,7 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
     const int here = position;
     position =
         round + 1 < rounds ? here + work.rounds.units_in(round) * kUnit : params.plan.units * kUnit;
-    const auto store_packed = [&](auto recipe) {
+    const auto store_packed = [&](auto recipe, auto mends) {
       using R = decltype(recipe);
       const Constants held = shared.constants;
       const LanePixels pixels(params, here), next(params, position);
@@ -115,14 +115,19 @@ __device__ void compute(const Params& params, const Work<C>& work, Rings rings, 
           residuals.take(panel, pieces);
           residuals.request({problem.residual, next.numbers, channels}, panel);
         }
-        pack_lines<R>(problem, held, sums + panel * kFragmentSums, channels, panel, pieces);
+        const int* fragment = sums + panel * kFragmentSums;
+        int mended[kFragmentSums];
+        if constexpr (decltype(mends)::value) {
+          mend_fragment(problem, pixels, channels, panel, fragment, mended);
+          fragment = mended;
+        }
+        pack_lines<R>(problem, held, fragment, channels, panel, pieces);
         LanePieces(problem.output, pixels.numbers, channels).store(panel, pieces);
       }
     };
-    if (way.mends_borders()) mend_borders<C>(problem, LanePixels(params, here), channels, sums);
-    way.take(store_packed, [&] {
+    way.take(store_packed, [&](bool mends) {
       store_generally<1, C::kPanels>(problem, shared.constants, sums,
-                                     LanePixels(params, here).numbers, channels);
+                                     LanePixels(params, here).numbers, channels, mends);
     });
   }
   if (!params.plan.resident) pass_over(rings.weights, (work.rounds.count - rounds) * layout.steps);

@@ -54,42 +54,20 @@ class ResidualQueue {
   uint4* pieces_;
 };
 
-// The copy engine pads with 0 where the zero point belongs. This gives those taps' shares back.
-template <typename C>
-__device__ void mend_borders(const Problem& problem, const LanePixels& pixels,
-                             const LaneChannels& channels, Sums<C>& sums) {
-  const Filter& filter = problem.filter;
-  const auto is_inside = [&](unsigned y, unsigned x) {
-    return y < problem.input.height && x < problem.input.width;
-  };
+// The sums go to `mended`: if anything but a wgmma wrote to them, ptxas would serialize every one.
+__device__ inline void mend_fragment(const Problem& problem, const LanePixels& pixels,
+                                     const LaneChannels& channels, int panel, const int* sums,
+                                     int (&mended)[kFragmentSums]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (pixels.numbers[half] == kNoPixel) continue;
-    const Pixel pixel = Pixel::numbered(pixels.numbers[half], problem);
-    const int top = pixel.y * filter.stride.y - problem.padding.y;
-    const int left = pixel.x * filter.stride.x - problem.padding.x;
-    if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1))
-      continue;
-    const int* shares =
-        reinterpret_cast<const int*>(problem.prepared + problem.layout.shares_at) + channels.row;
-#pragma unroll 1
-    for (int y = 0; y < filter.size.y; ++y) {
-#pragma unroll 1
-      for (int x = 0; x < filter.size.x; ++x, shares += problem.layout.all_rows()) {
-        if (is_inside(top + y * filter.dilation.y, left + x * filter.dilation.x)) continue;
-#pragma unroll
-        for (int panel = 0; panel < C::kPanels; ++panel) {
-          if (!channels.exist(panel)) break;
-          const auto share =
-              *reinterpret_cast<const Vector<int, kLaneChannels>*>(shares + panel * kPanel);
-#pragma unroll
-          for (int i = 0; i < kLaneChannels; ++i) {
-            int& sum = sums[panel * kFragmentSums + sum_index(half, i)];
-            sum = wrapping_sum(sum, share[i]);
-          }
-        }
-      }
+    int shares[kLaneChannels]{};
+    if (pixels.numbers[half] != kNoPixel && channels.exist(panel)) {
+      mend_border(problem, Pixel::numbered(pixels.numbers[half], problem),
+                  channels.row + panel * kPanel, shares);
     }
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i)
+      mended[sum_index(half, i)] = wrapping_sum(sums[sum_index(half, i)], shares[i]);
   }
 }
 
@@ -103,18 +81,20 @@ class Way {
     code_ = ptx::kept_uniform((params.problem.packed ? recipe : kGeneral) + (mends ? kMends : 0));
   }
 
-  __device__ bool mends_borders() const { return code_ >= kMends; }
-
-  // Calls `packed(recipe)` or `general()`.
+  // Calls `packed(recipe, mends)` or `general(mends)`, where `mends` says whether borders need it.
   template <typename Packed, typename General>
   __device__ __forceinline__ void take(Packed packed, General general) const {
-    const uint32_t code = code_ % kMends;
-    const auto rounding = static_cast<Rounding>(code % kRoundings);
-    if (code < kRoundings) return dispatch_rounding<Residual::kNone>(rounding, packed);
+    const auto plainly = [&](auto recipe) { packed(recipe, std::false_type{}); };
+    const auto rounding = static_cast<Rounding>(code_ % kRoundings);
+    if (code_ < kRoundings) return dispatch_rounding<Residual::kNone>(rounding, plainly);
     // This is what follows a ReLU in a residual network.
-    if (code == kRoundings) return packed(Recipe<Rounding::kSaturateUnsigned, Residual::kPlain>{});
-    if (code < kGeneral) return dispatch_rounding<Residual::kAny>(rounding, packed);
-    general();
+    if (code_ == kRoundings)
+      return plainly(Recipe<Rounding::kSaturateUnsigned, Residual::kPlain>{});
+    if (code_ < kGeneral) return dispatch_rounding<Residual::kAny>(rounding, plainly);
+    if (code_ % kMends == kGeneral) return general(code_ >= kMends);
+    if (code_ < kMends + kRoundings)
+      return packed(Recipe<Rounding::kClamp, Residual::kNone>{}, std::true_type{});
+    packed(Recipe<Rounding::kClamp, Residual::kAny>{}, std::true_type{});
   }
 
  private:
