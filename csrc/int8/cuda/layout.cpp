@@ -16,15 +16,17 @@ bool is_depthwise(const Filter& filter) {
          filter.dilation.x == 1;
 }
 
+int planes_of(const Filter& filter) { return filter.symmetric ? 1 : 2; }
+
 int quads_in_row(const Filter& filter) { return ceil_div(filter.size.x, 4); }
 
 int64_t stem_steps(const Filter& filter) {
-  return ceil_div(int64_t{filter.size.y} * quads_in_row(filter), 2);
+  return ceil_div(int64_t{filter.size.y} * quads_in_row(filter), 2) * planes_of(filter);
 }
 
 // An output's later quads must be other outputs' first ones.
 bool is_stem(const Filter& filter) {
-  return filter.symmetric && filter.groups == 1 && filter.inputs <= kStemChannels &&
+  return filter.groups == 1 && filter.inputs <= kStemChannels &&
          (filter.size.x <= 4 || 4 * filter.dilation.x % filter.stride.x == 0) &&
          stem_steps(filter) <= kMaxStemSteps && stem_shared_bytes(filter, 1, 1) <= kStemSharedBytes;
 }
@@ -66,7 +68,7 @@ Layout layout_of(const Filter& filter) {
   layout.bundle_inputs = merged * filter.inputs;
   layout.bundle_outputs = merged * (filter.outputs / filter.groups);
   layout.rows = round_up(layout.bundle_outputs, kPanel);
-  layout.planes = filter.symmetric ? 1 : 2;
+  layout.planes = planes_of(filter);
   switch (layout.kind) {
     case Kind::kDense:
       layout.chunk = chunk_for(layout.bundle_inputs);

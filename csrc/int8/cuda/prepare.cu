@@ -91,6 +91,15 @@ class Row {
         (layout.kind == Kind::kDepthwise ? offset : swizzle(offset, layout.chunk))) = words;
   }
 
+  // A second plane lies `gap` steps after the first.
+  template <int kWords, typename Value>
+  __device__ void write_planes(int step, int gap, int byte, Value value) const {
+    const auto first = [&](int i) { return clamp(value(i), -128, 127); };
+    write<kWords>(step, byte, first);
+    if (params_.layout.planes == 1) return;
+    write<kWords>(step + gap, byte, [&](int i) { return value(i) - first(i); });
+  }
+
   // Neighbouring threads take neighbouring taps, which the usual layout keeps together.
   __device__ void write_dense() const {
     const Layout& layout = params_.layout;
@@ -116,18 +125,16 @@ class Row {
         write<4>(step, byte, [&](int i) { return bytes[i] ^ flip_; });
         continue;
       }
-      const auto first_plane = [&](int i) { return clamp(centered(bytes[i]), -128, 127); };
-      write<4>(step, byte, first_plane);
-      write<4>(step + filter.size.x, byte,
-               [&](int i) { return centered(bytes[i]) - first_plane(i); });
+      write_planes<4>(step, filter.size.x, byte, [&](int i) { return centered(bytes[i]); });
     }
   }
 
   __device__ void write_stem() const {
     const int quads = ceil_div(params_.filter.size.x, 4);
-    for (int word = threadIdx.x; word < params_.layout.steps * 8; word += blockDim.x) {
+    const int steps = static_cast<int>(params_.layout.steps) / params_.layout.planes;
+    for (int word = threadIdx.x; word < steps * 8; word += blockDim.x) {
       const int y = word / 4 / quads, x = word % (4 * quads);
-      write<1>(word / 8, word % 8 * 4, [&](int i) { return weight(i, y, x); });
+      write_planes<1>(word / 8, steps, word % 8 * 4, [&](int i) { return weight(i, y, x); });
     }
   }
 

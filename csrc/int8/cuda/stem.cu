@@ -252,7 +252,8 @@ void place_quads(Params& params) {
            quad % in_row * stem_quad_gap(filter);
   };
   for (int step = 0; step < params.steps; ++step) {
-    params.quads[step] = distance(2 * step) | (distance(2 * step + 1) - distance(2 * step)) << 16;
+    const int quad = 2 * (step % (params.steps / params.problem.layout.planes));
+    params.quads[step] = distance(quad) | (distance(quad + 1) - distance(quad)) << 16;
   }
 }
 
