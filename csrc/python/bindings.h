@@ -12,6 +12,7 @@ void bind_histogram(pybind11::module_& module);
 void bind_lstm(pybind11::module_& module);
 
 // Only in a CUDA build.
+void bind_conv_paths(pybind11::module_& module);
 void bind_device(pybind11::module_& module);
 void bind_int8_paths(pybind11::module_& module);
 void bind_lstm_paths(pybind11::module_& module);

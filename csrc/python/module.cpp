@@ -9,6 +9,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   highway_ext::bind_lstm(module);
 #ifdef HIGHWAY_EXT_WITH_CUDA
   highway_ext::bind_device(module);
+  highway_ext::bind_conv_paths(module);
   highway_ext::bind_int8_paths(module);
   highway_ext::bind_lstm_paths(module);
 #endif

@@ -17,6 +17,13 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 // to read. After these it cannot, and keeps it. The whole warp must call them. Any card.
 __device__ inline uint32_t kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
 
+template <typename T>
+__device__ T* kept(T* global) {
+  T* same = reinterpret_cast<T*>(__shfl_xor_sync(~0u, reinterpret_cast<uint64_t>(global), 0));
+  __builtin_assume(__isGlobal(same));
+  return same;
+}
+
 // For a value that all lanes agree on, which the compiler then knows too.
 __device__ inline uint32_t kept_uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
 
@@ -128,6 +135,15 @@ __device__ inline void copy_async_widely(uint4* shared, const uint4* global) {
 __device__ inline void copy_async(uint32_t* shared, const uint32_t* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
+}
+
+// Writes 0, and reads nothing, unless the value `exists`.
+__device__ inline void copy_async_or_zero(float* shared, const float* global, bool exists) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, "
+      "absent;}" ::"r"(shared_address(shared)),
+      "l"(global), "r"(uint32_t{exists})
+      : "memory");
 }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

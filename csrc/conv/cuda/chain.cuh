@@ -1,0 +1,54 @@
+// The arithmetic of args.h's chain, for every kernel, and how those kernels are named and launched.
+#pragma once
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/numeric.cuh"
+#include "common/cuda/tier.cuh"
+#include "common/divisor.h"
+#include "conv/cuda/kernels.h"
+
+namespace highway_ext::conv::cuda {
+
+__device__ inline float to_sum(float value) { return value; }
+__device__ inline double to_sum(double value) { return value; }
+__device__ inline float to_sum(__half value) { return __half2float(value); }
+__device__ inline float to_sum(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+template <typename T>
+__device__ T from_sum(Wide<T> sum) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __float2half_rn(sum);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __float2bfloat16_rn(sum);
+  } else {
+    return sum;
+  }
+}
+
+// Adding -0 changes nothing, so it stands in for a bias that is absent.
+template <typename T>
+__device__ Wide<T> bias_of(const Args& args, int channel) {
+  return args.bias ? to_sum(reinterpret_cast<const T*>(args.bias)[channel]) : Wide<T>(-0.0);
+}
+
+template <typename T>
+__device__ T* elements(const Images& images) {
+  return reinterpret_cast<T*>(images.data);
+}
+
+template <typename Params>
+using KernelFunction = void (*)(Params);
+
+template <typename Params>
+void launch_plainly(KernelFunction<Params> kernel, int64_t blocks, dim3 threads,
+                    cudaStream_t stream, Params params) {
+  void* arguments[]{&params};
+  check_cuda(cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), threads, arguments, 0, stream),
+             "launching a convolution's kernel");
+}
+
+// Calls `macro(name, type)` for each Dtype, in order.
+#define HIGHWAY_FOR_EACH_DTYPE(macro) \
+  macro(f16, __half) macro(bf16, __nv_bfloat16) macro(f32, float) macro(f64, double)
+
+}  // namespace highway_ext::conv::cuda
