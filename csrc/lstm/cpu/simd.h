@@ -5,15 +5,11 @@
 #include <cstdint>
 #include <cstring>
 
+#include "common/cpu/vectors.h"
 #include "common/portable.h"
 #include "lstm/args.h"
 
 namespace highway_ext::lstm::cpu {
-
-template <typename Scalar, int kBytes>
-struct VectorOf {
-  using Type [[gnu::vector_size(kBytes)]] = Scalar;
-};
 
 // All that is fixed in one instance of the kernels.
 template <typename InstructionSet, typename ScalarType, bool kWithHighway>
@@ -33,18 +29,6 @@ struct KernelConfig {
   static constexpr int kSliceVectors = 2;
   static constexpr int kSliceUnits = kSliceVectors * kLanes;
 };
-
-template <typename Vector>
-HIGHWAY_INLINE Vector load_vector(const void* source) {
-  Vector vector;
-  std::memcpy(&vector, source, sizeof(vector));
-  return vector;
-}
-
-template <typename Vector>
-HIGHWAY_INLINE void store_vector(void* destination, const Vector vector) {
-  std::memcpy(destination, &vector, sizeof(vector));
-}
 
 // The hidden units of one tile.
 template <typename Config>
