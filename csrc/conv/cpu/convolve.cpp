@@ -1,61 +1,81 @@
+// The convolution on the CPU. A thread takes a tile of output pixels and channels. For one chunk of
+// steps after another, it gathers the inputs that the tile multiplies, and advances every chain.
+// Vectors run across pixels, so each lane is one chain in the order of args.h.
 #include "conv/cpu/convolve.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
-#include <cmath>
+#include <atomic>
+#include <cfenv>
+#include <memory>
+
+#include "common/cpu/choice.h"
+#include "conv/cpu/worker.h"
 
 namespace highway_ext::conv::cpu {
 namespace {
 
-template <typename T, typename Sum>
-Sum chain(const Args& args, int image, int channel, int y, int x) {
-  const Images &input = args.input, &weight = args.weight;
-  const int first = channel / (weight.batch / args.groups) * weight.channels;
-  Sum sum = 0;
-  for (int step = 0; step < args.steps(); ++step) {
-    const int c = step / (weight.height * weight.width);
-    const int r = step / weight.width % weight.height, s = step % weight.width;
-    const int row = y * args.stride.y + r * args.dilation.y - args.padding.y;
-    const int column = x * args.stride.x + s * args.dilation.x - args.padding.x;
-    const bool inside = row >= 0 && row < input.height && column >= 0 && column < input.width;
-    const Sum value =
-        inside ? Sum(reinterpret_cast<T*>(input.data)[input.index(image, first + c, row, column)])
-               : Sum(0);
-    sum = std::fma(value, Sum(reinterpret_cast<T*>(weight.data)[weight.index(channel, c, r, s)]),
-                   sum);
+// Fewer multiply-adds than this are not worth waking a thread for.
+constexpr double kStepsForAThread = 1 << 17;
+
+InstructionSetChoice choice;
+
+// torch.set_flush_denormal would change the bits, and on some threads only.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&previous_);
+    std::fesetenv(FE_DFL_ENV);
   }
-  return args.bias ? sum + Sum(reinterpret_cast<const T*>(args.bias)[channel]) : sum;
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+  ~DefaultArithmetic() { std::fesetenv(&previous_); }
+
+ private:
+  std::fenv_t previous_{};
+};
+
+template <typename Target, typename T>
+void run_tasks(const Args& args) {
+  using Thread = Worker<Target, T>;
+  const Images& output = args.output;
+  const double steps =
+      1.0 * output.batch * output.channels * output.height * output.width * args.steps();
+  const auto threads =
+      static_cast<int>(std::clamp<double>(steps / kStepsForAThread, 1, at::get_num_threads()));
+  const Tiling tiling(args, kTilePixels<typename Thread::Sum>, Thread::kPixelUnit, threads);
+  std::atomic<int64_t> next{0};
+  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    const DefaultArithmetic arithmetic;
+    const auto worker = std::make_unique<Thread>(args);
+    for (int64_t index = next++; index < tiling.tasks(); index = next++) {
+      worker->run(tiling.task(index));
+    }
+  });
 }
 
-template <typename T, typename Sum>
-void run(const Args& args) {
-  const Images& output = args.output;
-  for (int image = 0; image < output.batch; ++image) {
-    for (int channel = 0; channel < output.channels; ++channel) {
-      for (int y = 0; y < output.height; ++y) {
-        for (int x = 0; x < output.width; ++x) {
-          reinterpret_cast<T*>(output.data)[output.index(image, channel, y, x)] =
-              T(chain<T, Sum>(args, image, channel, y, x));
-        }
-      }
-    }
+template <typename Target>
+void convolve_with(const Args& args) {
+  switch (args.dtype) {
+    case Dtype::kFloat16:
+      return run_tasks<Target, c10::Half>(args);
+    case Dtype::kBFloat16:
+      return run_tasks<Target, c10::BFloat16>(args);
+    case Dtype::kFloat32:
+      return run_tasks<Target, float>(args);
+    case Dtype::kFloat64:
+      return run_tasks<Target, double>(args);
   }
 }
 
 }  // namespace
 
 void convolve(const Args& args) {
-  switch (args.dtype) {
-    case Dtype::kFloat16:
-      return run<c10::Half, float>(args);
-    case Dtype::kBFloat16:
-      return run<c10::BFloat16, float>(args);
-    case Dtype::kFloat32:
-      return run<float, float>(args);
-    case Dtype::kFloat64:
-      return run<double, double>(args);
-  }
+  choice.visit([&](auto target) { convolve_with<decltype(target)>(args); });
 }
+
+bool force_instruction_set(const char* name) { return choice.force(name); }
 
 }  // namespace highway_ext::conv::cpu
