@@ -6,6 +6,7 @@
 
 namespace highway_ext {
 
+void bind_conv(pybind11::module_& module);
 void bind_dlpack_export(pybind11::module_& module);
 void bind_dlpack_import(pybind11::module_& module);
 void bind_histogram(pybind11::module_& module);

@@ -3,6 +3,7 @@
 #include "python/bindings.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  highway_ext::bind_conv(module);
   highway_ext::bind_dlpack_export(module);
   highway_ext::bind_dlpack_import(module);
   highway_ext::bind_histogram(module);
