@@ -1,5 +1,9 @@
 """Hand-written CUDA kernels that PyTorch lacks."""
 
+from ._conv.functions import conv2d
+from ._conv.gradients import conv_backward_input, conv_backward_weight
+from ._conv.instrument import instrument
+from ._conv.module import InstrumentableConv2d
 from ._histogram.functions import histogram, match_histograms, prepare_reference
 from ._histogram.modules import HistogramLoss, HistogramMatching
 from ._histogram.references import Histogram, PreparedReference
@@ -15,10 +19,15 @@ __all__ = [
     "Histogram",
     "HistogramLoss",
     "HistogramMatching",
+    "InstrumentableConv2d",
     "Int8Conv2d",
     "PreparedReference",
     "cmake_prefix_path",
+    "conv2d",
+    "conv_backward_input",
+    "conv_backward_weight",
     "histogram",
+    "instrument",
     "int8_conv2d",
     "load_quantized",
     "match_histograms",

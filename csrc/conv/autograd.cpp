@@ -13,10 +13,17 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// In forward mode a Function refuses the call, where skipping it would lose the tangent in silence.
-bool is_tracked(const at::Tensor& tensor) {
-  return tensor.defined() && ((at::GradMode::is_enabled() && tensor.requires_grad()) ||
-                              tensor._fw_grad(/*level=*/0).defined());
+// Whether a call must go through its Function, which in C++ serves only the reverse mode of
+// autograd.
+bool is_tracked(const char* caller, const at::Tensor& tensor) {
+  if (!tensor.defined()) return false;
+  TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(/*level=*/0).defined(), caller,
+                              ": forward-mode derivatives are not supported");
+  if (!at::GradMode::is_enabled() || !tensor.requires_grad()) return false;
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper), caller,
+      ": torch.func's derivatives are not supported, but torch.autograd's are");
+  return true;
 }
 
 // Options that outlive the call.
@@ -125,7 +132,8 @@ struct ConvGradient : torch::autograd::Function<ConvGradient> {
 at::Tensor track_conv2d(const at::Tensor& input, const at::Tensor& weight,
                         const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
                         at::OptionalIntArrayRef padding, at::IntArrayRef dilation, int64_t groups) {
-  if (is_tracked(input) || is_tracked(weight) || (bias && is_tracked(*bias))) {
+  if (is_tracked("conv2d", input) || is_tracked("conv2d", weight) ||
+      (bias && is_tracked("conv2d", *bias))) {
     return InstrumentableConv2d::apply(input, weight, bias,
                                        Options{stride, padding, dilation, groups});
   }
@@ -139,7 +147,9 @@ at::Tensor track_flagged_gradient(bool of_weight, const at::Tensor& grad_output,
                                   at::IntArrayRef dilation, int64_t groups,
                                   std::optional<bool> benchmark, std::optional<bool> deterministic,
                                   std::optional<bool> allow_tf32) {
-  if (is_tracked(grad_output) || is_tracked(of_weight ? input : weight)) {
+  const char* caller =
+      of_weight ? "conv_backward_weight with flags" : "conv_backward_input with flags";
+  if (is_tracked(caller, grad_output) || is_tracked(caller, of_weight ? input : weight)) {
     return ConvGradient::apply(grad_output, input, weight, of_weight,
                                Options{stride, padding, dilation, groups},
                                CudnnFlags{benchmark, deterministic, allow_tf32});

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._arguments import Checks, is_integer
 from .._dlpack import Array
+from .._integers import integer
 
 Pair = int | Sequence[int]
 Padding = int | str | Sequence[int]
@@ -29,14 +30,6 @@ VALUES = (
 )
 _SEQUENCES = (tuple, list)
 _PADDINGS = "an integer, (height, width), (top, left, bottom, right), 'same' or 'valid'"
-
-
-def integer(check: Checks, name: str, value: Any) -> int:
-    if not is_integer(value):
-        raise TypeError(check.complaint(name, value, "an integer"))
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(check.complaint(name, value, "an integer of at most 64 bits"))
-    return int(value)
 
 
 def _integers(check: Checks, name: str, value: Any, most: int, expected: str) -> list[int]:

@@ -1,6 +1,5 @@
 """quantize_model and load_quantized."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import Checks
+from .._models import copy_of
 from .assembly import install
 from .calibration import METHODS, batches
 from .conversion import convert
@@ -111,9 +111,7 @@ def _private_copy(check: Checks, name: str, model: object) -> nn.Module:
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         model = model.module
     assert isinstance(model, nn.Module)
-    # A tensor that a hook has computed from the parameters would refuse to be copied.
-    computed = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
-    twin = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+    twin = copy_of(model)
     twin.requires_grad_(False).zero_grad()
     return (nn.Sequential(twin) if is_known_layer(twin) else twin).eval()
 

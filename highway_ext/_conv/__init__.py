@@ -1,0 +1,1 @@
+"""The instrumentable convolution, and the gradients of any convolution."""
