@@ -1,6 +1,7 @@
 #include "conv/gradients.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
@@ -43,6 +44,13 @@ Geometry check_gradient(const char* caller, const char* name, const at::Tensor& 
                     ", padding ", at::IntArrayRef(geometry.padding), " and dilation ",
                     options.dilation);
   return geometry;
+}
+
+// ATen cannot differentiate its own gradient while sizes are symbolic.
+bool is_traced_for_autograd(const at::Tensor& grad_output, const at::Tensor& factor) {
+  return at::GradMode::is_enabled() && (grad_output.requires_grad() || factor.requires_grad()) &&
+         (grad_output.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+          factor.unsafeGetTensorImpl()->has_symbolic_sizes_strides());
 }
 
 // The part of the padding that ATen cannot express, times `sign`, as constant_pad_nd takes it.
@@ -89,7 +97,8 @@ at::Tensor gradient(bool of_weight, const at::Tensor& grad_output, const at::Ten
   if (!even) images = at::constant_pad_nd(images, uneven_padding(geometry, 1));
 
   at::Tensor result =
-      flags.benchmark || flags.deterministic || flags.allow_tf32
+      flags.benchmark || flags.deterministic || flags.allow_tf32 ||
+              is_traced_for_autograd(grads, of_weight ? images : weight)
           ? dispatch_flagged_gradient(of_weight, grads, images, weight, geometry.stride,
                                       geometry.padding, geometry.dilation, geometry.groups,
                                       flags.benchmark, flags.deterministic, flags.allow_tf32)
