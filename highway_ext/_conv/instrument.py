@@ -15,7 +15,7 @@ _check = Checks("instrument")
 
 def _swap(layer: nn.Conv2d) -> None:
     """Changes only the class, so parameters, hooks and references to the layer all stay."""
-    current = type(layer)
+    current: type = type(layer)
     if not parametrize.is_parametrized(layer):
         layer.__class__ = counterpart_of(current)
         return

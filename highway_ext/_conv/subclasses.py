@@ -47,13 +47,13 @@ def _redirected(original: type[nn.Conv2d]) -> Callable[..., Any]:
     return forward
 
 
-def _new_instance(original: type[nn.Conv2d]) -> nn.Conv2d:
+def _new_instance(original: type) -> nn.Conv2d:
     """Pickles name this function."""
     return object.__new__(counterpart_of(original))
 
 
 @functools.cache
-def counterpart_of(original: type[nn.Conv2d]) -> type[nn.Conv2d]:
+def counterpart_of(original: Any) -> type[nn.Conv2d]:
     """A subclass of both `original` and InstrumentableConv2d."""
     if original is nn.Conv2d:
         return InstrumentableConv2d
