@@ -1,9 +1,8 @@
 """Times int8 convolution beside its peers: `python -m benchmarks.int8`."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,40 +14,16 @@ from highway_ext._int8.prepared import PreparedConv2d
 from tests.int8 import reference
 
 from . import cudnn_int8, int8_models
-from .measure import cpu_ms, graph_ms, print_comparison, print_table, run_suites
+from .layers import DEPTHWISE, FIELDS, RESNET_LAYERS, Layer, Layers
+from .measure import cpu_ms, graph_ms, in_turns, print_comparison, print_table, run_suites
 
 
-class Layer(NamedTuple):
-    """A square layer, padded by half its filter."""
-
-    batch: int
-    inputs: int
-    size: int
-    outputs: int
-    filter: int
-    stride: int
-    groups: int = 1
-
-    @property
-    def is_dense(self) -> bool:
-        return self.inputs // self.groups > 4
-
-
-Layers = dict[str, Layer]
-
-LAYERS = {
-    "3x3-56": Layer(64, 64, 56, 64, 3, 1),
-    "3x3-28": Layer(64, 128, 28, 128, 3, 1),
-    "3x3-14": Layer(64, 256, 14, 256, 3, 1),
-    "3x3-7": Layer(64, 512, 7, 512, 3, 1),
-    "1x1-56": Layer(64, 256, 56, 64, 1, 1),
-    "1x1-14": Layer(64, 256, 14, 1024, 1, 1),
-    "3x3-s2": Layer(64, 128, 56, 128, 3, 2),
+LAYERS = RESNET_LAYERS | {
     "image": Layer(1, 64, 224, 64, 3, 1),
     "unet": Layer(8, 640, 32, 640, 3, 1),
     "vae": Layer(1, 256, 512, 256, 3, 1),
     "stem": Layer(64, 4, 224, 64, 7, 2),
-    "depthwise": Layer(64, 144, 56, 144, 3, 1, 144),
+    "depthwise": DEPTHWISE,
 }
 # Calls in one graph. A layer takes about as long as the host needs to launch a graph.
 _REPEATS = 20
@@ -62,8 +37,8 @@ class Case:
             return torch.randint(-127, 128, shape, dtype=torch.int8, device=device)
 
         self.input = draw(layer.batch, layer.size, layer.size, layer.inputs).permute(0, 3, 1, 2)
-        self.weight = draw(layer.outputs, layer.inputs // layer.groups, layer.filter, layer.filter)
-        self.geometry = None, layer.stride, layer.filter // 2, 1, layer.groups
+        self.weight = draw(*layer.weight_shape)
+        self.geometry = None, *layer.window
         self.multiplier = 0.008 / self.weight[0].numel() ** 0.5
         self.options: dict[str, Any] = {
             "input_scale": self.multiplier,
@@ -111,11 +86,8 @@ def against_cudnn(layers: Layers) -> None:
         engine = cudnn_int8.best_engine(
             case.input, case.weight, layer.stride, case.multiplier, output
         )
-        # They take turns, since a card that has been busy slows down.
-        works = work, case.function(), engine
-        turns = [[microseconds(work) for work in works] for _ in range(5)]
-        ours, function, peer = map(statistics.median, zip(*turns, strict=True))
-        if layer.is_dense:
+        ours, function, peer = in_turns(microseconds, work, case.function(), engine)
+        if layer.inputs // layer.groups > 4:
             prepared[name] = {"ours": ours, "cuDNN": peer}
             functional[name] = {"ours": function, "cuDNN": peer}
         else:
@@ -171,7 +143,7 @@ SUITES = {
 
 
 def main() -> None:
-    run_suites(__doc__, SUITES, LAYERS, "batch,in,size,out,filter,stride,groups", Layer)
+    run_suites(__doc__, SUITES, LAYERS, FIELDS, Layer)
 
 
 if __name__ == "__main__":

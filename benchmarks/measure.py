@@ -40,6 +40,12 @@ def graph_ms(work: Work, repeats: int = 1) -> float:
     return gpu_ms(graph.replay) / repeats
 
 
+def in_turns(measure: Callable[[Work], float], *works: Work) -> list[float]:
+    """Each one's median over five turns. A card that has been busy slows down."""
+    turns = [[measure(work) for work in works] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
 def cpu_ms(work: Work, samples: int = 3, warm_up: bool = True) -> float:
     if warm_up:
         work()

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import highway_ext
-from benchmarks import histogram, int8, lstm
+from benchmarks import conv, histogram, int8, lstm
 from highway_ext.compat import scipy, skimage
 
 ROOT = Path(__file__).parents[1]
@@ -104,7 +104,12 @@ def test_the_quantized_resnet_stays_close_to_the_float_one(run_example, device):
 
 @pytest.mark.parametrize(
     ("module", "shape", "rows"),
-    [(lstm, "2,3,4,2,3", 2), (histogram, "2,50", 2), (int8, "1,8,9,8,3,1,1", 1)],
+    [
+        (lstm, "2,3,4,2,3", 2),
+        (histogram, "2,50", 2),
+        (int8, "1,8,9,8,3,1,1", 1),
+        (conv, "1,8,9,8,3,1,1", 1),
+    ],
 )
 def test_a_benchmark_prints_its_tables(monkeypatch, capsys, module, shape, rows):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--suites", "cpu", "--shapes", shape])
