@@ -37,10 +37,13 @@ def output_of(*command, cwd=None):
 
 
 def test_a_kernel_has_a_plain_name_line_information_and_only_the_chains_products(tmp_path):
-    architecture = next(name for name in BUILT["architectures"] if name.startswith("sm_"))
     library = PACKAGE / "lib" / "libhighway_ext.so"
-    output_of(tool("cuobjdump"), "-xelf", f".{architecture}.cubin", library, cwd=tmp_path)
-    (cubin,) = (p for p in tmp_path.iterdir() if b"highway_conv_f32_64x128" in p.read_bytes())
+    output_of(tool("cuobjdump"), "-xelf", "all", library, cwd=tmp_path)
+    cubins = [
+        path for path in tmp_path.iterdir() if b"highway_conv_f32_64x128" in path.read_bytes()
+    ]
+    # An older disassembler knows the oldest architecture at least.
+    cubin = min(cubins, key=lambda path: int(re.search(r"sm_(\d+)", path.name)[1]))
     code = output_of(tool("cuobjdump"), "-sass", "-fun", "highway_conv_f32_64x128", cubin)
     # A thread has 64 chains. There is a stage of 16 steps, and a loop of one for what is left.
     assert len(re.findall(r"\bFFMA\b", code)) == 64 * (16 + 1)
