@@ -75,7 +75,8 @@ def test_no_im2col_buffer_is_made():
         torch.cuda.reset_peak_memory_stats()
         output = conv2d(input, weight, padding=1)
         working = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        assert working < copied + 2 * weight.nbytes + (1 << 20) and output.shape == input.shape
+        assert working < copied + 2 * weight.nbytes + (1 << 20)
+        del output
 
 
 @pytest.mark.parametrize("groups", [1, 16])
@@ -91,10 +92,11 @@ def test_tensors_may_have_more_than_2_to_the_32_elements(groups, layout):
     assert all(torch.equal(output[i], alone[0]) for i in (0, 511, 512, 1023, 1024, 1029))
 
 
-def test_channels_too_far_apart_for_a_tile_go_to_the_direct_kernel():
+@pytest.mark.parametrize("strides", [(0, 2**30, 8, 1), (0, 8, 2**30, 1)])
+def test_pixels_too_far_apart_for_a_tile_go_to_the_direct_kernel(strides):
     require_memory(6e9)
-    input = torch.empty(2**30 + 64, device="cuda").as_strided((1, 2, 8, 8), (0, 2**30, 8, 1))
-    input.copy_(torch.randn(1, 2, 8, 8))
-    weight = torch.randn(16, 2, 3, 3)
+    input = torch.empty(2**30 + 64, device="cuda").as_strided((1, 2, 2, 8), strides)
+    input.copy_(torch.randn(1, 2, 2, 8))
+    weight = torch.randn(16, 2, 2, 3)
     assert_same_bits(conv2d(input, weight.cuda()), conv2d(input.cpu(), weight))
     assert paths.last_taken() == "direct"

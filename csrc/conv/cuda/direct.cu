@@ -11,37 +11,47 @@ constexpr int kDirectRows = 4;
 // A block has a few `lines` of the output's slow dimension, and `lanes` of its fast one.
 struct DirectParams {
   Args args;
-  bool channels_last;
+  bool channels_last, has_huge_planes;
   Divisor blocks_across, width, bands, group_outputs;
 };
 
 namespace {
 
-// kSize is the filter's size if it is known and square, or else 0.
-template <typename T, int kSize>
+// A coordinate that may lie in the padding.
+template <typename Offset>
+struct Coordinate {
+  bool exists;
+  Offset bytes;  // from the plane's first pixel
+
+  __device__ Coordinate(unsigned place, unsigned size, int64_t stride_bytes)
+      : exists(place < size), bytes(place * static_cast<Offset>(stride_bytes)) {}
+};
+
+// kWidth is the filter's width if it is known, or else 0. An Offset spans a plane of the input.
+template <typename T, int kWidth, typename Offset>
 __device__ void run_chains(const Args& args, const T* input, const T* weight, int top, int left,
                            Wide<T> (&sums)[kDirectRows]) {
   const Images &images = args.input, &filter = args.weight;
 #pragma unroll 1
   for (int channel = 0; channel < filter.channels; ++channel) {
-    const T *input_row = input, *weight_row = weight;
-#pragma unroll(kSize > 0 ? kSize : 1)
-    for (int y = 0; y < (kSize > 0 ? kSize : filter.height); ++y) {
-      const T *column = input_row, *tap = weight_row;
-#pragma unroll(kSize > 0 ? kSize : 2)
-      for (int x = 0; x < (kSize > 0 ? kSize : filter.width); ++x) {
-        const bool column_exists = static_cast<unsigned>(left + x * args.dilation.x) < images.width;
+    const T* taps = weight;
+#pragma unroll 1
+    for (int y = 0; y < filter.height; ++y, taps += filter.row_stride) {
+      const T* tap = taps;
+#pragma unroll(kWidth > 0 ? kWidth : 2)
+      for (int x = 0; x < (kWidth > 0 ? kWidth : filter.width); ++x, tap += filter.column_stride) {
+        const Coordinate<Offset> column(left + x * args.dilation.x, images.width,
+                                        images.column_stride * sizeof(T));
         const Wide<T> factor = to_sum(*tap);
-        const T* pixel = column;
 #pragma unroll
-        for (int row = 0; row < kDirectRows; ++row, pixel += args.stride.y * images.row_stride) {
-          const unsigned line = top + row * args.stride.y + y * args.dilation.y;
-          sums[row] =
-              fma(column_exists && line < images.height ? to_sum(*pixel) : 0, factor, sums[row]);
+        for (int row = 0; row < kDirectRows; ++row) {
+          const Coordinate<Offset> line(top + row * args.stride.y + y * args.dilation.y,
+                                        images.height, images.row_stride * sizeof(T));
+          const auto* pixel = reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(input) +
+                                                         (line.bytes + column.bytes));
+          sums[row] = fma(line.exists && column.exists ? to_sum(*pixel) : 0, factor, sums[row]);
         }
-        column += args.dilation.x * images.column_stride, tap += filter.column_stride;
       }
-      input_row += args.dilation.y * images.row_stride, weight_row += filter.row_stride;
     }
     input += images.channel_stride, weight += filter.channel_stride;
   }
@@ -60,13 +70,15 @@ __device__ void convolve_rows(const DirectParams& params) {
   const int y = band * kDirectRows;
   const int top = y * args.stride.y - args.padding.y, left = x * args.stride.x - args.padding.x;
   const int first_input = params.group_outputs.divide(channel).quotient * args.weight.channels;
-  const T* input = elements<T>(args.input) + args.input.index(image, first_input, top, left);
+  const T* input = elements<T>(args.input) + args.input.index(image, first_input, 0, 0);
   const T* weight = elements<T>(args.weight) + channel * args.weight.batch_stride;
   Wide<T> sums[kDirectRows]{};
-  if (args.weight.height == 3 && args.weight.width == 3) {
-    run_chains<T, 3>(args, input, weight, top, left, sums);
+  if (params.has_huge_planes) {
+    run_chains<T, 0, uint64_t>(args, input, weight, top, left, sums);
+  } else if (args.weight.width == 3) {
+    run_chains<T, 3, uint32_t>(args, input, weight, top, left, sums);
   } else {
-    run_chains<T, 0>(args, input, weight, top, left, sums);
+    run_chains<T, 0, uint32_t>(args, input, weight, top, left, sums);
   }
   const Wide<T> bias = bias_of<T>(args, channel);
   T* output = elements<T>(args.output) + args.output.index(image, channel, y, x);
@@ -79,7 +91,7 @@ __device__ void convolve_rows(const DirectParams& params) {
 }  // namespace
 
 #define HIGHWAY_DEFINE(name, T)                                                  \
-  extern "C" __global__ void __launch_bounds__(kDirectThreads)                   \
+  extern "C" __global__ void __launch_bounds__(kDirectThreads, 4)                \
       highway_conv_##name##_direct(const HIGHWAY_IN_PLACE DirectParams params) { \
     convolve_rows<T>(params);                                                    \
   }
@@ -97,12 +109,13 @@ void convolve_directly(const Args& args, cudaStream_t stream) {
   // A line is a power of two wide, and no wider than a warp if that would leave many lanes idle.
   int lanes = kDirectThreads;
   while (lanes > 1 && (lanes / 2 >= fast || (lanes > kWarpSize && fast < 8 * lanes))) lanes /= 2;
+  const int64_t plane = args.input.index(0, 0, args.input.height - 1, args.input.width - 1);
   const int lines = kDirectThreads / lanes;
   const int across = ceil_div(fast, lanes);
   launch_plainly(kernels[static_cast<int>(args.dtype)], int64_t{across} * ceil_div(slow, lines),
                  dim3(lanes, lines), stream,
-                 {args, channels_last, Divisor(across), Divisor(output.width), Divisor(bands),
-                  Divisor(output.channels / args.groups)});
+                 {args, channels_last, plane > UINT32_MAX / size_of(args.dtype), Divisor(across),
+                  Divisor(output.width), Divisor(bands), Divisor(output.channels / args.groups)});
 }
 
 }  // namespace highway_ext::conv::cuda
