@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from highway_ext import conv2d, conv_backward_input, conv_backward_weight, instrument
 from tests.conv.reference import assert_close_to_float64
@@ -71,11 +72,16 @@ def gradients(layers: Layers) -> None:
     for name, layer in layers.items():
         input, weight = tensors(layer, "cuda")
         grad = torch.randn_like(F.conv2d(input, weight, None, *layer.window))
-        for of, functions, operands in [
-            ("weight", (conv_backward_weight, torch.nn.grad.conv2d_weight), (input, weight.shape)),
-            ("input", (conv_backward_input, torch.nn.grad.conv2d_input), (input.shape, weight)),
-        ]:
-            works = [partial(function, *operands, grad, *layer.window) for function in functions]
+        of_weight = input, weight.shape, grad, *layer.window
+        of_input = input.shape, weight, grad, *layer.window
+        pairs: dict[str, list[Callable[[], Tensor]]] = {
+            "weight": [
+                partial(conv_backward_weight, *of_weight),
+                partial(conv2d_weight, *of_weight),
+            ],
+            "input": [partial(conv_backward_input, *of_input), partial(conv2d_input, *of_input)],
+        }
+        for of, works in pairs.items():
             found, expected = (work() for work in works)
             # The same engine may add in another order.
             assert (found - expected).norm() <= 1e-4 * expected.norm()

@@ -17,7 +17,6 @@ from . import cudnn_int8, int8_models
 from .layers import DEPTHWISE, FIELDS, RESNET_LAYERS, Layer, Layers
 from .measure import cpu_ms, graph_ms, in_turns, print_comparison, print_table, run_suites
 
-
 LAYERS = RESNET_LAYERS | {
     "image": Layer(1, 64, 224, 64, 3, 1),
     "unet": Layer(8, 640, 32, 640, 3, 1),
