@@ -111,7 +111,7 @@ def _pooled_shape(
     for inputs, size, step, pad, gap in zip(
         x.shape[2:], kernel_size, stride, padding, dilation, strict=True
     ):
-        last_start = inputs + 2 * pad - (size - 1) * gap - 1
+        last_start: Any = inputs + 2 * pad - (size - 1) * gap - 1
         if ceil_mode:
             last_start = torch.sym_min(last_start + step - 1, inputs + pad - 1)
         shape.append(last_start // step + 1)
