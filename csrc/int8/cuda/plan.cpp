@@ -53,8 +53,8 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
   const int room = device.shared_bytes - kFixedBytes - crews * plan.residual_bytes;
   const int step_bytes = plan.columns * layout.chunk;
   const int round_bytes = crews * plan.strip_bytes;
-  plan.resident =
-      layout.steps <= kMaxWeightSlots && layout.steps * step_bytes + 2 * round_bytes <= room;
+  plan.resident = layout.steps <= kMaxWeightSlots &&
+                  layout.steps * step_bytes + int64_t{2} * round_bytes <= room;
   if (plan.resident) {
     plan.weight_slots = static_cast<int>(layout.steps);
   } else {
@@ -111,7 +111,7 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
     return is_byte(images.type) && lies_in_runs(images, run) && has_even_pixels(images);
   };
   return layout.planes == 1 && layout.bundle_outputs % run == 0 && suits(args.output) &&
-         (!args.residual.data || suits(args.residual));
+         (args.residual.data == nullptr || suits(args.residual));
 }
 
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
