@@ -165,11 +165,17 @@ def test_timms_layers_are_instrumented():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script")
+def test_a_scripted_layer_is_named():
+    with pytest.warns(UserWarning, match=r"1 \(TorchScript\)"):
+        instrument(nn.Sequential(nn.Conv2d(1, 1, 1), torch.jit.script(nn.Conv2d(1, 1, 1))))
+
+
 def test_what_is_not_instrumented_is_named():
     patched = nn.Conv2d(1, 1, 1)
     patched.forward = lambda input: input
-    others = nn.Conv1d(1, 1, 1), nn.ConvTranspose2d(1, 1, 1), torch.jit.script(nn.Conv2d(1, 1, 1))
-    names = r"1 \(Conv1d\), 2 \(ConvTranspose2d\), 3 \(TorchScript\), 4 \(its forward was replaced"
+    others = nn.Conv1d(1, 1, 1), nn.ConvTranspose2d(1, 1, 1)
+    names = r"1 \(Conv1d\), 2 \(ConvTranspose2d\), 3 \(its forward was replaced"
     with pytest.warns(UserWarning, match=names):
         instrument(nn.Sequential(nn.Conv2d(1, 1, 1), *others, patched))
     with pytest.warns(UserWarning, match="has no nn.Conv2d"):
