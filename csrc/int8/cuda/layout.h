@@ -8,8 +8,8 @@
 //   pass    a chunk of one plane
 // The matrix is stored as [bundle][step][row][chunk], already swizzled, so that a tile's step is
 // one plain copy to shared memory. Dense steps count (tap row, pass, tap column). A stem's
-// step is two quads, a quad being four taps along a row, of four channels each;
-// its planes follow each other.
+// step is two quads, a quad being four taps along a row, of four channels each; its planes
+// follow each other.
 //
 // Depthwise weights are stored as [tap row][quad][channel] words.
 #pragma once
