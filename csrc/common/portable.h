@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define HIGHWAY_INLINE __host__ __device__ __forceinline__
@@ -29,6 +30,14 @@ enum class Dtype : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 HIGHWAY_INLINE constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
+template <typename To, typename From>
+HIGHWAY_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
 }
 
 template <typename Int>

@@ -52,14 +52,6 @@ HIGHWAY_INLINE Index first_where(Index low, Index high, Predicate holds) {
   return low;
 }
 
-template <typename To, typename From>
-HIGHWAY_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
 // Samples are compared as `Real`: float if that holds their dtype exactly, and otherwise double.
 template <typename Real>
 using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;

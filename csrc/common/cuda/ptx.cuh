@@ -180,11 +180,6 @@ __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Counts toward such a barrier without waiting at it.
-__device__ inline void arrive_at(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // An mbarrier in shared memory. A phase ends when all its arrivals and expected bytes are in.
 class Barrier {
  public:

@@ -9,11 +9,6 @@
 
 namespace highway_ext::conv::cuda {
 
-__device__ inline float to_sum(float value) { return value; }
-__device__ inline double to_sum(double value) { return value; }
-__device__ inline float to_sum(__half value) { return __half2float(value); }
-__device__ inline float to_sum(__nv_bfloat16 value) { return __bfloat162float(value); }
-
 template <typename T>
 __device__ T from_sum(Wide<T> sum) {
   if constexpr (std::is_same_v<T, __half>) {
@@ -28,7 +23,7 @@ __device__ T from_sum(Wide<T> sum) {
 // Adding -0 changes nothing, so it stands in for a bias that is absent.
 template <typename T>
 __device__ Wide<T> bias_of(const Args& args, int channel) {
-  return args.bias ? to_sum(reinterpret_cast<const T*>(args.bias)[channel]) : Wide<T>(-0.0);
+  return args.bias ? to_wide(reinterpret_cast<const T*>(args.bias)[channel]) : Wide<T>(-0.0);
 }
 
 template <typename T>

@@ -42,14 +42,14 @@ __device__ void run_chains(const Args& args, const T* input, const T* weight, in
       for (int x = 0; x < (kWidth > 0 ? kWidth : filter.width); ++x, tap += filter.column_stride) {
         const Coordinate<Offset> column(left + x * args.dilation.x, images.width,
                                         images.column_stride * sizeof(T));
-        const Wide<T> factor = to_sum(*tap);
+        const Wide<T> factor = to_wide(*tap);
 #pragma unroll
         for (int row = 0; row < kDirectRows; ++row) {
           const Coordinate<Offset> line(top + row * args.stride.y + y * args.dilation.y,
                                         images.height, images.row_stride * sizeof(T));
           const auto* pixel = reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(input) +
                                                          (line.bytes + column.bytes));
-          sums[row] = fma(line.exists && column.exists ? to_sum(*pixel) : 0, factor, sums[row]);
+          sums[row] = fma(line.exists && column.exists ? to_wide(*pixel) : 0, factor, sums[row]);
         }
       }
     }

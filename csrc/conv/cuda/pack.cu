@@ -61,7 +61,7 @@ __device__ void pack(const PackParams& params) {
   turn_square<Wide<T>>(
       [&](int channel, int) {
         return is_real && first_channel + channel < outputs
-                   ? to_sum(source[channel * weight.batch_stride])
+                   ? to_wide(source[channel * weight.batch_stride])
                    : 0;
       },
       [&](int channel, int step, Wide<T> value) {

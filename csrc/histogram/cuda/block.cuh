@@ -8,13 +8,6 @@
 #include "histogram/cuda/kernels.h"
 #include "histogram/rows.h"
 
-// Lets out-of-line functions read a kernel's arguments in place, without a copy for each thread.
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
-#define HIGHWAY_ARGUMENT const __grid_constant__
-#else
-#define HIGHWAY_ARGUMENT const
-#endif
-
 namespace highway_ext::histogram::cuda {
 
 inline constexpr int kMaxThreads = 1024;

@@ -95,7 +95,7 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
-    histogram_match_rows(HIGHWAY_ARGUMENT MatchArgs args) {
+    histogram_match_rows(const HIGHWAY_IN_PLACE MatchArgs args) {
   const Quantiles& quantiles = prepare_lookups(args, blockIdx.x, 0, args.input.count);
   Ranker<Order> ranker;
   uint32_t places[kBatchSize];
@@ -138,8 +138,8 @@ struct Slots {
 // Totals the classes, and puts each odd one's result in its first slot.
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_match_ties(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
-                         Slots<Order> slots) {
+    histogram_match_ties(const HIGHWAY_IN_PLACE MatchArgs args,
+                         Classes<typename Order::Key> classes, Slots<Order> slots) {
   const int64_t row = blockIdx.x;
   classes.total(row);
   const uint32_t* ends = classes.ends_of(row);
@@ -153,8 +153,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_deal_samples(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
-                           Slots<Order> slots) {
+    histogram_deal_samples(const HIGHWAY_IN_PLACE MatchArgs args,
+                           Classes<typename Order::Key> classes, Slots<Order> slots) {
   const int64_t row = blockIdx.y;
   auto* entries = slots.of_row(args, row);
   uint32_t* notes = slots.notes_of_row(args, row);
@@ -194,8 +194,8 @@ __device__ __noinline__ void match_overflow(const MatchArgs& args, const Slots<O
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
-    histogram_match_buckets(HIGHWAY_ARGUMENT MatchArgs args, Classes<typename Order::Key> classes,
-                            Slots<Order> slots) {
+    histogram_match_buckets(const HIGHWAY_IN_PLACE MatchArgs args,
+                            Classes<typename Order::Key> classes, Slots<Order> slots) {
   const int64_t row = blockIdx.y;
   const uint32_t start = classes.start_of(row, 2 * blockIdx.x),
                  row_count = classes.taking_part(row);
@@ -221,7 +221,7 @@ constexpr int kGatherThreads = 512;
 
 template <typename Order>
 __global__ void __launch_bounds__(kGatherThreads)
-    histogram_gather(HIGHWAY_ARGUMENT MatchArgs args, Slots<Order> slots) {
+    histogram_gather(const HIGHWAY_IN_PLACE MatchArgs args, Slots<Order> slots) {
   const uint32_t* notes = slots.notes_of_row(args, blockIdx.y);
   auto* entries = slots.of_row(args, blockIdx.y);
   const int64_t first = int64_t{blockIdx.x} * kBatchSize * kGatherThreads + threadIdx.x;

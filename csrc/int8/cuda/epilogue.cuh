@@ -146,10 +146,6 @@ __device__ inline std::byte* packed_address(const Images& images, int pixel, int
 
 // The general way
 
-__device__ inline float to_float(float value) { return value; }
-__device__ inline float to_float(__half value) { return __half2float(value); }
-__device__ inline float to_float(__nv_bfloat16 value) { return __bfloat162float(value); }
-
 // Gives `use` each existing element of a run, less the zero point.
 template <int kRun, typename Use>
 __device__ void read_run(const Images& images, Pixel pixel, int channel, int count, int zero_point,
@@ -159,7 +155,7 @@ __device__ void read_run(const Images& images, Pixel pixel, int channel, int cou
                          images.index(pixel.image, channel, pixel.y, pixel.x);
 #pragma unroll
     for (int i = 0; i < kRun; ++i, source += images.channel_stride) {
-      use(i, (i < count ? to_float(*source) : 0) - zero_point);
+      use(i, (i < count ? to_wide(*source) : 0) - zero_point);
     }
   };
   switch (images.type) {

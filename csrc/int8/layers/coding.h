@@ -18,7 +18,7 @@ HIGHWAY_INLINE float confine(float value, float low, float high) {
 
 // A word whose lowest byte is rint(value) + zero_point. Past 2^23, a float has no fraction.
 HIGHWAY_INLINE uint32_t rounded_byte(float value, int zero_point) {
-  return bits_as<uint32_t>(value + 0x1.8p23f) + zero_point;
+  return bit_cast<uint32_t>(value + 0x1.8p23f) + zero_point;
 }
 
 // What turns each int8 of a word into a uint8 that is 128 more, by exclusive or.
@@ -35,9 +35,9 @@ class Decoder {
     constexpr uint32_t kTwoToThe23 = 0x4b000000;
     const uint32_t word = run.words[index / 4] ^ signs_;
 #ifdef __CUDA_ARCH__
-    return bits_as<float>(__byte_perm(word, kTwoToThe23, 0x7650 + index % 4)) - origin_;
+    return bit_cast<float>(__byte_perm(word, kTwoToThe23, 0x7650 + index % 4)) - origin_;
 #else
-    return bits_as<float>(kTwoToThe23 | (word >> (index % 4 * 8) & 0xff)) - origin_;
+    return bit_cast<float>(kTwoToThe23 | (word >> (index % 4 * 8) & 0xff)) - origin_;
 #endif
   }
 

@@ -49,12 +49,12 @@ class Maxima {
     struct Halves {
       std::conditional_t<kSigned, int16_t, uint16_t> values[2 * Run<kRun>::kWords];
     };
-    auto a = bits_as<Halves>(most);
-    const auto b = bits_as<Halves>(run);
+    auto a = bit_cast<Halves>(most);
+    const auto b = bit_cast<Halves>(run);
     for (int i = 0; i < 2 * Run<kRun>::kWords; ++i) {
       a.values[i] = a.values[i] > b.values[i] ? a.values[i] : b.values[i];
     }
-    most = bits_as<Run<kRun> >(a);
+    most = bit_cast<Run<kRun> >(a);
 #endif
   }
 

@@ -16,14 +16,6 @@
 
 namespace highway_ext::int8::layers {
 
-template <typename To, typename From>
-HIGHWAY_INLINE To bits_as(From value) {
-  static_assert(sizeof(To) == sizeof(From));
-  To result;
-  memcpy(&result, &value, sizeof(result));
-  return result;
-}
-
 // The widest access that tiles this many bytes. A run's address is a multiple of it.
 HIGHWAY_INLINE constexpr int access_bytes(int bytes) {
   return bytes % 16 == 0 ? 16 : bytes & -bytes;
@@ -80,10 +72,10 @@ struct alignas(kBytes < 4 ? 4 : access_bytes(kBytes)) Run {
 template <Element kType, int kBytes>
 HIGHWAY_INLINE float float_at(const Run<kBytes>& run, int index) {
   if constexpr (kType == Element::kFloat32) {
-    return bits_as<float>(run.words[index]);
+    return bit_cast<float>(run.words[index]);
   } else {
     const uint32_t bits = run.words[index / 2] >> (index % 2 * 16);
-    if constexpr (kType == Element::kBFloat16) return bits_as<float>(bits << 16);
+    if constexpr (kType == Element::kBFloat16) return bit_cast<float>(bits << 16);
 #ifdef __CUDACC__
     return __half2float(__ushort_as_half(bits));
 #else
@@ -96,8 +88,8 @@ HIGHWAY_INLINE float float_at(const Run<kBytes>& run, int index) {
 template <Element kType>
 HIGHWAY_INLINE uint32_t pair_of(float low, float high) {
 #ifdef __CUDACC__
-  if constexpr (kType == Element::kFloat16) return bits_as<uint32_t>(__floats2half2_rn(low, high));
-  return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  if constexpr (kType == Element::kFloat16) return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 #else
   using Narrow = std::conditional_t<kType == Element::kFloat16, c10::Half, c10::BFloat16>;
   return Narrow(low).x | uint32_t{Narrow(high).x} << 16;
@@ -110,7 +102,7 @@ HIGHWAY_INLINE void store_floats(const float (&values)[kSize], std::byte* place)
   HIGHWAY_UNROLL
   for (int i = 0; i < run.kWords; ++i) {
     if constexpr (kType == Element::kFloat32) {
-      run.words[i] = bits_as<uint32_t>(values[i]);
+      run.words[i] = bit_cast<uint32_t>(values[i]);
     } else {
       run.words[i] = pair_of<kType>(values[2 * i], values[kSize == 1 ? 0 : 2 * i + 1]);
     }
