@@ -64,10 +64,18 @@ function(_highway_ext_rebuild package torch)
 endfunction()
 
 function(_highway_ext_add_target package library torch version)
+  # conda keeps the headers and the libraries in its own prefix, and only links to the libraries
+  # here. Through those links, a linker would not find what the libraries need in turn.
+  set(home "${torch}")
+  if(NOT EXISTS "${torch}/include/ATen")
+    get_filename_component(real "${torch}/lib/libc10.so" REALPATH)
+    get_filename_component(home "${real}/../.." ABSOLUTE)
+  endif()
+
   set(libraries)
   foreach(name torch torch_cpu torch_cuda c10 c10_cuda)
-    if(EXISTS "${torch}/lib/lib${name}.so")
-      list(APPEND libraries "${torch}/lib/lib${name}.so")
+    if(EXISTS "${home}/lib/lib${name}.so")
+      list(APPEND libraries "${home}/lib/lib${name}.so")
     endif()
   endforeach()
   # A linker drops a library that is there only for its static registrations. torch comes first, so
@@ -81,11 +89,6 @@ function(_highway_ext_add_target package library torch version)
     set(standard ${CMAKE_MATCH_1})
   endif()
 
-  set(includes "${torch}/include")
-  if(NOT EXISTS "${includes}/ATen")  # conda keeps them beside the real libraries.
-    get_filename_component(real "${torch}/lib/libc10.so" REALPATH)
-    get_filename_component(includes "${real}/../../include" ABSOLUTE)
-  endif()
   # A change of torch must configure again and recompile, whatever dates its files are given.
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
     "${torch}/lib" "${package}/_built.json" "${library}")
@@ -95,7 +98,7 @@ function(_highway_ext_add_target package library torch version)
   set_target_properties(highway_ext::highway_ext PROPERTIES
     IMPORTED_LOCATION "${library}"
     INTERFACE_INCLUDE_DIRECTORIES
-      "${package}/include;${includes};${includes}/torch/csrc/api/include"
+      "${package}/include;${home}/include;${home}/include/torch/csrc/api/include"
     INTERFACE_COMPILE_DEFINITIONS "HIGHWAY_EXT_TORCH=${stamp}"
     INTERFACE_COMPILE_FEATURES cxx_std_${standard}
     INTERFACE_LINK_LIBRARIES "${libraries}"
