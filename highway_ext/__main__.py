@@ -7,6 +7,7 @@ from itertools import groupby
 
 import torch
 
+from ._arguments import FLOAT_DTYPES
 from ._loader import BUILT, FOLDER, native
 from .lstm import _paths
 
@@ -31,7 +32,7 @@ def _describe_gpu(index: int) -> Iterator[str]:
         except RuntimeError as error:
             yield f"  not usable by this build: {error}"
             return
-        for dtype in torch.float16, torch.bfloat16, torch.float32, torch.float64:
+        for dtype in FLOAT_DTYPES:
             yield f"  HighwayLSTM, {dtype}, batch {_BATCH}: {_lstm_paths(dtype)}"
 
 
@@ -43,7 +44,7 @@ def _describe() -> Iterator[str]:
     else:
         yield f"built with nvcc {BUILT['nvcc']} for {' '.join(BUILT['architectures'])}"
     yield f"libraries in {FOLDER / 'lib'}"
-    yield f"CPU: {native._lstm_instruction_set()} kernels, {torch.get_num_threads()} threads"
+    yield f"CPU: {native._instruction_set()} kernels, {torch.get_num_threads()} threads"
     if not torch.cuda.is_available():
         yield "GPU: none found"
         return

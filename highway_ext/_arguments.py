@@ -9,6 +9,7 @@ from torch import Tensor
 from ._dlpack import borrow, is_array
 
 ARRAY = "a Tensor or a DLPack array"
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def is_integer(value: object) -> bool:
@@ -23,6 +24,14 @@ class Checks:
 
     def complaint(self, name: str, value: object, expected: str) -> str:
         return f"{self.caller}: {name} is {value!r}, but {expected} is expected"
+
+    def integer(self, name: str, value: Any) -> int:
+        """For an operator, which checks its value."""
+        if not is_integer(value):
+            raise TypeError(self.complaint(name, value, "an integer"))
+        if not -(2**63) <= value < 2**63:
+            raise ValueError(self.complaint(name, value, "an integer of at most 64 bits"))
+        return int(value)
 
     def count(self, name: str, value: Any, most: int) -> int:
         if not is_integer(value):
@@ -51,6 +60,14 @@ class Checks:
         if value not in (False, True):
             raise TypeError(self.complaint(name, value, "True or False"))
         return bool(value)
+
+    def optional_flag(self, name: str, value: bool | None) -> bool | None:
+        return None if value is None else self.flag(name, value)
+
+    def dtype(self, name: str, value: object) -> torch.dtype:
+        if not isinstance(value, torch.dtype):
+            raise TypeError(self.complaint(name, value, "a torch.dtype"))
+        return value
 
     def choice(self, name: str, value: str, choices: tuple[str, ...]) -> str:
         if not isinstance(value, str) or value.lower() not in choices:

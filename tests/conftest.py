@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from highway_ext import native
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
@@ -27,3 +29,24 @@ def fresh_compiler():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def threads():
+    """Gives torch.set_num_threads, and undoes it."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def instructions():
+    """Gives a function that keeps the CPU kernels to the named instruction set, and undoes it."""
+
+    def force(name):
+        if not native._force_instruction_set(name):
+            pytest.skip(f"this processor has no {name}")
+        assert native._instruction_set() == name
+
+    yield force
+    native._force_instruction_set(None)

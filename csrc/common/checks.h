@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
+#include <string>
 
 namespace highway_ext {
 
@@ -17,10 +18,48 @@ inline double product_of(int64_t a, int64_t b, int64_t c) {
   return static_cast<double>(a) * static_cast<double>(b) * static_cast<double>(c);
 }
 
-// A negative view, or zeros that have no memory, as plain values. The dispatcher does this for
-// every operator but those that are made of others.
-inline at::Tensor in_memory(const at::Tensor& tensor) {
-  return tensor.is_neg() || tensor._is_zerotensor() ? tensor.clone() : tensor;
+// The dtype as Python spells it.
+inline std::string name_of(at::ScalarType dtype) {
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+inline int checked_within(const char* caller, const char* name, int64_t value, int64_t low,
+                          int64_t high) {
+  TORCH_CHECK_VALUE(value >= low && value <= high, caller, ": ", name, " is ", value,
+                    ", but a value from ", low, " to ", high, " is expected");
+  return static_cast<int>(value);
+}
+
+inline void check_dense(const char* caller, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(tensor.defined(), caller, ": ", name, " is undefined, but a tensor is expected");
+  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided && !tensor.is_nested(), caller, ": ", name,
+                   "'s layout is ", tensor.is_nested() ? "nested" : c10::str(tensor.layout()),
+                   ", but a dense tensor is expected");
+}
+
+// `expected` describes the dtypes that would suit.
+inline void check_dtype(const char* caller, const char* name, const at::Tensor& tensor, bool suits,
+                        const char* expected) {
+  TORCH_CHECK_TYPE(suits, caller, ": ", name, "'s dtype is ", name_of(tensor.scalar_type()),
+                   ", but ", expected, " is expected");
+}
+
+inline void check_dtype(const char* caller, const char* name, const at::Tensor& tensor,
+                        at::ScalarType expected) {
+  if (tensor.scalar_type() == expected) return;
+  check_dtype(caller, name, tensor, /*suits=*/false, name_of(expected).c_str());
+}
+
+// The tensor has a dtype that Dtype can name.
+inline void check_float(const char* caller, const char* name, const at::Tensor& tensor) {
+  check_dtype(caller, name, tensor, tensor.is_floating_point() && tensor.element_size() > 1,
+              "float16, bfloat16, float32 or float64");
+}
+
+inline void check_shape(const char* caller, const char* name, const at::Tensor& tensor,
+                        at::IntArrayRef expected) {
+  TORCH_CHECK_VALUE(tensor.sizes() == expected, caller, ": ", name, " has shape ", tensor.sizes(),
+                    ", but ", expected, " is expected");
 }
 
 // Refuses a tensor on a device that this build has no kernels for.

@@ -9,33 +9,9 @@
 // A step's number is its weight's place in a contiguous filter.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "common/portable.h"
+#include "common/images.h"
 
 namespace highway_ext::conv {
-
-// Kernels count these in 32 bits: the pixels of a batch, padding included, and the weights.
-inline constexpr int64_t kMaxPixels = 1 << 30;
-inline constexpr int64_t kMaxWeights = 1 << 30;
-// The most channels, and the largest stride, dilation or padding.
-inline constexpr int kMaxExtent = 1 << 20;
-
-struct Pair {
-  int y, x;
-};
-
-// [batch, channels, height, width], in any layout. Strides count elements.
-struct Images {
-  std::byte* data;
-  int batch, channels, height, width;
-  int64_t batch_stride, channel_stride, row_stride, column_stride;
-
-  HIGHWAY_INLINE int64_t index(int image, int channel, int y, int x) const {
-    return image * batch_stride + channel * channel_stride + y * row_stride + x * column_stride;
-  }
-};
 
 // No tensor is empty, and all have the one dtype.
 struct Args {
@@ -50,8 +26,5 @@ struct Args {
 
   HIGHWAY_INLINE int steps() const { return weight.channels * weight.height * weight.width; }
 };
-
-// On the current device and stream. Only a CUDA build has it.
-void convolve_on_cuda(const Args& args);
 
 }  // namespace highway_ext::conv

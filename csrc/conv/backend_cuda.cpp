@@ -1,9 +1,8 @@
-#include <c10/cuda/CUDAStream.h>
-
 #include <atomic>
 
+#include "common/backend_cuda.h"
 #include "common/cuda/device.h"
-#include "common/memory_cuda.h"
+#include "conv/backend.h"
 #include "conv/cuda/kernels.h"
 #include "conv/paths_cuda.h"
 
@@ -13,11 +12,16 @@ namespace {
 std::atomic<std::optional<cuda::Kernel>> forced{std::nullopt};
 std::atomic<std::optional<cuda::Kernel>> latest{std::nullopt};
 
+void convolve_on_cuda(const Args& args) {
+  latest = cuda::convolve(
+      args, {current_stream(), current_device().multiprocessors, forced, allocate_scratch});
+}
+
 }  // namespace
 
-void convolve_on_cuda(const Args& args) {
-  latest = cuda::convolve(args, {c10::cuda::getCurrentCUDAStream(),
-                                 current_device().multiprocessors, forced, allocate_scratch});
+const Backend& Backend::on_cuda() {
+  static const Backend backend{convolve_on_cuda};
+  return backend;
 }
 
 void force_kernel(std::optional<cuda::Kernel> kernel) { forced = kernel; }

@@ -1,21 +1,13 @@
 #include "conv/checks.h"
 
 #include "common/checks.h"
-#include "common/dtypes.h"
 #include "conv/args.h"
 
 namespace highway_ext::conv {
 
-void Checks::dense(const char* name, const at::Tensor& tensor) const {
-  TORCH_CHECK_TYPE(tensor.defined(), caller_, ": ", name,
-                   " is undefined, but a tensor is expected");
-  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, caller_, ": ", name, "'s layout is ",
-                   tensor.layout(), ", but a dense tensor is expected");
-}
-
 void Checks::alike(const char* name, const at::Tensor& tensor, const char* other_name,
                    const at::Tensor& other) const {
-  dense(name, tensor);
+  check_dense(caller_, name, tensor);
   check_beside(caller_, name, tensor, other_name, other);
   TORCH_CHECK_TYPE(tensor.scalar_type() == other.scalar_type(), caller_, ": ", name, "'s dtype is ",
                    name_of(tensor.scalar_type()), ", but ", other_name, "'s is ",
@@ -109,12 +101,8 @@ Geometry Checks::geometry(c10::SymIntArrayRef input_shape, c10::SymIntArrayRef w
 
 Geometry Checks::conv2d(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                         const Options& options) const {
-  dense("input", input);
-  const at::ScalarType dtype = input.scalar_type();
-  TORCH_CHECK_TYPE(
-      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16,
-      caller_, ": input's dtype is ", name_of(dtype),
-      ", but float16, bfloat16, float32 or float64 is expected");
+  check_dense(caller_, "input", input);
+  check_float(caller_, "input", input);
   alike("weight", weight, "input", input);
   TORCH_CHECK_VALUE(weight.dim() == 4, caller_, ": weight has shape ", weight.sym_sizes(),
                     ", but [out_channels, in_channels / groups, height, width] is expected");

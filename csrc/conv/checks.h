@@ -26,7 +26,6 @@ class Checks {
  public:
   explicit Checks(const char* caller) : caller_(caller) {}
 
-  void dense(const char* name, const at::Tensor& tensor) const;
   // The tensor is dense, and has the other one's device and dtype.
   void alike(const char* name, const at::Tensor& tensor, const char* other_name,
              const at::Tensor& other) const;

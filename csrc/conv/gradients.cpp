@@ -3,11 +3,17 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 
-#include "common/dtypes.h"
+#include <algorithm>
+#include <vector>
+
+#include "common/checks.h"
+#include "common/tensors.h"
 #include "conv/settings.h"
 
 namespace highway_ext::conv {
@@ -36,8 +42,7 @@ Geometry check_gradient(const char* caller, const char* name, const at::Tensor& 
                         const at::Tensor& grad_output, const Options& options) {
   const Checks check(caller);
   check.alike("grad_output", grad_output, name, factor);
-  TORCH_CHECK_TYPE(factor.is_floating_point(), caller, ": ", name, "'s dtype is ",
-                   name_of(factor.scalar_type()), ", but a floating-point one is expected");
+  check_dtype(caller, name, factor, factor.is_floating_point(), "a floating-point one");
   Geometry geometry = check.geometry(input_size, weight_size, options);
   const c10::SymIntArrayRef expected = geometry.output_shape;
   TORCH_CHECK_VALUE(grad_output.sym_sizes() == expected, caller, ": grad_output has shape ",
@@ -68,15 +73,14 @@ at::DimVector uneven_padding(const Geometry& geometry, int sign) {
 
 at::Tensor aligned(const at::Tensor& tensor) {
   const bool is_plain = tensor.is_cuda() && !at::isTensorSubclassLike(tensor);
-  return is_plain && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 != 0 ? tensor.clone()
-                                                                                    : tensor;
+  return is_plain && !is_aligned(tensor) ? tensor.clone() : tensor;
 }
 
 at::Tensor backward_weight(const at::Tensor& input, c10::SymIntArrayRef weight_size,
                            const at::Tensor& grad_output, const Options& options,
                            const CudnnFlags& flags) {
   constexpr const char* kCaller = "conv_backward_weight";
-  Checks(kCaller).dense("input", input);
+  check_dense(kCaller, "input", input);
   const Geometry geometry =
       check_gradient(kCaller, "input", input, input.sym_sizes(), weight_size, grad_output, options);
   // ATen would launch a kernel to fill out an expanded weight, which it then does not read.
@@ -90,7 +94,7 @@ at::Tensor backward_input(c10::SymIntArrayRef input_size, const at::Tensor& weig
                           const at::Tensor& grad_output, const Options& options,
                           const CudnnFlags& flags) {
   constexpr const char* kCaller = "conv_backward_input";
-  Checks(kCaller).dense("weight", weight);
+  check_dense(kCaller, "weight", weight);
   const Geometry geometry = check_gradient(kCaller, "weight", weight, input_size,
                                            weight.sym_sizes(), grad_output, options);
   const at::Tensor input = at::empty({1}, weight.options()).expand_symint(input_size);
@@ -124,7 +128,7 @@ at::Tensor flagged_gradient(bool of_weight, const at::Tensor& grad_output, const
                             std::optional<bool> allow_tf32) {
   // ATen takes grad_output's shape on trust.
   const char* caller = of_weight ? "conv_backward_weight" : "conv_backward_input";
-  Checks(caller).dense("input", input);
+  check_dense(caller, "input", input);
   Checks(caller).alike("weight", weight, "input", input);
   const Geometry geometry =
       check_gradient(caller, "input", input, input.sym_sizes(), weight.sym_sizes(), grad_output,

@@ -5,7 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
 
-#include "conv/cpu/convolve.h"
+#include "conv/backend.h"
 #include "conv/tensors.h"
 
 namespace highway_ext::conv {
@@ -25,13 +25,6 @@ at::Tensor new_output(const at::Tensor& input, const at::Tensor& weight, const G
                           : at::empty_permuted_symint(shape, {1, 2, 0}, input.options());
 }
 
-void run([[maybe_unused]] at::Device device, const Args& args) {
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (device.is_cuda()) return convolve_on_cuda(args);
-#endif
-  cpu::convolve(args);
-}
-
 }  // namespace
 
 // The dispatcher has already resolved any negative view.
@@ -49,7 +42,7 @@ at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight,
   if (output.numel() == 0) return output;
 
   if (biases.defined()) biases = biases.contiguous();
-  run(input.device(), args_of(input, weight, biases, output, geometry));
+  backend_for<Backend>(input.device()).convolve(args_of(input, weight, biases, output, geometry));
   return output;
 }
 

@@ -1,5 +1,5 @@
 // Arithmetic on which the CPU and the GPU must agree to the bit: sort keys, the hash that splits
-// ties, interpolation and searching.
+// ties, and interpolation.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "common/portable.h"
+#include "common/arithmetic.h"
 
 namespace highway_ext::histogram {
 
@@ -15,41 +15,12 @@ inline constexpr double kInfinity = HUGE_VAL;
 
 HIGHWAY_INLINE bool is_finite(double value) { return fabs(value) < kInfinity; }
 
-// a * b, rounded before anything is added to it.
-template <typename Real>
-HIGHWAY_INLINE Real unfused_product(Real a, std::common_type_t<Real> b) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(Real) == 4) return __fmul_rn(a, b);
-  return __dmul_rn(a, b);
-#elif defined(__FP_FAST_FMA)
-  const volatile Real product = a * b;
-  return product;
-#else
-  return a * b;
-#endif
-}
-
 // The point a `share` of the way from `from` to `to`. Ends are exact, and an infinite end attracts.
 HIGHWAY_INLINE double between(double from, double to, double share) {
   const double point = from + unfused_product(to - from, share);
   if (is_finite(point) || share >= 1) return share >= 1 ? to : point;
   if (share <= 0 || !is_finite(from)) return from;
   return unfused_product(from, 1 - share) + unfused_product(to, share);
-}
-
-// The first index in [low, high) for which `holds` is true, or `high`. It must stay true after
-// that.
-template <typename Index, typename Predicate>
-HIGHWAY_INLINE Index first_where(Index low, Index high, Predicate holds) {
-  while (low < high) {
-    const Index middle = low + (high - low) / 2;
-    if (holds(middle)) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
 }
 
 // Samples are compared as `Real`: float if that holds their dtype exactly, and otherwise double.

@@ -1,7 +1,8 @@
-// The kernels of one kind of device.
+// The histogram kernels of one kind of device.
 #pragma once
 
-#include "histogram/args.h"
+#include "common/backend.h"
+#include "histogram/cpu/kernels.h"
 
 namespace highway_ext::histogram {
 
@@ -11,12 +12,13 @@ struct Backend {
   void (*count)(const Samples&, const BinRule&, const Tally&);
   void (*match_by_bins)(const MatchArgs&, const BinRule&);
   void (*accumulate)(const double* counts, int64_t rows, int64_t bins, double* cumulative);
+
+  static const Backend& on_cuda();
+  static const Backend& on_cpu() {
+    static const Backend backend{cpu::sort, cpu::match_exactly, cpu::count, cpu::match_by_bins,
+                                 cpu::accumulate};
+    return backend;
+  }
 };
-
-// These run on the current device and stream.
-const Backend& cuda_backend();
-
-// For tests, and process-wide: see cuda::Context::cramped.
-void set_cramped(bool cramped);
 
 }  // namespace highway_ext::histogram

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "common/checks.h"
 #include "histogram/args.h"
 #include "histogram/ops.h"
 
@@ -31,8 +32,7 @@ at::Tensor count_channels(const at::Tensor& tensor, int64_t bins) {
 }
 
 void match_channels(const at::Tensor& features, const at::Tensor& counts) {
-  TORCH_CHECK_TYPE(features.is_floating_point(), "matchHistogram: features has dtype ",
-                   features.scalar_type(), ", but a floating-point dtype is expected");
+  check_float("matchHistogram", "features", features);
   const at::Tensor channels = by_channel(features);
   TORCH_CHECK_VALUE(
       counts.dim() == 1 ||

@@ -17,9 +17,8 @@ Element element_of(const char* caller, const char* name, const at::Tensor& tenso
                                         at::kDouble, at::kByte,     at::kChar,
                                         at::kUInt16, at::kShort,    at::kInt};
   const auto* found = std::find(kTypes.begin(), kTypes.end(), tensor.scalar_type());
-  TORCH_CHECK_TYPE(found != kTypes.end(), caller, ": ", name, " has dtype ", tensor.scalar_type(),
-                   ", but float16, bfloat16, float32, float64, uint8, int8, uint16, int16 or int32 "
-                   "is expected");
+  check_dtype(caller, name, tensor, found != kTypes.end(),
+              "float16, bfloat16, float32, float64, uint8, int8, uint16, int16 or int32");
   return static_cast<Element>(found - kTypes.begin());  // The list is in Element's order.
 }
 
@@ -85,10 +84,8 @@ Indexer SampleDims::indexer(const char* name, at::IntArrayRef sizes,
 }
 
 View SampleDims::view_as(const char* name, const at::Tensor& tensor, Element type) const {
-  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, caller_, ": ", name, " has layout ",
-                   tensor.layout(), ", but Strided is expected");
-  return {const_cast<void*>(tensor.const_data_ptr()), type,
-          indexer(name, of_rows(tensor.sizes()), of_rows(tensor.strides())),
+  check_dense(caller_, name, tensor);
+  return {bytes_of(tensor), type, indexer(name, of_rows(tensor.sizes()), of_rows(tensor.strides())),
           indexer(name, of_samples(tensor.sizes()), of_samples(tensor.strides()))};
 }
 
@@ -108,8 +105,7 @@ Samples SampleDims::samples(const char* name, const at::Tensor& tensor, const ch
   result.nodata = nodata ? as_stored(*nodata, result.values.type) : NAN;
   if (mask) {
     check_beside(caller_, mask_name, *mask, name, tensor);
-    TORCH_CHECK_TYPE(mask->scalar_type() == at::kBool, caller_, ": ", mask_name, " has dtype ",
-                     mask->scalar_type(), ", but Bool is expected");
+    check_dtype(caller_, mask_name, *mask, at::kBool);
     TORCH_CHECK_VALUE(at::is_expandable_to(mask->sizes(), tensor.sizes()), caller_, ": ", mask_name,
                       " has shape ", mask->sizes(), ", which does not broadcast to ", name, "'s ",
                       tensor.sizes());
@@ -135,9 +131,7 @@ Indexer SampleDims::broadcast_rows(at::IntArrayRef x_rows, at::IntArrayRef refer
 }
 
 int checked_bins(const char* caller, int64_t bins) {
-  TORCH_CHECK_VALUE(bins >= 1 && bins <= kMaxBins, caller, ": bins is ", bins,
-                    ", but a value from 1 to ", kMaxBins, " is expected");
-  return static_cast<int>(bins);
+  return checked_within(caller, "bins", bins, 1, kMaxBins);
 }
 
 }  // namespace highway_ext::histogram

@@ -1,4 +1,4 @@
-// Registers the histogram operators. Their fake kernels and autograd are in highway_ext/histogram.
+// Registers the histogram operators. Their fake kernels and autograd are in highway_ext/_histogram.
 #include <torch/library.h>
 
 #include <string>

@@ -18,14 +18,9 @@ constexpr const char* kMatch = "match_histograms";
 // A reference that is binned row for row with the input goes in chunks of about this much table.
 constexpr int64_t kChunkBytes = 1 << 22;
 
-const Backend& backend_for(const char* caller, const char* name, const at::Tensor& tensor) {
+const Backend& checked_backend(const char* caller, const char* name, const at::Tensor& tensor) {
   check_device(caller, name, tensor);
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (tensor.is_cuda()) return cuda_backend();
-#endif
-  static const Backend backend{cpu::sort, cpu::match_exactly, cpu::count, cpu::match_by_bins,
-                               cpu::accumulate};
-  return backend;
+  return backend_for<Backend>(tensor.device());
 }
 
 at::Tensor new_table(const at::Tensor& beside, at::DimVector rows, int64_t length,
@@ -35,9 +30,8 @@ at::Tensor new_table(const at::Tensor& beside, at::DimVector rows, int64_t lengt
 }
 
 Form checked_form(const char* caller, int64_t form) {
-  TORCH_CHECK_VALUE(form >= 0 && form <= static_cast<int>(Form::kSteps), caller,
-                    ": the reference's form is ", form, ", but a value from 0 to 3 is expected");
-  return static_cast<Form>(form);
+  constexpr auto kLast = static_cast<int>(Form::kSteps);
+  return static_cast<Form>(checked_within(caller, "the reference's form", form, 0, kLast));
 }
 
 BinRule levels_of(Element type) {
@@ -54,7 +48,7 @@ class Unprepared {
  public:
   Unprepared(const char* caller, const at::Tensor& tensor, const Samples& samples, Form form,
              std::optional<int64_t> bins)
-      : backend_(backend_for(caller, "reference", tensor)), tensor_(tensor), form_(form) {
+      : backend_(checked_backend(caller, "reference", tensor)), tensor_(tensor), form_(form) {
     TORCH_CHECK_VALUE(tensor.numel() > 0, caller, ": reference has shape ", tensor.sizes(),
                       ", but at least one sample is expected");
     TORCH_CHECK_VALUE(!tensor.is_cpu() || cpu::any_takes_part(samples), caller,
@@ -102,14 +96,13 @@ void check_prepared(const at::Tensor& table, const at::Tensor& summary, Form for
                      (table.scalar_type() == at::kDouble ||
                       (table.scalar_type() == at::kFloat && form == Form::kSorted));
   TORCH_CHECK_VALUE(fits && typed, kMatch, ": the reference is damaged: its table is ",
-                    table.scalar_type(), table.sizes(), " and its summary ", summary.scalar_type(),
-                    summary.sizes());
+                    name_of(table.scalar_type()), table.sizes(), " and its summary ",
+                    name_of(summary.scalar_type()), summary.sizes());
 }
 
 void check_out(const at::Tensor& out, const at::Tensor& x) {
   check_beside(kMatch, "out", out, "x", x);
-  TORCH_CHECK_VALUE(out.sizes() == x.sizes(), kMatch, ": out has shape ", out.sizes(), ", but ",
-                    x.sizes(), " is expected");
+  check_shape(kMatch, "out", out, x.sizes());
   TORCH_CHECK_VALUE(at::has_internal_overlap(out) != at::MemOverlap::Yes, kMatch,
                     ": out has strides ", out.strides(), ", but its elements must not overlap");
 }
@@ -124,7 +117,7 @@ bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
 std::tuple<at::Tensor, at::Tensor> count(const at::Tensor& x, const OptionalTensor& mask,
                                          at::OptionalIntArrayRef dim, int64_t bins,
                                          std::optional<at::ArrayRef<double>> range) {
-  const Backend& backend = backend_for("histogram", "x", x);
+  const Backend& backend = checked_backend("histogram", "x", x);
   const SampleDims dims("histogram", dim, x.dim());
   const Samples samples = dims.samples("x", x, "mask", mask, std::nullopt);
   BinRule rule = own_range("histogram", bins);
@@ -160,7 +153,7 @@ std::tuple<at::Tensor, at::Tensor> prepare(const at::Tensor& reference, const Op
 }
 
 at::Tensor accumulate(const at::Tensor& counts) {
-  const Backend& backend = backend_for("Histogram", "counts", counts);
+  const Backend& backend = checked_backend("Histogram", "counts", counts);
   TORCH_CHECK_VALUE(counts.dim() >= 1,
                     "Histogram: counts is a scalar, but [..., bins] is expected");
   const int bins = checked_bins("Histogram", counts.size(-1));
@@ -186,7 +179,7 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
     if (out.is_neg()) out.copy_(plain);
     return;
   }
-  const Backend& backend = backend_for(kMatch, "x", x);
+  const Backend& backend = checked_backend(kMatch, "x", x);
   const SampleDims dims(kMatch, dim, x.dim());
   const Form form = checked_form(kMatch, form_number);
   check_beside(kMatch, "reference", reference, "x", x);

@@ -10,9 +10,9 @@
 #include <optional>
 #include <tuple>
 
-namespace highway_ext::histogram {
+#include "common/tensors.h"
 
-using OptionalTensor = std::optional<at::Tensor>;
+namespace highway_ext::histogram {
 
 // From this many samples on, counting an 8-bit row's 256 values is quicker than ranking it.
 constexpr int64_t kFewestForLevels = 512;

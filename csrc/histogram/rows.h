@@ -5,37 +5,19 @@
 // between one load and the next.
 #pragma once
 
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#else
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-#endif
-
+#include "common/floats.h"
 #include "histogram/args.h"
 #include "histogram/arithmetic.h"
 
 namespace highway_ext::histogram {
 
-#ifdef __CUDACC__
-using Half = __half;
-using BFloat16 = __nv_bfloat16;
-// PyTorch's build flags turn off these types' own conversions.
-HIGHWAY_INLINE float value_of(Half value) { return __half2float(value); }
-HIGHWAY_INLINE float value_of(BFloat16 value) { return __bfloat162float(value); }
-HIGHWAY_INLINE void convert(double value, Half& to) { to = __float2half_rn(value); }
-HIGHWAY_INLINE void convert(double value, BFloat16& to) { to = __float2bfloat16_rn(value); }
-#else
-using Half = c10::Half;
-using BFloat16 = c10::BFloat16;
-HIGHWAY_INLINE void convert(double value, Half& to) { to = static_cast<float>(value); }
-HIGHWAY_INLINE void convert(double value, BFloat16& to) { to = static_cast<float>(value); }
-#endif
-
 template <typename T>
-HIGHWAY_INLINE T value_of(T value) {
-  return value;
+HIGHWAY_INLINE auto value_of(T sample) {
+  if constexpr (std::is_integral_v<T>) {
+    return sample;
+  } else {
+    return to_wide(sample);
+  }
 }
 
 // Integers are rounded to nearest, ties to even, and saturated. NaN becomes zero.
@@ -45,10 +27,10 @@ HIGHWAY_INLINE void convert(double value, T& to) {
     constexpr double kValues = uint64_t{1} << 8 * sizeof(T);
     constexpr double kLowest = std::is_signed_v<T> ? -kValues / 2 : 0;
     constexpr double kHighest = kLowest + kValues - 1;
-    value = value < kLowest ? kLowest : value > kHighest ? kHighest : value;
+    value = clamp(value, kLowest, kHighest);
     to = value == value ? static_cast<T>(rint(value)) : T{0};
   } else {
-    to = static_cast<T>(value);
+    to = from_wide<T>(static_cast<Wide<T>>(value));
   }
 }
 

@@ -4,17 +4,9 @@
 // block of bytes, laid out as the device's kernels like. `convolve` applies that block to an input.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "common/portable.h"
+#include "common/images.h"
 
 namespace highway_ext::int8 {
-
-// The most pixels in a batch, padding included. Kernels number them in 32 bits.
-inline constexpr int64_t kMaxPixels = 1 << 30;
-// The most channels, and the largest stride, dilation or padding.
-inline constexpr int kMaxExtent = 1 << 20;
 
 enum class Element : uint8_t { kInt8, kUInt8, kInt32, kFloat16, kBFloat16, kFloat32 };
 enum class Activation : uint8_t { kNone, kRelu, kRelu6 };
@@ -30,20 +22,8 @@ HIGHWAY_INLINE constexpr int size_of(Element type) {
 HIGHWAY_INLINE constexpr int lowest(Element type) { return type == Element::kInt8 ? -128 : 0; }
 HIGHWAY_INLINE constexpr int highest(Element type) { return lowest(type) + 255; }
 
-struct Pair {
-  int y, x;
-};
-
-// [batch, channels, height, width], in any layout. Strides count elements.
-struct Images {
-  std::byte* data;  // null for a tensor that is absent
+struct TypedImages : Images {
   Element type;
-  int batch, channels, height, width;
-  int64_t batch_stride, channel_stride, row_stride, column_stride;
-
-  HIGHWAY_INLINE int64_t index(int image, int channel, int y, int x) const {
-    return image * batch_stride + channel * channel_stride + y * row_stride + x * column_stride;
-  }
 };
 
 // All that the layout of a prepared block may depend on.
@@ -83,7 +63,7 @@ struct Quantization {
 
 struct PrepareArgs {
   Filter filter;
-  Images weight;  // [outputs, inputs, size.y, size.x]
+  TypedImages weight;  // [outputs, inputs, size.y, size.x]
   Parameter<int32_t> bias;
   Quantization quantization;
   std::byte* prepared;  // as many bytes as the device asks for, on a 16-byte boundary
@@ -93,10 +73,10 @@ struct PrepareArgs {
 struct ConvolveArgs {
   Filter filter;
   const std::byte* prepared;
-  Pair padding;     // above and to the left; the output's size implies the rest
-  Images input;     // int8 or uint8
-  Images output;    // contiguous or channels-last
-  Images residual;  // shaped like the output; 8-bit or float; never with an int32 output
+  Pair padding;          // above and to the left; the output's size implies the rest
+  TypedImages input;     // int8 or uint8
+  TypedImages output;    // contiguous or channels-last
+  TypedImages residual;  // shaped like the output; 8-bit or float; never with an int32 output
   // For float outputs alone, and null when absent:
   const float* gain;   // [1], multiplies every multiplier: an input scale that is found per call
   const float* shift;  // [outputs], a bias in the output's units

@@ -5,23 +5,10 @@
 #include <cfloat>
 #include <cmath>
 
+#include "common/arithmetic.h"
 #include "int8/args.h"
 
 namespace highway_ext::int8 {
-
-HIGHWAY_INLINE float product(float a, float b) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(a, b);
-#else
-  return a * b;  // The build forbids the host's compiler to fuse it.
-#endif
-}
-
-// NaN stays NaN.
-template <typename T>
-HIGHWAY_INLINE T clamp(T value, T low, T high) {
-  return value < low ? low : value > high ? high : value;
-}
 
 // Values on a GPU cannot be checked without waiting for it, so they are made harmless.
 HIGHWAY_INLINE float harmless_scale(float scale) { return scale > 0 ? fminf(scale, FLT_MAX) : 0; }
@@ -32,7 +19,7 @@ HIGHWAY_INLINE int harmless_zero_point(int zero_point, Element type) {
 
 // What one unit of a channel's sum is worth in the output's units.
 HIGHWAY_INLINE float multiplier_of(const Quantization& q, int channel) {
-  return harmless_scale(product(q.input_scale.at(), q.weight_scale.at(channel)) /
+  return harmless_scale(unfused_product(q.input_scale.at(), q.weight_scale.at(channel)) /
                         q.output_scale.at());
 }
 
@@ -62,18 +49,18 @@ HIGHWAY_INLINE Constants constants_of(const Quantization& q) {
 }
 
 // An output is these steps in order, each only if it applies:
-//   value = scale_sum(sum, multiplier), or with product(*gain, multiplier)
+//   value = scale_sum(sum, multiplier), or with unfused_product(*gain, multiplier)
 //   value += shift[channel]
 //   value = add_residual(value, residual, constants)
 //   to_byte(value, constants), or activate(value, constants) rounded to the float type
 
 HIGHWAY_INLINE float scale_sum(int32_t sum, float multiplier) {
-  return product(static_cast<float>(sum), multiplier);
+  return unfused_product(static_cast<float>(sum), multiplier);
 }
 
 // `centered` is the residual less its zero point.
 HIGHWAY_INLINE float add_residual(float value, float centered, const Constants& constants) {
-  return value + product(centered, constants.residual_multiplier);
+  return value + unfused_product(centered, constants.residual_multiplier);
 }
 
 HIGHWAY_INLINE float activate(float value, const Constants& constants) {

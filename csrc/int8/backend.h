@@ -1,7 +1,8 @@
 // The convolution kernels of one kind of device.
 #pragma once
 
-#include "int8/args.h"
+#include "common/backend.h"
+#include "int8/cpu/kernels.h"
 
 namespace highway_ext::int8 {
 
@@ -9,9 +10,12 @@ struct Backend {
   int64_t (*prepared_bytes)(const Filter&);
   void (*prepare)(const PrepareArgs&);
   void (*convolve)(const ConvolveArgs&);
-};
 
-// These run on the current device and stream. A prepared block suits every card.
-const Backend& cuda_backend();
+  static const Backend& on_cuda();  // Its prepared block suits every card.
+  static const Backend& on_cpu() {
+    static const Backend backend{cpu::prepared_bytes, cpu::prepare, cpu::convolve};
+    return backend;
+  }
+};
 
 }  // namespace highway_ext::int8

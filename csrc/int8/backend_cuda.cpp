@@ -1,9 +1,7 @@
-#include <c10/cuda/CUDAStream.h>
-
 #include <algorithm>
 #include <atomic>
 
-#include "common/memory_cuda.h"
+#include "common/backend_cuda.h"
 #include "int8/backend.h"
 #include "int8/paths_cuda.h"
 
@@ -21,23 +19,23 @@ cuda::Context current_context() {
   device.tier = std::min<Tier>(device.tier, highest_tier);
   if (is_cramped) device.multiprocessors = 2;
   const int columns = forced_columns;
-  return {c10::cuda::getCurrentCUDAStream(), device,
-          columns > 0 ? std::optional(columns) : std::nullopt, is_cramped, allocate_scratch};
+  return {current_stream(), device, columns > 0 ? std::optional(columns) : std::nullopt, is_cramped,
+          allocate_scratch};
 }
 
-int64_t prepared_bytes_on_gpu(const Filter& filter) { return cuda::layout_of(filter).bytes; }
+int64_t prepared_bytes_on_cuda(const Filter& filter) { return cuda::layout_of(filter).bytes; }
 
-void prepare_on_gpu(const PrepareArgs& args) { cuda::prepare(args, current_context()); }
+void prepare_on_cuda(const PrepareArgs& args) { cuda::prepare(args, current_context()); }
 
-void convolve_on_gpu(const ConvolveArgs& args) {
+void convolve_on_cuda(const ConvolveArgs& args) {
   latest = cuda::convolve(args, current_context());
   has_run = true;
 }
 
 }  // namespace
 
-const Backend& cuda_backend() {
-  static const Backend backend{prepared_bytes_on_gpu, prepare_on_gpu, convolve_on_gpu};
+const Backend& Backend::on_cuda() {
+  static const Backend backend{prepared_bytes_on_cuda, prepare_on_cuda, convolve_on_cuda};
   return backend;
 }
 

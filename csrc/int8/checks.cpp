@@ -7,7 +7,6 @@
 namespace highway_ext::int8 {
 namespace {
 
-constexpr int64_t kMaxWeights = 1 << 30;
 constexpr int kPreparedAlignment = 16;
 
 std::optional<Element> element_of(at::ScalarType dtype) {
@@ -41,10 +40,8 @@ void Checks::beside(const char* name, const at::Tensor& tensor) const {
 void Checks::exactly(const char* name, const at::Tensor& tensor, at::ScalarType dtype,
                      at::IntArrayRef shape) const {
   beside(name, tensor);
-  TORCH_CHECK_TYPE(tensor.scalar_type() == dtype, caller_, ": ", name, "'s dtype is ",
-                   name_of(tensor.scalar_type()), ", but ", name_of(dtype), " is expected");
-  TORCH_CHECK_VALUE(tensor.sizes() == shape, caller_, ": ", name, " has shape ", tensor.sizes(),
-                    ", but ", shape, " is expected");
+  check_dtype(caller_, name, tensor, dtype);
+  check_shape(caller_, name, tensor, shape);
 }
 
 Element Checks::byte_type(const char* what, at::ScalarType dtype) const {
@@ -60,10 +57,11 @@ Element Checks::byte_or_float_type(const char* what, at::ScalarType dtype) const
   return *type;
 }
 
-Pair Checks::pair(const char* name, at::IntArrayRef values) const {
-  TORCH_CHECK_VALUE(values.size() == 2 && all_within(values, 1, kMaxExtent), caller_, ": ", name,
-                    " is ", values, ", but two values from 1 to ", kMaxExtent, " are expected");
-  return {static_cast<int>(values[0]), static_cast<int>(values[1])};
+Pair Checks::pair(const char* name, at::IntArrayRef values, int least) const {
+  TORCH_CHECK_VALUE(values.size() == 2 && all_within(values, least, kMaxExtent), caller_, ": ",
+                    name, " is ", values, ", but two values from ", least, " to ", kMaxExtent,
+                    " are expected");
+  return pair_of(values);
 }
 
 Filter Checks::filter(at::IntArrayRef shape, const Window& window) const {
@@ -81,9 +79,9 @@ Filter Checks::filter(at::IntArrayRef shape, const Window& window) const {
   const Filter filter{static_cast<int>(shape[0]),
                       static_cast<int>(shape[1]),
                       static_cast<int>(window.groups),
-                      {static_cast<int>(shape[2]), static_cast<int>(shape[3])},
-                      pair("stride", window.stride),
-                      pair("dilation", window.dilation),
+                      pair_of(shape.slice(2)),
+                      pair("stride", window.stride, 1),
+                      pair("dilation", window.dilation, 1),
                       /*symmetric=*/false};
   TORCH_CHECK_VALUE(product_of(shape[0] * shape[1], shape[2], shape[3]) <= kMaxWeights, caller_,
                     ": weight has shape ", shape, ", but at most ", kMaxWeights,
@@ -139,14 +137,14 @@ Placement Checks::placement(const at::Tensor& input, const Filter& filter, Paddi
   at::DimVector shape(input.sizes().slice(0, input.dim() - 3));
   shape.append({filter.outputs, (height - span.y) / filter.stride.y + 1,
                 (width - span.x) / filter.stride.x + 1});
-  return {{static_cast<int>(sides[0]), static_cast<int>(sides[1])}, shape};
+  return {pair_of(sides), shape};
 }
 
-Images Checks::residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const {
+TypedImages Checks::residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const {
   if (!residual) return {};
   const Element type = byte_or_float_type("residual's dtype", residual->scalar_type());
   exactly("residual", *residual, residual->scalar_type(), output_shape);
-  return images_of(*residual, type);
+  return typed_images_of(*residual, type);
 }
 
 void Checks::prepared(const at::Tensor& prepared, int64_t bytes) const {
@@ -156,22 +154,6 @@ void Checks::prepared(const at::Tensor& prepared, int64_t bytes) const {
                     ": the prepared block has stride ", prepared.stride(0), " and starts ", offset,
                     " bytes past a multiple of ", kPreparedAlignment,
                     ", but a contiguous, aligned one is expected");
-}
-
-Images images_of(const at::Tensor& tensor, Element type) {
-  const bool batched = tensor.dim() == 4;
-  const auto size = [&](int64_t dim) { return static_cast<int>(tensor.size(dim)); };
-  // Asking for a mutable pointer would copy a tensor that is shared until it is written.
-  return {static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())),
-          type,
-          batched ? size(0) : 1,
-          size(-3),
-          size(-2),
-          size(-1),
-          batched ? tensor.stride(0) : tensor.numel(),
-          tensor.stride(-3),
-          tensor.stride(-2),
-          tensor.stride(-1)};
 }
 
 }  // namespace highway_ext::int8

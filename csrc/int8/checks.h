@@ -4,7 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "common/checks.h"
-#include "common/dtypes.h"
+#include "common/tensors.h"
 #include "int8/args.h"
 #include "int8/ops.h"
 
@@ -35,23 +35,25 @@ class Checks {
   Element byte_type(const char* what, at::ScalarType dtype) const;
   Element byte_or_float_type(const char* what, at::ScalarType dtype) const;
 
+  Pair pair(const char* name, at::IntArrayRef values, int least) const;
+
   // `symmetric` is left false.
   Filter filter(at::IntArrayRef weight_shape, const Window& window) const;
   // The factors are the largest distances of an input and of a weight from their zero points.
   void depth(const Filter& filter, int input_reach, int weight_reach) const;
   Placement placement(const at::Tensor& input, const Filter& filter, Padding padding) const;
-  Images residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const;
+  TypedImages residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const;
   void prepared(const at::Tensor& prepared, int64_t bytes) const;
 
  private:
-  Pair pair(const char* name, at::IntArrayRef values) const;
-
   const char* caller_;
   const char* anchor_name_;
   at::Device device_;
 };
 
 // For a checked tensor of three or four dimensions.
-Images images_of(const at::Tensor& tensor, Element type);
+inline TypedImages typed_images_of(const at::Tensor& tensor, Element type) {
+  return {images_of(tensor), type};
+}
 
 }  // namespace highway_ext::int8

@@ -4,7 +4,6 @@
 
 #include <string>
 
-#include "int8/cpu/kernels.h"
 #include "int8/ops.h"
 
 namespace highway_ext::int8 {
@@ -104,8 +103,6 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   library.def(
       ("int8_straight_through(Tensor source, Tensor weight, Tensor weight_scale, " + convolving)
           .c_str());
-  library.def("int8_force_cpu_baseline(bool forced) -> str",
-              [](bool forced) -> std::string { return cpu::force_baseline(forced); });
 }
 
 // One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.

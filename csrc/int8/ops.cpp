@@ -5,7 +5,6 @@
 
 #include "int8/backend.h"
 #include "int8/checks.h"
-#include "int8/cpu/kernels.h"
 #include "int8/parameters.h"
 
 namespace highway_ext::int8 {
@@ -13,14 +12,6 @@ namespace {
 
 // No zero point brings all of an 8-bit type's values nearer to it than this.
 constexpr int kLeastReach = 128;
-
-const Backend& backend_for([[maybe_unused]] at::Device device) {
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (device.is_cuda()) return cuda_backend();
-#endif
-  static const Backend backend{cpu::prepared_bytes, cpu::prepare, cpu::convolve};
-  return backend;
-}
 
 Filter symmetric_filter(const Checks& check, at::IntArrayRef weight_shape, const Window& window) {
   Filter filter = check.filter(weight_shape, window);
@@ -30,7 +21,7 @@ Filter symmetric_filter(const Checks& check, at::IntArrayRef weight_shape, const
 }
 
 at::Tensor new_prepared(at::Device device, const Parameters& parameters) {
-  const Backend& backend = backend_for(device);
+  const Backend& backend = backend_for<Backend>(device);
   at::Tensor prepared =
       at::empty({backend.prepared_bytes(parameters.filter())}, at::dtype(at::kByte).device(device));
   backend.prepare(parameters.args(prepared));
@@ -56,7 +47,7 @@ at::Tensor conv2d(const char* caller, const at::Tensor& input, const at::Tensor&
   const Element input_type = check.byte_type("input's dtype", input.scalar_type());
   const Filter filter = check.filter(weight.sizes(), window);
   const Placement placement = check.placement(input, filter, padding);
-  const Images added = check.residual(residual, placement.output_shape);
+  const TypedImages added = check.residual(residual, placement.output_shape);
 
   const c10::DeviceGuard device_guard(input.device());
   const Parameters parameters(check, filter, weight, bias, input_type,
@@ -66,10 +57,10 @@ at::Tensor conv2d(const char* caller, const at::Tensor& input, const at::Tensor&
   if (output.numel() == 0) return output;
 
   const at::Tensor prepared = new_prepared(input.device(), parameters);
-  backend_for(input.device())
-      .convolve({parameters.filter(), static_cast<const std::byte*>(prepared.const_data_ptr()),
-                 placement.padding, images_of(input, input_type),
-                 images_of(output, parameters.output_type()), added, nullptr, nullptr});
+  backend_for<Backend>(input.device())
+      .convolve({parameters.filter(), bytes_of(prepared), placement.padding,
+                 typed_images_of(input, input_type),
+                 typed_images_of(output, parameters.output_type()), added, nullptr, nullptr});
   return output;
 }
 
@@ -94,7 +85,7 @@ at::Tensor prepare(const char* caller, const at::Tensor& weight, const OptionalT
 
 int64_t prepared_bytes(const char* caller, at::Device device, at::IntArrayRef weight_shape,
                        const Window& window) {
-  return backend_for(device).prepared_bytes(
+  return backend_for<Backend>(device).prepared_bytes(
       symmetric_filter(Checks(caller, "weight", device), weight_shape, window));
 }
 
@@ -103,12 +94,12 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
                     const OptionalTensor& shift, at::IntArrayRef weight_shape, const Window& window,
                     Padding padding, at::ScalarType out_dtype, std::optional<bool> channels_last) {
   const Checks check(caller, "input", input);
-  const Backend& backend = backend_for(input.device());
+  const Backend& backend = backend_for<Backend>(input.device());
   const Element input_type = check.byte_type("input's dtype", input.scalar_type());
   const Element output_type = check.byte_or_float_type("out_dtype", out_dtype);
   const Filter filter = symmetric_filter(check, weight_shape, window);
   const Placement placement = check.placement(input, filter, padding);
-  const Images added = check.residual(residual, placement.output_shape);
+  const TypedImages added = check.residual(residual, placement.output_shape);
   check.prepared(prepared, backend.prepared_bytes(filter));
   TORCH_CHECK_VALUE(is_float(output_type) || !(gain || shift), caller, ": out_dtype is ",
                     name_of(out_dtype), ", but a gain or a float bias needs a float type");
@@ -122,9 +113,9 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
   if (output.numel() == 0) return output;
 
   const at::Tensor shifts = shift ? shift->contiguous() : at::Tensor();
-  backend.convolve({filter, static_cast<const std::byte*>(prepared.const_data_ptr()),
-                    placement.padding, images_of(input, input_type), images_of(output, output_type),
-                    added, gain ? gain->const_data_ptr<float>() : nullptr,
+  backend.convolve({filter, bytes_of(prepared), placement.padding,
+                    typed_images_of(input, input_type), typed_images_of(output, output_type), added,
+                    gain ? gain->const_data_ptr<float>() : nullptr,
                     shift ? shifts.const_data_ptr<float>() : nullptr});
   return output;
 }

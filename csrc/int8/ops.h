@@ -6,9 +6,9 @@
 #include <optional>
 #include <string_view>
 
-namespace highway_ext::int8 {
+#include "common/tensors.h"
 
-using OptionalTensor = std::optional<at::Tensor>;
+namespace highway_ext::int8 {
 
 // A scale or a zero point: `tensor` if there is one, otherwise `number`, otherwise absent. A tensor
 // is on the CPU, where it is checked, or on the weight's GPU.

@@ -120,7 +120,7 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   TORCH_CHECK_VALUE(given.out_dtype || !(residual_type || given.activation), check.caller(),
                     ": out_dtype is None, but a residual or an activation needs one");
   check.beside("weight", weight);
-  args_.weight = images_of(weight, q.weight_type);
+  args_.weight = typed_images_of(weight, q.weight_type);
   if (bias) {
     check.exactly("bias", *bias, at::kInt, filter.outputs);
     args_.bias = {0, bias->const_data_ptr<int32_t>(), bias->stride(0)};

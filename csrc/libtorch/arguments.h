@@ -11,6 +11,8 @@
 #include <string>
 #include <string_view>
 
+#include "common/checks.h"
+
 namespace highway_ext::libtorch {
 
 // Errors start with `caller`.
@@ -21,9 +23,7 @@ struct Arguments {
   at::Tensor tensor(const char* name, const at::Tensor& given) const {
     TORCH_CHECK_VALUE(given.defined(), caller, ": ", name,
                       " is undefined, but a tensor is expected");
-    TORCH_CHECK_TYPE(given.layout() == at::kStrided && !given.is_nested(), caller, ": ", name,
-                     "'s layout is ", given.is_nested() ? "nested" : c10::str(given.layout()),
-                     ", but a dense tensor is expected");
+    check_dense(caller, name, given);
     TORCH_CHECK(!(given.requires_grad() && c10::GradMode::is_enabled()), caller, ": ", name,
                 " requires grad, but this function has no derivative in C++. Detach the tensor, "
                 "or call the function under torch::NoGradGuard.");

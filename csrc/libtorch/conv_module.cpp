@@ -11,7 +11,7 @@
 namespace highway_ext {
 namespace {
 
-using Pair = torch::ExpandingArray<2>;
+using Sizes = torch::ExpandingArray<2>;
 using torch::nn::Conv2dOptions;
 
 constexpr libtorch::Arguments kCheck{"Conv2dCuda"};
@@ -45,7 +45,7 @@ const Conv2dOptions& checked(const Conv2dOptions& options) {
   check_at_least("kernel_size", options.kernel_size(), 1);
   check_at_least("stride", options.stride(), 1);
   check_at_least("dilation", options.dilation(), 1);
-  if (const auto* padding = std::get_if<Pair>(&options.padding())) {
+  if (const auto* padding = std::get_if<Sizes>(&options.padding())) {
     check_at_least("padding", *padding, 0);
   }
   const int64_t groups = options.groups();
@@ -53,7 +53,7 @@ const Conv2dOptions& checked(const Conv2dOptions& options) {
                     ": groups is ", groups, ", but a divisor of both in_channels (", inputs,
                     ") and out_channels (", outputs, ") is expected");
   TORCH_CHECK_VALUE(!std::holds_alternative<torch::enumtype::kSame>(options.padding()) ||
-                        *options.stride() == *Pair(1),
+                        *options.stride() == *Sizes(1),
                     kCheck.caller, ": stride is ", c10::Join(" x ", *options.stride()),
                     ", but padding 'same' expects a stride of 1");
   return options;
@@ -61,7 +61,7 @@ const Conv2dOptions& checked(const Conv2dOptions& options) {
 
 // Left, right, top and bottom. The base class's own list has the two axes swapped for "same".
 std::array<int64_t, 4> sides_of(const torch::nn::detail::ConvNdOptions<2>& options) {
-  if (const auto* padding = std::get_if<Pair>(&options.padding())) {
+  if (const auto* padding = std::get_if<Sizes>(&options.padding())) {
     const auto [y, x] = **padding;
     return {x, x, y, y};
   }
@@ -77,8 +77,8 @@ std::array<int64_t, 4> sides_of(const torch::nn::detail::ConvNdOptions<2>& optio
 Conv2dCudaImpl::Conv2dCudaImpl(const Conv2dOptions& conv_options)
     : Conv2dImpl(checked(conv_options)) {}
 
-Conv2dCudaImpl::Conv2dCudaImpl(Pair kernel_size, int64_t in_channels, int64_t out_channels,
-                               Conv2dOptions::padding_t padding, Pair dilation, Pair stride,
+Conv2dCudaImpl::Conv2dCudaImpl(Sizes kernel_size, int64_t in_channels, int64_t out_channels,
+                               Conv2dOptions::padding_t padding, Sizes dilation, Sizes stride,
                                int64_t groups, std::string_view padding_mode, bool bias)
     : Conv2dCudaImpl(Conv2dOptions(in_channels, out_channels, kernel_size)
                          .padding(padding)
@@ -98,13 +98,13 @@ at::Tensor Conv2dCudaImpl::forward(const at::Tensor& input) {
   // An input of the wrong rank goes straight on, to the convolution's own error.
   const bool paddable = input.dim() == 3 || input.dim() == 4;
   if (paddable && !std::holds_alternative<torch::enumtype::kZeros>(options.padding_mode())) {
-    return convolve(at::pad(input, sides_of(options), name_of(options.padding_mode())), Pair(0));
+    return convolve(at::pad(input, sides_of(options), name_of(options.padding_mode())), Sizes(0));
   }
   if (std::holds_alternative<torch::enumtype::kSame>(options.padding())) {
     return convolve(input, std::string_view("same"));
   }
-  const auto* padding = std::get_if<Pair>(&options.padding());
-  return convolve(input, padding ? *padding : Pair(0));
+  const auto* padding = std::get_if<Sizes>(&options.padding());
+  return convolve(input, padding ? *padding : Sizes(0));
 }
 
 std::shared_ptr<torch::nn::Module> Conv2dCudaImpl::clone(

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "common/portable.h"
+#include "common/arithmetic.h"
 #include "lstm/cell.h"
 
 namespace highway_ext::lstm {
@@ -45,9 +45,9 @@ struct Layer {
 
   // Values on the device cannot be checked without waiting, so they are clamped.
   HIGHWAY_INLINE Track track_of(int row) const {
-    const int start = is_joined() ? at_most(starts[row], tokens) : row;
-    int length = lengths != nullptr ? at_most(lengths[row], steps) : steps;
-    if (is_joined()) length = at_most(length, tokens - start);
+    const int start = is_joined() ? clamp(starts[row], 0, tokens) : row;
+    int length = lengths != nullptr ? clamp(lengths[row], 0, steps) : steps;
+    if (is_joined()) length = clamp(length, 0, tokens - start);
     return {length, reverse ? start - (length - 1) * advance : start};
   }
 
@@ -55,11 +55,6 @@ struct Layer {
   HIGHWAY_INLINE int token_of(Track track, int step) const { return track.first + step * advance; }
   // In both directions a row visits its own tokens first, and its padding afterwards.
   HIGHWAY_INLINE int padding_of(int row, int step) const { return step * batch + row; }
-
- private:
-  HIGHWAY_INLINE static int at_most(int value, int most) {
-    return value < 0 ? 0 : value > most ? most : value;
-  }
 };
 
 struct ForwardArgs {

@@ -3,13 +3,17 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "common/dtypes.h"
+#include "common/backend.h"
+#include "common/tensors.h"
 #include "lstm/args.h"
 
 namespace highway_ext::lstm {
 
 class Backend {
  public:
+  static const Backend& on_cpu();
+  static const Backend& on_cuda();
+
   virtual ~Backend() = default;
 
   // The dtype in which a layer of this dtype is computed and its gates are saved.
@@ -34,8 +38,7 @@ class Backend {
   // Like copy_padded, but returns `source` itself if it is laid out like that already.
   at::Tensor padded(const at::Tensor& source, int64_t rows, int64_t columns) const {
     const bool ready = source.size(1) == rows && source.size(2) == columns &&
-                       source.is_contiguous() &&
-                       reinterpret_cast<uintptr_t>(source.const_data_ptr()) % 16 == 0;
+                       source.is_contiguous() && is_aligned(source);
     return ready ? source : copy_padded(source, rows, columns, nullptr);
   }
 
@@ -45,8 +48,5 @@ class Backend {
         .flatten(0, 1);
   }
 };
-
-const Backend& cpu_backend();
-const Backend& cuda_backend();
 
 }  // namespace highway_ext::lstm

@@ -2,7 +2,7 @@
 
 #include "lstm/backend.h"
 #include "lstm/checks.h"
-#include "lstm/cpu/recurrence.h"
+#include "lstm/cpu/kernels.h"
 
 namespace highway_ext::lstm {
 namespace {
@@ -41,7 +41,7 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-const Backend& cpu_backend() {
+const Backend& Backend::on_cpu() {
   static const CpuBackend backend;
   return backend;
 }

@@ -1,7 +1,6 @@
-#include <c10/cuda/CUDAStream.h>
-
 #include <array>
 
+#include "common/backend_cuda.h"
 #include "common/blas_cuda.h"
 #include "lstm/backend.h"
 #include "lstm/checks.h"
@@ -13,8 +12,6 @@ namespace {
 
 using cuda::Pass;
 using cuda::Path;
-
-cudaStream_t current_stream() { return c10::cuda::getCurrentCUDAStream(); }
 
 at::Tensor scratch(const at::Tensor& beside, size_t bytes) {
   return beside.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
@@ -103,7 +100,7 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-const Backend& cuda_backend() {
+const Backend& Backend::on_cuda() {
   static const CudaBackend backend;
   return backend;
 }

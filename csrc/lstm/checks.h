@@ -7,6 +7,12 @@
 
 namespace highway_ext::lstm {
 
+inline constexpr const char* kCaller = "HighwayLSTM";
+
+// Kernels and cuBLAS count tokens and columns in 32 bits; byte offsets are 64-bit.
+inline constexpr int64_t kMaxTokens = INT32_MAX;
+inline constexpr int64_t kMaxSize = 1 << 24;
+
 // The sizes of a layer whose arguments agree with each other.
 struct Sizes {
   int64_t steps;

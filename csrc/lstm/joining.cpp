@@ -1,27 +1,26 @@
+// Plans how a PackedSequence's rows are laid one after another.
 #include <ATen/DeviceGuard.h>
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "common/checks.h"
 #include "common/upload.h"
-#include "lstm/ops.h"
+#include "lstm/checks.h"
 
 namespace highway_ext::lstm {
 
 at::Tensor plan_joining(const at::Tensor& batch_sizes, at::Device device) {
-  constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max();
   TORCH_CHECK_VALUE(batch_sizes.is_cpu() && batch_sizes.layout() == at::kStrided &&
                         batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong,
-                    "HighwayLSTM: batch_sizes is a ", batch_sizes.toString(), " of shape ",
+                    kCaller, ": batch_sizes is a ", batch_sizes.toString(), " of shape ",
                     batch_sizes.sizes(), ", but an int64 vector on the CPU is expected");
   const at::Tensor contiguous = batch_sizes.contiguous();
   const at::IntArrayRef sizes(contiguous.const_data_ptr<int64_t>(), contiguous.numel());
   const auto count = [&] { return std::accumulate(sizes.begin(), sizes.end(), int64_t{0}); };
   TORCH_CHECK_VALUE(!sizes.empty() && all_within(sizes, 1, kMaxTokens) &&
                         std::is_sorted(sizes.rbegin(), sizes.rend()) && count() <= kMaxTokens,
-                    "HighwayLSTM: batch_sizes is ", sizes,
+                    kCaller, ": batch_sizes is ", sizes,
                     ", but positive sizes that never grow are expected, with a sum of at most ",
                     kMaxTokens);
 

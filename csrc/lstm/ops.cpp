@@ -14,12 +14,9 @@
 namespace highway_ext::lstm {
 namespace {
 
-const Backend& backend_for(const at::Tensor& input) {
-  check_device("HighwayLSTM", "input", input);
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (input.is_cuda()) return cuda_backend();
-#endif
-  return cpu_backend();
+const Backend& checked_backend(const at::Tensor& input) {
+  check_device(kCaller, "input", input);
+  return backend_for<Backend>(input.device());
 }
 
 // One call of either operator: its checked sizes, its device, and the tensors that it lends to
@@ -29,7 +26,7 @@ class Call {
   Call(const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
        const Rows& rows, const OptionalTensor& mask, bool highway, bool reverse)
       : sizes(check_layer(input, weight_ih, weight_hh, rows, mask, highway)),
-        backend(backend_for(input)),
+        backend(checked_backend(input)),
         options(input.options().dtype(backend.compute_type(input.scalar_type()))),
         wide(options.dtype(wide_type(input.scalar_type()))),
         device_guard_(input.device()) {
@@ -134,7 +131,7 @@ at::Tensor bias_gradient(const at::Tensor& sums, int64_t blocks, const Sizes& si
 
 at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input) {
   check_lengths(lengths, input);
-  check_device("HighwayLSTM", "input", input);
+  check_device(kCaller, "input", input);
   const c10::DeviceGuard device_guard(input.device());
   // Clamping comes first, since narrowing would wrap a huge length round.
   const at::Tensor narrowed = lengths.to(at::kLong).clamp(0, input.size(0)).to(at::kInt);

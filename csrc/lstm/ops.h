@@ -7,9 +7,9 @@
 #include <optional>
 #include <tuple>
 
-namespace highway_ext::lstm {
+#include "common/tensors.h"
 
-using OptionalTensor = std::optional<at::Tensor>;
+namespace highway_ext::lstm {
 
 // Checks `lengths` against a [steps, batch, ...] input, and returns them as int32 on its device.
 at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input);

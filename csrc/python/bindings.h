@@ -9,12 +9,13 @@ namespace highway_ext {
 // Each is null if its file was left out: by a build without CUDA, or a JIT build of some families.
 [[gnu::weak]] void bind_conv(pybind11::module_& module);
 [[gnu::weak]] void bind_conv_paths(pybind11::module_& module);
-[[gnu::weak]] void bind_device(pybind11::module_& module);
+[[gnu::weak]] void bind_cpu(pybind11::module_& module);
+[[gnu::weak]] void bind_cuda(pybind11::module_& module);
 [[gnu::weak]] void bind_dlpack_export(pybind11::module_& module);
 [[gnu::weak]] void bind_dlpack_import(pybind11::module_& module);
 [[gnu::weak]] void bind_histogram(pybind11::module_& module);
+[[gnu::weak]] void bind_histogram_paths(pybind11::module_& module);
 [[gnu::weak]] void bind_int8_paths(pybind11::module_& module);
-[[gnu::weak]] void bind_lstm(pybind11::module_& module);
 [[gnu::weak]] void bind_lstm_paths(pybind11::module_& module);
 
 }  // namespace highway_ext

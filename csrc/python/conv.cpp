@@ -5,7 +5,6 @@
 #include <variant>
 #include <vector>
 
-#include "conv/cpu/convolve.h"
 #include "python/bindings.h"
 
 namespace highway_ext {
@@ -50,7 +49,6 @@ void bind_conv(py::module_& module) {
          "conv_backward_weight, with padding before stride.");
   define("backward_input", &backward_input, "input_size", "weight",
          "conv_backward_input, with padding before stride.");
-  module.def("_conv_force_instruction_set", &conv::cpu::force_instruction_set);
 }
 
 }  // namespace highway_ext

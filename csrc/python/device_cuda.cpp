@@ -6,7 +6,7 @@ namespace highway_ext {
 
 namespace py = pybind11;
 
-void bind_device(py::module_& module) {
+void bind_cuda(py::module_& module) {
   py::enum_<Dtype>(module, "_Dtype", py::module_local())
       .value("float16", Dtype::kFloat16)
       .value("bfloat16", Dtype::kBFloat16)

@@ -1,7 +1,6 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "histogram/backend.h"
 #include "histogram/channels.h"
 #include "python/bindings.h"
 
@@ -38,9 +37,6 @@ void bind_histogram(py::module_& module) {
              "float32 counts [channels, bins], between each channel's own extremes.");
   module.def("matchHistogram", &match_channels, py::arg("features"), py::arg("histogram"),
              "Overwrites each sample with its matched bin's index, divided by the number of bins.");
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  module.def("_histogram_set_cramped", &histogram::set_cramped);
-#endif
 }
 
 }  // namespace highway_ext

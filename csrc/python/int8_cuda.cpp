@@ -5,15 +5,15 @@ namespace highway_ext {
 namespace {
 
 namespace py = pybind11;
-using int8::Images;
+using int8::TypedImages;
 using int8::cuda::HopperPlan;
 using int8::cuda::Kernel;
 using int8::cuda::Kind;
 
-Images channels_last(int batch, int channels, int height, int width) {
+TypedImages channels_last(int batch, int channels, int height, int width) {
   const int64_t row = int64_t{width} * channels;
-  return {nullptr, int8::Element::kInt8, batch, channels, height,
-          width,   row * height,         1,     row,      channels};
+  return {{nullptr, batch, channels, height, width, row * height, 1, row, channels},
+          int8::Element::kInt8};
 }
 
 // For a square int8 layer that is padded by half its filter.

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from .._arguments import Checks, is_integer
-from .._integers import integer
 
 Integers = int | Sequence[int]
 
@@ -20,7 +19,7 @@ def integers(check: Checks, name: str, value: Any) -> Sequence[Any]:
         return listed
     if not all(is_integer(item) or isinstance(item, torch.SymInt) for item in listed):
         raise TypeError(check.complaint(name, value, "an integer or a sequence of them"))
-    return [i if isinstance(i, torch.SymInt) else integer(check, name, i) for i in listed]
+    return [i if isinstance(i, torch.SymInt) else check.integer(name, i) for i in listed]
 
 
 def shape(check: Checks, name: str, value: Any) -> Sequence[Any]:
@@ -33,7 +32,3 @@ def padding(check: Checks, value: Integers | str) -> Sequence[int] | None:
     if not isinstance(value, str):
         return integers(check, "padding", value)
     return None if check.choice("padding", value, ("same", "valid")) == "same" else (0,)
-
-
-def flag(check: Checks, name: str, value: bool | None) -> bool | None:
-    return None if value is None else check.flag(name, value)

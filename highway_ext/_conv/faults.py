@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from .._arguments import Checks
-from .._integers import integer
 from .sites import Kind, Site
 
 SITES = tuple(site.name.lower() for site in Site)
@@ -18,7 +17,7 @@ _check = Checks("Fault")
 def _natural(name: str, value: Any) -> int:
     if getattr(value, "ndim", None) == 0:
         value = value.tolist()
-    if (number := integer(_check, name, value)) < 0:
+    if (number := _check.integer(name, value)) < 0:
         raise ValueError(_check.complaint(name, value, "0 or more"))
     return number
 

@@ -8,7 +8,6 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from .._arguments import Checks
-from .._integers import integer
 from .._loader import require_support
 from .._operators import operators
 from . import arguments
@@ -38,7 +37,7 @@ def operands(
         arguments.integers(_check, "stride", stride),
         arguments.padding(_check, padding),
         arguments.integers(_check, "dilation", dilation),
-        integer(_check, "groups", groups),
+        _check.integer("groups", groups),
     )
 
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._arguments import Checks
-from .._integers import integer
 from .._operators import operators
-from .arguments import Integers, flag, integers, shape
+from .arguments import Integers, integers, shape
 
 _weight_check = Checks("conv_backward_weight")
 _input_check = Checks("conv_backward_input")
@@ -50,10 +49,10 @@ def conv_backward_weight(
         integers(check, "stride", stride),
         integers(check, "padding", padding),
         integers(check, "dilation", dilation),
-        integer(check, "groups", groups),
-        flag(check, "benchmark", benchmark),
-        flag(check, "deterministic", deterministic),
-        flag(check, "allow_tf32", allow_tf32),
+        check.integer("groups", groups),
+        check.optional_flag("benchmark", benchmark),
+        check.optional_flag("deterministic", deterministic),
+        check.optional_flag("allow_tf32", allow_tf32),
     )
 
 
@@ -90,8 +89,8 @@ def conv_backward_input(
         integers(check, "stride", stride),
         integers(check, "padding", padding),
         integers(check, "dilation", dilation),
-        integer(check, "groups", groups),
-        flag(check, "benchmark", benchmark),
-        flag(check, "deterministic", deterministic),
-        flag(check, "allow_tf32", allow_tf32),
+        check.integer("groups", groups),
+        check.optional_flag("benchmark", benchmark),
+        check.optional_flag("deterministic", deterministic),
+        check.optional_flag("allow_tf32", allow_tf32),
     )

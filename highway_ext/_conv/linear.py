@@ -10,17 +10,17 @@ from torch.autograd import forward_ad
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
+from .._arguments import FLOAT_DTYPES
 from .._loader import BUILT
 from .layer import UNTRACEABLE, InstrumentableLayer
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# The limits of csrc/conv/args.h.
+# The limits of csrc/common/images.h.
 _MAX_CHANNELS, _MAX_WEIGHTS, _MAX_PIXELS = 2**20, 2**30, 2**30
 _CLEAN = InstrumentableLayer()
 
 
 def why_weight_unsuited(weight: Tensor) -> str | None:
-    if weight.dtype not in _DTYPES:
+    if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}"
     if weight.layout != torch.strided or _is_wrapper(weight):
         return "its weight is not a dense tensor"

@@ -1,13 +1,13 @@
 """HistogramLoss and HistogramMatching."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._arguments import Checks
 from .._dlpack import Array
+from .._stored import FixedDtypes, require_version
 from . import dims, operators
 from .dims import Dim
 from .functions import (
@@ -18,10 +18,10 @@ from .functions import (
     optional_bins,
     prepare_reference,
 )
-from .references import FORMAT_VERSION, Histogram, PreparedReference, require_known_version
+from .references import FORMAT_VERSION, Histogram, PreparedReference
 
 
-class _HoldsReference(nn.Module):
+class _HoldsReference(FixedDtypes):
     """Keeps a prepared reference in buffers, and matches to it."""
 
     table: Tensor
@@ -70,20 +70,11 @@ class _HoldsReference(nn.Module):
         )
         return match_histograms(x, reference, dim=self.dim, ties=self.ties, mask=mask, **options)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Follows the module from device to device, but not to another dtype: these are counts."""
-
-        def move(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
-        return super()._apply(move, recurse)
-
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Takes the stored reference whole, whatever its size and form."""
         if all(prefix + name in state for name in self._buffers):
             version, form = state[prefix + "format"].tolist()
-            require_known_version(f"{type(self).__name__}'s reference", version)
+            require_version(f"{type(self).__name__}'s reference", version, FORMAT_VERSION)
             self._form = form
             for name in "table", "summary":
                 setattr(

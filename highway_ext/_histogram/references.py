@@ -7,18 +7,11 @@ from torch import Tensor
 
 from .._arguments import Checks
 from .._dlpack import is_array
+from .._stored import require_version
 from . import operators
 
 FORMAT_VERSION = 1
 _check = Checks("Histogram")
-
-
-def require_known_version(what: str, version: object) -> None:
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{what} was stored in format version {version!r}, but this highway_ext reads version "
-            f"{FORMAT_VERSION}. Upgrade highway_ext."
-        )
 
 
 class _Stored:
@@ -28,7 +21,7 @@ class _Stored:
         return {"version": FORMAT_VERSION, **vars(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_version(type(self).__name__, state.get("version"))
+        require_version(type(self).__name__, state.get("version"), FORMAT_VERSION)
         vars(self).update({name: value for name, value in state.items() if name != "version"})
 
     @classmethod

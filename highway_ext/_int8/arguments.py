@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._arguments import Checks, is_integer
 from .._dlpack import Array
-from .._integers import integer
 
 Pair = int | Sequence[int]
 Padding = int | str | Sequence[int]
@@ -40,7 +39,7 @@ def _integers(check: Checks, name: str, value: Any, most: int, expected: str) ->
     for item in listed:
         if not is_integer(item):
             raise TypeError(check.complaint(name, value, expected))
-    return [integer(check, name, item) for item in listed] * (most // len(listed))
+    return [check.integer(name, item) for item in listed] * (most // len(listed))
 
 
 def pair(check: Checks, name: str, value: Pair) -> list[int]:
@@ -56,12 +55,6 @@ def sides(check: Checks, padding: Padding) -> list[int] | None:
     if isinstance(padding, str):
         return None if check.choice("padding", padding, ("same", "valid")) == "same" else [0] * 4
     return _integers(check, "padding", padding, 4, _PADDINGS)
-
-
-def dtype(check: Checks, name: str, value: object) -> torch.dtype:
-    if not isinstance(value, torch.dtype):
-        raise TypeError(check.complaint(name, value, "a torch.dtype"))
-    return value
 
 
 def activation(check: Checks, value: object) -> str | None:

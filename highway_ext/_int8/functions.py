@@ -38,7 +38,7 @@ def convolve(
         arguments.pair(check, "stride", stride),
         arguments.sides(check, padding),
         arguments.pair(check, "dilation", dilation),
-        arguments.integer(check, "groups", groups),
+        check.integer("groups", groups),
         *arguments.values(check, *values),
         out_dtype,
         activation,
@@ -149,6 +149,6 @@ def quantized_conv2d(
         (input, weight, bias, residual),
         (stride, padding, dilation, groups),
         (*scales, *zero_points),
-        arguments.dtype(check, "out_dtype", out_dtype),
+        check.dtype("out_dtype", out_dtype),
         arguments.activation(check, activation),
     )

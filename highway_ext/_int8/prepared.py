@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._arguments import Checks
 from .._conv.places import Places
 from .._conv.taps import Tappable
 from .._loader import require_support
+from .._stored import FixedDtypes, require_version
 from . import arguments, operators, strikes
 from .arguments import BYTES, FLOATS, Padding, Pair, Value
 
@@ -18,7 +19,7 @@ FORMAT_VERSION = 1
 State = dict[str, Any]
 
 
-class PreparedLayer(Tappable, nn.Module):
+class PreparedLayer(Tappable, FixedDtypes):
     """Keeps a filter in buffers that suit any device, and beside them the block for this one.
 
     The weight is int8 with zero point 0, `bias` is int32 in the sums' units, and `float_bias` is in
@@ -73,13 +74,13 @@ class PreparedLayer(Tappable, nn.Module):
         self.stride = tuple(arguments.pair(check, "stride", stride))
         self._sides = arguments.sides(check, padding)
         self.dilation = tuple(arguments.pair(check, "dilation", dilation))
-        self.groups = arguments.integer(check, "groups", groups)
+        self.groups = check.integer("groups", groups)
         self.activation = arguments.activation(check, activation)
         self.channels_last = check.flag("channels_last", channels_last)
-        self.input_dtype = arguments.dtype(check, "input_dtype", input_dtype)
-        self.out_dtype = arguments.dtype(check, "out_dtype", out_dtype)
+        self.input_dtype = check.dtype("input_dtype", input_dtype)
+        self.out_dtype = check.dtype("out_dtype", out_dtype)
         if residual_dtype is not None:
-            arguments.dtype(check, "residual_dtype", residual_dtype)
+            check.dtype("residual_dtype", residual_dtype)
         self.residual_dtype = residual_dtype
         given: State = {
             "weight": check.tensor("weight", weight),
@@ -193,14 +194,8 @@ class PreparedLayer(Tappable, nn.Module):
         self.prepared = None if empty else self._prepare(self._buffers, self._dtypes())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Follows the module from device to device, but not to another dtype."""
-
-        def move(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
         before = self.weight.device
-        super()._apply(move, recurse)
+        super()._apply(fn, recurse)
         if self.weight.device != before and self.prepared is not None:
             self._refresh()
         return self
@@ -218,11 +213,7 @@ class PreparedLayer(Tappable, nn.Module):
 
     def _check_format(self, stored: Tensor) -> None:
         version = stored.flatten()[:1].tolist()
-        if version != [FORMAT_VERSION]:
-            raise ValueError(
-                f"{self._caller} was stored in format version {version[0] if version else None}, "
-                f"but this highway_ext reads version {FORMAT_VERSION}. Upgrade highway_ext."
-            )
+        require_version(self._caller, version[0] if version else None, FORMAT_VERSION)
 
     def _checked_state(self, stored: State, prefix: str) -> State:
         """The entries that belong to this layer, if they are of the right kinds."""

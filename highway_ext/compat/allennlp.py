@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._arguments import Checks
-from ..lstm import _checks, _weights
+from ..lstm import _arguments, _weights
 from ..lstm._packing import Packing, packing_of
 from ..lstm._rows import Rows
 from ..lstm._stack import Stack, State, draw_masks, variational_dropout
@@ -29,15 +29,15 @@ class _Encoder(nn.Module):
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__()
-        self.input_size = _checks.size("input_size", input_size, self._check)
-        self.hidden_size = _checks.size("hidden_size", hidden_size, self._check)
+        self.input_size = _arguments.size("input_size", input_size, self._check)
+        self.hidden_size = _arguments.size("hidden_size", hidden_size, self._check)
 
     @property
     def _check(self) -> Checks:
         return Checks(type(self).__name__)
 
     def _probability(self, value: float, name: str = "recurrent_dropout_probability") -> float:
-        return _checks.probability(name, value, self._check)
+        return _arguments.probability(name, value, self._check)
 
     def _packing(self, inputs: PackedSequence) -> Packing:
         check = self._check
@@ -59,9 +59,9 @@ class _Encoder(nn.Module):
         if isinstance(state, (tuple, list)) and not state:
             state = None
         if state is not None:
-            h_0, c_0 = _checks.pair("initial_state", state, self._check)
+            h_0, c_0 = _arguments.pair("initial_state", state, self._check)
             rows = max(h_0.shape[1], batch) if h_0.dim() == 3 else batch
-            _checks.state((h_0, c_0), (len(layers), rows, hidden), self._check)
+            _arguments.state((h_0, c_0), (len(layers), rows, hidden), self._check)
             if len(layers[0]) == 2:
                 h_0, c_0 = (torch.stack([part, part], dim=1).flatten(0, 1) for part in (h_0, c_0))
             if rows > batch:  # AllenNLP returns the state's further rows as they came.
@@ -165,7 +165,7 @@ class AugmentedLstm(_Encoder):
             raise TypeError(f"{self._check.caller}: initial_state and states are both given")
         state = initial_state if states is None else states
         if isinstance(state, (tuple, list)) and state:
-            h_0, c_0 = _checks.pair("initial_state", state, self._check)
+            h_0, c_0 = _arguments.pair("initial_state", state, self._check)
             state = (h_0[None], c_0[None]) if h_0.dim() == c_0.dim() == 2 else state
         return self._run(inputs, state, [[self]])
 
@@ -200,7 +200,7 @@ class StackedAlternatingLstm(_Encoder):
         use_input_projection_bias: bool = True,
     ) -> None:
         super().__init__(input_size, hidden_size)
-        self.num_layers = _checks.size("num_layers", num_layers, self._check)
+        self.num_layers = _arguments.size("num_layers", num_layers, self._check)
         options = (
             self._probability(recurrent_dropout_probability),
             self._check.flag("use_highway", use_highway),
@@ -245,7 +245,7 @@ class StackedBidirectionalLstm(_Encoder):
         use_highway: bool = True,
     ) -> None:
         super().__init__(input_size, hidden_size)
-        self.num_layers = _checks.size("num_layers", num_layers, self._check)
+        self.num_layers = _arguments.size("num_layers", num_layers, self._check)
         self.bidirectional = True
         recurrent = self._probability(recurrent_dropout_probability)
         between = self._probability(layer_dropout_probability, "layer_dropout_probability")
@@ -287,7 +287,7 @@ class AlternatingHighwayLSTM(_Encoder):
         recurrent_dropout_probability: float = 0,
     ) -> None:
         super().__init__(input_size, hidden_size)
-        self.num_layers = _checks.size("num_layers", num_layers, self._check)
+        self.num_layers = _arguments.size("num_layers", num_layers, self._check)
         self.recurrent_dropout_probability = self._probability(recurrent_dropout_probability)
         shapes = _weights.flat_shapes(self.input_size, self.hidden_size, self.num_layers)
         self.weight = nn.Parameter(torch.empty(sum(rows * columns for rows, columns in shapes)))

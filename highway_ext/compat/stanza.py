@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._arguments import Checks
-from ..lstm import _checks, _weights
+from ..lstm import _arguments, _weights
 from ..lstm._packing import Packing, packing_for, packing_of
 from ..lstm._stack import Direction, Stack, State, draw_masks
 
@@ -94,15 +94,15 @@ class HighwayLSTM(nn.Module):
         pad: bool = False,
     ) -> None:
         super().__init__()
-        self.input_size = _checks.size("input_size", input_size)
-        self.hidden_size = _checks.size("hidden_size", hidden_size)
-        self.num_layers = _checks.size("num_layers", num_layers)
+        self.input_size = _arguments.size("input_size", input_size)
+        self.hidden_size = _arguments.size("hidden_size", hidden_size)
+        self.num_layers = _arguments.size("num_layers", num_layers)
         self.bias = _check.flag("bias", bias)
         self.batch_first = _check.flag("batch_first", batch_first)
-        self.dropout = _checks.probability("dropout", dropout)
+        self.dropout = _arguments.probability("dropout", dropout)
         self.bidirectional = _check.flag("bidirectional", bidirectional)
         self.num_directions = 2 if bidirectional else 1
-        rec_dropout = _checks.probability("rec_dropout", rec_dropout)
+        rec_dropout = _arguments.probability("rec_dropout", rec_dropout)
         if highway_func is not None and not callable(highway_func):
             raise TypeError(_check.complaint("highway_func", highway_func, "a function or None"))
         self.highway_func = highway_func
@@ -127,7 +127,7 @@ class HighwayLSTM(nn.Module):
     ) -> tuple[Tensor | PackedSequence, State]:
         packing, tokens = self._pack(input, seqlens)
         ways, hidden = self.num_directions, self.hidden_size
-        _checks.state(hx, (self.num_layers * ways, packing.batch, hidden))
+        _arguments.state(hx, (self.num_layers * ways, packing.batch, hidden))
         dropouts = [p for layer in self.lstm for p in [layer.recurrent_dropout()] * ways]
         masks = draw_masks(tokens, packing.batch, hidden, dropouts)
         stack = Stack(packing.rows, hx, masks, highway=False)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._loader import require_support
-from . import _checks, _weights
+from . import _arguments, _weights
 from ._conversion import describe
-from ._function import prepare_lengths
+from ._operators import prepare_lengths
 from ._packing import packing_of
 from ._rows import Rows
 from ._stack import Stack, State, draw_masks, variational_dropout
@@ -75,19 +75,19 @@ class HighwayLSTM(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.input_size = _checks.size("input_size", input_size)
-        self.hidden_size = _checks.size("hidden_size", hidden_size)
-        self.num_layers = _checks.size("num_layers", num_layers)
-        self.direction = _checks.check.choice("direction", direction, _checks.DIRECTIONS)
-        self.highway = _checks.check.flag("highway", highway)
-        self.bias = _checks.check.flag("bias", bias)
-        self.batch_first = _checks.check.flag("batch_first", batch_first)
-        self.dropout = _checks.probability("dropout", dropout)
-        self.recurrent_dropout = _checks.probability("recurrent_dropout", recurrent_dropout)
-        self.variational_dropout = _checks.check.flag("variational_dropout", variational_dropout)
-        self.mask_output = _checks.check.flag("mask_output", mask_output)
+        self.input_size = _arguments.size("input_size", input_size)
+        self.hidden_size = _arguments.size("hidden_size", hidden_size)
+        self.num_layers = _arguments.size("num_layers", num_layers)
+        self.direction = _arguments.check.choice("direction", direction, _arguments.DIRECTIONS)
+        self.highway = _arguments.check.flag("highway", highway)
+        self.bias = _arguments.check.flag("bias", bias)
+        self.batch_first = _arguments.check.flag("batch_first", batch_first)
+        self.dropout = _arguments.probability("dropout", dropout)
+        self.recurrent_dropout = _arguments.probability("recurrent_dropout", recurrent_dropout)
+        self.variational_dropout = _arguments.check.flag("variational_dropout", variational_dropout)
+        self.mask_output = _arguments.check.flag("mask_output", mask_output)
         self.bidirectional = self.direction == "bidirectional"
-        _checks.dtype(dtype)
+        _arguments.dtype(dtype)
 
         hidden = self.hidden_size
         input_rows, recurrent_rows = (6 * hidden, 5 * hidden) if highway else (4 * hidden,) * 2
@@ -160,11 +160,11 @@ class HighwayLSTM(nn.Module):
         hx: State | None = None,
         lengths: Lengths | None = None,
     ) -> tuple[Tensor | PackedSequence, State]:
-        _checks.input(input, lengths)
+        _arguments.input(input, lengths)
         states = self.num_layers * self._directions
         if isinstance(input, PackedSequence):
-            packing = packing_of(_checks.check, input)
-            _checks.state(hx, (states, packing.batch, self.hidden_size))
+            packing = packing_of(_arguments.check, input)
+            _arguments.state(hx, (states, packing.batch, self.hidden_size))
             output, state = self._run_stack(packing.join(input.data), hx, packing.rows)
             return packing.sequence(packing.tokens(output)), state
 
@@ -172,13 +172,13 @@ class HighwayLSTM(nn.Module):
         batched = input.dim() == 3
         if batched:
             input = input.transpose(0, 1) if self.batch_first else input
-            _checks.state(hx, (states, input.shape[1], self.hidden_size))
+            _arguments.state(hx, (states, input.shape[1], self.hidden_size))
         else:
-            _checks.state(hx, (states, self.hidden_size))
+            _arguments.state(hx, (states, self.hidden_size))
             input = input.unsqueeze(1)
             hx = None if hx is None else (hx[0].unsqueeze(1), hx[1].unsqueeze(1))
         if lengths is not None:
-            lengths = _checks.lengths(lengths)
+            lengths = _arguments.lengths(lengths)
             lengths = prepare_lengths(lengths if batched else lengths.flatten(), input.detach())
         output, (h_n, c_n) = self._run_stack(input, hx, Rows(lengths))
         if not batched:

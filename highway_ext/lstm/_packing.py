@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from .._arguments import Checks
 from .._dlpack import untraced
 from .._loader import require_support
-from . import _checks
-from ._function import plan_joining, prepare_lengths
+from . import _arguments
+from ._operators import plan_joining, prepare_lengths
 from ._rows import Rows
 
 
@@ -101,7 +101,7 @@ def _plan_packed(check: Checks, packed: PackedSequence) -> Packing:
 def _plan_padded(check: Checks, padded: Tensor, name: str, given: object) -> Packing:
     _refuse_export(check)
     require_support(f"{check.caller}: input", padded)
-    lengths = _checks.lengths(given, name)
+    lengths = _arguments.lengths(given, name)
     if not lengths.is_cpu:
         raise ValueError(check.complaint(f"{name}'s device", str(lengths.device), "the CPU"))
     on_device = prepare_lengths(lengths, padded.detach())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._function import run_directions, wide_dtype
+from ._operators import run_directions, wide_dtype
 from ._rows import Rows
 
 State = tuple[Tensor, Tensor]

@@ -8,7 +8,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ._function import wide_dtype
+from ._operators import wide_dtype
 from ._stack import Direction
 
 NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

@@ -55,7 +55,6 @@ def _call_the_rest(device):
     quantized = operators.int8_quantize(x, 0.1, None, 0, torch.int8)
     operators.int8_dequantize(quantized, 0.1, 0, torch.float16, False)
     operators.int8_prepared_bytes("prepare", x.device, [8, 4, 3, 3], [1, 1], [1, 1], 2)
-    operators.int8_force_cpu_baseline(False)
     # Each row is an image, then a held and a wanted box: top, left, height, width, first pixel.
     versions = torch.tensor([[0, 1, 1, 2, 2, 0, 0, 0, 3, 3, 0], [2, 0, 2, 1, 3, 4, 1, 1, 2, 4, 9]])
     patches = x, torch.randn(1, 4, 1, 8, device=device), versions.int()

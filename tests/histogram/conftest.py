@@ -1,15 +1,13 @@
 import pytest
 
-from highway_ext import native
+from highway_ext._histogram import paths
 
 GPU_MODES = [pytest.param(mode, marks=pytest.mark.gpu) for mode in ("roomy", "cramped")]
 
 
 def in_mode(mode):
-    """Cramped, the kernels keep their tables in global memory, and most buckets overflow."""
-    native._histogram_set_cramped(mode == "cramped")
-    yield "cuda"
-    native._histogram_set_cramped(False)
+    with paths.force(cramped=mode == "cramped"):
+        yield "cuda"
 
 
 @pytest.fixture(params=GPU_MODES)

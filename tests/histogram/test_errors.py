@@ -31,7 +31,7 @@ def test_bad_matching_leaves_out_alone(device):
         ({"reference": [1, 2]}, TypeError, "a Tensor, a Histogram or a PreparedReference"),
         ({"reference": x.to("meta")}, ValueError, "reference is on meta, but x is on"),
         ({"reference": prepared, "reference_mask": true}, ValueError, "reference is not a tensor"),
-        ({"x": x.long()}, TypeError, "x has dtype Long, but float16,"),
+        ({"x": x.long()}, TypeError, "x's dtype is torch.int64, but float16,"),
         ({"x": x.to_sparse()}, TypeError, "x's layout is torch.sparse_coo"),
         ({"bins": 0}, ValueError, "bins is 0, but a value from 1 to 16777216"),
         ({"bins": 2.0}, TypeError, "bins is 2.0, but an integer"),
@@ -42,12 +42,12 @@ def test_bad_matching_leaves_out_alone(device):
         ({"ties": "drop"}, ValueError, "ties is 'drop', but one of ('keep', 'split')"),
         ({"strength": nan}, ValueError, "strength is nan, but a value from 0 to 1"),
         ({"nodata": "0"}, TypeError, "nodata is '0', but a number"),
-        ({"mask": x}, TypeError, "mask has dtype Float, but Bool"),
+        ({"mask": x}, TypeError, "mask's dtype is torch.float32, but torch.bool"),
         ({"mask": true[:4]}, ValueError, "mask has shape [4], which does not broadcast to x's"),
         ({"reference_mask": true[:4]}, ValueError, "reference_mask has shape [4]"),
         ({"out": out[:2]}, ValueError, "out has shape [2, 5], but [3, 5]"),
         ({"out": out[0].expand(3, 5)}, ValueError, "its elements must not overlap"),
-        ({"out": out.bool()}, TypeError, "out has dtype Bool"),
+        ({"out": out.bool()}, TypeError, "out's dtype is torch.bool"),
     ]:
         with raises(kind, message):
             match_histograms(**{"x": x, "reference": x, "dim": 1, "out": out} | change)
@@ -111,7 +111,7 @@ def test_a_bad_histogram_is_refused_when_it_is_built(arguments, kind, message):
 def test_the_native_functions_refuse_bad_input():
     with raises(ValueError, "histogram has shape [2, 4], but [3, bins]"):
         native.matchHistogram(torch.randn(3, 5), torch.ones(2, 4))
-    with raises(TypeError, "features has dtype Int"):
+    with raises(TypeError, "features's dtype is torch.int32"):
         native.matchHistogram(torch.ones(3, 5).int(), torch.ones(3, 4))
     with raises(ValueError, "bins is 0"):
         native.computeHistogram(torch.randn(3, 5), 0)

@@ -191,13 +191,12 @@ def test_writing_to_out_is_seen_by_autograd():
 
 @modes
 @pytest.mark.parametrize("rows", [1, 7])
-def test_any_number_of_threads_gives_the_same_bits(mode, rows):
+def test_any_number_of_threads_gives_the_same_bits(threads, mode, rows):
     x, reference = draw("relu", 2, rows, 100_000)
-    before, found = torch.get_num_threads(), []
-    for threads in 1, 3:
-        torch.set_num_threads(threads)
+    found = []
+    for count in 1, 3:
+        threads(count)
         found.append(match_histograms(x, reference, dim=1, **mode))
-    torch.set_num_threads(before)
     assert_same(*found)
 
 

@@ -1,7 +1,6 @@
 """Seeded random convolutions equal the reference exactly."""
 
 import pytest
-import torch
 
 from highway_ext import int8_conv2d, quantized_conv2d
 
@@ -25,21 +24,11 @@ def test_it_matches_the_reference(everywhere, kind, first):
     assert_cases_match(everywhere, kind, range(first, first + 20))
 
 
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
-@pytest.fixture
-def baseline():
-    assert torch.ops.highway_ext.int8_force_cpu_baseline(True) == "baseline"
-    yield
-    torch.ops.highway_ext.int8_force_cpu_baseline(False)
-
-
+@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_cpus_baseline_instructions_match_on_any_number_of_threads(baseline, threads, kind):
+def test_the_baseline_instructions_match_on_any_number_of_threads(
+    instructions, threads, kind, count
+):
+    instructions("baseline")
+    threads(count)
     assert_cases_match("cpu", kind, range(40))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from highway_ext.lstm import _function, _paths
+from highway_ext.lstm import _operators, _paths
 
 from ..cuda import capture
 from .harness import assert_identical, make_inputs, make_lstm, results_and_gradients
@@ -97,8 +97,8 @@ def test_another_path_takes_over_in_a_context_with_too_few_multiprocessors():
 
 @pytest.mark.parametrize("hidden", [40, 600])
 def test_directions_side_by_side_give_the_bits_of_one_after_the_other(hidden, monkeypatch):
-    calls, original = [], _function.side_by_side
-    monkeypatch.setattr(_function, "side_by_side", lambda *a: calls.append(0) or original(*a))
+    calls, original = [], _operators.side_by_side
+    monkeypatch.setattr(_operators, "side_by_side", lambda *a: calls.append(0) or original(*a))
     step = training_step(hidden, 5, direction="bidirectional")
     calls.clear()
     together = step()
@@ -106,6 +106,6 @@ def test_directions_side_by_side_give_the_bits_of_one_after_the_other(hidden, mo
     graph, replayed = capture(step)
     graph.replay()
 
-    monkeypatch.setattr(_function, "fit_side_by_side", lambda *_: False)
+    monkeypatch.setattr(_operators, "fit_side_by_side", lambda *_: False)
     assert_identical(together, step())
     assert_identical(replayed, together)

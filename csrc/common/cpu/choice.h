@@ -1,7 +1,6 @@
-// Which instruction set a family's kernels use: the best available, unless a test forces another.
+// Which instruction set the CPU kernels use: the best available, unless a test forces another.
 #pragma once
 
-#include <atomic>
 #include <cstring>
 #include <tuple>
 
@@ -9,35 +8,23 @@
 
 namespace highway_ext {
 
-class InstructionSetChoice {
- public:
-  InstructionSetChoice() { force(nullptr); }
+// The name of the set in use.
+const char* instruction_set();
 
-  const char* name() const { return name_; }
+// Process-wide. A null name brings back the best. Returns false, and changes nothing, if this
+// processor has no set of that name.
+bool force_instruction_set(const char* name);
 
-  // Takes the available set of that name, if there is one; with no name, the best.
-  bool force(const char* name) {
-    return find(name, [&](auto set) { name_ = set.kName; });
-  }
-
-  // Calls `function` with a value of the chosen set's type.
-  template <typename Function>
-  void visit(const Function& function) const {
-    find(name_, function);
-  }
-
- private:
-  template <typename Function>
-  static bool find(const char* name, const Function& function) {
-    const auto take = [&](auto set) {
-      const bool found = (name == nullptr || std::strcmp(name, set.kName) == 0) && set.available();
-      if (found) function(set);
-      return found;
-    };
-    return std::apply([&](auto... sets) { return (take(sets) || ...); }, InstructionSets{});
-  }
-
-  std::atomic<const char*> name_{nullptr};
-};
+// Calls `function` with a value of the named set's type, or of the best one's if the name is null.
+// Returns whether this processor has it.
+template <typename Function>
+bool with_instruction_set(const char* name, const Function& function) {
+  const auto take = [&](auto set) {
+    const bool found = (name == nullptr || std::strcmp(name, set.kName) == 0) && set.available();
+    if (found) function(set);
+    return found;
+  };
+  return std::apply([&](auto... sets) { return (take(sets) || ...); }, InstructionSets{});
+}
 
 }  // namespace highway_ext

@@ -4,6 +4,7 @@
 // reach it through pointers, which common/runtime.cpp sets when the library is loaded.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -22,6 +23,11 @@ struct Runtime {
 extern Runtime runtime;
 
 inline int thread_count() { return runtime.thread_count(); }
+
+// For work that would keep this many busy.
+inline int threads_worth(double shares) {
+  return static_cast<int>(std::clamp<double>(shares, 1, thread_count()));
+}
 
 // at::parallel_for.
 template <typename Function>

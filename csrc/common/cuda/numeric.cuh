@@ -1,29 +1,12 @@
-// Element types, short vectors of them, and conversion to and from the type that sums are kept in.
+// Short vectors of elements, as they lie in registers and move through memory.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <cstddef>
 #include <type_traits>
 
-#include "common/portable.h"
+#include "common/floats.h"
 
 namespace highway_ext {
-
-template <typename T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
-template <typename T>
-__device__ Wide<T> to_wide(T value) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half2float(value);
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return __bfloat162float(value);
-  } else {
-    return value;
-  }
-}
 
 // Moves as one access.
 template <typename T, int kSize>
@@ -88,20 +71,5 @@ struct Packed {
     }
   }
 };
-
-// Calls `function` with a value of the type that `dtype` names.
-template <typename Function>
-void dispatch_dtype(Dtype dtype, Function function) {
-  switch (dtype) {
-    case Dtype::kFloat16:
-      return function(__half{});
-    case Dtype::kBFloat16:
-      return function(__nv_bfloat16{});
-    case Dtype::kFloat32:
-      return function(float{});
-    case Dtype::kFloat64:
-      return function(double{});
-  }
-}
 
 }  // namespace highway_ext

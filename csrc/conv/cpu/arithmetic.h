@@ -1,12 +1,7 @@
-// The element types and the floating-point environment of every chain on the CPU.
+// The floating-point environment of every chain on the CPU.
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <cfenv>
-
-#include "common/portable.h"
 
 namespace highway_ext::conv::cpu {
 
@@ -24,20 +19,5 @@ class DefaultArithmetic {
  private:
   std::fenv_t previous_{};
 };
-
-// Calls `function` with a value of the type that `dtype` names.
-template <typename Function>
-void with_element(Dtype dtype, Function function) {
-  switch (dtype) {
-    case Dtype::kFloat16:
-      return function(c10::Half{});
-    case Dtype::kBFloat16:
-      return function(c10::BFloat16{});
-    case Dtype::kFloat32:
-      return function(float{});
-    case Dtype::kFloat64:
-      return function(double{});
-  }
-}
 
 }  // namespace highway_ext::conv::cpu

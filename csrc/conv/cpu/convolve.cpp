@@ -1,14 +1,13 @@
 // The convolution on the CPU. A thread takes a tile of output pixels and channels. For one chunk of
 // steps after another, it gathers the inputs that the tile multiplies, and advances every chain.
 // Vectors run across pixels, so each lane is one chain in the order of args.h.
-#include "conv/cpu/convolve.h"
-
 #include <atomic>
 #include <memory>
 
 #include "common/cpu/choice.h"
 #include "common/cpu/runtime.h"
 #include "conv/cpu/arithmetic.h"
+#include "conv/cpu/kernels.h"
 #include "conv/cpu/worker.h"
 
 namespace highway_ext::conv::cpu {
@@ -17,16 +16,13 @@ namespace {
 // Fewer multiply-adds than this are not worth waking a thread for.
 constexpr double kStepsForAThread = 1 << 17;
 
-InstructionSetChoice choice;
-
 template <typename Target, typename T>
 void run_tasks(const Args& args) {
   using Thread = Worker<Target, T>;
   const Images& output = args.output;
   const double steps =
       1.0 * output.batch * output.channels * output.height * output.width * args.steps();
-  const auto threads =
-      static_cast<int>(std::clamp<double>(steps / kStepsForAThread, 1, thread_count()));
+  const int threads = threads_worth(steps / kStepsForAThread);
   const Tiling tiling(args, kTilePixels<typename Thread::Sum>, Thread::kPixelUnit, threads);
   std::atomic<int64_t> next{0};
   parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
@@ -41,12 +37,10 @@ void run_tasks(const Args& args) {
 }  // namespace
 
 void convolve(const Args& args) {
-  choice.visit([&](auto target) {
-    with_element(args.dtype,
-                 [&](auto element) { run_tasks<decltype(target), decltype(element)>(args); });
+  with_instruction_set(instruction_set(), [&](auto target) {
+    dispatch_dtype(args.dtype,
+                   [&](auto element) { run_tasks<decltype(target), decltype(element)>(args); });
   });
 }
-
-bool force_instruction_set(const char* name) { return choice.force(name); }
 
 }  // namespace highway_ext::conv::cpu

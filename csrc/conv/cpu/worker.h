@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "common/floats.h"
 #include "conv/cpu/operands.h"
 
 namespace highway_ext::conv::cpu {
@@ -10,7 +11,7 @@ namespace highway_ext::conv::cpu {
 template <typename Target, typename T>
 class Worker {
  public:
-  using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  using Sum = Wide<T>;
   static constexpr int kPixelUnit = Accumulate<Target, Sum>::kPixels;
 
   explicit Worker(const Args& args) : operands_(args), args_(args) {}

@@ -9,17 +9,6 @@
 
 namespace highway_ext::conv::cuda {
 
-template <typename T>
-__device__ T from_sum(Wide<T> sum) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __float2half_rn(sum);
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return __float2bfloat16_rn(sum);
-  } else {
-    return sum;
-  }
-}
-
 // Adding -0 changes nothing, so it stands in for a bias that is absent.
 template <typename T>
 __device__ Wide<T> bias_of(const Args& args, int channel) {

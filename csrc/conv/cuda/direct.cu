@@ -84,7 +84,7 @@ __device__ void convolve_rows(const DirectParams& params) {
   T* output = elements<T>(args.output) + args.output.index(image, channel, y, x);
 #pragma unroll
   for (int row = 0; row < kDirectRows; ++row, output += args.output.row_stride) {
-    if (y + row < args.output.height) *output = from_sum<T>(sums[row] + bias);
+    if (y + row < args.output.height) *output = from_wide<T>(sums[row] + bias);
   }
 }
 

@@ -6,9 +6,9 @@
 
 #include <cuda_runtime_api.h>
 
-#include <memory>
 #include <optional>
 
+#include "common/cuda/device.h"
 #include "conv/cuda/plan.h"
 
 namespace highway_ext::conv::cuda {
@@ -16,8 +16,8 @@ namespace highway_ext::conv::cuda {
 struct Context {
   cudaStream_t stream;
   int multiprocessors;
-  std::optional<Kernel> kernel;                     // that a test demands, where it can run
-  std::shared_ptr<void> (*allocate)(size_t bytes);  // in the stream's order
+  std::optional<Kernel> kernel;  // that a test demands, where it can run
+  Allocate allocate;
 };
 
 // Returns the kernel that ran.

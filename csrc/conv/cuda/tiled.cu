@@ -224,7 +224,7 @@ class Chains {
     const auto write_quad = [&](T& target, auto sum) {
       Vector<T, kQuad> quad;
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) quad[i] = from_sum<T>(sum(i));
+      for (int i = 0; i < kQuad; ++i) quad[i] = from_wide<T>(sum(i));
       reinterpret_cast<Vector<T, kQuad>&>(target) = quad;
     };
     constexpr std::integral_constant<int, 1> kEach;
@@ -246,7 +246,7 @@ class Chains {
     } else {
 #pragma unroll
       for (int p = 0; p < kPixels; ++p)
-        visit(p, kEach, [&](int c, T& target) { target = from_sum<T>(sums_[c][p]); });
+        visit(p, kEach, [&](int c, T& target) { target = from_wide<T>(sums_[c][p]); });
     }
   }
 

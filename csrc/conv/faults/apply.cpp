@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "common/checks.h"
 #include "common/upload.h"
+#include "conv/faults/backend.h"
 #include "conv/tensors.h"
 
 namespace highway_ext::conv::faults {
@@ -97,10 +97,7 @@ void strike_in_place(const at::Tensor& tensor, const Faults& faults) {
   const StrikeArgs args{static_cast<std::byte*>(tensor.data_ptr()),
                         static_cast<int>(tensor.element_size()),
                         {uploaded.list(), uploaded.count()}};
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (tensor.is_cuda()) return strike_on_cuda(args);
-#endif
-  strike_on_cpu(args);
+  backend_for<Backend>(tensor.device()).strike(args);
 }
 
 at::Tensor struck(const at::Tensor& tensor, const Faults& faults) {
@@ -157,10 +154,7 @@ void replay_in_place(const at::Tensor& input, const at::Tensor& weight, const at
                           chain_list.list(),
                           plane_list.count(),
                           chain_list.count()};
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (device.is_cuda()) return replay_on_cuda(replay);
-#endif
-  replay_on_cpu(replay);
+  backend_for<Backend>(device).replay(replay);
 }
 
 }  // namespace highway_ext::conv::faults

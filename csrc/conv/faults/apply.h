@@ -24,8 +24,4 @@ at::Tensor struck(const at::Tensor& tensor, const Faults& faults);
 void replay_in_place(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                      const at::Tensor& output, const Geometry& geometry, const Faults& faults);
 
-// Only a CUDA build has these. They use the current device and stream.
-void strike_on_cuda(const StrikeArgs& args);
-void replay_on_cuda(const ReplayArgs& args);
-
 }  // namespace highway_ext::conv::faults

@@ -76,7 +76,4 @@ struct ReplayArgs {
   }
 };
 
-void strike_on_cpu(const StrikeArgs& args);
-void replay_on_cpu(const ReplayArgs& args);
-
 }  // namespace highway_ext::conv::faults

@@ -1,15 +1,12 @@
-#include <c10/cuda/CUDAStream.h>
-
+#include "common/backend_cuda.h"
+#include "conv/faults/backend.h"
 #include "conv/faults/cuda/kernels.h"
 
 namespace highway_ext::conv::faults {
 
-void strike_on_cuda(const StrikeArgs& args) {
-  cuda::strike(args, c10::cuda::getCurrentCUDAStream());
-}
-
-void replay_on_cuda(const ReplayArgs& args) {
-  cuda::replay(args, c10::cuda::getCurrentCUDAStream());
+const Backend& Backend::on_cuda() {
+  static const Backend backend{in_current_stream<cuda::strike>, in_current_stream<cuda::replay>};
+  return backend;
 }
 
 }  // namespace highway_ext::conv::faults

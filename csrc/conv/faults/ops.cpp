@@ -3,7 +3,7 @@
 #include <set>
 
 #include "common/checks.h"
-#include "common/dtypes.h"
+#include "common/tensors.h"
 #include "conv/faults/apply.h"
 #include "conv/ops.h"
 
@@ -90,7 +90,7 @@ at::Tensor conv2d_with_faults(std::string_view caller, const at::Tensor& input,
 
 at::Tensor corrupt(std::string_view caller, const at::Tensor& tensor, const at::Tensor& faults) {
   const std::string name(caller);
-  Checks(name.c_str()).dense("the tensor", tensor);
+  check_dense(name.c_str(), "the tensor", tensor);
   check_device(name.c_str(), "the tensor", tensor);
   const at::ScalarType format = tensor.scalar_type();
   const std::array formats{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble,

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <type_traits>
 
+#include "common/arithmetic.h"
+#include "common/floats.h"
 #include "conv/faults/args.h"
 
 namespace highway_ext::conv::faults {
@@ -13,14 +15,7 @@ class Cursor {
  public:
   HIGHWAY_INLINE Cursor(Strikes strikes, int64_t first_place)
       : next_(strikes.list), end_(strikes.list + strikes.count) {
-    for (const Strike* high = end_; next_ < high;) {
-      const Strike* middle = next_ + (high - next_) / 2;
-      if (middle->place < first_place) {
-        next_ = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
+    next_ = first_where(next_, end_, [=](const Strike* at) { return at->place >= first_place; });
     look();
   }
 
@@ -77,10 +72,8 @@ class Operands {
   int channel_ = 0;
 };
 
-// A Format has the types `Element` and `Sum`, and converts with `widen` and `narrow`.
-template <typename Format>
+template <typename T>
 HIGHWAY_INLINE void replay_chain(const ReplayArgs& replay, int64_t chain) {
-  using T = typename Format::Element;
   // Steps whose loads are in flight together. A chain is bound by their latency.
   constexpr int kRun = 8;
   const Args& args = replay.args;
@@ -96,7 +89,7 @@ HIGHWAY_INLINE void replay_chain(const ReplayArgs& replay, int64_t chain) {
   Operands<T> operands(args, image, channel, pixel);
   Cursor filter(replay.in_filters, in_filter(0));
   Cursor moments(replay.in_chains, in_chain(0, kInputOperand));
-  typename Format::Sum sum = 0;
+  Wide<T> sum = 0;
   for (int step = 0; step < args.steps();) {
     const int end = step + kRun;
     if (end <= args.steps() && filter.is_clear_before(in_filter(end)) &&
@@ -106,7 +99,7 @@ HIGHWAY_INLINE void replay_chain(const ReplayArgs& replay, int64_t chain) {
       for (int i = 0; i < kRun; ++i) operands.take(inputs[i], weights[i]);
       HIGHWAY_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        sum = std::fma(Format::widen(inputs[i]), Format::widen(weights[i]), sum);
+        sum = std::fma(to_wide(inputs[i]), to_wide(weights[i]), sum);
       }
       step = end;
       continue;
@@ -115,15 +108,15 @@ HIGHWAY_INLINE void replay_chain(const ReplayArgs& replay, int64_t chain) {
     operands.take(input, weight);
     input = moments.visit(in_chain(step, kInputOperand), input);
     weight = moments.visit(in_chain(step, kWeightOperand), filter.visit(in_filter(step), weight));
-    sum = std::fma(Format::widen(input), Format::widen(weight), sum);
+    sum = std::fma(to_wide(input), to_wide(weight), sum);
     sum = moments.visit(in_chain(step++, kAccumulator), sum);
   }
   if (args.bias) {
     const T bias = reinterpret_cast<const T*>(args.bias)[channel];
-    sum += Format::widen(filter.visit(in_filter(args.steps()), bias));
+    sum += to_wide(filter.visit(in_filter(args.steps()), bias));
   }
   reinterpret_cast<T*>(output.data)[output.index(image, channel, pixel.y, pixel.x)] =
-      Format::narrow(sum);
+      from_wide<T>(sum);
 }
 
 }  // namespace highway_ext::conv::faults

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "common/checks.h"
-#include "common/dtypes.h"
+#include "common/tensors.h"
 
 namespace highway_ext::conv::faults {
 namespace {

@@ -6,7 +6,8 @@
 // into one pixel by `gather`, which makes a convolution a 1 x 1 one, with the same chains.
 #pragma once
 
-#include "conv/args.h"
+#include "common/arithmetic.h"
+#include "common/images.h"
 
 namespace highway_ext::conv::patches {
 
@@ -35,12 +36,7 @@ struct Patches {
 
   // The last version that starts at or before a wanted pixel. The first starts at 0.
   HIGHWAY_INLINE int owner_of(int pixel) const {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (versions[middle].wanted.first_pixel <= pixel ? low : high) = middle;
-    }
-    return low;
+    return first_where(1, count, [&](int i) { return versions[i].wanted.first_pixel > pixel; }) - 1;
   }
 };
 
@@ -66,12 +62,5 @@ struct CompareArgs {
   // distance to the image's far side. So it stays zero if none differs, and grows by maxima.
   int* reaches;
 };
-
-void gather_on_cpu(const GatherArgs& args);
-void compare_on_cpu(const CompareArgs& args);
-
-// Only a CUDA build has these. They use the current device and stream.
-void gather_on_cuda(const GatherArgs& args);
-void compare_on_cuda(const CompareArgs& args);
 
 }  // namespace highway_ext::conv::patches

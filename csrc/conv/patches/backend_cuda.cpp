@@ -1,15 +1,12 @@
-#include <c10/cuda/CUDAStream.h>
-
+#include "common/backend_cuda.h"
+#include "conv/patches/backend.h"
 #include "conv/patches/cuda/kernels.h"
 
 namespace highway_ext::conv::patches {
 
-void gather_on_cuda(const GatherArgs& args) {
-  cuda::gather(args, c10::cuda::getCurrentCUDAStream());
-}
-
-void compare_on_cuda(const CompareArgs& args) {
-  cuda::compare(args, c10::cuda::getCurrentCUDAStream());
+const Backend& Backend::on_cuda() {
+  static const Backend backend{in_current_stream<cuda::gather>, in_current_stream<cuda::compare>};
+  return backend;
 }
 
 }  // namespace highway_ext::conv::patches

@@ -1,10 +1,10 @@
-// The two operators on patches. args.h has the terms.
+#include "conv/patches/ops.h"
+
 #include <ATen/DeviceGuard.h>
-#include <torch/library.h>
 
 #include "common/checks.h"
 #include "common/upload.h"
-#include "conv/patches/args.h"
+#include "conv/patches/backend.h"
 #include "conv/tensors.h"
 
 namespace highway_ext::conv::patches {
@@ -24,13 +24,10 @@ bool lies_within(const Box& box, int64_t height, int64_t width) {
 class Held {
  public:
   Held(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions) {
-    const Checks check(kCaller);
-    check.dense("clean", clean);
-    check.alike("pixels", pixels, "clean", clean);
+    check_dense(kCaller, "clean", clean);
+    Checks(kCaller).alike("pixels", pixels, "clean", clean);
     check_device(kCaller, "clean", clean);
-    TORCH_CHECK_TYPE(clean.is_floating_point() && clean.element_size() > 1, kCaller,
-                     ": clean's dtype is ", name_of(clean.scalar_type()),
-                     ", but float16, bfloat16, float32 or float64 is expected");
+    check_float(kCaller, "clean", clean);
     TORCH_CHECK_VALUE(clean.dim() == 4 && all_within(clean.sizes(), 1, kMaxExtent) &&
                           clean.size(2) * clean.size(3) <= kMaxPixels && pixels.dim() == 4 &&
                           pixels.size(1) == clean.size(1) && pixels.size(2) == 1 &&
@@ -87,7 +84,8 @@ uint64_t bits_of(double value, const at::Tensor& like) {
   return bits;
 }
 
-// `window` is its size, stride, padding and dilation, each for rows and then for columns.
+}  // namespace
+
 at::Tensor gather(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions,
                   at::IntArrayRef window, double outside, int64_t block_pixels) {
   Held held(clean, pixels, versions);
@@ -109,41 +107,18 @@ at::Tensor gather(const at::Tensor& clean, const at::Tensor& pixels, const at::T
   at::Tensor output = clean.new_empty({ceil_div(wanted, static_cast<int>(block_pixels)),
                                        clean.size(1) * shape.taps(), 1, block_pixels});
   if (wanted == 0) return output;
-  const GatherArgs args{held.on_device(), shape, images_of(output)};
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (clean.is_cuda()) return gather_on_cuda(args), output;
-#endif
-  gather_on_cpu(args);
+  backend_for<Backend>(clean.device()).gather({held.on_device(), shape, images_of(output)});
   return output;
 }
 
-// Returns CompareArgs::reaches.
 at::Tensor compare(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions) {
   Held held(clean, pixels, versions);
   const int wanted = held.count_wanted(pair_of(clean.sizes().slice(2)));
   const c10::DeviceGuard device_guard(clean.device());
   at::Tensor reaches = clean.new_zeros({versions.size(0), 4}, at::kInt);
   if (wanted == 0) return reaches;
-  const CompareArgs args{held.on_device(), wanted, reaches.data_ptr<int>()};
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  if (clean.is_cuda()) return compare_on_cuda(args), reaches;
-#endif
-  compare_on_cpu(args);
+  backend_for<Backend>(clean.device()).compare({held.on_device(), wanted, reaches.data_ptr<int>()});
   return reaches;
-}
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
-  library.def(
-      "patches_gather(Tensor clean, Tensor pixels, Tensor versions, int[] window, float outside, "
-      "int block_pixels) -> Tensor");
-  library.def("patches_compare(Tensor clean, Tensor pixels, Tensor versions) -> Tensor");
-}
-
-TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
-  library.impl("patches_gather", &gather);
-  library.impl("patches_compare", &compare);
 }
 
 }  // namespace highway_ext::conv::patches

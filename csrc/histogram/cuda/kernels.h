@@ -4,7 +4,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
-#include <functional>
 #include <memory>
 
 #include "common/cuda/device.h"
@@ -18,8 +17,7 @@ struct Context {
   // For tests: behave as if shared memory were tiny and the splitters unlucky, so that small
   // inputs reach the code for tables in global memory and for buckets that overflow.
   bool cramped;
-  // Memory that is good for work queued on the stream before the pointer is dropped.
-  std::function<std::shared_ptr<void>(size_t bytes)> allocate_bytes;
+  Allocate allocate_bytes;
 
   template <typename T>
   std::shared_ptr<T> allocate(size_t count) const {

@@ -2,11 +2,10 @@
 // for each panel sums over the tile and writes the outputs. No two tasks write the same output.
 #include "int8/cpu/unfused.h"
 
-#include <atomic>
 #include <memory>
 #include <vector>
 
-#include "common/cpu/instruction_sets.h"
+#include "common/cpu/choice.h"
 #include "common/cpu/runtime.h"
 #include "int8/cpu/epilogue.h"
 #include "int8/cpu/kernels.h"
@@ -19,15 +18,12 @@ namespace {
 // Less than this, counted over pixels and panels, is not worth waking a thread for.
 constexpr int64_t kStepsForAThread = 1 << 14;
 
+// There is no AVX-512 kernel.
 #ifdef __x86_64__
-using Wide = Avx2;
+using Widest = Avx2;
 #else
-using Wide = Baseline;
+using Widest = Baseline;
 #endif
-
-std::atomic<bool> baseline_is_forced{false};
-
-bool uses_wide() { return !baseline_is_forced && Wide::available(); }
 
 // Not a lambda, so that dense and depthwise layers share one instance.
 struct Finish {
@@ -102,11 +98,10 @@ class Worker {
 
 template <typename Target, typename Staged>
 void run_tasks(const ConvolveArgs& args, const Layout& layout) {
-  const Images& output = args.output;
+  const TypedImages& output = args.output;
   const double steps =
       1.0 * output.batch * output.height * output.width * layout.panels() * layout.steps;
-  const auto threads =
-      static_cast<int>(std::clamp<double>(steps / kStepsForAThread, 1, thread_count()));
+  const int threads = threads_worth(steps / kStepsForAThread);
   const Tiling tiling(args, layout, threads);
   const int64_t tasks = tiling.tasks();
   parallel_for(0, tasks, tasks / threads, [&](int64_t begin, int64_t end) {
@@ -125,12 +120,10 @@ void convolve_with(const ConvolveArgs& args) {
 }  // namespace
 
 void convolve(const ConvolveArgs& args) {
-  uses_wide() ? convolve_with<Wide>(args) : convolve_with<Baseline>(args);
-}
-
-const char* force_baseline(bool forced) {
-  baseline_is_forced = forced;
-  return uses_wide() ? Wide::kName : Baseline::kName;
+  with_instruction_set(instruction_set(), [&](auto set) {
+    std::is_same_v<decltype(set), Baseline> ? convolve_with<Baseline>(args)
+                                            : convolve_with<Widest>(args);
+  });
 }
 
 }  // namespace highway_ext::int8::cpu

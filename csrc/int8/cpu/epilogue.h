@@ -55,7 +55,7 @@ class Epilogue {
     float multipliers[kPanel], shifts[kPanel];
     for (int lane = 0; lane < kPanel; ++lane) {
       const float multiplier = panel.multiplier[lane];
-      multipliers[lane] = args_.gain ? product(*args_.gain, multiplier) : multiplier;
+      multipliers[lane] = args_.gain ? unfused_product(*args_.gain, multiplier) : multiplier;
       // Adding -0 changes no value, not even -0.
       const bool shifted = args_.shift != nullptr && lane < channels.count;
       shifts[lane] = shifted ? args_.shift[channels.first + lane] : -0.0F;

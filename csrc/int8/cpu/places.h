@@ -11,7 +11,7 @@ namespace highway_ext::int8::cpu {
 
 class Places {
  public:
-  explicit Places(const Images& images) : images_(images) {}
+  explicit Places(const TypedImages& images) : images_(images) {}
 
   void find(const Task& task) {
     pixels_ = task.pixels();
@@ -86,7 +86,7 @@ class Places {
     }
   }
 
-  const Images& images_;
+  const TypedImages& images_;
   int pixels_ = 0, columns_ = 0;
   int64_t offsets_[kMaxTilePixels];
 };

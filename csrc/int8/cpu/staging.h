@@ -27,7 +27,7 @@ class Stage {
   Staged* values() { return reinterpret_cast<Staged*>(lines_.data()); }
 
   HIGHWAY_INLINE void fill(const Task& task) {
-    const Images& input = args_.input;
+    const TypedImages& input = args_.input;
     const int first = task.bundles.first * layout_.bundle_inputs;
     const int count = task.bundles.count * layout_.bundle_inputs;
     const Range channels{first, std::min(count, input.channels * repeats_ - first)};

@@ -64,7 +64,7 @@ class Tiling {
  private:
   void fit(const Filter& filter);
 
-  const Images& output_;
+  const TypedImages& output_;
   const Layout& layout_;
   int shares_ = 1;  // of the panels of a tile's bundles
 };

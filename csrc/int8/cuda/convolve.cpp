@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kSmallestSlab = 1 << 20;
 
 // A dimension of size one may have any stride. This gives it the one that channels-last would.
-Images tidied(Images images) {
+TypedImages tidied(TypedImages images) {
   if (images.channels == 1) images.channel_stride = 1;
   if (images.width == 1)
     images.column_stride = images.height > 1  ? images.row_stride
@@ -24,7 +24,7 @@ Images tidied(Images images) {
   return images;
 }
 
-bool is_readable(const Images& input, const Layout& layout) {
+bool is_readable(const TypedImages& input, const Layout& layout) {
   return lies_in_runs(input, layout.kind == Kind::kDepthwise ? 4 : kPiece) &&
          input.column_stride >= input.channels && input.column_stride <= kMaxExtent &&
          input.row_stride >= input.width * input.column_stride &&
@@ -51,7 +51,7 @@ struct Range {
   int first, count;
 };
 
-Images part_of(Images images, Range batch, Range rows) {
+TypedImages part_of(TypedImages images, Range batch, Range rows) {
   if (!images.data) return images;
   images.data += images.index(batch.first, 0, rows.first, 0) * size_of(images.type);
   images.batch = batch.count;
@@ -79,7 +79,7 @@ int equal_part(int total, int64_t most) {
 }
 
 Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Context& context) {
-  const Images &input = args.input, &output = args.output;
+  const TypedImages &input = args.input, &output = args.output;
   const int channels = round_up(input.channels, kPiece);
   const int64_t row_bytes = int64_t{input.width} * channels;
   const int64_t input_bytes = int64_t{input.batch} * input.height * input.width * input.channels;
@@ -98,7 +98,7 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
     for (int row = 0; row < output.height; row += rows) {
       ConvolveArgs slab = slab_of(args, {image, std::min(images, output.batch - image)},
                                   {row, std::min(rows, output.height - row)});
-      Images copy = slab.input;
+      TypedImages copy = slab.input;
       copy.data = static_cast<std::byte*>(scratch.get());
       copy.channels = channels;
       copy.channel_stride = 1;
@@ -117,7 +117,7 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
 
 Kernel convolve(const ConvolveArgs& given, const Context& context) {
   ConvolveArgs args = given;
-  for (Images* images : {&args.input, &args.output, &args.residual}) *images = tidied(*images);
+  for (TypedImages* images : {&args.input, &args.output, &args.residual}) *images = tidied(*images);
   const Layout layout = layout_of(args.filter);
   if (layout.kind == Kind::kStem) {
     convolve_stem(args, layout, context);

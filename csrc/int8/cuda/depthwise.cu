@@ -94,7 +94,7 @@ class Reader {
  private:
   static constexpr int kRowsAhead = 4;
 
-  const Images& input_;
+  const TypedImages& input_;
   const uint32_t* padding_;
   int y_;
   unsigned end_;
@@ -190,7 +190,7 @@ template <typename C>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     depthwise_kernel(const HIGHWAY_IN_PLACE Params params) {
   const Problem& problem = params.problem;
-  const Images& output = problem.output;
+  const TypedImages& output = problem.output;
   const auto [strip, block] = params.row_blocks.divide(blockIdx.x);
   const auto [image, band] = params.bands.divide(strip);
   const auto [group, run] = params.runs.divide(block * kThreads + threadIdx.x);
@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
 
 template <typename C>
 void launch(const ConvolveArgs& args, const Layout& layout, const Context& context) {
-  const Images& output = args.output;
+  const TypedImages& output = args.output;
   const int runs = output.channels / kRun;
   const int row_blocks = ceil_div(ceil_div(output.width, C::kColumns) * runs, kThreads);
   // A band starts by reading rows that finish nothing, so take the tallest that keep the card busy.

@@ -123,7 +123,7 @@ __device__ void add_residuals(float (&values)[4], uint32_t bytes, Element type,
     const float carried = __uint_as_float(__byte_perm(bytes, kCarrier, 0x7440 + i));
     if constexpr (kResidual == Residual::kPlain) {
       // The carrier's product is exact, so this rounds as the byte's own product would.
-      values[i] += fmaf(carried, multiplier, product(-0x1p23f, multiplier));
+      values[i] += fmaf(carried, multiplier, unfused_product(-0x1p23f, multiplier));
     } else {
       const float zero = __uint_as_float(kCarrier + constants.residual_zero_point - lowest(type));
       values[i] = add_residual(values[i], carried - zero, constants);
@@ -140,7 +140,7 @@ __device__ inline Residual residual_for(const Problem& problem, const Constants&
 }
 
 // Where a packed tensor keeps a channel of the output pixel with this number.
-__device__ inline std::byte* packed_address(const Images& images, int pixel, int channel) {
+__device__ inline std::byte* packed_address(const TypedImages& images, int pixel, int channel) {
   return ptx::offset(images.data + channel, pixel, static_cast<uint32_t>(images.column_stride));
 }
 
@@ -148,8 +148,8 @@ __device__ inline std::byte* packed_address(const Images& images, int pixel, int
 
 // Gives `use` each existing element of a run, less the zero point.
 template <int kRun, typename Use>
-__device__ void read_run(const Images& images, Pixel pixel, int channel, int count, int zero_point,
-                         Use use) {
+__device__ void read_run(const TypedImages& images, Pixel pixel, int channel, int count,
+                         int zero_point, Use use) {
   const auto read = [&](auto element) {
     const auto* source = reinterpret_cast<const decltype(element)*>(images.data) +
                          images.index(pixel.image, channel, pixel.y, pixel.x);
@@ -176,7 +176,7 @@ template <int kRun, typename Value>
 __device__ void write_run(const Problem& problem, Pixel pixel, int channel, int count,
                           Value value) {
   using T = decltype(value(0));
-  const Images& output = problem.output;
+  const TypedImages& output = problem.output;
   T* target =
       reinterpret_cast<T*>(output.data) + output.index(pixel.image, channel, pixel.y, pixel.x);
   Vector<T, kRun> run;
@@ -209,7 +209,7 @@ __device__ void finish_run(const Problem& problem, const Constants& constants, i
   float values[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
-    values[i] = scale_sum(sums[i], product(gain, fabsf(multipliers[i])));
+    values[i] = scale_sum(sums[i], unfused_product(gain, fabsf(multipliers[i])));
   if (problem.shift) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] += i < count ? problem.shift[channel + i] : 0;

@@ -77,7 +77,7 @@ __device__ void pack_lines(const Problem& problem, const Constants& constants, c
 template <int kLines>
 class LanePieces {
  public:
-  __device__ LanePieces(const Images& images, const int (&pixels)[kLines],
+  __device__ LanePieces(const TypedImages& images, const int (&pixels)[kLines],
                         const LaneChannels& channels) {
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {

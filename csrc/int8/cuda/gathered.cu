@@ -59,7 +59,7 @@ class Gatherer {
   __device__ void load(int stage, std::byte* memory) const {
     const Problem& problem = params_.problem;
     const Layout& layout = problem.layout;
-    const Images& input = problem.input;
+    const TypedImages& input = problem.input;
     const unsigned depth = stage * kDepth + threadIdx.x % kPieces * kPiece;
     const int step = depth >> (__ffs(layout.chunk) - 1), byte = depth & (layout.chunk - 1);
     const auto [run, tap_x] = params_.filter_width.divide(step);
@@ -142,7 +142,7 @@ template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
     gathered_kernel(const HIGHWAY_IN_PLACE Params params) {
   const Problem& problem = params.problem;
-  const Images& output = problem.output;
+  const TypedImages& output = problem.output;
   const auto [group, tile] = params.tiles.divide(blockIdx.x);
   const auto [bundle, place] = params.bundle_tiles.divide(tile);
   const int first_pixel = group * kPixels, first_row = place * C::kColumns;

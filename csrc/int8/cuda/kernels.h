@@ -3,8 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <memory>
-
 #include "int8/cuda/plan.h"
 
 namespace highway_ext::int8::cuda {
@@ -14,7 +12,7 @@ struct Context {
   Device device;               // a test may have lowered its tier
   std::optional<int> columns;  // that a test demands of the Hopper kernel
   bool cramped;                // for tests: even a small input is copied in several slabs
-  std::shared_ptr<void> (*allocate)(size_t bytes);  // in the stream's order
+  Allocate allocate;
 };
 
 struct Kernel {
@@ -28,7 +26,7 @@ void prepare(const PrepareArgs& args, const Context& context);
 Kernel convolve(const ConvolveArgs& args, const Context& context);
 
 // Copies any layout to dense channels-last, with zeros in the channels that `from` lacks.
-void stage(const Images& from, const Images& to, const Context& context);
+void stage(const TypedImages& from, const TypedImages& to, const Context& context);
 
 // A stem's input may have any layout. The others' is channels-last, in aligned runs.
 void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context);

@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxStride = 8;
 constexpr int kMaxCorner = 127;
 
-bool has_even_pixels(const Images& images) {
+bool has_even_pixels(const TypedImages& images) {
   return images.row_stride == images.width * images.column_stride &&
          images.batch_stride == images.height * images.row_stride &&
          images.column_stride <= kMaxExtent;
@@ -100,7 +100,7 @@ double cost_of(const HopperPlan& plan, const Layout& layout, const Device& devic
 
 }  // namespace
 
-bool lies_in_runs(const Images& images, int run) {
+bool lies_in_runs(const TypedImages& images, int run) {
   const int bytes = std::min(run * size_of(images.type), kPiece);
   return images.channel_stride == 1 && reinterpret_cast<uintptr_t>(images.data) % bytes == 0 &&
          (images.channels | images.column_stride | images.row_stride | images.batch_stride) % run ==
@@ -108,7 +108,7 @@ bool lies_in_runs(const Images& images, int run) {
 }
 
 bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
-  const auto suits = [&](const Images& images) {
+  const auto suits = [&](const TypedImages& images) {
     return is_byte(images.type) && lies_in_runs(images, run) && has_even_pixels(images);
   };
   return layout.planes == 1 && layout.bundle_outputs % run == 0 && suits(args.output) &&

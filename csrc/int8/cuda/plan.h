@@ -9,7 +9,7 @@
 namespace highway_ext::int8::cuda {
 
 // Whether every `run` channels of a pixel are adjacent and aligned, with none left over.
-bool lies_in_runs(const Images& images, int run);
+bool lies_in_runs(const TypedImages& images, int run);
 
 // Whether the short epilogue serves: 8-bit tensors in runs, with evenly spaced pixels.
 bool is_packed(const ConvolveArgs& args, const Layout& layout, int run);

@@ -71,7 +71,7 @@ class Row {
   }
 
   __device__ int weight(int input, int y, int x) const {
-    const Images& weights = params_.weight;
+    const TypedImages& weights = params_.weight;
     const bool exists =
         exists_ && input < weights.channels && y < weights.height && x < weights.width;
     return centered(exists ? static_cast<int>(weights.data[weights.index(channel_, input, y, x)])
@@ -104,7 +104,7 @@ class Row {
   __device__ void write_dense() const {
     const Layout& layout = params_.layout;
     const Filter& filter = params_.filter;
-    const Images& weights = params_.weight;
+    const TypedImages& weights = params_.weight;
     const int group_start = params_.group_outputs.divide(place_).quotient * filter.inputs;
     const int pieces = layout.chunk_of(layout.passes) * layout.chunk / kPiece;
     const unsigned inputs = exists_ ? filter.inputs : 0;

@@ -13,12 +13,12 @@ constexpr int kThreads = 256;
 constexpr int kPixels = kThreads / 2;
 
 struct Params {
-  Images from, to;
+  TypedImages from, to;
   Divisor pairs, width, height;
 };
 
 __global__ void __launch_bounds__(kThreads) stage_kernel(const HIGHWAY_IN_PLACE Params params) {
-  const Images &from = params.from, &to = params.to;
+  const TypedImages &from = params.from, &to = params.to;
   const auto [group, pair] = params.pairs.divide(blockIdx.x);
   const int channel = (2 * pair + threadIdx.x % 2) * kPiece;
   const auto [row, x] = params.width.divide(group * kPixels + threadIdx.x / 2);
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const HIGHWAY_IN_PLACE 
 
 }  // namespace
 
-void stage(const Images& from, const Images& to, const Context& context) {
+void stage(const TypedImages& from, const TypedImages& to, const Context& context) {
   const int pairs = ceil_div(to.channels, 2 * kPiece);
   const int groups = ceil_div(to.batch * to.height * to.width, kPixels);
   Launch(groups * pairs, kThreads, context.stream)

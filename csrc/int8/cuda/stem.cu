@@ -89,7 +89,7 @@ __device__ void gather_bytes(Column column, Offset offset) {
 template <Tier kTier>
 __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding, uint4* patch) {
   const Problem& problem = params.problem;
-  const Images& input = problem.input;
+  const TypedImages& input = problem.input;
   const Filter& filter = problem.filter;
   const int words = 4 * params.patch.x;
   const int top = corner.y * filter.stride.y - problem.padding.y;
@@ -171,7 +171,7 @@ __device__ void compute_tile(const Params& params, const Constants& constants,
                              const LaneChannels& channels, const uint4* weights, const uint4* patch,
                              Pixel corner) {
   const Problem& problem = params.problem;
-  const Images& output = problem.output;
+  const TypedImages& output = problem.output;
   const int end = min(corner.y + params.stack * kStemTile.y, output.height);
 #pragma unroll 1
   for (int top = corner.y; top < end; top += kStemTile.y) {
@@ -260,7 +260,7 @@ void place_quads(Params& params) {
 }  // namespace
 
 void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context) {
-  const Images& output = args.output;
+  const TypedImages& output = args.output;
   const int panels = layout.rows / kPanel;
   const int most_blocks =
       ceil_div(context.device.multiprocessors * kBlocksPerMultiprocessor, panels);

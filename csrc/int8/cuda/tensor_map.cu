@@ -33,7 +33,7 @@ int driver_version() {
 CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan) {
   static const auto encode = find_encoder();
   static const bool errs_on_small_tensors = driver_version() <= 13010;
-  const Images& input = args.input;
+  const TypedImages& input = args.input;
   const Pair stride = args.filter.stride;
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[]{wide(input.channels), wide(input.width), wide(input.height),

@@ -16,8 +16,8 @@ inline constexpr int64_t kMaxElements = INT32_MAX;
 inline constexpr int64_t kMaxWindow = 1 << 23;
 
 struct QuantizeArgs {
-  Images input;  // float, in any layout
-  Images output;
+  TypedImages input;  // float, in any layout
+  TypedImages output;
   Parameter<float> scale;
   int zero_point;
 };
@@ -29,15 +29,15 @@ struct Rescaling {
 };
 
 struct DequantizeArgs {
-  Images input;
-  Images output;  // float, and contiguous
+  TypedImages input;
+  TypedImages output;  // float, and contiguous
   Rescaling rescaling;
 };
 
 struct RequantizeArgs {
-  Images input;
-  Images residual;  // 8-bit, or absent
-  Images output;    // 8-bit or float; it may be some of the channels of a wider tensor
+  TypedImages input;
+  TypedImages residual;  // 8-bit, or absent
+  TypedImages output;    // 8-bit or float; it may be some of the channels of a wider tensor
   Rescaling rescaling;
 };
 
@@ -46,14 +46,14 @@ struct Window {
 };
 
 struct MaxPoolArgs {
-  Images input, output;
+  TypedImages input, output;
   Window window;
 };
 
 struct AveragePoolArgs {
-  Images input;
-  Images output;  // 8-bit or float
-  bool adaptive;  // if so, the two tensors' sizes imply the windows
+  TypedImages input;
+  TypedImages output;  // 8-bit or float
+  bool adaptive;       // if so, the two tensors' sizes imply the windows
   Window window;
   bool counts_padding;
   int divisor;  // 0 to divide by the window's size
@@ -62,7 +62,7 @@ struct AveragePoolArgs {
 
 // Output row y is input row floor((y + offset) * row_step), and columns likewise.
 struct UpsampleArgs {
-  Images input, output;
+  TypedImages input, output;
   float row_step, column_step, offset;
 };
 

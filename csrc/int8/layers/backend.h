@@ -1,13 +1,19 @@
-// Running a layer on either kind of device.
+// The layers' kernels of one kind of device.
 #pragma once
 
-#include "int8/layers/args.h"
+#include "common/backend.h"
+#include "int8/layers/cpu/kernels.h"
 
 namespace highway_ext::int8::layers {
 
-void run_on_cpu(const Layer& layer);
+struct Backend {
+  void (*run)(const Layer&);
 
-// On the current device and stream.
-void run_on_cuda(const Layer& layer);
+  static const Backend& on_cuda();
+  static const Backend& on_cpu() {
+    static const Backend backend{cpu::run};
+    return backend;
+  }
+};
 
 }  // namespace highway_ext::int8::layers

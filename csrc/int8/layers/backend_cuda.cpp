@@ -1,10 +1,12 @@
-#include <c10/cuda/CUDAStream.h>
-
+#include "common/backend_cuda.h"
 #include "int8/layers/backend.h"
-#include "int8/layers/cuda/kernel.h"
+#include "int8/layers/cuda/kernels.h"
 
 namespace highway_ext::int8::layers {
 
-void run_on_cuda(const Layer& layer) { cuda::run(layer, c10::cuda::getCurrentCUDAStream()); }
+const Backend& Backend::on_cuda() {
+  static const Backend backend{in_current_stream<cuda::run>};
+  return backend;
+}
 
 }  // namespace highway_ext::int8::layers

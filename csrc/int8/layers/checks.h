@@ -33,10 +33,9 @@ class LayerChecks : public Checks {
   }
 
   void shape(const char* name, at::IntArrayRef sizes) const {
-    const double elements = static_cast<double>(sizes[1]) * static_cast<double>(sizes[2]) *
-                            static_cast<double>(sizes[3]);
-    TORCH_CHECK_VALUE(elements <= kMaxElements, caller(), ": ", name, " has shape ", sizes,
-                      ", but at most ", kMaxElements, " elements an image are expected");
+    TORCH_CHECK_VALUE(product_of(sizes[1], sizes[2], sizes[3]) <= kMaxElements, caller(), ": ",
+                      name, " has shape ", sizes, ", but at most ", kMaxElements,
+                      " elements an image are expected");
   }
 
   void has_pixels(const at::Tensor& x) const {
@@ -51,9 +50,7 @@ class LayerChecks : public Checks {
   }
 
   int within(const char* name, int64_t value, int64_t low, int64_t high) const {
-    TORCH_CHECK_VALUE(value >= low && value <= high, caller(), ": ", name, " is ", value,
-                      ", but a value from ", low, " to ", high, " is expected");
-    return static_cast<int>(value);
+    return checked_within(caller(), name, value, low, high);
   }
 
   int zero_point(const char* name, int64_t value, Element type) const {
@@ -61,18 +58,10 @@ class LayerChecks : public Checks {
                          : within(name, value, 0, 0);
   }
 
-  Pair sides(const char* name, at::IntArrayRef values, int least) const {
-    const auto fits = [&](int64_t value) { return value >= least && value <= kMaxExtent; };
-    TORCH_CHECK_VALUE(values.size() == 2 && fits(values[0]) && fits(values[1]), caller(), ": ",
-                      name, " is ", values, ", but two values from ", least, " to ", kMaxExtent,
-                      " are expected");
-    return {static_cast<int>(values[0]), static_cast<int>(values[1])};
-  }
-
   Window window(at::IntArrayRef size, at::IntArrayRef stride, at::IntArrayRef padding,
                 at::IntArrayRef dilation) const {
-    const Window window{sides("kernel_size", size, 1), sides("stride", stride, 1),
-                        sides("padding", padding, 0), sides("dilation", dilation, 1)};
+    const Window window{pair("kernel_size", size, 1), pair("stride", stride, 1),
+                        pair("padding", padding, 0), pair("dilation", dilation, 1)};
     TORCH_CHECK_VALUE(padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2, caller(),
                       ": padding is ", padding, ", but at most half of kernel_size ", size,
                       " is expected");

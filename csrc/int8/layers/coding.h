@@ -49,7 +49,7 @@ class Decoder {
 // Applies the activation to values that are in the output's units, and stores them in its type.
 class Writer {
  public:
-  Writer(const Images& output, const Constants& constants)
+  Writer(const TypedImages& output, const Constants& constants)
       : data_(output.data), type_(output.type), constants_(constants) {}
 
   template <int kSize>
@@ -91,21 +91,21 @@ class Encoder {
       : shift_(scale < 0x1p-60f  ? 0x1p64f
                : scale > 0x1p60f ? 0x1p-64f
                                  : 1.0f),
-        scale_(product(confine(scale, 0x1p-149f, FLT_MAX), shift_)),
+        scale_(unfused_product(confine(scale, 0x1p-149f, FLT_MAX), shift_)),
         reciprocal_(1 / scale_),
-        low_(product(static_cast<float>(lowest(type) - zero_point), scale_)),
-        high_(product(static_cast<float>(highest(type) - zero_point), scale_)),
+        low_(unfused_product(static_cast<float>(lowest(type) - zero_point), scale_)),
+        high_(unfused_product(static_cast<float>(highest(type) - zero_point), scale_)),
         zero_point_(zero_point) {}
 
   // The result is in the lowest byte.
   HIGHWAY_INLINE uint32_t operator()(float value) const {
-    return rounded_byte(divide(confine(product(value, shift_), low_, high_)), zero_point_);
+    return rounded_byte(divide(confine(unfused_product(value, shift_), low_, high_)), zero_point_);
   }
 
  private:
   HIGHWAY_INLINE float divide(float value) const {
 #if defined(__CUDA_ARCH__) || defined(FP_FAST_FMAF)
-    const float estimate = product(value, reciprocal_);
+    const float estimate = unfused_product(value, reciprocal_);
     return fmaf(fmaf(-estimate, scale_, value), reciprocal_, estimate);
 #else
     return value / scale_;

@@ -45,7 +45,7 @@ class Tiling {
     uint32_t bytes;
   };
 
-  explicit Tiling(const Images& floats)
+  explicit Tiling(const TypedImages& floats)
       : floats_(floats),
         across_(slab_width(floats.channels / kChannels)),
         columns_(floats.width / kPixels),
@@ -67,7 +67,7 @@ class Tiling {
  private:
   static int slab_width(int tiles) { return kChannels > 1 && tiles % 4 == 0 ? 4 : tiles; }
 
-  Images floats_;
+  TypedImages floats_;
   Divisor across_, columns_, rows_, slabs_;
 };
 
@@ -122,7 +122,7 @@ struct DequantizeTiles {
       float values[kPixels];
       HIGHWAY_UNROLL
       for (int i = 0; i < kPixels; ++i) {
-        values[i] = product(decode(pixels[i], channel), args.rescaling.multiplier);
+        values[i] = unfused_product(decode(pixels[i], channel), args.rescaling.multiplier);
       }
       const int64_t first = tile.floats + channel * args.output.channel_stride;
       store_floats<kType>(values, args.output.data + first * size_of(kType));

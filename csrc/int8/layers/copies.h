@@ -34,7 +34,7 @@ struct Dealt {
 template <int kRun>
 class Slice {
  public:
-  explicit Slice(const Images& output)
+  explicit Slice(const TypedImages& output)
       : runs_(output.channels / kRun), pitch_(static_cast<uint32_t>(output.column_stride)) {}
 
   HIGHWAY_INLINE uint32_t operator[](uint32_t run) const {
@@ -84,7 +84,7 @@ struct Requantize {
     float values[kRun];
     HIGHWAY_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      values[i] = product(decode_input(operands.input, i), args.rescaling.multiplier);
+      values[i] = unfused_product(decode_input(operands.input, i), args.rescaling.multiplier);
       if constexpr (kAdds) {
         const float residual = decode_residual(operands.residual, i);
         values[i] = add_residual(values[i], residual, args.rescaling.constants);
@@ -101,7 +101,7 @@ struct Upsample {
   uint32_t runs = elements_of(args.output) / kRun;
 
   HIGHWAY_INLINE int nearest(int position, float step, int extent) const {
-    const float source = product(static_cast<float>(position) + args.offset, step);
+    const float source = unfused_product(static_cast<float>(position) + args.offset, step);
     return smaller(static_cast<int>(source), extent - 1);
   }
 

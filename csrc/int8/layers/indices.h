@@ -9,11 +9,13 @@ namespace highway_ext::int8::layers {
 HIGHWAY_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 HIGHWAY_INLINE int larger(int a, int b) { return a > b ? a : b; }
 
-inline uint32_t pixels_of(const Images& images) {
+inline uint32_t pixels_of(const TypedImages& images) {
   return static_cast<uint32_t>(images.batch) * images.height * images.width;
 }
 
-inline uint32_t elements_of(const Images& images) { return pixels_of(images) * images.channels; }
+inline uint32_t elements_of(const TypedImages& images) {
+  return pixels_of(images) * images.channels;
+}
 
 // Numbers the runs of an output in the order they lie in memory, and finds an input's pixels.
 template <int kRun>
@@ -24,7 +26,7 @@ class Grid {
     uint32_t first;  // the offset of this run's channels in the input image's first pixel
   };
 
-  Grid(const Images& input, const Images& output)
+  Grid(const TypedImages& input, const TypedImages& output)
       : height(input.height),
         width(input.width),
         channels(input.channels),

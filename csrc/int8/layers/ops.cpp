@@ -25,16 +25,16 @@ class Part {
  public:
   Part(int64_t first, int64_t count) : first_(first), count_(static_cast<int>(count)) {}
 
-  Images strided(const at::Tensor& tensor, Element type) const {
-    Images images = images_of(tensor, type);
+  TypedImages strided(const at::Tensor& tensor, Element type) const {
+    TypedImages images = typed_images_of(tensor, type);
     images.data += first_ * images.batch_stride * size_of(type);
     images.batch = count_;
     return images;
   }
 
   // For a channels-last tensor, whose dimensions of size one may have had any stride.
-  Images packed(const at::Tensor& tensor, Element type) const {
-    Images images = strided(tensor, type);
+  TypedImages packed(const at::Tensor& tensor, Element type) const {
+    TypedImages images = strided(tensor, type);
     images.column_stride = images.channels;
     images.row_stride = images.column_stride * images.width;
     return images;
@@ -53,14 +53,7 @@ void run(const at::Tensor& input, const at::Tensor& output, Describe describe) {
   const int64_t batch = input.size(0);
   const int64_t most = kMaxElements / (std::max(input.numel(), output.numel()) / batch);
   for (int64_t first = 0; first < batch; first += most) {
-    const Layer layer = describe(Part(first, std::min(most, batch - first)));
-#ifdef HIGHWAY_EXT_WITH_CUDA
-    if (input.is_cuda()) {
-      run_on_cuda(layer);
-      continue;
-    }
-#endif
-    run_on_cpu(layer);
+    backend_for<Backend>(input.device()).run(describe(Part(first, std::min(most, batch - first))));
   }
 }
 
@@ -181,7 +174,7 @@ at::Tensor requantize(const at::Tensor& x, double scale, int64_t zero_point,
   at::Tensor output = new_images(check, x, x.sizes(), dtype);
   run(input, output, [&](const Part& part) {
     return RequantizeArgs{part.packed(input, q.input_type),
-                          residual ? part.packed(addend, q.residual_type) : Images{},
+                          residual ? part.packed(addend, q.residual_type) : TypedImages{},
                           part.packed(output, q.output_type), rescaling_of(q)};
   });
   return output;
@@ -219,7 +212,7 @@ at::Tensor concatenate(at::TensorList tensors, at::ArrayRef<double> scales,
     const at::Tensor input = tensors[i].contiguous(kChannelsLast);
     const Quantization& q = quantizations[i];
     run(input, output, [&](const Part& part) {
-      Images slice = part.packed(output, to);
+      TypedImages slice = part.packed(output, to);
       slice.data += filled * size_of(to);
       slice.channels = static_cast<int>(input.size(1));
       return RequantizeArgs{part.packed(input, q.input_type), {}, slice, rescaling_of(q)};
@@ -271,7 +264,7 @@ at::Tensor adaptive_average_pool(const at::Tensor& x, double scale, int64_t zero
                                               check.byte_or_float_type("dtype", dtype),
                                               output_scale, output_zero_point);
   check.has_pixels(x);
-  const Pair outputs = check.sides("size", size, 1);
+  const Pair outputs = check.pair("size", size, 1);
   const auto longest_window = [&](int64_t inputs, int count) {
     check.within("a side of x times that of the result", inputs * count, 1, INT32_MAX);
     return std::min(inputs, ceil_div(inputs, count) + 1);
@@ -289,7 +282,7 @@ at::Tensor upsample(const at::Tensor& x, at::IntArrayRef size,
   const LayerChecks check("upsample_nearest2d", "x", x);
   const Element type = check.byte_images("x", x);
   check.has_pixels(x);
-  check.sides("size", size, 1);
+  check.pair("size", size, 1);
   const auto step = [&](int axis) {
     const int64_t inputs = check.within("a side of x", x.size(2 + axis), 1, kMaxPixels);
     if (!scale_factor) return static_cast<float>(inputs) / static_cast<float>(size[axis]);

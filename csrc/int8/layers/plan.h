@@ -15,7 +15,7 @@ namespace highway_ext::int8::layers {
 template <auto kValue>
 using Constant = std::integral_constant<decltype(kValue), kValue>;
 
-inline bool starts_run(const Images& images, int elements) {
+inline bool starts_run(const TypedImages& images, int elements) {
   return reinterpret_cast<uintptr_t>(images.data) % access_bytes(elements * size_of(images.type)) ==
          0;
 }
@@ -23,7 +23,7 @@ inline bool starts_run(const Images& images, int elements) {
 // Whether each pixel of these channels-last tensors is whole, aligned runs of this length.
 template <typename... Tensors>
 bool splits_into(int run, const Tensors&... tensors) {
-  const auto splits = [run](const Images& images) {
+  const auto splits = [run](const TypedImages& images) {
     return !images.data || (images.channels % run == 0 && images.column_stride % run == 0 &&
                             starts_run(images, run));
   };
@@ -44,7 +44,7 @@ void with_float_type(Element type, Function function) {
   function(Constant<Element::kFloat32>{});
 }
 
-inline bool is_channels_last(const Images& images) {
+inline bool is_channels_last(const TypedImages& images) {
   const int64_t row = int64_t{images.channels} * images.width;
   return (images.channels == 1 || images.channel_stride == 1) &&
          (images.width == 1 || images.column_stride == images.channels) &&
@@ -53,7 +53,7 @@ inline bool is_channels_last(const Images& images) {
 }
 
 // Each image as one long row, if its rows follow each other.
-inline Images with_rows_joined(Images images) {
+inline TypedImages with_rows_joined(TypedImages images) {
   if (images.row_stride == images.width * images.column_stride) {
     images.width *= images.height;
     images.height = 1;
@@ -62,7 +62,7 @@ inline Images with_rows_joined(Images images) {
 }
 
 // Whether each row of each channel is whole, aligned runs of this many pixels.
-inline bool rows_split_into(int pixels, const Images& images) {
+inline bool rows_split_into(int pixels, const TypedImages& images) {
   return images.column_stride == 1 && images.width % pixels == 0 &&
          (images.height == 1 || images.row_stride % pixels == 0) &&
          images.channel_stride % pixels == 0 && images.batch_stride % pixels == 0 &&
@@ -115,8 +115,8 @@ void plan_layer(RequantizeArgs args, const Drive& drive) {
   if (args.output.column_stride == args.output.channels) {
     // With no gaps in the output, a run may cross from one pixel to the next.
     const auto elements = static_cast<int>(elements_of(args.input));
-    for (Images* images : {&args.input, &args.residual, &args.output}) {
-      *images = {images->data, images->type, 1, elements, 1, 1, elements, 1, elements, elements};
+    for (TypedImages* images : {&args.input, &args.residual, &args.output}) {
+      *images = {{images->data, 1, elements, 1, 1, elements, 1, elements, elements}, images->type};
     }
   }
   const auto choose = [&](auto run) {

@@ -1,17 +1,10 @@
 // Runs: adjacent elements that move as one access, and live in 32-bit words.
 #pragma once
 
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#else
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-#endif
-
 #include <cassert>
 #include <cstring>
 
+#include "common/floats.h"
 #include "int8/layers/args.h"
 
 namespace highway_ext::int8::layers {
@@ -86,12 +79,12 @@ HIGHWAY_INLINE float float_at(const Run<kBytes>& run, int index) {
 
 // Two floats, rounded to a 16-bit type.
 template <Element kType>
-HIGHWAY_INLINE uint32_t pair_of(float low, float high) {
+HIGHWAY_INLINE uint32_t narrow_pair(float low, float high) {
 #ifdef __CUDACC__
   if constexpr (kType == Element::kFloat16) return bit_cast<uint32_t>(__floats2half2_rn(low, high));
   return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 #else
-  using Narrow = std::conditional_t<kType == Element::kFloat16, c10::Half, c10::BFloat16>;
+  using Narrow = std::conditional_t<kType == Element::kFloat16, Half, BFloat16>;
   return Narrow(low).x | uint32_t{Narrow(high).x} << 16;
 #endif
 }
@@ -104,7 +97,7 @@ HIGHWAY_INLINE void store_floats(const float (&values)[kSize], std::byte* place)
     if constexpr (kType == Element::kFloat32) {
       run.words[i] = bit_cast<uint32_t>(values[i]);
     } else {
-      run.words[i] = pair_of<kType>(values[2 * i], values[kSize == 1 ? 0 : 2 * i + 1]);
+      run.words[i] = narrow_pair<kType>(values[2 * i], values[kSize == 1 ? 0 : 2 * i + 1]);
     }
   }
   run.store(place);

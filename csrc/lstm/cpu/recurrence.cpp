@@ -1,9 +1,8 @@
 // Picks the instance of the kernels for this processor, and for a layer's dtype and cell.
-#include "lstm/cpu/recurrence.h"
-
 #include "common/cpu/choice.h"
 #include "lstm/cpu/backward.h"
 #include "lstm/cpu/forward.h"
+#include "lstm/cpu/kernels.h"
 #include "lstm/cpu/simd.h"
 
 namespace highway_ext::lstm::cpu {
@@ -21,20 +20,16 @@ void dispatch(const Args& args) {
   dispatch_cell<Kernel, Target, float>(args);
 }
 
-InstructionSetChoice choice;
-
 }  // namespace
 
 void recur_forward(const ForwardArgs& args) {
-  choice.visit([&](auto target) { dispatch<Forward, decltype(target)>(args); });
+  with_instruction_set(instruction_set(),
+                       [&](auto target) { dispatch<Forward, decltype(target)>(args); });
 }
 
 void recur_backward(const BackwardArgs& args) {
-  choice.visit([&](auto target) { dispatch<Backward, decltype(target)>(args); });
+  with_instruction_set(instruction_set(),
+                       [&](auto target) { dispatch<Backward, decltype(target)>(args); });
 }
-
-const char* instruction_set() { return choice.name(); }
-
-bool force_instruction_set(const char* name) { return choice.force(name); }
 
 }  // namespace highway_ext::lstm::cpu

@@ -70,8 +70,7 @@ class Schedule {
   int useful_threads() const {
     const int64_t tokens = int64_t{layer_.steps} * std::max(layer_.batch, kLoadBoundRows);
     const int64_t units_per_thread = kWorkPerThread / unit_work_ + 1;
-    return static_cast<int>(
-        std::clamp<int64_t>(tokens * layer_.hidden / units_per_thread, 1, thread_count()));
+    return threads_worth(1.0 * tokens * layer_.hidden / units_per_thread);
   }
 
   bool suits_bands(int threads) const {

@@ -19,7 +19,7 @@ using bulk::kUnits;
 __device__ int band_of_block() { return blockIdx.x % kBulkBands; }
 
 // Level 0 of a crew's product is for its own group.
-__device__ int group_at(const Plan& plan, int own_group, int level) {
+[[maybe_unused]] __device__ int group_at(const Plan& plan, int own_group, int level) {
   const int column = blockIdx.x / kBulkBands * plan.groups + own_group;
   return column * kBulkBands + (band_of_block() + level) % kBulkBands;
 }

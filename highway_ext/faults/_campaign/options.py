@@ -7,7 +7,6 @@ from typing import Any
 
 from ..._arguments import Checks
 from ..._conv.faults import KINDS, SITES
-from ..._integers import integer
 from .._table import Target
 from .plan import Plan
 from .statistics import open_fraction, sample_size
@@ -50,7 +49,7 @@ def _bits(bits: Any, width: int) -> list[int]:
     if bits is None:
         return list(range(width))
     listed = _listed("bits", bits[: width + 1] if isinstance(bits, range) else bits)
-    chosen = {integer(check, "a bit in bits", bit) for bit in listed}
+    chosen = {check.integer("a bit in bits", bit) for bit in listed}
     for bit in sorted(chosen):
         if not 0 <= bit < width:
             raise ValueError(check.complaint("a bit in bits", bit, f"one from 0 to {width - 1}"))
@@ -129,7 +128,7 @@ def plan_of(
     plan = Plan(
         targets=targets,
         images=images,
-        seed=integer(check, "seed", seed),
+        seed=check.integer("seed", seed),
         sites=[site for site in SITES if site in named],
         layers=chosen,
         kind=kind,

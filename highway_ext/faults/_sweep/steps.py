@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from ..._arguments import FLOAT_DTYPES
 from ..._conv.functions import conv2d
 from ..._conv.sites import Site
 from ..._operators import operators
@@ -58,7 +59,7 @@ def is_planar(sample: Tensor) -> bool:
     """Whether an activation's versions are Patches."""
     return (
         sample.dim() == 4
-        and sample.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        and sample.dtype in FLOAT_DTYPES
         and sample.is_contiguous()
         and sample[0, 0].numel() > 1
     )

@@ -1,5 +1,6 @@
 // A thread strikes one stored value, or runs one chain again. Threads share nothing.
-#include "conv/cuda/chain.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/tier.cuh"
 #include "conv/faults/cuda/kernels.h"
 #include "conv/faults/replay.h"
 
@@ -8,15 +9,6 @@ namespace {
 
 // Replays are few and long, so small blocks spread them over the card.
 constexpr int kThreads = 64;
-
-template <typename T>
-struct Format {
-  using Element = T;
-  using Sum = Wide<T>;
-
-  __device__ static Sum widen(T value) { return to_wide(value); }
-  __device__ static T narrow(Sum sum) { return conv::cuda::from_sum<T>(sum); }
-};
 
 __device__ int64_t thread_number() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
@@ -27,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) highway_strike(const StrikeArgs args
 template <typename T>
 __global__ void __launch_bounds__(kThreads) highway_replay(const HIGHWAY_IN_PLACE ReplayArgs args) {
   if (thread_number() < args.replays()) {
-    replay_chain<Format<T>>(args, args.chain_of(thread_number()));
+    replay_chain<T>(args, args.chain_of(thread_number()));
   }
 }
 

@@ -1,3 +1,4 @@
+// The fault kernels on a GPU.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,9 +1,11 @@
+#include "conv/patches/cpu/kernels.h"
+
 #include <algorithm>
 
 #include "common/cpu/runtime.h"
 #include "conv/patches/pixel.h"
 
-namespace highway_ext::conv::patches {
+namespace highway_ext::conv::patches::cpu {
 namespace {
 
 // Neighbouring pixels share cache lines, so a task is a few channels of many of them.
@@ -11,7 +13,7 @@ constexpr int kTaskPixels = 64, kTaskChannels = 4 * kRun;
 
 }  // namespace
 
-void gather_on_cpu(const GatherArgs& args) {
+void gather(const GatherArgs& args) {
   const int pixels = args.output.batch * args.output.width, channels = args.patches.clean.channels;
   with_bits(args.patches.element_bytes, [&](auto bits) {
     parallel_for(0, ceil_div(pixels, kTaskPixels), 1, [&](int64_t begin, int64_t end) {
@@ -28,7 +30,7 @@ void gather_on_cpu(const GatherArgs& args) {
   });
 }
 
-void compare_on_cpu(const CompareArgs& args) {
+void compare(const CompareArgs& args) {
   with_bits(args.patches.element_bytes, [&](auto bits) {
     for (int pixel = 0; pixel < args.pixels; ++pixel) {
       compare_pixel<decltype(bits)>(args, pixel, {0, args.patches.clean.channels},
@@ -37,4 +39,4 @@ void compare_on_cpu(const CompareArgs& args) {
   });
 }
 
-}  // namespace highway_ext::conv::patches
+}  // namespace highway_ext::conv::patches::cpu

@@ -1,15 +1,15 @@
 // The one loop behind every layer between convolutions: threads share an operation's items.
+#include "int8/layers/cpu/kernels.h"
 
 #include "common/cpu/runtime.h"
-#include "int8/layers/backend.h"
 #include "int8/layers/plan.h"
 
-namespace highway_ext::int8::layers {
+namespace highway_ext::int8::layers::cpu {
 
 // Items that are worth waking a thread for.
 constexpr int64_t kGrain = 1024;
 
-void run_on_cpu(const Layer& layer) {
+void run(const Layer& layer) {
   plan(layer, [](const auto& operation) {
     parallel_for(0, operation.items, kGrain, [&](int64_t begin, int64_t end) {
       const auto own = operation;  // Stores of bytes could alias the original's fields.
@@ -18,4 +18,4 @@ void run_on_cpu(const Layer& layer) {
   });
 }
 
-}  // namespace highway_ext::int8::layers
+}  // namespace highway_ext::int8::layers::cpu

@@ -1,4 +1,4 @@
-"""The layer's derivative and fake kernels, shared by the autograd.Function and the operator."""
+"""The operators' derivative and fake kernels, and how a layer's directions are run on them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._arguments import Checks, is_integer
+from .._arguments import FLOAT_DTYPES, Checks, is_integer
 
 DIRECTIONS = ("forward", "backward", "alternating", "bidirectional")
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_MAX_SIZE = 2**24  # kMaxSize in csrc/lstm/checks.cpp
-
+_MAX_SIZE = 2**24  # kMaxSize in csrc/lstm/checks.h
 
 check = Checks("HighwayLSTM")
 
@@ -25,8 +23,8 @@ def probability(name: str, value: float, check: Checks = check) -> float:
 
 
 def dtype(value: torch.dtype | None) -> None:
-    if value is not None and value not in _DTYPES:
-        raise TypeError(check.complaint("dtype", value, f"one of {_DTYPES}"))
+    if value is not None and value not in FLOAT_DTYPES:
+        raise TypeError(check.complaint("dtype", value, f"one of {FLOAT_DTYPES}"))
 
 
 def input(value: object, lengths: object) -> None:

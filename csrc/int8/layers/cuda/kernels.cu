@@ -4,7 +4,7 @@
 // items so that neighbouring threads touch neighbouring bytes.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
-#include "int8/layers/cuda/kernel.h"
+#include "int8/layers/cuda/kernels.h"
 #include "int8/layers/plan.h"
 
 namespace highway_ext::int8::layers::cuda {
