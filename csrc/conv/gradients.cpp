@@ -19,15 +19,34 @@
 namespace highway_ext::conv {
 namespace {
 
+// Past 2^31 elements cuDNN takes far slower kernels, and for a channels-last input's gradient one
+// that does not end in any useful time. So a batch that large goes to it in this many parts.
+int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
+  const std::optional<int64_t> inputs = input.sym_numel().maybe_as_int();
+  const std::optional<int64_t> outputs = grad_output.sym_numel().maybe_as_int();
+  if (!input.is_cuda() || !inputs || !outputs || std::max(*inputs, *outputs) <= INT32_MAX) return 1;
+  const int64_t batch = input.size(0), per_image = std::max(*inputs, *outputs) / batch;
+  return 1 + (batch - 1) / std::max<int64_t>(INT32_MAX / per_image, 1);
+}
+
 at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
                const at::Tensor& weight, at::IntArrayRef stride, at::IntArrayRef padding,
                at::IntArrayRef dilation, int64_t groups, const CudnnFlags& flags) {
   const ScopedSettings settings(flags);
-  auto gradients = at::convolution_backward(aligned(grad_output), aligned(input), aligned(weight),
-                                            std::nullopt, stride, padding, dilation,
-                                            /*transposed=*/false, at::DimVector(stride.size(), 0),
-                                            groups, {!of_weight, of_weight, false});
-  return std::move(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
+  const std::vector<int64_t> output_padding(stride.size(), 0);
+  const auto run_part = [&](const at::Tensor& grads, const at::Tensor& images) {
+    auto gradients = at::convolution_backward(
+        aligned(grads), aligned(images), aligned(weight), std::nullopt, stride, padding, dilation,
+        /*transposed=*/false, output_padding, groups, {!of_weight, of_weight, false});
+    return std::move(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
+  };
+  const int64_t parts = parts_for(grad_output, input);
+  if (parts == 1) return run_part(grad_output, input);
+
+  std::vector<at::Tensor> results = grad_output.chunk(parts);
+  std::transform(results.begin(), results.end(), input.chunk(parts).begin(), results.begin(),
+                 run_part);
+  return of_weight ? at::stack(results).sum(0) : at::cat(results);
 }
 
 // What ATen picks depends on the device, which a meta kernel does not know. This is its usual

@@ -54,8 +54,6 @@ def _why_unsuited(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | N
         return None
     if input.numel() > _MAX_PIXELS * weight.shape[1]:
         return f"its input has over {_MAX_PIXELS} tokens"
-    if input.is_cuda and input.numel() >= 2**31 and input.requires_grad:
-        return "cuDNN stalls on the gradient of an input of 2^31 elements"
     if forward_ad._current_level >= 0 or _is_under_func_grad():
         return "conv2d has no derivative in forward mode or under torch.func"
     return None

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from highway_ext import conv2d, conv_backward_input, conv_backward_weight, native
@@ -84,26 +85,27 @@ def test_the_gradient_functions_are_differentiable(route):
     assert torch.autograd.gradcheck(lambda *t: route(*t, 2, 1, 2, 2), tensors)
 
 
-class Masks(TorchDispatchMode):
-    """Records which gradients ATen is asked for."""
+class Calls(TorchDispatchMode):
+    """Records which gradients ATen is asked for, and of how many images."""
 
     def __init__(self):
         super().__init__()
-        self.asked = []
+        self.asked, self.batches = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten.convolution_backward.default:
             self.asked.append(args[-1])
+            self.batches.append(args[0].shape[0])
         return func(*args, **(kwargs or {}))
 
 
 def test_only_the_gradient_that_is_wanted_is_computed():
     input, weight, grad = torch.randn(1, 2, 4, 4), torch.randn(3, 2, 3, 3), torch.randn(1, 3, 2, 2)
-    with Masks() as masks:
+    with Calls() as calls:
         by_functions(input, weight, grad, 1, 0, 1, 1)
         conv2d(input.clone().requires_grad_(), weight).backward(grad)
         conv2d(input, weight.clone().requires_grad_()).backward(grad)
-    assert masks.asked == [[True, False, False], [False, True, False]] * 2
+    assert calls.asked == [[True, False, False], [False, True, False]] * 2
 
 
 @every_route
@@ -156,3 +158,17 @@ def test_rows_left_over_after_the_last_stride_get_no_gradient(device, route):
     grad, _ = route(*(torch.ones(shape, device=device) for shape in shapes), 2, 0, 1, 1)
     windows = torch.tensor([1.0, 1, 2, 1, 1, 0])
     assert torch.equal(grad[0, 0].cpu(), torch.outer(windows, windows))
+
+
+@pytest.mark.parametrize("channels", [(64, 8), (8, 64)])
+@pytest.mark.parametrize(
+    ("batch", "side", "parts"),
+    [(2**21 - 1, 4, [2**21 - 1]), (2**21 + 1, 4, [2**20 + 1, 2**20]), (3, 2**13, [1, 1, 1])],
+)
+def test_cudnn_gets_a_batch_of_over_2_to_the_31_elements_in_parts(channels, batch, side, parts):
+    with FakeTensorMode(), torch.device("cuda"), Calls() as calls:
+        input, grad = (torch.empty(batch, count, side, side) for count in channels)
+        weight = torch.empty(*reversed(channels), 1, 1)
+        found = by_functions(input, weight, grad, 1, 0, 1, 1)
+    assert [gradient.shape for gradient in found] == [input.shape, weight.shape]
+    assert calls.batches == parts * 2
