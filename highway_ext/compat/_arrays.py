@@ -18,7 +18,10 @@ def as_array(check: Checks, name: str, value: Any) -> Any:
     if not cupy_of(value):
         if is_array(value) and (not hasattr(value, "__array__") or is_on_gpu(value)):
             return check.array(name, value)
-        value = np.asarray(value)
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{check.caller}: {name} is not an array: {error}") from None
     if value.dtype.kind not in "biuf" or value.itemsize > 8:
         raise TypeError(check.complaint(f"{name}'s dtype", value.dtype, "a real one"))
     return value

@@ -98,7 +98,7 @@ def _read_augmented(layers: list[Any], direction: str) -> Description:
         return values[0]
 
     ways = [bool(layer.go_forward) for layer in layers]
-    if len(ways) > 1 and ways != [index % 2 == 0 for index in range(len(ways))]:
+    if direction != "backward" and ways != [index % 2 == 0 for index in range(len(ways))]:
         raise ValueError(_check.complaint("the layers' go_forward", ways, "True and False in turn"))
     options = {
         "direction": direction,

@@ -102,6 +102,8 @@ def test_it_refuses_other_bad_arguments():
         convolve2d(np.ones((2, 5)), np.ones((3, 3)), "valid")
     with pytest.raises(ValueError, match="convolve2d: the filter is too deep for int32"):
         convolve2d(*np.full((2, 200, 200), 255))
+    with pytest.raises(ValueError, match="convolve2d: kernel is not an array"):
+        convolve2d([[1]], [[1], [1, 2]])
     for image in [[1j]], torch.tensor([[1j]]), [["a"]]:
         with pytest.raises(TypeError, match="image's dtype"):
             convolve2d(image, [[1]])

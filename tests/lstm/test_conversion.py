@@ -112,6 +112,8 @@ def test_what_it_cannot_express_is_refused():
     prune.l1_unstructured(pruned.layer_0.input_linearity, "weight", 0.5)
     mixed.layer_2.recurrent_dropout_probability = 0.5
     turned.layer_1.go_forward = True
+    lone = allennlp.StackedAlternatingLstm(*SIZES, 1)
+    lone.layer_0.go_forward = False
     grown.scale = nn.Parameter(torch.ones(1))
     for module, kind, message in [
         (nn.GRU(*SIZES), TypeError, "GRU'>, but an nn.LSTM, or AllenNLP's"),
@@ -123,6 +125,7 @@ def test_what_it_cannot_express_is_refused():
         (pruned, ValueError, "layer_0.cell.input_linearity.weight is computed"),
         (mixed, ValueError, "recurrent_dropout_probability is [0.0, 0.0, 0.5]"),
         (turned, ValueError, "go_forward is [True, True, True]"),
+        (lone, ValueError, "go_forward is [False]"),
         (grown, ValueError, "no place for the parameters ['scale']"),
     ]:
         with pytest.raises(kind, match="HighwayLSTM.from_module: .*" + re.escape(message)):
