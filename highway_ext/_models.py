@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ._arguments import Checks
 
@@ -14,14 +15,17 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def copy_of(model: Model) -> Model:
-    # A tensor that a hook has computed from the parameters would refuse to be copied.
-    held = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
+    # A tensor that a hook or a forward has computed from the parameters would refuse to be copied.
+    held = (v for m in model.modules() for v in tree_leaves(vars(m)) if isinstance(v, Tensor))
     return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
 
 
-def modules_named(check: Checks, name: str, model: nn.Module, selection: Any) -> list[nn.Module]:
-    """`selection` is a module's name or class, or an iterable of them."""
+def modules_named(
+    check: Checks, name: str, model: nn.Module, selection: Any, prefix: str = ""
+) -> list[nn.Module]:
+    """`selection` is a module's name, with or without `prefix`, or its class, or many of them."""
     named = dict(model.named_modules(remove_duplicate=False))
+    prefixed = dict(model.named_modules(prefix=prefix, remove_duplicate=False))
     found = []
     many = isinstance(selection, Iterable) and not isinstance(selection, (str, type))
     for entry in selection if many else [selection]:
@@ -31,8 +35,8 @@ def modules_named(check: Checks, name: str, model: nn.Module, selection: Any) ->
             raise TypeError(
                 check.complaint(f"an entry of {name}", entry, "a module's name or class")
             )
-        elif entry in named:
-            found.append(named[entry])
+        elif (module := named.get(entry, prefixed.get(entry))) is not None:
+            found.append(module)
         else:
             expected = "a name from model.named_modules()"
             raise ValueError(check.complaint(f"an entry of {name}", entry, expected))

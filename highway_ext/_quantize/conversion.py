@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ def convert(
         untraced = model(sample.clone())
     regions, closed = find_regions(model, arities, excluded)
     surveys = [Survey(region) for region in regions]
-    with interpreting(surveys):
+    with interpreting(surveys), _explaining_reaches([region.path for region in regions]):
         drift = relative_error(model(sample.clone()), untraced)
     if drift > _FAITHFUL:
         _warn(
@@ -65,16 +66,33 @@ def convert(
         left_float + outside_regions(model, regions, closed),
     )
     result = QuantizedModel(install(model, converted), whole)
-    try:
+    paths = {region.module: region.path for region, _, _ in converted}
+    with (
+        _explaining_reaches(list(paths.values())),
+        watching_calls(nn.ModuleList(paths)) as called,
+    ):
         whole.error = relative_error(result(sample), expected)
+    if bypassed := [path for module, path in paths.items() if module in called]:
+        _warn(
+            f"the float {bypassed} still ran: a forward that cannot be traced holds them other "
+            "than as submodules, such as in a list. Name them in exclude, or the state dict will "
+            "lack their weights."
+        )
+    return result
+
+
+@contextmanager
+def _explaining_reaches(paths: list[str]) -> Iterator[None]:
+    """A graph lacks its module's layout, and what that module's forward stored."""
+    try:
+        yield
     except (AttributeError, TypeError) as error:
-        if not (parts := [plan.path for plan in whole.regions if plan.path]):
+        if not (parts := [path for path in paths if path]):
             raise
         raise ValueError(
             f"quantize_model: a forward that cannot be traced reaches inside one of {parts}, which "
             f"were replaced: {error}. Name that one in exclude."
         ) from error
-    return result
 
 
 def _warn(message: str) -> None:

@@ -56,8 +56,9 @@ def quantize_model(
     """
     check = Checks("quantize_model")
     method = check.choice("method", method, METHODS)
-    model = _private_copy(check, "model", model)
-    excluded = _excluded(check, model, exclude)
+    model, wrappers = _private_copy(check, "model", model)
+    named = modules_named(check, "exclude", model, exclude, wrappers)
+    excluded = {inner for module in named for inner in module.modules()}
     return convert(model, batches(check, calibration_data, model), excluded, method)
 
 
@@ -87,7 +88,7 @@ def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> 
             "quantize_model is expected"
         )
     plan = Plan.from_tensor(check.caller, state_dict[KEY])
-    model = _private_copy(check, "float_model", float_model)
+    model, _ = _private_copy(check, "float_model", float_model)
     closed = {_submodule(model, path): "it was not entered" for path in plan.closed}
     converted = []
     for part in plan.regions:
@@ -101,29 +102,29 @@ def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> 
     return result
 
 
-def _private_copy(check: Checks, name: str, model: object) -> nn.Module:
+def _private_copy(check: Checks, name: str, model: object) -> tuple[nn.Module, str]:
+    """The copy, and the path that the model has inside its wrappers."""
     if not isinstance(model, nn.Module) or isinstance(
         model, (torch.jit.ScriptModule, QuantizedModel)
     ):
         raise TypeError(check.complaint(f"{name}'s type", type(model), "a float, eager nn.Module"))
     if any(tensor.is_meta for tensor in model.parameters()):
         raise ValueError(check.complaint(f"{name}'s device", "meta", "a CPU or CUDA device"))
-    # What torch.compile and the data-parallel wrappers add is not part of the architecture.
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        model = model.module
-    assert isinstance(model, nn.Module)
-    twin = copy_of(model)
+    bare = _unwrapped(model)
+    wrappers = next(path for path, module in model.named_modules() if module is bare)
+    twin = copy_of(bare)
     for module in twin.modules():
         if isinstance(module, InstrumentableLinear):
             swap_back(module)
     twin.requires_grad_(False).zero_grad()
-    return (nn.Sequential(twin) if is_known_layer(twin) else twin).eval()
+    return (nn.Sequential(twin) if is_known_layer(twin) else twin).eval(), wrappers
 
 
-def _excluded(check: Checks, model: nn.Module, exclude: Any) -> set[nn.Module]:
-    found = modules_named(check, "exclude", model, exclude)
-    return {inner for module in found for inner in module.modules()}
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """What torch.compile and the data-parallel wrappers add is not part of the architecture."""
+    parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    inner = model._modules.get("module" if parallel else "_orig_mod")
+    return model if inner is None else _unwrapped(inner)
 
 
 def _another_architecture(detail: str) -> ValueError:

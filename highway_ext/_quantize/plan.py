@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._int8.layers import Encoding
+from .._stored import require_version
 
 FORMAT_VERSION = 1
 KEY = "_quantization"  # in the state dict
@@ -73,13 +74,11 @@ class Plan:
             stored = json.loads(tensor.cpu().numpy().tobytes())
             version = stored.pop("version")
             if version == FORMAT_VERSION:
-                return Plan(**stored | {"regions": [*map(_region_from, stored["regions"])]})
+                plan = Plan(**stored | {"regions": [*map(_region_from, stored["regions"])]})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{caller}: the state dict's {KEY!r} is damaged") from error
-        raise ValueError(
-            f"{caller}: the state dict has format version {version}, but this highway_ext reads "
-            f"version {FORMAT_VERSION}. Upgrade highway_ext."
-        )
+        require_version(f"{caller}: the state dict", version, FORMAT_VERSION)
+        return plan
 
 
 def _region_from(stored: dict[str, Any]) -> RegionPlan:

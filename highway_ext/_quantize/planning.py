@@ -68,6 +68,8 @@ class Planner:
                 raise Unsupported(f"its input does not have {rank} dimensions")
             if form.dtype not in FLOATS:
                 raise Unsupported(f"its input is {form.dtype}")
+            if 0 in form.shape:
+                raise Unsupported("its input is empty in the first batch")
         if operation.kind == "add" and forms[0].shape != forms[1].shape:  # type: ignore[union-attr]
             raise Unsupported("it broadcasts")
         return operation

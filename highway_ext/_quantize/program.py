@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, fx, nn
 
 
@@ -22,6 +23,11 @@ class _Code:
         return _Code, self._parts
 
 
+def _plain(value: Any) -> Any:
+    """fx writes a number as its repr, which for NumPy's names a module that the code lacks."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
 class Program(nn.Module):
     """`attributes` holds the modules and tensors that the graph names, by their dotted paths."""
 
@@ -29,6 +35,8 @@ class Program(nn.Module):
 
     def __init__(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
         super().__init__()
+        for node in graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _plain)
         code = graph.python_code("self")
         imports = {k: v.__name__ for k, v in code.globals.items() if isinstance(v, ModuleType)}
         objects = {k: v for k, v in code.globals.items() if k not in imports}

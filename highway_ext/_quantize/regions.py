@@ -62,7 +62,10 @@ def watching_calls(model: nn.Module) -> Iterator[Arities]:
         steady = arities.get(module, len(arguments)) == len(arguments)
         arities[module] = len(arguments) if plain and steady else None
 
-    handles = [m.register_forward_pre_hook(note, with_kwargs=True) for m in model.modules()]
+    # What torch.compile wraps can be neither watched nor replaced, so it never becomes a region.
+    wrappers = [module for module in model.modules() if "_orig_mod" in module._modules]
+    watched = set(model.modules()).difference(*(wrapper.modules() for wrapper in wrappers))
+    handles = [module.register_forward_pre_hook(note, with_kwargs=True) for module in watched]
     try:
         yield arities
     finally:

@@ -1,7 +1,8 @@
 """A module's forward as a torch.fx graph, in which each change in place has a node of its own."""
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -74,10 +75,31 @@ def is_leaf(module: nn.Module) -> bool:
     return is_known_layer(module) or fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
 
 
+@contextmanager
+def _tidying(root: nn.Module) -> Iterator[None]:
+    """A trace runs the forwards, which may store proxies, and it adds numbered constants to `root`.
+
+    A failed one is undone, or the next would number its constants otherwise than loading does.
+    A graph stores nothing, so what a traced forward would store is removed, not left to go stale.
+    """
+    before = [(vars(module), dict(vars(module))) for module in root.modules()]
+    try:
+        yield
+    except Exception:
+        for attributes, old in before:
+            attributes.clear()
+            attributes.update(old)
+        raise
+    for attributes, _ in before:
+        for name in [name for name, value in attributes.items() if isinstance(value, fx.Proxy)]:
+            del attributes[name]
+
+
 def trace(module: nn.Module, arity: int, closed: Container[nn.Module]) -> fx.Graph:
     """Traces a call with `arity` tensors. The graph calls the `closed` modules without entering."""
     try:
-        graph = _Tracer(arity, closed).trace(module)
+        with _tidying(module):
+            graph = _Tracer(arity, closed).trace(module)
     except Untraceable:
         raise
     except Exception as error:

@@ -89,11 +89,13 @@ def test_16_bit_models_and_inputs_keep_their_dtype(device, dtype):
 def test_the_report_points_at_the_layer_that_loses_most():
     x = torch.randn(4, 3, 32, 32)
     model = settled(ResNet(), x)
-    model.blocks[0].bn1.bias.data[0] = 200  # One channel now sets the scale for all.
+    model.blocks[0].bn1.bias.data[0] = 200  # One channel now sets the scale for all,
+    model.blocks[0].conv2.weight.data[:, 0] = 0  # and its reader has no use for it.
     quantized = quantize_model(model, [torch.zeros_like(x), x], exclude="fc")
     report = quantized.report()
     errors = {name: float(e) for name, e in re.findall(r"^(\S+) .*int8 +(\S+)%$", report, re.M)}
     assert errors.keys() == steps(quantized).keys() - {"average"}
+    assert max(errors, key=errors.get) == "blocks.0.conv2"
     assert re.search(r"blocks.0.conv2 +conv \+ batch_norm \+ add \+ relu +uint8", report)
     assert re.search(r"fc +Linear +it is excluded", report)
     assert f"output: {error(quantized(x), model(x)):.2%}" in report

@@ -1,5 +1,6 @@
 """What is fused, what stays float, and that the model's meaning survives."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +49,7 @@ BETWEEN = {
     "Dropout": nn.Dropout2d(),
     "dropout": lambda x: F.dropout(x, 0.5, False),
     "MaxPool2d": nn.MaxPool2d(3, 2, ceil_mode=True),
+    "NumPy's sizes": nn.Sequential(nn.MaxPool2d(np.int64(2)), nn.ZeroPad2d(np.int32(1))),
     "max_pool2d, then relu": lambda x: F.relu(F.max_pool2d(x, 2)),
     "AvgPool2d": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
     "avg_pool2d of the whole": lambda x: F.avg_pool2d(x, x.size()[2:]),
@@ -273,6 +275,8 @@ class Doubling(nn.Conv2d):
         (lambda: lambda x: torch.cat([x, x], 2), "it does not join channels"),
         (lambda: lambda x: x.add(x, alpha=2), "it scales its second operand"),
         (lambda: lambda x: x + 1, "an operand is a constant"),
+        (lambda: lambda x: x * np.sqrt(2), "it has no 8-bit form"),
+        (lambda: lambda x: torch.cat([x, x[:, :0]], 1), "its input is empty"),
     ],
 )
 def test_what_cannot_be_converted_stays_float_with_a_reason(device, make, reason):
@@ -318,6 +322,34 @@ def test_an_untraced_forward_may_read_a_childs_settings_but_not_take_it_apart():
     model = Net(lambda m, x: m.block(x) * m.block[0].groups * len(x), block=block)
     with pytest.raises(ValueError, match=r"reaches inside one of \['block'\]"):
         converted(model, "cpu")
+
+
+def test_a_block_that_is_called_past_its_replacement_is_not_silent():
+    block = conv_block(8, 8)
+    model = Net(lambda m, x: m.plain_list[0](x) * len(x), block=block, plain_list=[block])
+    with pytest.warns(UserWarning, match=r"the float \['block'\] still ran"):
+        quantize_model(model, [torch.randn(1, 8, 4, 4)])
+
+
+def test_what_a_traced_forward_stores_is_not_read_stale():
+    def storing(m, x):
+        m.features = m.a(x)
+        return m.features.relu()
+
+    model = Net(lambda m, x: m.block(x) * len(x) + m.block.features, block=Net(storing, a=conv()))
+    with pytest.raises(ValueError, match=r"reaches inside one of \['block'\].*'features'"):
+        converted(model, "cpu")
+
+
+def test_a_failed_trace_leaves_nothing_behind():
+    def counting(m, x):
+        m.images += x.shape[0]
+        return m.block(x) * len(x)
+
+    quantized = converted(Net(counting, block=conv_block(8, 8), images=0), "cpu")
+    assert type(quantized._body.images) is int
+    # Restoring it finds the constant under the same name.
+    converted(Net(lambda m, x: m.b(m.a(x * torch.tensor([2.0]))), a=conv(), b=Branching()), "cpu")
 
 
 def test_a_trace_that_changes_the_output_is_not_silent():

@@ -144,5 +144,24 @@ def test_it_converts_and_runs_in_any_autograd_mode(device):
 
 def test_wrappers_and_reparametrized_weights_are_seen_through():
     model = nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), conv())
-    for wrapped in torch.compile(model), nn.DataParallel(model).cpu():
-        assert list(steps(quantize_model(wrapped, [torch.randn(1, 8, 4, 4)]))) == ["0", "1"]
+    data, compiled = [torch.randn(1, 8, 4, 4)], torch.compile(model)
+    for wrapped in compiled, nn.DataParallel(model).cpu(), nn.DataParallel(compiled).cpu():
+        assert list(steps(quantize_model(wrapped, data))) == ["0", "1"]
+        for name in "1", list(dict(wrapped.named_modules()))[-1]:
+            assert list(steps(quantize_model(wrapped, data, exclude=name))) == ["0"]
+
+
+def test_a_compiled_part_stays_float_and_is_restored_with_its_own_weights():
+    def make():
+        return nn.Sequential(conv(3), torch.compile(nn.Sequential(conv()), backend="eager"))
+
+    quantized, x = quantized_copy(make)
+    assert torch.equal(load_quantized(make(), quantized.state_dict())(x), quantized(x))
+    assert list(steps(quantized)) == ["0"]
+
+
+def test_a_model_may_hold_tensors_with_a_history():
+    model = nn.Sequential(conv())
+    model.register_buffer("average", model[0].weight / 2)
+    model.history = [{"loss": model[0].weight.sum()}]
+    assert list(steps(quantize_model(model, [torch.randn(1, 8, 4, 4)]))) == ["0"]
