@@ -23,8 +23,8 @@ def test_operators_pass_opcheck(device, dtype):
     torch.library.opcheck(ops.histogram_match, (x.requires_grad_(dtype.is_floating_point), *others))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 def test_it_compiles_into_one_graph(device):
-    torch.compiler.reset()
     x, reference = torch.randn(2, 3, 6, 7, device=device)
     loss, prepared = HistogramLoss(reference), prepare_reference(reference, dim=(1, 2), bins=8)
 

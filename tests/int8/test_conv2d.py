@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from highway_ext import int8_conv2d, quantized_conv2d
 
+from ..contract.arguments import misaligned_channels_last as misaligned
 from . import reference
 from .cases import draw, to
 from .reference import BYTES, FLOATS, assert_same
@@ -139,12 +140,6 @@ def test_huge_values_saturate_and_nan_goes_to_the_bottom(everywhere, out_dtype):
         assert found.flatten().tolist() == [high, low, high, low, low]
     else:
         assert_same(found, residual.to(out_dtype))
-
-
-def misaligned(tensor):
-    """Channels-last, one element past an aligned address."""
-    last = tensor.movedim(1, -1)
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(last.shape).copy_(last).movedim(-1, 1)
 
 
 VIEWS = {

@@ -90,14 +90,14 @@ def assert_same_results_and_gradient(version, model, x, y):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 def test_it_compiles_into_one_graph(device, plain_float32):
-    torch.compiler.reset()
     model, inputs = Everything().to(device), make_inputs(device, layout=torch.channels_last)
     assert_same_results_and_gradient(torch.compile(model, fullgraph=True), model, *inputs)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 def test_one_compiled_graph_serves_every_size():
-    torch.compiler.reset()
     model = Everything()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same_results_and_gradient(compiled, model, *make_inputs("cpu", 3, 9))

@@ -59,8 +59,8 @@ def test_onnx_export_is_refused(dynamo):
 
 
 @pytest.mark.parametrize("form", [None, list, torch.tensor], ids=["none", "list", "tensor"])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_padded_input_is_not_compiled_anew_for_each_length(device, form):
-    torch.compiler.reset()
     lstm = make_lstm(4, 6, 2, direction="alternating", device=device)
     backend = "inductor" if form is torch.tensor else "aot_eager"
     compiled = torch.compile(lstm, fullgraph=True, backend=backend)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from ..contract.arguments import misaligned, sliced, transposed
 from .harness import (
     assert_identical,
     assert_matches_reference,
@@ -159,23 +160,16 @@ def test_unbatched_input_is_a_batch_of_one(device, length, batch_first):
         assert torch.equal(found, expected[:, 0])
 
 
-@pytest.mark.parametrize("layout", ["strided", "transposed", "misaligned"])
+@pytest.mark.parametrize("layout", [sliced, transposed, misaligned])
 def test_any_layout_of_any_tensor_gives_the_same_result(everywhere, layout):
-    def rearranged(tensor):
-        if layout == "strided":
-            return torch.stack([tensor, tensor], dim=-1)[..., 0]
-        if layout == "transposed":
-            return tensor.transpose(0, -1).contiguous().transpose(0, -1)
-        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
-
     lstm = make_lstm(8, 16, device=everywhere, dtype=torch.float16)
     input, hx = make_inputs(lstm, 5, 3)
     grads = [input.new_empty(5, 3, 16).normal_(), *map(torch.randn_like, hx)]
     expected = results_and_gradients(run_with(None), lstm, input, hx, grads)
     for parameter in lstm.parameters():
-        parameter.data = rearranged(parameter.data)
-    input, *hx = map(rearranged, (input, *hx))
-    actual = results_and_gradients(run_with(None), lstm, input, hx, list(map(rearranged, grads)))
+        parameter.data = layout(parameter.data)
+    input, *hx = map(layout, (input, *hx))
+    actual = results_and_gradients(run_with(None), lstm, input, hx, list(map(layout, grads)))
     assert_identical(actual, expected)
 
 

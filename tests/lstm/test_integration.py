@@ -45,8 +45,8 @@ def test_operators_pass_opcheck(device, dtype, highway):
 
 
 @pytest.mark.parametrize("lengths", [None, [2, 5, 3], torch.tensor([2, 5, 3])], ids=repr)
+@pytest.mark.usefixtures("fresh_compiler")
 def test_it_compiles_into_one_graph(device, lengths):
-    torch.compiler.reset()
     lstm = make_lstm(4, 6, 2, direction="bidirectional", batch_first=True, device=device)
     input, hx = make_inputs(lstm, 5, 3)
 
@@ -58,8 +58,8 @@ def test_it_compiles_into_one_graph(device, lengths):
         assert_near(compiled[name], value, tolerance_for(lstm, input), name)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 def test_it_compiles_with_dropout_and_autocast(device):
-    torch.compiler.reset()
     lstm = make_lstm(4, 6, 2, dropout=0.2, recurrent_dropout=0.3, device=device)
     input, hx = make_inputs(lstm, 5, 3)
 

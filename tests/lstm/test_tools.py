@@ -271,8 +271,8 @@ def test_what_new_memory_holds_reaches_no_result(kind):
 
 
 @every_kind
+@pytest.mark.usefixtures("fresh_compiler")
 def test_packed_input_is_not_compiled_anew_for_each_length(kind):
-    torch.compiler.reset()
     module = make(kind, 0.3)
     compiled = torch.compile(module, backend="aot_eager")
     for steps in range(5, 11):

@@ -81,8 +81,8 @@ def test_torch_func_grad_agrees_with_autograd(device):
 
 
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap], ids=["grad", "vmap"])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_transform_agrees_with_the_eager_one(transform):
-    torch.compiler.reset()
     lstm, input = make_lstm(4, 6, 2), torch.randn(5, 3, 4)
     transformed = transform(lambda x: lstm(x)[0].sum())
     assert torch.equal(torch.compile(transformed, backend="aot_eager")(input), transformed(input))

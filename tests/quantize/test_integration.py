@@ -117,8 +117,8 @@ def test_a_state_dict_that_does_not_fit_is_refused():
 
 
 @pytest.mark.parametrize("name", ["resnet", "unet"])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_it_compiles_into_one_graph_for_any_size(device, name):
-    torch.compiler.reset()
     quantized = quantized_copy(MODELS[name])[0].to(device)
     compiled = torch.compile(quantized, fullgraph=True)
     for shape in (4, 3, 24, 24), (3, 3, 37, 20), (5, 3, 18, 29):

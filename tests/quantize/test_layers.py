@@ -10,11 +10,11 @@ from highway_ext._int8 import layers
 from highway_ext._int8.layers import Encoding
 
 from ..cuda import require_memory
+from ..int8 import cases
+from ..int8.reference import BYTES, FLOATS
 
 ops = torch.ops.highway_ext
 
-BYTES = [torch.int8, torch.uint8]
-FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 CHANNELS = [3, 20, 32]  # runs of 1, 4 and 16 bytes
 # Between them, these reach every way of tiling a float tensor.
 SHAPES = [(2, 3, 4, 8), (2, 4, 2, 16), (2, 3, 5, 7), (1, 1, 3, 3), (2, 128, 2, 6), (3, 48, 3, 3)]
@@ -24,9 +24,7 @@ sanitize = pytest.mark.sanitize
 
 
 def draw(dtype, *shape):
-    limits = torch.iinfo(dtype)
-    values = torch.randint(limits.min, limits.max + 1, shape, dtype=dtype)
-    return values.contiguous(memory_format=torch.channels_last)
+    return cases.draw(dtype, *shape).contiguous(memory_format=torch.channels_last)
 
 
 def encoding(dtype, scale=0.37):
