@@ -23,7 +23,7 @@ from .._conv.taps import tapping
 Aim = Callable[[nn.Module, int, Places], np.ndarray]
 
 _REMEMBERED_CALLS = 4096  # of each layer, between its forward pass and its recomputation
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -82,12 +82,17 @@ def _holders(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
     return found
 
 
+def bits_of(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
 def _fingerprint(arguments: tuple[Any, ...]) -> Tensor | None:
     """The sum of the input's bits, which stays on its device."""
     input = next((item for item in arguments if isinstance(item, Tensor)), None)
     if input is None or input.is_nested or input.layout != torch.strided:
         return None
-    return input.detach().view(_INTEGERS.get(input.element_size(), torch.uint8)).sum()
+    return bits_of(input.detach()).sum()
 
 
 class _Thread(threading.local):

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._passes import bits_of
 from .options import check
 from .recording import tensors_in
 from .store import CLEAN_CORRECT, CORRECT, DETECTED, OUTCOMES, ROW
 
 Critical = Callable[[Any, Any], Tensor]
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Watched(NamedTuple):
@@ -45,17 +44,12 @@ def _all(flags: Iterable[Tensor]) -> Tensor:
     return first
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
 def same_bits(first: Any, second: Any) -> Tensor:
     """For each row. Outputs of different shapes differ."""
     own, other = tensors_in(first), tensors_in(second)
     if [(t.shape[1:], t.dtype) for t in own] != [(t.shape[1:], t.dtype) for t in other]:
         return torch.zeros(len(own[0]), dtype=torch.bool, device=own[0].device)
-    return _all(_bits(a) == _bits(b) for a, b in zip(own, other, strict=True))
+    return _all(bits_of(a) == bits_of(b) for a, b in zip(own, other, strict=True))
 
 
 def _classes(output: Any) -> Tensor | None:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..._conv.places import IN_CHAIN
 from ..._conv.sites import Kind, Site
 from .._table import FAULT, Target
-
-_IN_A_CHAIN = Site.ACCUMULATOR, Site.INPUT_OPERAND, Site.WEIGHT_OPERAND
 
 
 class Space:
@@ -33,7 +32,7 @@ class Space:
         for number in chosen:
             target = targets[number]
             if site in target.shapes:
-                steps = target.steps if site in _IN_A_CHAIN else 0
+                steps = target.steps if site in IN_CHAIN else 0
                 choices = math.comb(sum(bit < target.widths[site] for bit in bits), bits_per_fault)
                 size = math.prod(target.shapes[site]) * max(steps, 1) * choices
                 if size:
