@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -22,10 +23,19 @@ def path_of(check: Checks, value: Any, name: str = "path") -> str:
 
 @contextlib.contextmanager
 def whole(path: str) -> Iterator[str]:
-    """A place to write a file or a folder, which then takes the place of `path` in one step."""
-    folder, name = os.path.split(os.path.realpath(path))
+    """A place to write a file or a folder, which then takes the place of `path` in one step.
+
+    A folder that is already there is filled instead: it may be a mount, or a shell's own.
+    """
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(errno.ENOENT, "Its folder does not exist", path)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
-        yield os.path.join(scratch, name)
-        os.replace(os.path.join(scratch, name), os.path.join(folder, name))
+        written = os.path.join(scratch, name)
+        yield written
+        if os.path.isdir(target) and os.path.isdir(written):
+            for entry in os.listdir(written):
+                shutil.move(os.path.join(written, entry), target)
+        else:
+            os.replace(written, target)

@@ -93,9 +93,7 @@ def test_names_stay_text_in_the_scripts_and_in_the_entry(program_entry):
     assert program_entry[folder.name][:3] == [str(folder), AWKWARD, os.getcwd()]
 
 
-def test_the_scripts_run_inside_a_moved_folder_with_no_variables(
-    program_entry,
-):
+def test_the_scripts_run_inside_a_moved_folder_with_no_variables(program_entry):
     Path(f"app {AWKWARD}").rename("moved")
     subprocess.run("./run.sh && ./sdc_check.sh", shell=True, cwd="moved", check=True)
     assert [Path("moved", log).read_text() for log in LOGS] == [""] * 4
@@ -160,3 +158,8 @@ def test_a_folder_is_used_only_if_it_is_empty():
     with pytest.raises(FileExistsError, match="a new or an empty one"):
         write_nvbitfi_app("app", command=["echo", "second"])
     assert Path("app/golden_stdout.txt").read_text() == "first\n"
+
+
+def test_the_working_folder_is_filled_and_not_replaced():
+    write_nvbitfi_app(".", command=["echo", "here"])
+    assert Path("golden_stdout.txt").read_text() == "here\n"
