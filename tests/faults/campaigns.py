@@ -8,7 +8,7 @@ from torch import nn
 
 from highway_ext.faults import Campaign, inject
 
-SITES = "weight", "bias", "input", "output", "accumulator", "input_operand", "weight_operand"
+LABELS = [0, 1, 2, 3, 4, 0]  # for images()
 
 
 def pattern(*shape, phase=0):

@@ -11,8 +11,10 @@ import torch
 
 from highway_ext import instrument, quantize_model
 from highway_ext.faults import add_checksums, detected, inject, restrict_ranges
+from highway_ext.faults._campaign.eager import eagerly
 
-from .campaigns import SITES, Around, assert_as_by_hand, campaign, images, small_cnn
+from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn
+from .reference import SITES
 
 HIGH_BITS = range(22, 32)
 
@@ -132,7 +134,7 @@ def test_a_layer_that_is_called_twice_takes_faults_in_each_call():
 
 
 def test_any_row_replays_alone(device):
-    made = campaign(small_cnn().to(device), labels=[0, 1, 2, 3, 4, 0], bits=HIGH_BITS, samples=20)
+    made = campaign(small_cnn().to(device), labels=LABELS, bits=HIGH_BITS, samples=20)
     twin, inputs = instrument(small_cnn().to(device)), images().to(device)
     for row in made.run():
         again, output, clean = made.replay(row if row.number % 2 else row.number)
@@ -237,6 +239,32 @@ def test_a_model_that_cannot_be_traced_gets_full_passes_and_says_so_once():
     assert_as_by_hand(instrument(model), images(), results)
 
 
+@pytest.mark.filterwarnings("ignore:Campaign. each fault takes a whole pass")
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("part", ["model", "submodule"])
+def test_a_compiled_model_has_the_outcomes_of_the_eager_one(part, fullgraph):
+    def rounds_otherwise(graph, _):
+        return lambda *inputs: [output * (1 + 2**-20) for output in graph(*inputs)]
+
+    model = torch.compile(small_cnn(), backend=rounds_otherwise, fullgraph=fullgraph)
+    model = model.eval() if part == "model" else Around(lambda model, x: model(x), model)
+    expected = [row.outcome for row in campaign().run()]
+    made = campaign(model)
+    assert [row.outcome for row in made.run()] == expected
+    assert made.replay(expected.index("masked")).row.outcome == "masked"
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiling_resumes_when_the_last_campaign_ends():
+    doubled = torch.compile(lambda x: x + 0, backend=lambda *_: lambda x: [2 * x])
+    first, second = eagerly(), eagerly()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    during = doubled(torch.ones(1))
+    second.__exit__(None, None, None)
+    assert (during, doubled(torch.ones(1))) == (1, 2)
+
+
 def test_an_ordinary_model_is_batched_without_a_word(device):
     sizes, model = [], small_cnn().to(device)
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
@@ -256,11 +284,10 @@ def test_the_model_and_the_inputs_are_left_alone_even_by_a_model_that_works_in_p
 
 
 def test_ordinary_input_gives_the_same_file(tmp_path):
-    labels = [0, 1, 2, 3, 4, 0]
-    campaign(labels=labels, bits=[3, 30], layers=["first", "last"]).run(tmp_path / "plain")
+    campaign(labels=LABELS, bits=[3, 30], layers=["first", "last"]).run(tmp_path / "plain")
     options = {
         "sites": ("OUTPUT", "Weight", "output"),
-        "labels": np.array(labels, np.uint8),
+        "labels": np.array(LABELS, np.uint8),
         "bits": torch.tensor([30, 3, 30]),
         "samples": np.int32(60),
         "seed": np.int64(0),

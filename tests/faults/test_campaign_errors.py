@@ -18,6 +18,7 @@ NONE = {"samples": None}
     [
         ({"model": "resnet"}, TypeError, "model's type"),
         ({"model": small_cnn().train()}, ValueError, "the model is in training mode"),
+        ({"model": small_cnn().to("meta")}, ValueError, "the model's device is 'meta'"),
         ({"inputs": [images()]}, TypeError, "inputs's type is <class 'list'>"),
         ({"inputs": images(0)}, ValueError, r"\[0, 2, 6, 6\].*at least one image"),
         ({"inputs": images()[0]}, ValueError, r"\[2, 6, 6\]|\[1, 6, 6\]"),
@@ -50,6 +51,7 @@ NONE = {"samples": None}
         ({"kind": "stuck_at_0", "value": 1}, ValueError, "value is 1"),
         ({"value": 1, "bits": 3}, ValueError, "bits and value cannot"),
         ({"labels": [0, 1]}, ValueError, r"labels' shape is \[2\], but \[6\]"),
+        ({"labels": [[0], [1, 2]]}, ValueError, "labels has items of different shapes"),
         ({"labels": torch.zeros(6)}, TypeError, "labels' dtype"),
         ({"labels": [0, 1, 2, 3, 5, 0]}, ValueError, r"labels\[4\] is 5, but a class from 0 to 4"),
         ({"critical": 0.1}, TypeError, "critical is 0.1"),

@@ -8,13 +8,15 @@ from collections import Counter
 import pandas
 import pytest
 from PIL import Image
+from torch import nn
 
 from highway_ext.faults import Fault, Results, merge
 from highway_ext.faults._campaign import campaign as campaign_module
 from highway_ext.faults._campaign import store
 from highway_ext.faults._campaign.statistics import wilson
 
-from .campaigns import SITES, campaign, small_cnn
+from .campaigns import LABELS, campaign, pattern, small_cnn
+from .reference import SITES
 
 OUTCOMES = "non_finite", "masked", "critical", "tolerable"
 AWKWARD_NAMES = '=HYPERLINK("x")', "a, 'b';\n$(c) $\\d$ é", "'quoted"
@@ -22,7 +24,7 @@ AWKWARD_NAMES = '=HYPERLINK("x")', "a, 'b';\n$(c) $\\d$ é", "'quoted"
 
 @pytest.fixture(scope="module")
 def results():
-    return campaign(sites=SITES, samples=150, labels=[0, 1, 2, 3, 4, 0], bits=[0, 29, 30]).run()
+    return campaign(sites=SITES, samples=150, labels=LABELS, bits=[0, 29, 30]).run()
 
 
 @pytest.fixture(autouse=True)
@@ -66,15 +68,19 @@ def test_results_are_a_sequence_that_prints_its_rates(results):
     assert str(wilson(1, 4, 0.95)) == "25.00% (4.56% to 69.94%)"
 
 
-def test_a_line_of_the_csv_is_enough_to_make_its_fault(results, tmp_path):
+@pytest.mark.parametrize("dimensions", [4, 6])
+def test_a_line_of_the_csv_is_enough_to_make_its_fault(results, tmp_path, dimensions):
+    if dimensions > 4:  # A Linear layer's input may have any number.
+        model = nn.Sequential(nn.Linear(3, 2), nn.Flatten(), nn.Linear(72, 5)).eval()
+        results = campaign(model, pattern(2, 2, 3, 1, 2, 3, 3)).run()
     results.to_csv(tmp_path / "rows.csv")
     for line, row in zip(lines_of(tmp_path / "rows.csv"), results, strict=True):
-        index = [int(line[f"index_{n}"]) for n in range(4) if line[f"index_{n}"]]
+        index = [int(line[f"index_{n}"]) for n in range(dimensions) if line[f"index_{n}"]]
         numbers = {name: int(line[name]) for name in ("step", "call") if line[name]}
         options = {"bits": int(line["bit"]), "kind": line["kind"], **numbers}
         assert (Fault(line["layer"], line["site"], index, **options),) == row.faults
         for name in "image", "outcome", "top", "clean_top", "correct":
-            assert (line[name] or "None") == str(getattr(row, name))
+            assert (line.get(name) or "None") == str(getattr(row, name))
 
 
 @pytest.mark.parametrize("by", [None, "site", ("layer", "bit")], ids=str)

@@ -19,10 +19,9 @@ from highway_ext.faults._campaign import campaign as campaign_module
 from highway_ext.faults._campaign import fingerprints
 from highway_ext.faults._campaign.store import MAGIC, Store
 
-from .campaigns import Around, assert_as_by_hand, campaign, images, small_cnn
+from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn
 
 HERE = Path(__file__).parent
-LABELS = [0, 1, 2, 3, 4, 0]
 VERSION_1 = {
     "single": {"sites": ["weight", "accumulator"], "samples": 20, "labels": LABELS},
     "pairs": {"sites": "output", "samples": 20, "bits_per_fault": 2, "bits": range(24, 32)},
@@ -180,12 +179,14 @@ def test_another_campaign_is_refused_by_name(path, options, message):
         lambda n: {"model": Around(lambda model, x: model(x) * n)},
         lambda n: {"model": Around(lambda model, x, t=torch.full([5], n): model(x) * t)},  # noqa: B008
         lambda n: {"model": Around(lambda model, x: [x, y := model(x), y + 1][n - 1])},
+        lambda n: {"model": Around(lambda model, x: torch.vmap(lambda y: y * n)(model(x)))},
         lambda n: {"model": small_cnn(activation=lambda: nn.LeakyReLU(n / 10))},
         lambda n: {"critical": lambda a, b: (a - b).abs().amax(1) > n},
         lambda n: {"value": n},
     ],
-    ids=["number", "tensor", "wiring", "attribute", "threshold", "value"],
+    ids=["number", "tensor", "wiring", "vmap", "attribute", "threshold", "value"],
 )
+@pytest.mark.filterwarnings("ignore:Campaign. each fault takes a whole pass")
 def test_a_number_that_no_state_dict_holds_is_noticed(path, options_for):
     campaign(samples=2, **options_for(2)).run(path)
     assert campaign(samples=2, **options_for(2)).run(path).complete

@@ -21,6 +21,7 @@ from .._runner import Runner
 from .._sweep import Sweep, Unsuited
 from .._table import FAULT, Target
 from . import fingerprints
+from .eager import eagerly
 from .full_passes import FullPasses, one_pass
 from .options import check, plan_of
 from .outcomes import Critical, Judge, unwatched
@@ -84,7 +85,11 @@ def _checked_inputs(inputs: Any) -> Tensor:
 def _checked_labels(labels: Any, count: int) -> np.ndarray | None:
     if labels is None:
         return None
-    found = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
+    try:
+        found = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
+    except ValueError:
+        problem = "labels has items of different shapes, but a class for each input is expected"
+        raise ValueError(f"Campaign: {problem}") from None
     if found.dtype.kind not in "iu":
         raise TypeError(check.complaint("labels' dtype", str(found.dtype), "an integer type"))
     if found.shape != (count,):
@@ -161,6 +166,8 @@ class Campaign:
             self._model = instrumented_copy(check, model)
             _make_contiguous(self._model)
         self._device = device_of(self._model, self._inputs.device)
+        if self._device.type == "meta":
+            raise ValueError(check.complaint("the model's device", "meta", "one that holds values"))
         is_cast = torch.is_autocast_enabled(self._device.type)
         self._autocast = torch.get_autocast_dtype(self._device.type) if is_cast else None
         with self._settings():
@@ -256,6 +263,7 @@ class Campaign:
             torch.inference_mode(False),  # Its tensors would not show changes in place.
             torch.no_grad(),
             torch.autocast(self._device.type, self._autocast, is_cast),
+            eagerly(),
         ):
             yield
 

@@ -37,8 +37,8 @@ class Recording(TorchFunctionMode):
         self._dependent: set[int] = set()
         self._name(tensors_in(inputs), "input", dependent=True)
         with self:
-            self.output = function(*inputs)
-        self.steps.append(repr([self._described(t) for t in tensors_in(self.output)]))
+            output = function(*inputs)
+        self.steps.append(repr([self._described(t) for t in tensors_in(output)]))
         self._names.clear()
 
     def _name(self, tensors: list[Tensor], name: str, dependent: bool) -> None:
@@ -52,7 +52,7 @@ class Recording(TorchFunctionMode):
             return repr(value) if isinstance(value, _PLAIN) else type(value).__name__
         if id(value) not in self._names:
             self._name([value], f"constant{len(self.constants)}", dependent=False)
-            self.constants.append(value)
+            self.constants.append(torch.func.debug_unwrap(value))  # It may not leave a vmap.
         return self._names[id(value)][0]
 
     def __torch_function__(

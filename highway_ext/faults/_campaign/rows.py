@@ -11,7 +11,7 @@ from .._inject import fault_of
 from .plan import Plan, Trials
 from .store import CLEAN_CORRECT, CORRECT, DETECTED, OUTCOME, OUTCOMES, Header
 
-_DIMENSIONS = 4
+_FEWEST_DIMENSIONS = 4  # of an index, in a table
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,13 @@ def categories(plan: Plan) -> dict[str, list[str]]:
 
 
 def _fault_columns(plan: Plan, site: Site, faults: np.ndarray) -> dict[str, np.ndarray]:
-    shapes = np.zeros((len(plan.targets), _DIMENSIONS), np.int64)
+    longest = max(len(shape) for target in plan.targets for shape in target.shapes.values())
+    shapes = np.zeros((len(plan.targets), max(longest, _FEWEST_DIMENSIONS)), np.int64)
     for shape, target in zip(shapes, plan.targets, strict=True):
         own = target.shapes.get(site, ())
         shape[: len(own)] = own
     targets, rest, index = faults["target"], faults["place"], {}
-    for dimension in reversed(range(_DIMENSIONS)):
+    for dimension in reversed(range(shapes.shape[1])):
         sizes = shapes[targets, dimension]
         rest, place = np.divmod(rest, np.maximum(sizes, 1))
         index[f"index_{dimension}"] = np.ma.masked_where(sizes == 0, place)
