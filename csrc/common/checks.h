@@ -4,7 +4,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
+#include <cctype>
+#include <initializer_list>
 #include <string>
+#include <string_view>
 
 namespace highway_ext {
 
@@ -28,6 +31,18 @@ inline int checked_within(const char* caller, const char* name, int64_t value, i
   TORCH_CHECK_VALUE(value >= low && value <= high, caller, ": ", name, " is ", value,
                     ", but a value from ", low, " to ", high, " is expected");
   return static_cast<int>(value);
+}
+
+// Returns the one of `choices` that `given` is, in any letter case.
+inline std::string_view checked_choice(const char* caller, const char* name, std::string_view given,
+                                       std::initializer_list<std::string_view> choices) {
+  const auto* found = std::find_if(choices.begin(), choices.end(), [&](std::string_view choice) {
+    return std::equal(given.begin(), given.end(), choice.begin(), choice.end(),
+                      [](unsigned char a, char b) { return std::tolower(a) == b; });
+  });
+  TORCH_CHECK_VALUE(found != choices.end(), caller, ": ", name, " is '", given, "', but one of '",
+                    c10::Join("', '", choices), "' is expected");
+  return *found;
 }
 
 inline void check_dense(const char* caller, const char* name, const at::Tensor& tensor) {

@@ -1,6 +1,7 @@
 // The public C++ functions.
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "common/checks.h"
 #include "conv/faults/ops.h"
 #include "conv/faults/table.h"
 #include "conv/gradients.h"
@@ -12,10 +13,8 @@ namespace {
 
 at::OptionalIntArrayRef padding_named(std::string_view name) {
   static constexpr int64_t kNone[]{0, 0};
-  if (name == "valid") return at::IntArrayRef(kNone);
-  TORCH_CHECK_VALUE(name == "same", "conv2d: padding is '", name,
-                    "', but 'same' or 'valid' is expected");
-  return std::nullopt;
+  const bool same = checked_choice("conv2d", "padding", name, {"same", "valid"}) == "same";
+  return same ? at::OptionalIntArrayRef() : at::IntArrayRef(kNone);
 }
 
 const auto& with_faults() {

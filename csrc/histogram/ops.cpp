@@ -58,8 +58,9 @@ class Unprepared {
     TORCH_CHECK_VALUE(form == Form::kSorted || (form == Form::kBinned && bins) ||
                           (form == Form::kLevels && is_byte(type)),
                       caller, ": reference cannot take form ", static_cast<int>(form));
-    if (form != Form::kSorted)
+    if (form != Form::kSorted) {
       rule_ = form == Form::kLevels ? levels_of(type) : own_range(caller, *bins);
+    }
   }
 
   // Returns the table and the summary of `part`, whose rows have this shape.

@@ -133,8 +133,9 @@ class RowReader {
                                     int size, int64_t (&offsets)[kSize]) {
     const int64_t start = view.rows(row);
     HIGHWAY_UNROLL
-    for (int i = 0; i < kSize; ++i)
+    for (int i = 0; i < kSize; ++i) {
       offsets[i] = start + view.samples(first + (i < size ? i * step : 0));
+    }
   }
 
   // These two are out of line so that the plain case does not pay for their registers.

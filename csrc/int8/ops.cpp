@@ -103,9 +103,10 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
   check.prepared(prepared, backend.prepared_bytes(filter));
   TORCH_CHECK_VALUE(is_float(output_type) || !(gain || shift), caller, ": out_dtype is ",
                     name_of(out_dtype), ", but a gain or a float bias needs a float type");
-  if (gain)
+  if (gain) {
     check.exactly("gain", *gain, at::kFloat,
                   gain->numel() == 1 ? gain->sizes() : at::IntArrayRef());
+  }
   if (shift) check.exactly("float_bias", *shift, at::kFloat, filter.outputs);
 
   const c10::DeviceGuard device_guard(input.device());

@@ -4,12 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
-#include <algorithm>
-#include <cctype>
-#include <initializer_list>
 #include <optional>
-#include <string>
-#include <string_view>
 
 #include "common/checks.h"
 
@@ -34,18 +29,6 @@ struct Arguments {
 
   std::optional<at::Tensor> optional_tensor(const char* name, const at::Tensor& given) const {
     return given.defined() ? std::optional(tensor(name, given)) : std::nullopt;
-  }
-
-  // Returns the one of `choices` that `given` is, in any letter case.
-  std::string_view choice(const char* name, std::string_view given,
-                          std::initializer_list<std::string_view> choices) const {
-    const auto* found = std::find_if(choices.begin(), choices.end(), [&](std::string_view choice) {
-      return std::equal(given.begin(), given.end(), choice.begin(), choice.end(),
-                        [](unsigned char a, char b) { return std::tolower(a) == b; });
-    });
-    TORCH_CHECK_VALUE(found != choices.end(), caller, ": ", name, " is '", given, "', but one of '",
-                      c10::Join("', '", choices), "' is expected");
-    return *found;
   }
 };
 

@@ -17,8 +17,8 @@ using torch::nn::Conv2dOptions;
 constexpr libtorch::Arguments kCheck{"Conv2dCuda"};
 
 Conv2dOptions::padding_mode_t mode_named(std::string_view given) {
-  const std::string_view name =
-      kCheck.choice("padding_mode", given, {"zeros", "reflect", "replicate", "circular"});
+  const std::string_view name = checked_choice(kCheck.caller, "padding_mode", given,
+                                               {"zeros", "reflect", "replicate", "circular"});
   if (name == "reflect") return torch::kReflect;
   if (name == "replicate") return torch::kReplicate;
   if (name == "circular") return torch::kCircular;

@@ -45,12 +45,12 @@ at::Tensor match_histograms(const at::Tensor& x, const at::Tensor& reference,
   const at::Tensor samples = check.tensor("x", x), target = check.tensor("reference", reference);
   const at::OptionalIntArrayRef dim = sample_dims(options.dim());
   const Form form = form_for(target, {check.caller, dim, x.dim()}, options.bins().has_value());
-  return histogram::match(samples, target, /*summary=*/std::nullopt, static_cast<int64_t>(form),
-                          dim, options.bins(),
-                          check.choice("ties", options.ties(), {"keep", "split"}) == "split",
-                          check.optional_tensor("mask", options.mask()),
-                          check.optional_tensor("reference_mask", options.reference_mask()),
-                          options.nodata(), options.strength());
+  return histogram::match(
+      samples, target, /*summary=*/std::nullopt, static_cast<int64_t>(form), dim, options.bins(),
+      checked_choice(check.caller, "ties", options.ties(), {"keep", "split"}) == "split",
+      check.optional_tensor("mask", options.mask()),
+      check.optional_tensor("reference_mask", options.reference_mask()), options.nodata(),
+      options.strength());
 }
 
 }  // namespace highway_ext

@@ -17,7 +17,8 @@ int8::Value value_of(const Arguments& check, const char* name, const NumberOrTen
 // Top, left, bottom and right, or nothing for "same".
 std::optional<Sides> sides_of(const Arguments& check, const Int8Padding& padding) {
   if (const auto* name = std::get_if<std::string>(&padding.value)) {
-    if (check.choice("padding", *name, {"same", "valid"}) == "same") return std::nullopt;
+    if (checked_choice(check.caller, "padding", *name, {"same", "valid"}) == "same")
+      return std::nullopt;
     return Sides(4, 0);
   }
   const auto& given = std::get<Sides>(padding.value);
@@ -69,7 +70,7 @@ at::Tensor quantized_conv2d(const at::Tensor& input, const at::Tensor& weight,
   given.residual_zero_point = value_of(check, "residual_zero_point", options.residual_zero_point());
   given.out_dtype = options.out_dtype().value_or(default_dtype(input, given));
   if (const auto& activation = options.activation()) {
-    given.activation = check.choice("activation", *activation, {"relu", "relu6"});
+    given.activation = checked_choice(check.caller, "activation", *activation, {"relu", "relu6"});
   }
   return convolve(check, input, weight, options, options.residual(), given);
 }

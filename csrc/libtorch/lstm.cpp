@@ -9,8 +9,8 @@ HighwayLSTMResult highway_lstm(const at::Tensor& input, const at::Tensor& weight
                                const at::Tensor& weight_hh, const HighwayLSTMOptions& options) {
   const libtorch::Arguments check{"highway_lstm"};
   const at::Tensor tokens = check.tensor("input", input);
-  const bool reverse =
-      check.choice("direction", options.direction(), {"forward", "backward"}) == "backward";
+  const bool reverse = checked_choice(check.caller, "direction", options.direction(),
+                                      {"forward", "backward"}) == "backward";
   std::optional<at::Tensor> lengths = check.optional_tensor("lengths", options.lengths());
   if (lengths) lengths = lstm::prepare_lengths(*lengths, tokens);
   const auto [output, h_n, c_n, gates, cells] = lstm::forward(

@@ -87,7 +87,7 @@ TEST(faults_strike_the_bits_that_they_name) {
   const Tensor input = torch::ones({4, 3, 1, 1}, device),
                weight = torch::ones({1, 3, 1, 1}, device);
   const auto struck = [&](const std::vector<Fault>& faults) {
-    return highway_ext::conv2d(input, weight, {}, 1, "valid", 1, 1, faults).flatten();
+    return highway_ext::conv2d(input, weight, {}, 1, "Valid", 1, 1, faults).flatten();
   };
   // Clean, the sum is 1, 2 and 3 after the three steps.
   const std::vector<Fault> faults{

@@ -83,8 +83,9 @@ class Operands {
       if (y < 0 || y >= input.height || columns.size() <= 0) continue;
       const Run next{line.in_tile(columns),
                      input.index(line.image, 0, y, columns.first * args_.stride.x + shift.x)};
-      if (next.pixels.first > run.pixels.end)
+      if (next.pixels.first > run.pixels.end) {
         gaps[gap_count++] = {run.pixels.end, next.pixels.first};
+      }
       if (run.pixels.size() > 0 &&
           next.offset == run.offset + (next.pixels.first - run.pixels.first) * pixel_stride_) {
         run.pixels.end = next.pixels.end;
@@ -103,8 +104,9 @@ class Operands {
     if (count == 0) return;
     if (pixel_stride_ == 1) return copy_rows(run, planes, 1);
     if (pixel_stride_ == 2) return copy_rows(run, planes, 2);
-    if (channel_stride > pixel_stride_ || planes.count < 8)
+    if (channel_stride > pixel_stride_ || planes.count < 8) {
       return copy_rows(run, planes, pixel_stride_);
+    }
     for (int64_t i = 0; i < count; ++i) {
       const T* source = planes.input + run.offset + i * pixel_stride_;
       for (int64_t plane = 0; plane < planes.count; ++plane) {

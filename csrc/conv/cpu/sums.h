@@ -51,8 +51,9 @@ class Accumulate {
   static HIGHWAY_INLINE Vector fused(Vector input, Sum weight, Vector sum) {
     Vector result;
 #pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane)
+    for (int lane = 0; lane < kLanes; ++lane) {
       result[lane] = std::fma(input[lane], weight, sum[lane]);
+    }
     return result;
   }
 
@@ -75,8 +76,9 @@ class Accumulate {
 
     Vector sums[kSums];
 #pragma GCC unroll 16
-    for (int i = 0; i < kSums; ++i)
+    for (int i = 0; i < kSums; ++i) {
       sums[i] = block.fresh ? Vector{} : load_vector<Vector>(place(i));
+    }
     for (int step = 0; step < block.steps; ++step) {
       const Sum* inputs = block.operands[step].pixels + pixel;
 #pragma GCC unroll 16

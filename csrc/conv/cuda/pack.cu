@@ -25,12 +25,14 @@ template <typename T, typename Read, typename Write>
 __device__ void turn_square(Read read, Write write) {
   __shared__ T square[kSide][kSide + 1];
 #pragma unroll
-  for (int i = 0; i < kSide; i += kRowsAtOnce)
+  for (int i = 0; i < kSide; i += kRowsAtOnce) {
     square[threadIdx.y + i][threadIdx.x] = read(threadIdx.y + i, threadIdx.x);
+  }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kSide; i += kRowsAtOnce)
+  for (int i = 0; i < kSide; i += kRowsAtOnce) {
     write(threadIdx.x, threadIdx.y + i, square[threadIdx.x][threadIdx.y + i]);
+  }
 }
 
 template <typename T>

@@ -184,13 +184,15 @@ class Chains {
   __device__ void take_step(const Stage<C>& stage, int step) {
     Quad inputs[C::kPixelQuads], weights[C::kChannelQuads];
 #pragma unroll
-    for (int i = 0; i < C::kPixelQuads; ++i)
+    for (int i = 0; i < C::kPixelQuads; ++i) {
       inputs[i] = reinterpret_cast<const Quad&>(stage.inputs[step][pixel(i * kQuad)]);
+    }
 #pragma unroll
-    for (int i = 0; i < C::kChannelQuads; ++i)
+    for (int i = 0; i < C::kChannelQuads; ++i) {
       weights[i] = reinterpret_cast<const Quad&>(stage.weights[step][channel(i * kQuad)]);
-      // Going back and forth, each product shares an operand with the last, which spares a register
-      // read.
+    }
+    // Going back and forth, each product shares an operand with the last, which spares a register
+    // read.
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
 #pragma unroll
@@ -245,8 +247,9 @@ class Chains {
       }
     } else {
 #pragma unroll
-      for (int p = 0; p < kPixels; ++p)
+      for (int p = 0; p < kPixels; ++p) {
         visit(p, kEach, [&](int c, T& target) { target = from_wide<T>(sums_[c][p]); });
+      }
     }
   }
 

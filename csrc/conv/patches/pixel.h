@@ -96,8 +96,9 @@ HIGHWAY_INLINE void compare_pixel(const CompareArgs& args, int pixel, Channels c
     HIGHWAY_UNROLL
     for (int i = 0; i < kRun; ++i) changed |= found[channel + i] ^ clean[channel + i];
   }
-  for (; changed == 0 && channel < channels.end; ++channel)
+  for (; changed == 0 && channel < channels.end; ++channel) {
     changed = found[channel] ^ clean[channel];
+  }
   if (changed == 0) return;
 
   int* reaches = args.reaches + int64_t{owner} * 4;

@@ -87,8 +87,9 @@ void match_by_bins(const MatchArgs& args, const BinRule& rule) {
 
 void accumulate(const double* counts, int64_t rows, int64_t bins, double* cumulative) {
   parallel_for(0, rows, std::max<int64_t>(kGrain / bins, 1), [&](int64_t row, int64_t end) {
-    for (; row < end; ++row)
+    for (; row < end; ++row) {
       accumulate_row(counts + row * bins, bins, cumulative + row * (bins + 1));
+    }
   });
 }
 

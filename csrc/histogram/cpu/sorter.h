@@ -69,8 +69,9 @@ class Sorter {
   void visit(const Reader& reader, Visit visit_entry) const {
     spans_.read(reader, [&](int64_t part, const auto& batch) {
       for (int i = 0; i < batch.size; ++i) {
-        if (batch.takes_part(i))
+        if (batch.takes_part(i)) {
           visit_entry(part, Order::entry(batch.values[i], batch.position(i)));
+        }
       }
     });
   }

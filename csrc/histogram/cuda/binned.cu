@@ -64,8 +64,9 @@ __device__ __forceinline__ Extremes<Real> find_extremes(const Samples& samples, 
     highs[threadIdx.x / kWarpSize] = extremes.high;
   }
   __syncthreads();
-  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp)
+  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
     extremes.include({lows[warp], highs[warp]});
+  }
   return extremes;
 }
 
@@ -92,8 +93,9 @@ __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins
     for (int i = threadIdx.x; i <= job.rule.bins; i += blockDim.x) {
       store_tally(job.tally, job.rule, row, i, counts);
     }
-    if (threadIdx.x < 2)
+    if (threadIdx.x < 2) {
       job.tally.summary[2 * row + threadIdx.x] = threadIdx.x ? bins.high() : bins.low();
+    }
   } else if (!job.args.split) {
     const BinMatcher matcher(job.args, job.rule, row, counts);
     const int last = slot_count(job.rule) - 1;

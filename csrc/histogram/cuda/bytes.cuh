@@ -87,8 +87,9 @@ __device__ __forceinline__ void walk_bytes(const Samples& samples, int64_t span_
         const uint32_t value = words[i][byte / 4] >> byte % 4 * 8 & 0xff;
         results[byte / 4] |= visit(tables[(i * kStep + byte) % kChannels] + value) << byte % 4 * 8;
       }
-      if (kStore)
+      if (kStore) {
         *reinterpret_cast<Vector<uint32_t, 4>*>(to + offset + first + i * kStep) = results;
+      }
     }
   }
 }
@@ -104,8 +105,9 @@ __global__ void __launch_bounds__(kByteThreads)
                           uint32_t* counts) {
   static_assert(kByteThreads == kByteValues);
   __shared__ uint32_t own[kChannels * kByteValues];
-  for (int channel = 0; channel < kChannels; ++channel)
+  for (int channel = 0; channel < kChannels; ++channel) {
     own[channel * kByteValues + threadIdx.x] = 0;
+  }
   __syncthreads();
   walk_bytes<kChannels, false>(samples, span, nullptr, [&](uint32_t index) {
     atomicAdd(own + index, 1u);
@@ -116,8 +118,9 @@ __global__ void __launch_bounds__(kByteThreads)
   const int slot = Bins(rule, 0, 0).place_of(value).slot;
   for (int channel = 0; channel < kChannels && value != samples.nodata; ++channel) {
     const uint32_t count = own[channel * kByteValues + threadIdx.x];
-    if (count != 0)
+    if (count != 0) {
       atomicAdd(counts + (blockIdx.y * kChannels + channel) * slot_count(rule) + slot, count);
+    }
   }
 }
 

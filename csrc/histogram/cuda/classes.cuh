@@ -39,8 +39,9 @@ struct Classes {
   // A whole block calls this between the two passes.
   __device__ void total(int64_t row) const {
     accumulate_in_place(ends_of(row), size());
-    for (int i = threadIdx.x; i < size(); i += blockDim.x)
+    for (int i = threadIdx.x; i < size(); i += blockDim.x) {
       cursors[row * size() + i] = start_of(row, i);
+    }
   }
 };
 

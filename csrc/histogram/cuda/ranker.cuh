@@ -135,8 +135,9 @@ class Ranker {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
 #pragma unroll 2
-        for (; next[i] < ends[i]; next[i] += kNeighbours)
+        for (; next[i] < ends[i]; next[i] += kNeighbours) {
           ranks[i] += count_from<kStable>(next[i], places[i]);
+        }
       }
       visit(round * kAtOnce, places, ranks);
     }
@@ -257,8 +258,9 @@ class Ranker {
     const uint32_t start = sum_before(sum);
 #pragma unroll
     for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = start + ends[i];
-    if (threadIdx.x == blockDim.x - 1)
+    if (threadIdx.x == blockDim.x - 1) {
       memset(entries_ + start + sum, 0xff, kNeighbours * sizeof(Entry));
+    }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
@@ -296,8 +298,9 @@ __device__ __forceinline__ Batch<typename Order::Real> group_row(Ranker<Order>& 
   }
   typename Order::Entry entries[kBatchSize];
 #pragma unroll
-  for (int i = 0; i < kBatchSize; ++i)
+  for (int i = 0; i < kBatchSize; ++i) {
     entries[i] = Order::entry(batch.values[i], batch.position(i));
+  }
   ranker.group(entries, batch.taking_part, sample, places);
   return batch;
 }

@@ -14,8 +14,9 @@ __device__ __forceinline__ void store_in_order(const Ranker<ValueOrder<Real>>& r
                                                Real* values) {
   ranker.template rank_all</*kStable=*/true>([&](int, const auto& places, const auto& ranks) {
 #pragma unroll
-    for (int i = 0; i < Ranker<ValueOrder<Real>>::kAtOnce; ++i)
+    for (int i = 0; i < Ranker<ValueOrder<Real>>::kAtOnce; ++i) {
       values[ranks[i] - 1] = ranker.entry(places[i]);
+    }
   });
 }
 
@@ -31,8 +32,9 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 3)
   group_row(ranker, samples, blockIdx.x, places);
   Real* values = table + blockIdx.x * samples.count;
   store_in_order(ranker, values);
-  for (uint32_t i = ranker.count() + threadIdx.x; i < samples.count; i += blockDim.x)
+  for (uint32_t i = ranker.count() + threadIdx.x; i < samples.count; i += blockDim.x) {
     values[i] = NAN;
+  }
   store_summary(summary, blockIdx.x, ranker.count());
 }
 

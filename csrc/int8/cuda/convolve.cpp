@@ -15,10 +15,11 @@ constexpr int64_t kSmallestSlab = 1 << 20;
 // A dimension of size one may have any stride. This gives it the one that channels-last would.
 TypedImages tidied(TypedImages images) {
   if (images.channels == 1) images.channel_stride = 1;
-  if (images.width == 1)
+  if (images.width == 1) {
     images.column_stride = images.height > 1  ? images.row_stride
                            : images.batch > 1 ? images.batch_stride
                                               : images.channels;
+  }
   if (images.height == 1) images.row_stride = images.width * images.column_stride;
   if (images.batch == 1) images.batch_stride = images.height * images.row_stride;
   return images;

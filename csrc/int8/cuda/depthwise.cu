@@ -60,8 +60,9 @@ class Reader {
     const int left = first.x * C::kStride - problem.padding.x;
     row_ = input_.data + input_.index(first.image, 0, y_, left) + channel;
 #pragma unroll
-    for (int i = 0; i < C::kPixels; ++i)
+    for (int i = 0; i < C::kPixels; ++i) {
       inside_[i] = static_cast<unsigned>(left + i) < input_.width;
+    }
     // Neighbouring lanes prefetch different pixels, and so between them the whole row.
     const int own = left + C::kSize / 2 + threadIdx.x % (C::kColumns * C::kStride);
     ahead_ = kRowsAhead * input_.row_stride +
@@ -71,8 +72,9 @@ class Reader {
   __device__ Rows<C> blank() const {
     Rows<C> rows;
 #pragma unroll
-    for (int i = 0; i < C::kStride * C::kPixels; ++i)
+    for (int i = 0; i < C::kStride * C::kPixels; ++i) {
       rows.pixels[i / C::kPixels][i % C::kPixels] = *padding_;
+    }
     return rows;
   }
 
@@ -85,8 +87,9 @@ class Reader {
       const auto* first = exists ? row_ : reinterpret_cast<const std::byte*>(padding_);
       const uint32_t stride = exists ? static_cast<uint32_t>(input_.column_stride) : 0;
 #pragma unroll
-      for (int i = 0; i < C::kPixels; ++i)
+      for (int i = 0; i < C::kPixels; ++i) {
         ptx::load_if(inside_[i], rows.pixels[row][i], first + i * stride);
+      }
       if (static_cast<unsigned>(y_ + kRowsAhead) < end_) ptx::prefetch_to_l2(row_ + ahead_);
     }
   }
@@ -121,8 +124,9 @@ class Window {
     }
     const auto terms = *reinterpret_cast<const Vector<Term, kRun>*>(problem.terms() + channel);
 #pragma unroll
-    for (int c = 0; c < kRun; ++c)
+    for (int c = 0; c < kRun; ++c) {
       offsets_[c] = terms[c].offset, multipliers[c] = terms[c].multiplier;
+    }
   }
 
   // Every open row moves up a place and takes its share of `rows`, and a new one opens.

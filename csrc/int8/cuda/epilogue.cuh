@@ -75,18 +75,21 @@ struct Recipe {
 };
 
 __device__ inline Rounding rounding_for(const Constants& constants) {
-  if (constants.output_zero_point != 0 || constants.high - constants.low != 255)
+  if (constants.output_zero_point != 0 || constants.high - constants.low != 255) {
     return Rounding::kClamp;
+  }
   return constants.low == 0 ? Rounding::kSaturateUnsigned : Rounding::kSaturateSigned;
 }
 
 template <Residual kResidual, typename Function>
 __device__ __forceinline__ void dispatch_rounding(Rounding rounding, Function function) {
 #if __CUDA_ARCH__ >= 750
-  if (rounding == Rounding::kSaturateUnsigned)
+  if (rounding == Rounding::kSaturateUnsigned) {
     return function(Recipe<Rounding::kSaturateUnsigned, kResidual>{});
-  if (rounding == Rounding::kSaturateSigned)
+  }
+  if (rounding == Rounding::kSaturateSigned) {
     return function(Recipe<Rounding::kSaturateSigned, kResidual>{});
+  }
 #endif
   function(Recipe<Rounding::kClamp, kResidual>{});
 }
@@ -208,8 +211,9 @@ __device__ void finish_run(const Problem& problem, const Constants& constants, i
   const float gain = problem.gain ? *problem.gain : 1;
   float values[kRun];
 #pragma unroll
-  for (int i = 0; i < kRun; ++i)
+  for (int i = 0; i < kRun; ++i) {
     values[i] = scale_sum(sums[i], unfused_product(gain, fabsf(multipliers[i])));
+  }
   if (problem.shift) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] += i < count ? problem.shift[channel + i] : 0;

@@ -93,8 +93,9 @@ class LanePieces {
 
   __device__ void store(int panel, const Piece (&pieces)[kLines]) const {
 #pragma unroll
-    for (int line = 0; line < kLines; ++line)
+    for (int line = 0; line < kLines; ++line) {
       ptx::store_if(has(line, panel), at(line, panel), pieces[line]);
+    }
   }
 
  private:
@@ -130,8 +131,9 @@ __device__ void mend_border(const Problem& problem, Pixel pixel, int row, int (&
   const auto is_inside = [&](unsigned y, unsigned x) {
     return y < problem.input.height && x < problem.input.width;
   };
-  if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1))
+  if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1)) {
     return;
+  }
   const int* shares =
       reinterpret_cast<const int*>(problem.prepared + problem.layout.shares_at) + row;
 #pragma unroll 1

@@ -141,8 +141,9 @@ __device__ void set_up_barriers(const HopperPlan& plan, Shared& shared, int warp
   const auto set_up = [](Slot& slot, int readers) { slot.full.init(1), slot.free.init(readers); };
   if (!ptx::elect_one()) return;
 #pragma unroll 1
-  for (int i = kWarps - 1 - warp; i < plan.weight_slots; i += kWarps)
+  for (int i = kWarps - 1 - warp; i < plan.weight_slots; i += kWarps) {
     set_up(shared.weights[i], C::kCrews * kCrewWarps);
+  }
 #pragma unroll 1
   for (int i = warp; i < plan.strip_slots * C::kCrews; i += kWarps) {
     set_up(shared.strips[i % C::kCrews][i / C::kCrews], kCrewWarps);

@@ -42,8 +42,9 @@ class ResidualQueue {
   __device__ void take(int panel, Piece (&pieces)[2]) const {
     ptx::wait_for_copies_but<C::kPanels - 1>();
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       pieces[half] = *reinterpret_cast<Piece*>(place(half, panel));
+    }
   }
 
  private:
@@ -66,8 +67,9 @@ __device__ inline void mend_fragment(const Problem& problem, const LanePixels& p
                   channels.row + panel * kPanel, shares);
     }
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i)
+    for (int i = 0; i < kLaneChannels; ++i) {
       mended[sum_index(half, i)] = wrapping_sum(sums[sum_index(half, i)], shares[i]);
+    }
   }
 }
 
@@ -88,12 +90,14 @@ class Way {
     const auto rounding = static_cast<Rounding>(code_ % kRoundings);
     if (code_ < kRoundings) return dispatch_rounding<Residual::kNone>(rounding, plainly);
     // This is what follows a ReLU in a residual network.
-    if (code_ == kRoundings)
+    if (code_ == kRoundings) {
       return plainly(Recipe<Rounding::kSaturateUnsigned, Residual::kPlain>{});
+    }
     if (code_ < kGeneral) return dispatch_rounding<Residual::kAny>(rounding, plainly);
     if (code_ % kMends == kGeneral) return general(code_ >= kMends);
-    if (code_ < kMends + kRoundings)
+    if (code_ < kMends + kRoundings) {
       return packed(Recipe<Rounding::kClamp, Residual::kNone>{}, std::true_type{});
+    }
     packed(Recipe<Rounding::kClamp, Residual::kAny>{}, std::true_type{});
   }
 

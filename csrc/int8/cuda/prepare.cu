@@ -83,8 +83,9 @@ class Row {
     const Layout& layout = params_.layout;
     Vector<uint32_t, kWords> words;
 #pragma unroll
-    for (int i = 0; i < 4 * kWords; i += 4)
+    for (int i = 0; i < 4 * kWords; i += 4) {
       words[i / 4] = low_bytes(value(i), value(i + 1), value(i + 2), value(i + 3));
+    }
     const int offset = row_ * layout.chunk + byte;
     *reinterpret_cast<Vector<uint32_t, kWords>*>(
         params_.prepared + layout.step_at(bundle_, step) +

@@ -79,8 +79,9 @@ __device__ void gather_bytes(Column column, Offset offset) {
     }
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i, column.target += column.target_step) {
-      if (i < column.count)
+      if (i < column.count) {
         *column.target = low_bytes(bytes[i][0], bytes[i][1], bytes[i][2], bytes[i][3]);
+      }
     }
   }
 }
@@ -234,9 +235,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
         __syncthreads();
       };
       if (ahead == 0) meet();
-      if (turn >= 0)
+      if (turn >= 0) {
         compute_tile<kTier>(params, constants, channels, weights, patch(turn),
                             corner_of(params, tile));
+      }
       meet();
     }
   }

@@ -56,8 +56,9 @@ class Writer {
   HIGHWAY_INLINE void operator()(const float (&values)[kSize], size_t index) const {
     float bounded[kSize];
     HIGHWAY_UNROLL
-    for (int i = 0; i < kSize; ++i)
+    for (int i = 0; i < kSize; ++i) {
       bounded[i] = confine(values[i], constants_.low, constants_.high);
+    }
     if (is_byte(type_)) {
       Run<kSize> run{};
       HIGHWAY_UNROLL

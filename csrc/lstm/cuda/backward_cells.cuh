@@ -84,8 +84,9 @@ class BackwardCells {
     prefetch_token<Wide<T>>(args_.cells, token, padded, padded);
     if (kHighway) prefetch_token<T>(args_.output, token, hidden, hidden);
     const StridedMatrix& grad = args_.grad_output;
-    if (grad.data != nullptr && grad.unit_stride == 1)
+    if (grad.data != nullptr && grad.unit_stride == 1) {
       prefetch_token<T>(grad.data, token, grad.token_stride, hidden);
+    }
   }
 
   __device__ void load(Track track, int number, Inputs& inputs) const {

@@ -93,8 +93,9 @@ class ForwardCells {
 #pragma unroll
     for (int block = 0; block < kProjections; ++block) {
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i)
+      for (int i = 0; i < kUnits; ++i) {
         step.z[block][i] = inputs.projected[block][i] + bias_[block][i];
+      }
     }
     return step;
   }

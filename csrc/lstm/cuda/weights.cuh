@@ -46,8 +46,9 @@ class Weights {
 #pragma unroll
     for (int slice = 0; slice < kResidentSlices; ++slice) {
 #pragma unroll
-      for (int level = 0; level < kHeight; ++level)
+      for (int level = 0; level < kHeight; ++level) {
         resident_[slice][level] = fragment(level, slice);
+      }
     }
   }
 
