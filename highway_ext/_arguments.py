@@ -1,10 +1,11 @@
 """Checks of arguments that are not tensors, or may not be."""
 
+import math
 import numbers
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._dlpack import borrow, is_array
 
@@ -57,7 +58,8 @@ class Checks:
         return float(value)
 
     def flag(self, name: str, value: bool) -> bool:
-        if value not in (False, True):
+        is_many = math.prod(getattr(value, "shape", ())) != 1
+        if is_many or value not in (False, True):
             raise TypeError(self.complaint(name, value, "True or False"))
         return bool(value)
 
@@ -73,6 +75,10 @@ class Checks:
         if not isinstance(value, str) or value.lower() not in choices:
             raise ValueError(self.complaint(name, value, f"one of {choices}"))
         return value.lower()
+
+    def module(self, name: str, value: object) -> None:
+        if not isinstance(value, nn.Module):
+            raise TypeError(self.complaint(f"{name}'s type", type(value), "an nn.Module"))
 
     def tensor(self, name: str, value: object, expected: str = "a Tensor") -> Tensor:
         if not isinstance(value, Tensor):

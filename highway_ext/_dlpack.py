@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +18,7 @@ from . import _dlpack_streams as streams
 from ._array_types import Array as Array
 from ._dlpack_streams import cupy_of
 from ._loader import native
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from ._operators import untraced
 
 _ON_GPU = (DLDeviceType.kDLCUDA, DLDeviceType.kDLCUDAManaged)
 _LEGACY_DEFAULT_STREAM = 1
@@ -37,13 +36,6 @@ def is_on_gpu(array: Any) -> bool:
         return array.__dlpack_device__()[0] in _ON_GPU
     except BufferError:
         return False
-
-
-def untraced(function: _Function) -> _Function:
-    """Keeps torch.compile out. As a decorator, `disable` would import the whole compiler."""
-    if torch.compiler.is_dynamo_compiling():
-        return cast(_Function, torch.compiler.disable(function))
-    return function
 
 
 @functools.cache

@@ -48,8 +48,7 @@ def device_of(model: nn.Module, otherwise: torch.device) -> torch.device:
 
 
 def require_eval(check: Checks, model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(check.complaint("model's type", type(model), "an nn.Module"))
+    check.module("model", model)
     for name, module in model.named_modules():
         if module.training:
             which = f"the model's module {name!r}" if name else "the model"

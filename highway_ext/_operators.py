@@ -1,12 +1,15 @@
 """What every family's wrappers of its operators need."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _loader  # noqa: F401  (it registers the operators)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 operators = torch.ops.highway_ext
 
@@ -27,6 +30,13 @@ def call_untracked(operator: Any, *inputs: Any) -> Any:
         return operator(*inputs)
     with torch._C._AutoDispatchBelowAutograd():
         return operator(*inputs)
+
+
+def untraced(function: _Function) -> _Function:
+    """Keeps torch.compile out. As a decorator, `disable` would import the whole compiler."""
+    if torch.compiler.is_dynamo_compiling():
+        return cast(_Function, torch.compiler.disable(function))
+    return function
 
 
 def require_one_device(caller: str, name: str, tensor: Tensor, **others: Tensor | None) -> None:

@@ -44,8 +44,7 @@ def _why_doubtful(module: nn.Module) -> str | None:
 
 def instrumented_copy(check: Checks, model: Model) -> Model:
     """For a public function, whose caller gets the warnings."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(check.complaint("model's type", type(model), "an nn.Module"))
+    check.module("model", model)
     twin = copy_of(model)
     uncalled = uncalled_layers(twin)
     refusals: dict[nn.Module, str] = {}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._arguments import ARRAY, Checks
-from .._dlpack import Array, apart_from, is_array, untraced, write_into
+from .._dlpack import Array, apart_from, is_array, write_into
 from .._loader import require_support
-from .._operators import is_tracked
+from .._operators import is_tracked, untraced
 from . import dims, operators
 from .dims import Dim
 from .references import Histogram, PreparedReference

@@ -164,8 +164,7 @@ def inject(model: nn.Module, faults: Fault | Iterable[Fault]) -> AbstractContext
         ...     model(torch.randn(2, 1, 1, 1))[1].item()
         7.0
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(_check.complaint("model's type", type(model), "an nn.Module"))
+    _check.module("model", model)
     return _injecting(model, listed(_check, faults))
 
 

@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._dlpack import untraced
-from .._operators import call_untracked, is_tracked, operators, require_one_device
+from .._operators import call_untracked, is_tracked, operators, require_one_device, untraced
 from ._pairs import fit_side_by_side, side_by_side
 from ._rows import Rows
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._arguments import Checks
-from .._dlpack import untraced
 from .._loader import require_support
+from .._operators import untraced
 from . import _arguments
 from ._operators import plan_joining, prepare_lengths
 from ._rows import Rows

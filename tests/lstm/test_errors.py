@@ -27,6 +27,7 @@ def raises(kind, message):
         ({"direction": "up"}, ValueError, "direction is 'up', but one of ('forward',"),
         ({"direction": None}, ValueError, "direction is None"),
         ({"highway": "no"}, TypeError, "highway is 'no', but True or False"),
+        ({"bias": torch.ones(2)}, TypeError, "bias is tensor([1., 1.]), but True or False"),
         ({"dropout": 1.5}, ValueError, "dropout is 1.5, but a probability from 0 to 1"),
         ({"recurrent_dropout": -0.1}, ValueError, "recurrent_dropout is -0.1"),
         ({"recurrent_dropout": float("nan")}, ValueError, "recurrent_dropout is nan"),

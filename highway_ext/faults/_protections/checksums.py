@@ -190,8 +190,7 @@ def detected(model: nn.Module) -> Tensor:
 
     An alarm in a layer whose first dimension is not the batch counts for every image.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(Checks("detected").complaint("model's type", type(model), "an nn.Module"))
+    Checks("detected").module("model", model)
     checksums = _checksums(model)
     if not checksums:
         raise ValueError("detected: the model has no checksums, but add_checksums's is expected")
