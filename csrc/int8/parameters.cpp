@@ -40,8 +40,7 @@ Parameter<T> Parameters::read(const char* name, const Value& value, int channels
   if (!value.tensor) return value.number ? by_value(*value.number) : Parameter<T>{absent, {}, 0};
 
   constexpr at::ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
-  // The dispatcher does not look into a list of optional tensors.
-  const at::Tensor tensor = in_memory(*value.tensor);
+  at::Tensor tensor = *value.tensor;
   const bool integral = at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
   TORCH_CHECK_TYPE(integral || (kDtype == at::kFloat && tensor.is_floating_point()),
                    check_.caller(), ": ", name, "'s dtype is ", name_of(tensor.scalar_type()),
@@ -51,6 +50,7 @@ Parameter<T> Parameters::read(const char* name, const Value& value, int channels
                     check_.caller(), ": ", name, " has shape ", tensor.sizes(), ", but one value",
                     channels > 1 ? c10::str(", or one for each of ", channels, " channels,") : "",
                     " is expected");
+  tensor = in_memory(tensor);  // The dispatcher does not look into a list of optional tensors.
   if (!tensor.is_cpu()) {
     check_.beside(name, tensor);
     const at::Tensor& kept = owned_.emplace_back(tensor.to(kDtype));

@@ -11,10 +11,11 @@
 namespace highway_ext::lstm {
 
 at::Tensor plan_joining(const at::Tensor& batch_sizes, at::Device device) {
-  TORCH_CHECK_VALUE(batch_sizes.is_cpu() && batch_sizes.layout() == at::kStrided &&
-                        batch_sizes.dim() == 1 && batch_sizes.scalar_type() == at::kLong,
-                    kCaller, ": batch_sizes is a ", batch_sizes.toString(), " of shape ",
-                    batch_sizes.sizes(), ", but an int64 vector on the CPU is expected");
+  TORCH_CHECK_VALUE(
+      batch_sizes.is_cpu() && batch_sizes.layout() == at::kStrided && batch_sizes.dim() == 1 &&
+          batch_sizes.scalar_type() == at::kLong && batch_sizes.numel() <= kMaxTokens,
+      kCaller, ": batch_sizes is a ", batch_sizes.toString(), " of shape ", batch_sizes.sizes(),
+      ", but an int64 vector on the CPU is expected, of at most ", kMaxTokens, " steps");
   const at::Tensor contiguous = batch_sizes.contiguous();
   const at::IntArrayRef sizes(contiguous.const_data_ptr<int64_t>(), contiguous.numel());
   const auto count = [&] { return std::accumulate(sizes.begin(), sizes.end(), int64_t{0}); };

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from highway_ext._operators import operators
+
+from .mutations import resized
 from .recorded import record, registered
 
 # Each run has a process. A GPU's calls take longer, so they come in parts, to run side by side.
@@ -15,6 +18,8 @@ RUNS = [pytest.param("cpu", registered(), 500, id="cpu")] + [
     pytest.param("cuda", registered()[part::3], 150, id=f"cuda-{part}", marks=pytest.mark.gpu)
     for part in range(3)
 ]
+# The arguments that are on the host even in a call on the GPU.
+HOST_TABLES = {"batch_sizes", "faults", "lengths", "versions"}
 
 
 def test_every_registered_operator_has_a_valid_call_to_start_from():
@@ -37,3 +42,19 @@ def test_spoilt_calls_return_or_raise(device, names, calls):
     assert done.returncode == 0, f"{done.stdout.splitlines()[-1:]}\n{done.stderr}"
     counts = re.findall(r"(\w+) accepted (\d+) and refused \d+", done.stderr)
     assert [name for name, accepted in counts if int(accepted)] == names
+
+
+@pytest.mark.parametrize("rows", [2**31 + 1, 2**40])
+def test_a_vast_table_on_the_host_is_refused_before_it_is_copied(rows):
+    """The host may grant the memory, and then kill the process when that is used."""
+    tried = set()
+    for name, calls in record("cpu").items():
+        operator = getattr(operators, name).default
+        for index, argument in enumerate(operator._schema.arguments):
+            if argument.name in HOST_TABLES and calls[0][index] is not None:
+                values = list(calls[0])
+                values[index] = resized(values[index], 0, rows)
+                with pytest.raises(ValueError, match=argument.name):
+                    operator(*values)
+                tried.add(argument.name)
+    assert tried == HOST_TABLES

@@ -25,6 +25,8 @@ Table::Table(std::string_view caller, const at::Tensor& faults) : caller_(caller
                         faults.size(1) == kColumns,
                     caller_, ": faults is a ", faults.toString(), " of shape ", faults.sizes(),
                     ", but an int64 tensor on the CPU, of shape [n, ", kColumns, "], is expected");
+  TORCH_CHECK_VALUE(faults.size(0) <= kMaxFaults, caller_, ": there are ", faults.size(0),
+                    " faults, but at most ", kMaxFaults, " in one call are expected");
   const at::Tensor contiguous = in_memory(faults).contiguous();
   const auto* first = static_cast<const Row*>(contiguous.const_data_ptr());
   rows_.assign(first, first + faults.size(0));

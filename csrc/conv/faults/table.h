@@ -27,6 +27,7 @@ struct Row {
 };
 
 inline constexpr int64_t kColumns = sizeof(Row) / sizeof(int64_t);
+inline constexpr int64_t kMaxFaults = INT32_MAX;
 
 // Where the faults of one site may lie.
 struct Space {
