@@ -70,7 +70,8 @@ class Schedule {
   int useful_threads() const {
     const int64_t tokens = int64_t{layer_.steps} * std::max(layer_.batch, kLoadBoundRows);
     const int64_t units_per_thread = kWorkPerThread / unit_work_ + 1;
-    return threads_worth(1.0 * tokens * layer_.hidden / units_per_thread);
+    const int64_t shares = tokens * layer_.hidden / units_per_thread;
+    return threads_worth(static_cast<double>(shares));
   }
 
   bool suits_bands(int threads) const {
