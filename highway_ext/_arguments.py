@@ -17,6 +17,13 @@ def is_integer(value: object) -> bool:
     return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    if tensor.is_nested:
+        return False
+    # Dynamo traces no sparse tensor, and lets no custom backward ask for a layout.
+    return torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
+
+
 class Checks:
     """Each check returns the value in its plain form, or raises an error that names `caller`."""
 
@@ -83,7 +90,7 @@ class Checks:
     def tensor(self, name: str, value: object, expected: str = "a Tensor") -> Tensor:
         if not isinstance(value, Tensor):
             raise TypeError(self.complaint(f"{name}'s type", type(value), expected))
-        if value.is_nested or value.layout != torch.strided:
+        if not is_dense(value):
             layout = "nested" if value.is_nested else value.layout
             raise TypeError(self.complaint(f"{name}'s layout", layout, "a dense tensor"))
         return value

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from .._arguments import FLOAT_DTYPES
+from .._arguments import FLOAT_DTYPES, is_dense
 from .._loader import BUILT
 from .layer import UNTRACEABLE, InstrumentableLayer
 
@@ -22,7 +22,7 @@ _CLEAN = InstrumentableLayer()
 def why_weight_unsuited(weight: Tensor) -> str | None:
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}"
-    if weight.layout != torch.strided or _is_wrapper(weight):
+    if not is_dense(weight) or _is_wrapper(weight):
         return "its weight is not a dense tensor"
     if (
         weight.dim() != 2
@@ -42,7 +42,7 @@ def _why_unsuited(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | N
     """Why a call, which F.linear may take, is not one for conv2d."""
     if reason := why_weight_unsuited(weight):
         return reason
-    if not isinstance(input, Tensor) or input.is_nested or input.layout != torch.strided:
+    if not isinstance(input, Tensor) or not is_dense(input):
         return "its input is not a dense tensor"
     if not (input.is_cpu or input.is_meta or (input.is_cuda and not BUILT["why_cpu_only"])):
         return f"its input is on {input.device}"

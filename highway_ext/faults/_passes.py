@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._arguments import is_dense
 from .._conv.places import NO_ROWS, Places
 from .._conv.strikes import never_compiled
 from .._conv.taps import tapping
@@ -90,7 +91,7 @@ def bits_of(tensor: Tensor) -> Tensor:
 def _fingerprint(arguments: tuple[Any, ...]) -> Tensor | None:
     """The sum of the input's bits, which stays on its device."""
     input = next((item for item in arguments if isinstance(item, Tensor)), None)
-    if input is None or input.is_nested or input.layout != torch.strided:
+    if input is None or not is_dense(input):
         return None
     return bits_of(input.detach()).sum()
 

@@ -61,6 +61,31 @@ def test_one_compiled_graph_trains_at_every_size(device):
         torch.testing.assert_close(*grads)
 
 
+def test_a_users_backward_that_calls_the_gradient_functions_compiles(device):
+    class Convolution(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input, weight):
+            ctx.save_for_backward(input, weight)
+            return conv2d(input, weight, stride=2)
+
+        @staticmethod
+        def backward(ctx, grad):
+            input, weight = ctx.saved_tensors
+            of_input = conv_backward_input(input.shape, weight, grad, 2)
+            return of_input, conv_backward_weight(input, weight.shape, grad, 2)
+
+    tensors = leaves((2, 3, 7, 7), (4, 3, 3, 3), device=device)
+    compiled = torch.compile(lambda *t: Convolution.apply(*t), fullgraph=True, backend="aot_eager")
+    outputs = compiled(*tensors), conv2d(*tensors, stride=2)
+    torch.testing.assert_close(*(torch.autograd.grad(o.square().sum(), tensors) for o in outputs))
+
+
+def test_compiled_code_still_names_a_sparse_argument():
+    compiled = torch.compile(conv2d, backend="eager")
+    with pytest.raises(TypeError, match=r"input's layout is torch\.sparse_coo"):
+        compiled(torch.ones(1, 1, 3, 3).to_sparse(), torch.ones(1, 1, 1, 1))
+
+
 def test_inductor_keeps_the_bits(device):
     input = laid_out(torch.randn(2, 17, 6, 6, device=device), "channels_last")
     weight = torch.randn(4, 17, 3, 3, device=device)
