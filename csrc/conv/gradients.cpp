@@ -29,16 +29,37 @@ int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
   return 1 + (batch - 1) / std::max<int64_t>(INT32_MAX / per_image, 1);
 }
 
+// Two of oneDNN's strided kernels reach outside their buffers: the weight's gradient of a 1x1
+// filter with fewer channels than a vector holds, and the input's with very many outputs.
+bool overruns_in_onednn(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
+                        int64_t groups) {
+  constexpr int64_t kVectorChannels = 16, kSafeOutputs = 8192;
+  const auto is_one = [](const auto& size) { return size == 1; };
+  if (!weight.is_cpu() || std::all_of(stride.begin(), stride.end(), is_one)) return false;
+  const c10::SymIntArrayRef shape = weight.sym_sizes();
+  if (!of_weight) return shape[0] / groups > kSafeOutputs;
+  return std::all_of(shape.begin() + 2, shape.end(), is_one) && shape[1] < kVectorChannels;
+}
+
 at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
                const at::Tensor& weight, at::IntArrayRef stride, at::IntArrayRef padding,
                at::IntArrayRef dilation, int64_t groups, const CudnnFlags& flags) {
   const ScopedSettings settings(flags);
   const std::vector<int64_t> output_padding(stride.size(), 0);
-  const auto run_part = [&](const at::Tensor& grads, const at::Tensor& images) {
+  const auto differentiate = [&](const at::Tensor& grads, const at::Tensor& images,
+                                 const at::Tensor& filters) {
     auto gradients = at::convolution_backward(
-        aligned(grads), aligned(images), aligned(weight), std::nullopt, stride, padding, dilation,
+        grads, images, filters, std::nullopt, stride, padding, dilation,
         /*transposed=*/false, output_padding, groups, {!of_weight, of_weight, false});
     return std::move(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
+  };
+  if (overruns_in_onednn(of_weight, weight, stride, groups)) {  // ATen runs float64 without it.
+    return differentiate(grad_output.to(at::kDouble), input.to(at::kDouble), weight.to(at::kDouble))
+        .to(weight.scalar_type());
+  }
+
+  const auto run_part = [&](const at::Tensor& grads, const at::Tensor& images) {
+    return differentiate(aligned(grads), aligned(images), aligned(weight));
   };
   const int64_t parts = parts_for(grad_output, input);
   if (parts == 1) return run_part(grad_output, input);

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.nn.grad import conv2d_input
 
+from .._conv.gradients import conv_backward_input
 from .._operators import call_untracked, is_tracked, operators, require_one_device
 
 conv2d = operators.int8_conv2d.default
@@ -49,7 +49,7 @@ class _StraightThrough(torch.autograd.Function):
         # Only even padding can be left to the convolution. The rest is cut off afterwards.
         even = min(top, bottom), min(left, right)
         rows, columns = height + abs(top - bottom), width + abs(left - right)
-        padded = conv2d_input(
+        padded = conv_backward_input(
             (batched.shape[0], channels, rows, columns),
             (weight * weight_scale[:, None, None, None]).to(grad.dtype),
             batched,

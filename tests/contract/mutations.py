@@ -11,6 +11,7 @@ from .arguments import LAYOUTS
 # Around the limits of a grid, of our own checks, and of int32 and int64.
 INTEGERS = [0, 1, -1, 2, 3, 7, 255, -129, 2**16 + 1, 2**20, 2**20 + 1, 2**24 + 1]
 INTEGERS += [2**30, 2**31 - 1, 2**31, -(2**31), 2**32 + 1, 2**62, 2**63 - 1, -(2**62)]
+SIZES = [0, 1, 2, 17, 2**16 + 1, 2**31 + 1, 2**40]  # 2^16 + 1 is valid, and higher than a grid.
 FLOATS = [0.0, -0.0, -1.0, 0.5, 1e-45, 1e-320, 3e38, 1e300, -1e300, math.inf, -math.inf, math.nan]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16]
 DTYPES += [torch.uint64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -19,11 +20,6 @@ DTYPES += [torch.complex64, torch.float8_e4m3fn]
 
 def devices():
     return ["cpu", "meta", *(["cuda"] if torch.cuda.is_initialized() else [])]
-
-
-def sizes(tensor):
-    """One is valid but large: more than a grid is high, or what the CPU gets through quickly."""
-    return [0, 1, 2, 17, 2**16 + 1 if tensor.is_cuda else 2**10 + 1, 2**31 + 1, 2**40]
 
 
 def resized(tensor, dim, size):
@@ -55,7 +51,7 @@ def of_tensor(tensor):
     yield "seventy more dimensions", lambda: tensor.view(*tensor.shape, *[1] * 70)
     yield "reversed dimensions", lambda: tensor.permute(*reversed(range(tensor.dim())))
     for dim, old in enumerate(tensor.shape):
-        for size in sorted({*sizes(tensor), old + 1, max(old - 1, 0)} - {old}):
+        for size in sorted({*SIZES, old + 1, max(old - 1, 0)} - {old}):
             yield f"size {size} in {dim}", partial(resized, tensor, dim, size)
     for target in *DTYPES, *devices():
         yield f"to {target}", partial(tensor.to, target)
@@ -165,7 +161,7 @@ def of_call(schema, values):
         yield from of_argument(schema, values, index)
     tensors = [value for value in values if isinstance(value, Tensor)]
     for old in sorted({size for tensor in tensors for size in tensor.shape}):
-        for new in sizes(tensors[0]):
+        for new in SIZES:
             yield f"every {old} is {new}", partial(_resized_throughout, values, old, new)
     for old in sorted({tensor.dtype for tensor in tensors}, key=str):
         for new in DTYPES:

@@ -56,6 +56,18 @@ def test_the_gradient_is_the_float_layers(device, plain_float32, options):
     assert_same(found, expected)
 
 
+def test_a_strided_layer_of_very_many_outputs_has_a_gradient():
+    """oneDNN's own kernel can crash on it."""
+    conv = nn.Conv2d(16, 2**16 + 1, 3, stride=2, padding=1)
+    nn.init.constant_(conv.weight, 127)
+    x = torch.ones(3, 16, 11, 11, requires_grad=True)
+    grad = torch.zeros(3, 6, 6, conv.out_channels).movedim(-1, 1)
+    grad[:, ::1024] = 1
+    (found,) = torch.autograd.grad(Int8Conv2d.from_float(conv)(x), x, grad)
+    (expected,) = torch.autograd.grad(conv.double()(x.double()), x, grad.double())
+    assert_same(found, expected)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_it_keeps_the_inputs_dtype_and_layout(device, dtype, layout):
