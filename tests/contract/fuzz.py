@@ -44,7 +44,7 @@ def spoil(rng, schema, valid, count):
                 second, make = rng.choice(list(mutations.of_argument(schema, values, index)))
                 if "cpu" not in label + second:  # A run on the GPU has no limit on the host.
                     yield f"{label}, then {second}", make()
-        except (RuntimeError, IndexError, TypeError, ValueError, MemoryError):
+        except (RuntimeError, IndexError, TypeError, ValueError, OverflowError, MemoryError):
             continue  # PyTorch has no such tensor.
 
 
