@@ -78,6 +78,10 @@ function(_highway_ext_add_target package library torch version)
       list(APPEND libraries "${home}/lib/lib${name}.so")
     endif()
   endforeach()
+  # conda's torch needs conda's C++ library, which can be newer than the compiler's own.
+  if(NOT home STREQUAL torch AND EXISTS "${home}/lib/libstdc++.so.6")
+    list(APPEND libraries "${home}/lib/libstdc++.so.6")
+  endif()
   # A linker drops a library that is there only for its static registrations. torch comes first, so
   # that the CUDA and OpenMP libraries that get loaded are the ones that it ships with.
   list(JOIN libraries "\" \"" quoted)
