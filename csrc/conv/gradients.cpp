@@ -29,16 +29,19 @@ int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
   return 1 + (batch - 1) / std::max<int64_t>(INT32_MAX / per_image, 1);
 }
 
-// Two of oneDNN's strided kernels reach outside their buffers: the weight's gradient of a 1x1
-// filter with fewer channels than a vector holds, and the input's with very many outputs.
-bool overruns_in_onednn(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
-                        int64_t groups) {
+// oneDNN crashes on two gradients, or gets them wrong: the weight's, of a strided or dilated 1x1
+// filter with fewer channels than a vector holds, and a strided input's with very many outputs.
+bool fails_in_onednn(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
+                     at::IntArrayRef dilation, int64_t groups) {
   constexpr int64_t kVectorChannels = 16, kSafeOutputs = 8192;
-  const auto is_one = [](const auto& size) { return size == 1; };
-  if (!weight.is_cpu() || std::all_of(stride.begin(), stride.end(), is_one)) return false;
+  const auto all_one = [](auto sizes) {
+    return std::all_of(sizes.begin(), sizes.end(), [](const auto& size) { return size == 1; });
+  };
+  if (!weight.is_cpu()) return false;
   const c10::SymIntArrayRef shape = weight.sym_sizes();
-  if (!of_weight) return shape[0] / groups > kSafeOutputs;
-  return std::all_of(shape.begin() + 2, shape.end(), is_one) && shape[1] < kVectorChannels;
+  if (!of_weight) return !all_one(stride) && shape[0] / groups > kSafeOutputs;
+  return !(all_one(stride) && all_one(dilation)) && all_one(shape.slice(2)) &&
+         shape[1] < kVectorChannels;
 }
 
 at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
@@ -53,7 +56,7 @@ at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& 
         /*transposed=*/false, output_padding, groups, {!of_weight, of_weight, false});
     return std::move(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
   };
-  if (overruns_in_onednn(of_weight, weight, stride, groups)) {  // ATen runs float64 without it.
+  if (fails_in_onednn(of_weight, weight, stride, dilation, groups)) {  // float64 does not use it.
     return differentiate(grad_output.to(at::kDouble), input.to(at::kDouble), weight.to(at::kDouble))
         .to(weight.scalar_type());
   }

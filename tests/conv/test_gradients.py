@@ -128,23 +128,24 @@ def test_the_gradient_functions_match_autograd_on_slices(device, route, dims, op
 
 @every_route
 @pytest.mark.parametrize(
-    ("filters", "side", "dtype"),
+    ("filters", "image", "options", "dtype"),
     [
-        ((16, 3, 1, 1), 64, torch.float32),
-        ((16, 15, 1, 1), 64, torch.float32),
-        ((3, 7, 1, 1), 72, torch.bfloat16),
-        ((2**16 + 1, 3, 3, 3), 11, torch.float32),
+        ((16, 3, 1, 1), (3, 64, 64), (2, 0, 1, 1), torch.float32),
+        ((16, 15, 1, 1), (15, 64, 64), (2, 0, 1, 1), torch.float32),
+        ((3, 7, 1, 1), (7, 72, 72), (2, 0, 1, 1), torch.bfloat16),
+        ((128, 3, 1, 1), (6, 72, 42), (1, 0, 2, 2), torch.bfloat16),
+        ((2**16 + 1, 3, 3, 3), (3, 11, 11), (2, 1, 1, 1), torch.float32),
     ],
     ids=str,
 )
-def test_the_strided_gradients_that_crash_onednn_are_exact(route, filters, side, dtype):
-    input = whole_numbers(3, filters[1], side, side).to(memory_format=torch.channels_last)
+def test_the_gradients_that_onednn_fails_on_are_exact(route, filters, image, options, dtype):
+    input = whole_numbers(4, *image).to(memory_format=torch.channels_last)
     leaves = input.requires_grad_(), whole_numbers(*filters).requires_grad_()
-    output = F.conv2d(*leaves, stride=2, padding=filters[2] // 2)
+    output = F.conv2d(*leaves, None, *options)
     grad = whole_numbers(*output.shape).to(memory_format=torch.channels_last)
     expected = [gradient.to(dtype) for gradient in torch.autograd.grad(output, leaves, grad)]
     tensors = [tensor.detach().to(dtype) for tensor in (*leaves, grad)]
-    torch.testing.assert_close(route(*tensors, 2, filters[2] // 2, 1, 1), expected, rtol=0, atol=0)
+    torch.testing.assert_close(route(*tensors, *options), expected, rtol=0, atol=0)
 
 
 @every_route
