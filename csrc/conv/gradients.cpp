@@ -29,8 +29,9 @@ int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
   return 1 + (batch - 1) / std::max<int64_t>(INT32_MAX / per_image, 1);
 }
 
-// oneDNN crashes on two gradients, or gets them wrong: the weight's, of a strided or dilated 1x1
-// filter with fewer channels than a vector holds, and a strided input's with very many outputs.
+// oneDNN crashes on three gradients, or gets them wrong: a strided input's with very many outputs,
+// a dilated weight's in bfloat16, and a strided or dilated 1x1 weight's with fewer channels than a
+// vector holds.
 bool fails_in_onednn(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
                      at::IntArrayRef dilation, int64_t groups) {
   constexpr int64_t kVectorChannels = 16, kSafeOutputs = 8192;
@@ -40,6 +41,7 @@ bool fails_in_onednn(bool of_weight, const at::Tensor& weight, at::IntArrayRef s
   if (!weight.is_cpu()) return false;
   const c10::SymIntArrayRef shape = weight.sym_sizes();
   if (!of_weight) return !all_one(stride) && shape[0] / groups > kSafeOutputs;
+  if (!all_one(dilation) && weight.scalar_type() == at::kBFloat16) return true;
   return !(all_one(stride) && all_one(dilation)) && all_one(shape.slice(2)) &&
          shape[1] < kVectorChannels;
 }

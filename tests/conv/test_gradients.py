@@ -134,13 +134,16 @@ def test_the_gradient_functions_match_autograd_on_slices(device, route, dims, op
         ((16, 15, 1, 1), (15, 64, 64), (2, 0, 1, 1), torch.float32),
         ((3, 7, 1, 1), (7, 72, 72), (2, 0, 1, 1), torch.bfloat16),
         ((128, 3, 1, 1), (6, 72, 42), (1, 0, 2, 2), torch.bfloat16),
+        ((16, 17, 3, 3), (17, 44, 71), (1, 2, 3, 1), torch.bfloat16),
+        ((64, 32, 1, 1), (32, 72, 42), (1, 0, 2, 1), torch.bfloat16),
         ((2**16 + 1, 3, 3, 3), (3, 11, 11), (2, 1, 1, 1), torch.float32),
     ],
     ids=str,
 )
 def test_the_gradients_that_onednn_fails_on_are_exact(route, filters, image, options, dtype):
     input = whole_numbers(4, *image).to(memory_format=torch.channels_last)
-    leaves = input.requires_grad_(), whole_numbers(*filters).requires_grad_()
+    weight = whole_numbers(*filters).sign()  # In bfloat16, partial sums are exact only up to 256.
+    leaves = input.requires_grad_(), weight.requires_grad_()
     output = F.conv2d(*leaves, None, *options)
     grad = whole_numbers(*output.shape).to(memory_format=torch.channels_last)
     expected = [gradient.to(dtype) for gradient in torch.autograd.grad(output, leaves, grad)]
