@@ -29,21 +29,23 @@ int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
   return 1 + (batch - 1) / std::max<int64_t>(INT32_MAX / per_image, 1);
 }
 
-// oneDNN crashes on three gradients, or gets them wrong: a strided input's with very many outputs,
-// a dilated weight's in bfloat16, and a strided or dilated 1x1 weight's with fewer channels than a
-// vector holds.
-bool fails_in_onednn(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
-                     at::IntArrayRef dilation, int64_t groups) {
+// oneDNN crashes on some gradients, or gets them wrong, so those are computed in a wider dtype.
+// float64, which does not use it, takes a strided input's with very many outputs, and a strided or
+// dilated 1x1 weight's with fewer channels than a vector holds. float32 takes any other weight's in
+// bfloat16, which fails on too many shapes to list.
+at::ScalarType safe_dtype(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
+                          at::IntArrayRef dilation, int64_t groups) {
   constexpr int64_t kVectorChannels = 16, kSafeOutputs = 8192;
   const auto all_one = [](auto sizes) {
     return std::all_of(sizes.begin(), sizes.end(), [](const auto& size) { return size == 1; });
   };
-  if (!weight.is_cpu()) return false;
+  const at::ScalarType dtype = weight.scalar_type();
+  if (!weight.is_cpu()) return dtype;
   const c10::SymIntArrayRef shape = weight.sym_sizes();
-  if (!of_weight) return !all_one(stride) && shape[0] / groups > kSafeOutputs;
-  if (!all_one(dilation) && weight.scalar_type() == at::kBFloat16) return true;
-  return !(all_one(stride) && all_one(dilation)) && all_one(shape.slice(2)) &&
-         shape[1] < kVectorChannels;
+  if (!of_weight) return !all_one(stride) && shape[0] / groups > kSafeOutputs ? at::kDouble : dtype;
+  const bool skips_pixels = !all_one(stride) || !all_one(dilation);
+  if (skips_pixels && all_one(shape.slice(2)) && shape[1] < kVectorChannels) return at::kDouble;
+  return dtype == at::kBFloat16 ? at::kFloat : dtype;
 }
 
 at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
@@ -58,8 +60,9 @@ at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& 
         /*transposed=*/false, output_padding, groups, {!of_weight, of_weight, false});
     return std::move(of_weight ? std::get<1>(gradients) : std::get<0>(gradients));
   };
-  if (fails_in_onednn(of_weight, weight, stride, dilation, groups)) {  // float64 does not use it.
-    return differentiate(grad_output.to(at::kDouble), input.to(at::kDouble), weight.to(at::kDouble))
+  const at::ScalarType dtype = safe_dtype(of_weight, weight, stride, dilation, groups);
+  if (dtype != weight.scalar_type()) {
+    return differentiate(grad_output.to(dtype), input.to(dtype), weight.to(dtype))
         .to(weight.scalar_type());
   }
 

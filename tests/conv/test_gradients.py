@@ -136,6 +136,8 @@ def test_the_gradient_functions_match_autograd_on_slices(device, route, dims, op
         ((128, 3, 1, 1), (6, 72, 42), (1, 0, 2, 2), torch.bfloat16),
         ((16, 17, 3, 3), (17, 44, 71), (1, 2, 3, 1), torch.bfloat16),
         ((64, 32, 1, 1), (32, 72, 42), (1, 0, 2, 1), torch.bfloat16),
+        ((16, 16, 3, 3), (16, 9, 1), (3, 1, 1, 1), torch.bfloat16),
+        ((40, 8, 3, 3), (16, 72, 2), (3, 1, 1, 2), torch.bfloat16),
         ((2**16 + 1, 3, 3, 3), (3, 11, 11), (2, 1, 1, 1), torch.float32),
     ],
     ids=str,
