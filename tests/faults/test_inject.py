@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from highway_ext import conv2d, instrument
 from highway_ext._conv.sites import Kind, Site
 from highway_ext.faults import Fault, inject
-from highway_ext.faults._inject import call_with_faults, fault_of, injected, survey
 from highway_ext.faults._table import FAULT
+from highway_ext.faults._targets import call_with_faults, fault_of, injected, survey
 from tests.conv.reference import assert_same_bits
 from tests.cuda import assert_host_does_not_wait
 

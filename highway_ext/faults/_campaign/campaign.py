@@ -15,11 +15,12 @@ from ..._arguments import is_integer
 from ..._conv.instrument import instrumented_copy
 from ..._models import device_of, require_eval
 from .._files import PathLike, path_of
-from .._inject import survey, takes_faults
+from .._inject import takes_faults
 from .._protections import has_checksums
 from .._runner import Runner
 from .._sweep import Sweep, Unsuited
 from .._table import FAULT, Target
+from .._targets import survey
 from . import fingerprints
 from .eager import eagerly
 from .full_passes import FullPasses, one_pass

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from ..._conv.sites import Site
-from .._inject import injected
 from .._protections import detected, has_checksums
 from .._table import FAULT, Target
+from .._targets import injected
 from .outcomes import Watched, on_device, rows_of, same_bits
 from .recording import Recording
 

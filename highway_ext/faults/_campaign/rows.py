@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._conv.faults import Fault
 from ..._conv.sites import Site
-from .._inject import fault_of
+from .._targets import fault_of
 from .plan import Plan, Trials
 from .store import CLEAN_CORRECT, CORRECT, DETECTED, OUTCOME, OUTCOMES, Header
 

@@ -13,8 +13,8 @@ from ..._arguments import FLOAT_DTYPES
 from ..._conv.functions import conv2d
 from ..._conv.sites import Site
 from ..._operators import operators
-from .._inject import call_with_faults
 from .._table import Target
+from .._targets import call_with_faults
 from . import boxes
 from .boxes import Window
 from .graph import Graph
