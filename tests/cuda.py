@@ -1,5 +1,10 @@
 """What every family's GPU tests need."""
 
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import dedent
+
 import pytest
 import torch
 
@@ -28,3 +33,17 @@ def require_memory(size):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < size:
         pytest.skip(f"needs {size / 1e9:.0f} GB of free GPU memory")
+
+
+def assert_device_refuses(code, message):
+    """`code` gets a process of its own, since an assertion on the device ends its CUDA context."""
+    program = f"import torch\nfrom highway_ext import *\n{dedent(code)}\ntorch.cuda.synchronize()"
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    failures = [line for line in (done.stdout + done.stderr).splitlines() if "Assertion" in line]
+    assert done.returncode and any(message in line for line in failures), done.stderr[-2000:]
