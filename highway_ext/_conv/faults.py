@@ -11,7 +11,12 @@ from .sites import Kind, Site
 
 SITES = tuple(site.name.lower() for site in Site)
 KINDS = tuple(kind.name.lower() for kind in Kind)
+STORED_SITES = ("weight", "bias")  # whose values outlast a call
 _check = Checks("Fault")
+
+
+def _default_call(site: str) -> int | None:
+    return None if site in STORED_SITES else 0
 
 
 def _natural(name: str, value: Any) -> int:
@@ -49,7 +54,8 @@ class Fault:
         value: what replaces the value, in place of `bits`.
         step: the multiply, from 0, whose operand or whose result is struck.
         image: its place in the batch, or None for every image.
-        call: which of the layer's calls in a forward pass, from 0.
+        call: which of the layer's calls in a forward pass, from 0, or None for every call. The
+            default is None for a weight or a bias, and 0 for any other site.
 
     Example:
         >>> Fault("conv1", "accumulator", (5, 0, 3), bits=30, step=17)
@@ -65,7 +71,7 @@ class Fault:
     value: float | None = None
     step: int | None = None
     image: int | None = None
-    call: int = 0
+    call: Any = ...
 
     def __post_init__(self) -> None:
         if self.layer is not None and not isinstance(self.layer, str):
@@ -82,6 +88,7 @@ class Fault:
             raise ValueError(_check.complaint("step", None, f"a number, for site {site!r},"))
         if Site[site.upper()] < Site.ACCUMULATOR and self.step is not None:
             raise ValueError(_check.complaint("step", self.step, f"None, for site {site!r},"))
+        call = _default_call(site) if self.call is ... else self.call
         vars(self).update(
             layer=None if self.layer is None else str(self.layer),
             site=site,
@@ -91,7 +98,7 @@ class Fault:
             value=None if self.value is None else _check.number("value", self.value),
             step=None if self.step is None else _natural("step", self.step),
             image=None if self.image is None else _natural("image", self.image),
-            call=_natural("call", self.call),
+            call=None if call is None else _natural("call", call),
         )
 
     def _check_effect(self, kind: str, bits: tuple[int, ...]) -> None:
@@ -125,7 +132,7 @@ class Fault:
         parts += [f"value={_literal(self.value)}"] if self.value is not None else []
         parts += [f"step={self.step}"] if self.step is not None else []
         parts += [f"image={self.image}"] if self.image is not None else []
-        parts += [f"call={self.call}"] if self.call else []
+        parts += [f"call={self.call}"] if self.call != _default_call(self.site) else []
         return f"Fault({', '.join(parts)})"
 
 

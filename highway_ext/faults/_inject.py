@@ -1,6 +1,7 @@
 """inject."""
 
 import difflib
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +12,9 @@ import numpy as np
 from torch import nn
 
 from .._arguments import Checks
-from .._conv.faults import Fault, listed
+from .._conv.faults import STORED_SITES, Fault, listed
 from .._conv.instrument import uncalled_layers, why_unsuited
-from .._conv.places import NO_ROWS, Places
+from .._conv.places import Places
 from .._conv.subclasses import swap, swap_back
 from .._conv.taps import Tappable
 from ._passes import Passes
@@ -59,44 +60,86 @@ def _layer_named(
     return layer
 
 
-class _Injection:
-    """Faults by layer and call, and the record of which have struck."""
+def sharers(model: nn.Module, layer: nn.Module, site: str) -> dict[nn.Module, str]:
+    """The other modules that hold the layer's "weight" or "bias", and the names they give it."""
+    stored = layer._parameters.get(site)
+    return {
+        module: name
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if stored is not None and parameter is stored and module is not layer
+    }
 
-    def __init__(self) -> None:
-        self.faults: dict[tuple[nn.Module, int], list[Fault]] = {}
-        self._rows: dict[tuple[nn.Module, int], tuple[Places, np.ndarray]] = {}
-        self._settled: set[tuple[nn.Module, int]] = set()  # struck, or reported
+
+class _Injection:
+    """Faults by layer, and the record of which have struck."""
+
+    def __init__(self, faults: dict[nn.Module, list[Fault]]) -> None:
+        self.faults = faults
+        self._calls = {layer: {fault.call for fault in own} for layer, own in faults.items()}
+        self._rows: dict[tuple[nn.Module, int | None], tuple[Places, np.ndarray]] = {}
+        # What has neither struck nor been reported. A tied weight may strike in any of its layers.
+        self._idle = {
+            (f.layer, f.site, f.call): (layer, f) for layer in faults for f in faults[layer]
+        }
+
+    def numbered(self) -> set[nn.Module]:
+        """The layers whose faults differ from call to call."""
+        return {layer for layer, calls in self._calls.items() if calls != {None}}
 
     def aim(self, layer: nn.Module, call: int, places: Places) -> np.ndarray:
-        key = layer, call
-        if key not in self.faults:
-            return NO_ROWS
-        self._settled.add(key)
+        key = layer, call if call in self._calls[layer] else None
         known = self._rows.get(key)
         if known is None or known[0] != places:
-            known = self._rows[key] = places, places.rows("inject", self.faults[key])
+            faults = [fault for fault in self.faults[layer] if fault.call in (None, call)]
+            for fault in faults:
+                self._idle.pop((fault.layer, fault.site, fault.call), None)
+            known = self._rows[key] = places, places.rows("inject", faults)
         return known[1]
 
     def finished(self, counts: Counter[nn.Module]) -> None:
         """A layer that this pass has skipped may have its turn in another."""
-        missed = [key for key in self._idle() if 0 < counts[key[0]] <= key[1]]
-        if missed:
-            self._settled.update(self.faults)
-            layer, call = missed[0]
-            raise IndexError(
-                f"inject: call is {call}, but the layer's calls in a forward pass are 0 to "
-                f"{counts[layer] - 1}, in {self.faults[missed[0]][0]!r}"
-            )
+        for layer, fault in self._idle.values():
+            if fault.call is not None and 0 < counts[layer] <= fault.call:
+                self._idle.clear()
+                raise IndexError(
+                    f"inject: call is {fault.call}, but the layer's calls in a forward pass are 0 "
+                    f"to {counts[layer] - 1}, in {fault!r}"
+                )
 
     def require_all_struck(self) -> None:
-        if idle := self._idle():
+        for _, fault in self._idle.values():
             raise ValueError(
-                f"inject: {self.faults[idle[0]][0]!r} never struck, since no forward pass in the "
-                "block made that call of the layer, or the layer did not use our convolution"
+                f"inject: {fault!r} never struck, since no forward pass in the block made that "
+                "call of the layer, or the layer did not use our convolution"
             )
 
-    def _idle(self) -> list[tuple[nn.Module, int]]:
-        return [key for key in self.faults if key not in self._settled]
+
+def _faults_by_layer(model: nn.Module, faults: Sequence[Fault]) -> dict[nn.Module, list[Fault]]:
+    """A lasting fault in a tied weight or bias belongs to each layer that holds it."""
+    modules, uncalled = dict(model.named_modules(remove_duplicate=False)), uncalled_layers(model)
+
+    @functools.cache
+    def layers_struck(name: str | None, stored_site: str | None) -> list[nn.Module]:
+        layers = [_layer_named(name, modules, uncalled)]
+        tied = sharers(model, layers[0], stored_site) if stored_site else {}
+        for other, attribute in tied.items():
+            if attribute == stored_site and _could_take_faults(other) and other not in uncalled:
+                layers.append(other)
+            else:
+                warnings.warn(
+                    f"inject: the {stored_site} of {name!r} is tied to {other!r}, which takes no "
+                    "faults and reads the clean values",
+                    stacklevel=5,
+                )
+        return layers
+
+    found: dict[nn.Module, list[Fault]] = {}
+    for fault in faults:
+        is_lasting = fault.call is None and fault.site in STORED_SITES
+        for layer in layers_struck(fault.layer, fault.site if is_lasting else None):
+            found.setdefault(layer, []).append(fault)
+    return found
 
 
 @contextmanager
@@ -115,29 +158,27 @@ def _instrumented_meanwhile(layer: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _injecting(model: nn.Module, faults: Sequence[Fault]) -> Iterator[None]:
-    modules, uncalled = dict(model.named_modules(remove_duplicate=False)), uncalled_layers(model)
-    names = dict.fromkeys(fault.layer for fault in faults)
-    named = {name: _layer_named(name, modules, uncalled) for name in names}
-    layers: dict[Any, Any] = {layer: name for name, layer in named.items()}
-    plain = [layer for layer in layers if not isinstance(layer, Tappable)]
-    injection = _Injection()
+    layers: dict[Any, list[Fault]] = _faults_by_layer(model, faults)
+    plain = {m: name for name, m in model.named_modules() if m in layers}
+    plain = {layer: name for layer, name in plain.items() if not isinstance(layer, Tappable)}
+    injection = _Injection(layers)
     with ExitStack() as stack:
         for layer in plain:
             stack.enter_context(_instrumented_meanwhile(layer))
-        foreseen = {layer: layer._foreseen_places() for layer in layers}
-        for fault in faults:
-            layer = named[fault.layer]
-            if foreseen[layer] is not None:
-                foreseen[layer].check("inject", fault)
-            injection.faults.setdefault((layer, fault.call), []).append(fault)
+        for layer, own in layers.items():
+            if (foreseen := layer._foreseen_places()) is not None:
+                for fault in own:
+                    foreseen.check("inject", fault)
         if plain:
             warnings.warn(
-                f"inject: {[layers[layer] for layer in plain]} run on our convolution only inside "
+                f"inject: {list(plain.values())} run on our convolution only inside "
                 "the block, so even without faults the bits differ from this model's outside it, "
                 "and from an instrumented model's. Pass instrument(model) to compare bits.",
                 stacklevel=3,
             )
-        passes = Passes("inject", model, layers, injection.aim, injection.finished)
+        passes = Passes(
+            "inject", model, layers, injection.aim, injection.finished, injection.numbered()
+        )
         if faults:
             stack.enter_context(passes.installed())
         yield

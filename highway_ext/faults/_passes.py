@@ -105,7 +105,13 @@ class _Thread(threading.local):
 
 
 class Passes:
-    """`finished` gets the number of each layer's calls, after each whole pass of the model."""
+    """Asks `aim` for the faults of each call of the layers.
+
+    Args:
+        finished: gets the number of each layer's calls, after each whole pass of the model.
+        numbered: the layers whose faults differ from call to call; by default, all. When
+            checkpointing repeats a call of any other, `aim` is told that it is call 0.
+    """
 
     def __init__(
         self,
@@ -114,9 +120,11 @@ class Passes:
         layers: Collection[nn.Module],
         aim: Aim,
         finished: Callable[[Counter[nn.Module]], None] | None = None,
+        numbered: Collection[nn.Module] | None = None,
     ) -> None:
         self.caller, self.model, self.layers = caller, model, layers
         self.aim, self.finished = aim, finished
+        self.numbered = layers if numbered is None else numbered
         self.has_run = False
         self._thread = _Thread()
         self._history: dict[nn.Module, deque[tuple[int, Tensor]]] = {}
@@ -168,6 +176,8 @@ class Passes:
             return self._recall(layer, arguments) if layer in self._repeated else 0
         call = thread.counts[layer]
         thread.counts[layer] += 1
+        if layer not in self.numbered:
+            return call
         if call:
             self._repeated.add(layer)
         if thread.may_be_recomputed and (mark := _fingerprint(arguments)) is not None:

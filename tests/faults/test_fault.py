@@ -15,6 +15,8 @@ FAULTS = [
     Fault("a.b", "weight", (1, 2, 3, 4), bits=30),
     Fault('it\'s "$(x)"', "input_operand", (0, 1, 2), bits=(63, 0), step=0, image=0, call=2),
     Fault(None, "bias", 3, bits=1, kind="stuck_at_0"),
+    Fault(None, "bias", 3, bits=1, kind="stuck_at_0", call=0),
+    Fault("", "output", 0, value=0.1, call=None),
     *(Fault("", "output", 0, value=v) for v in (0.1, 0.0, -0.0, -math.inf, math.nan, -math.nan)),
 ]
 
@@ -25,6 +27,11 @@ def test_a_fault_survives_its_repr_a_pickle_and_replace(fault):
         assert [each for each in FAULTS if each == twin] == [fault] and hash(twin) == hash(fault)
     with pytest.raises(dataclasses.FrozenInstanceError):
         fault.image = 1
+
+
+def test_only_a_stored_value_is_struck_at_every_call_by_default():
+    calls = [Fault("a", site, 0, bits=0).call for site in ("Weight", "bias", "input", "output")]
+    assert calls == [None, None, 0, 0]
 
 
 def test_any_spelling_gives_the_same_fault():
@@ -61,7 +68,7 @@ def test_any_spelling_gives_the_same_fault():
         ({"site": "weight_operand"}, ValueError, "step is None"),
         ({"site": "accumulator", "step": -1}, ValueError, "step is -1"),
         ({"image": -1}, ValueError, "image is -1"),
-        ({"call": None}, TypeError, "call is None"),
+        ({"call": -1}, ValueError, "call is -1"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )

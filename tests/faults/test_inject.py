@@ -144,7 +144,7 @@ def on_call(call, name="layer"):
 
 def by_hand(model, x, faults):
     for call in range(3):
-        own = [fault for fault in faults if fault.call == call]
+        own = [fault for fault in faults if fault.call in (None, call)]
         x = conv2d(x, model.layer.weight, model.layer.bias, faults=own).sin()
     return x
 
@@ -156,6 +156,52 @@ def test_a_fault_says_which_call_under_either_name(name, call):
     with inject(model, on_call(call, name)):
         for run in model, model.forward, model:
             assert_same_bits(run(input), by_hand(model, input, [on_call(call)]))
+
+
+@pytest.mark.parametrize(
+    "lasting",
+    [
+        Fault("layer", "weight", (0, 1, 0, 0), bits=63),
+        Fault("block.0", "bias", 1, value=2, image=1),
+        Fault("layer", "output", (1, 2, 0), value=2, call=None),
+        Fault("layer", "accumulator", (1, 2, 0), bits=63, step=0, call=None),
+    ],
+    ids=lambda fault: fault.site,
+)
+def test_a_fault_without_a_call_strikes_at_each_and_keeps_its_order(lasting):
+    model, input = thrice()
+    for faults in [lasting], [lasting, on_call(1)], [on_call(1), lasting]:
+        with inject(model, faults):
+            assert_same_bits(model(input), by_hand(model, input, faults))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_lasting_fault_needs_no_calls_told_apart_under_checkpointing(device, reentrant):
+    (model, input), (edited, same) = thrice(device), thrice(device)
+    model.wrap = lambda function, x: x + checkpoint(function, input, use_reentrant=reentrant)
+    edited.wrap = lambda function, x: x + function(same)
+    edited.layer.weight.data[0, 1] = 3
+    edited(same).square().sum().backward()
+    with inject(model, Fault("layer", "weight", (0, 1, 0, 0), value=3)):
+        model(input).square().sum().backward()
+    torch.testing.assert_close(input.grad, same.grad)
+    torch.testing.assert_close(model.layer.weight.grad, edited.layer.weight.grad)
+
+
+@pytest.mark.parametrize(("site", "index"), [("weight", (1, 2)), ("bias", (1,))])
+@pytest.mark.parametrize("name", "02")
+def test_a_fault_in_a_tied_parameter_is_in_each_layer_that_holds_it(site, index, name):
+    model, input = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(2, 3)
+    setattr(model[2], site, getattr(model[0], site))
+    model, edited = instrument(model), instrument(model)
+    getattr(edited[0], site).data[index] = 5
+    with inject(model, Fault(name, site, index, value=5)):
+        assert_same_bits(model(input), edited(input))
+    with inject(model, Fault(name, site, index, value=5)):  # Either layer is enough.
+        assert_same_bits(model[0](input), edited[0](input))
+    expected = edited[2](model[:2](input))
+    with inject(model, Fault("2", site, index, value=5, call=0)):
+        assert_same_bits(model(input), expected)
 
 
 def test_a_call_of_a_submodule_is_a_pass_of_its_own():
