@@ -7,6 +7,7 @@ from torch import nn
 
 from .._arguments import Checks
 from .._models import Model, copy_of
+from .forwards import has_foreign_forward
 from .linear import why_weight_unsuited
 from .subclasses import swap
 from .taps import Tappable
@@ -27,7 +28,7 @@ def why_unsuited(module: nn.Module) -> str | None:
 
 def _why_doubtful(module: nn.Module) -> str | None:
     """Why the module may still run a convolution or a product that is not ours."""
-    if isinstance(module, Tappable) and "forward" in vars(module):
+    if isinstance(module, Tappable) and has_foreign_forward(module):
         return "its forward was replaced on the instance"
     if isinstance(module, (Tappable, nn.Linear)):
         return why_unsuited(module)

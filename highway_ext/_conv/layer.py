@@ -36,7 +36,7 @@ class InstrumentableLayer(Tappable):
         tokens: Sequence[int] | None = None,
     ) -> Tensor:
         given = input, weight, bias, stride, padding, dilation, groups
-        if self._tap is None and self._checksum is None:
+        if self._checksum is None and (self._fault_sources is None or self._tap is None):
             return conv2d(*given)
         return self._run_watched(given, padded, tokens)
 
@@ -47,11 +47,11 @@ class InstrumentableLayer(Tappable):
         if isinstance(given[0], Proxy):
             raise torch.fx.proxy.TraceError(UNTRACEABLE)
         call = Call(*operands(*given))
-        if self._tap is None:
+        if (tap := self._tap) is None:
             output = OPERATOR(*call)
         else:
             padded = padded or getattr(call.input, PADDED, None)
-            output = strike("inject", call, self._tap, padded, tokens)
+            output = strike("inject", call, tap, padded, tokens)
         if self._checksum is not None:
             self._checksum(call, output)
         return output

@@ -71,9 +71,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def linear_in(layer: InstrumentableLayer, input: Any, weight: Any, bias: Any = None) -> Tensor:
     """F.linear, as a 1x1 convolution of [batch, in_features, 1, tokens]."""
-    is_watched = layer._tap is not None or layer._checksum is not None
     if isinstance(input, Proxy) or isinstance(weight, Proxy):
-        if is_watched:
+        if layer._tap is not None or layer._checksum is not None:
             raise torch.fx.proxy.TraceError(UNTRACEABLE)
         return handle_torch_function(linear, (input, weight), input, weight, bias)
     if reason := _why_unsuited(input, weight, bias):

@@ -22,7 +22,7 @@ class InstrumentableConv2d(InstrumentableLayer, nn.Conv2d):
                 input, weight, bias, self.stride, self.padding, self.dilation, self.groups
             )
         options = self.stride, 0, self.dilation, self.groups
-        padded = None if self._tap is None else Padded(input, self._pad_by_mode)
+        padded = None if self._fault_sources is None else Padded(input, self._pad_by_mode)
         return self._run_chains(self._pad_by_mode(input), weight, bias, *options, padded=padded)
 
     def _pad_by_mode(self, input: Tensor) -> Tensor:

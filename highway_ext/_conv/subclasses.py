@@ -24,8 +24,11 @@ _COUNTERPARTS: dict[type, type] = {nn.Conv2d: InstrumentableConv2d, nn.Linear: I
 class _Redirection(TorchFunctionMode):
     """Sends this thread's calls of F.conv2d, or of F.linear, to the layer's own."""
 
-    def __init__(self, layer: InstrumentableLayer, input: Any) -> None:
+    def __init__(
+        self, layer: InstrumentableLayer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         super().__init__()
+        input = next(iter((*args, *kwargs.values())), None)
         self.layer, self.input, self.has_convolved = layer, input, False
 
     def __torch_function__(
@@ -53,7 +56,7 @@ def _redirected(original: Any) -> Callable[..., Any]:
 
     @functools.wraps(original.forward)
     def forward(self: InstrumentableLayer, *args: Any, **kwargs: Any) -> Any:
-        redirection = _Redirection(self, args[0] if args else None)
+        redirection = _Redirection(self, args, kwargs)
         with redirection:
             output = original.forward(self, *args, **kwargs)
         if not redirection.has_convolved:
@@ -118,3 +121,25 @@ def swap(layer: nn.Module) -> None:
 
 def swap_back(layer: nn.Module) -> None:
     _change_class(layer, _original_of)
+
+
+def instrumented_view(layer: nn.Module) -> Any:
+    """An instrumented layer that shares all its attributes with this one, which keeps its class."""
+    view = object.__new__(type(layer))
+    object.__setattr__(view, "__dict__", vars(layer))
+    swap(view)
+    return view
+
+
+def forward_on_our_kernel(
+    layer: nn.Module,
+    replaced: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """One call of a plain layer's forward, or of what has `replaced` it on the instance."""
+    view = instrumented_view(layer)
+    if replaced is None:
+        return type(view).forward(view, *args, **kwargs)
+    with _Redirection(view, args, kwargs):
+        return replaced(*args, **kwargs)

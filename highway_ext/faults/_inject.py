@@ -5,8 +5,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 from torch import nn
@@ -15,7 +14,7 @@ from .._arguments import Checks
 from .._conv.faults import STORED_SITES, Fault, listed
 from .._conv.instrument import uncalled_layers, why_unsuited
 from .._conv.places import Places
-from .._conv.subclasses import swap, swap_back
+from .._conv.subclasses import instrumented_view
 from .._conv.taps import Tappable
 from ._passes import Passes
 
@@ -143,58 +142,41 @@ def _faults_by_layer(model: nn.Module, faults: Sequence[Fault]) -> dict[nn.Modul
 
 
 @contextmanager
-def _instrumented_meanwhile(layer: nn.Module) -> Iterator[None]:
-    before = type(layer)
-    swap(layer)
-    during = type(layer)
-    try:
-        yield
-    finally:
-        if type(layer) is during:
-            layer.__class__ = before
-        else:  # It was lazy, or its parametrizations have changed.
-            swap_back(layer)
-
-
-@contextmanager
 def _injecting(model: nn.Module, faults: Sequence[Fault]) -> Iterator[None]:
-    layers: dict[Any, list[Fault]] = _faults_by_layer(model, faults)
-    plain = {m: name for name, m in model.named_modules() if m in layers}
-    plain = {layer: name for layer, name in plain.items() if not isinstance(layer, Tappable)}
-    injection = _Injection(layers)
-    with ExitStack() as stack:
-        for layer in plain:
-            stack.enter_context(_instrumented_meanwhile(layer))
-        for layer, own in layers.items():
-            if (foreseen := layer._foreseen_places()) is not None:
-                for fault in own:
-                    foreseen.check("inject", fault)
-        if plain:
-            warnings.warn(
-                f"inject: {list(plain.values())} run on our convolution only inside "
-                "the block, so even without faults the bits differ from this model's outside it, "
-                "and from an instrumented model's. Pass instrument(model) to compare bits.",
-                stacklevel=3,
-            )
-        passes = Passes(
-            "inject", model, layers, injection.aim, injection.finished, injection.numbered()
+    layers = _faults_by_layer(model, faults)
+    for layer, own in layers.items():
+        view = layer if isinstance(layer, Tappable) else instrumented_view(layer)
+        if (foreseen := view._foreseen_places()) is not None:
+            for fault in own:
+                foreseen.check("inject", fault)
+    if plain := [
+        n for n, m in model.named_modules() if m in layers and not isinstance(m, Tappable)
+    ]:
+        warnings.warn(
+            f"inject: {plain} run on our convolution only inside the block, so even without "
+            "faults the bits differ from this model's outside it, and from an instrumented "
+            "model's. Pass instrument(model) to compare bits.",
+            stacklevel=3,
         )
-        if faults:
-            stack.enter_context(passes.installed())
+    injection = _Injection(layers)
+    passes = Passes(
+        "inject", model, layers, injection.aim, injection.finished, injection.numbered()
+    )
+    with passes.installed() if faults else nullcontext():
         yield
-        if passes.has_run:
-            injection.require_all_struck()
+    if passes.has_run:
+        injection.require_all_struck()
 
 
 def inject(model: nn.Module, faults: Fault | Iterable[Fault]) -> AbstractContextManager[None]:
-    """Applies the faults in every forward pass of `model` inside a `with` block.
+    """Applies the faults in every forward pass of `model` that this thread makes in a `with` block.
 
     No weight is changed, and afterwards the model is as it was. Faults on one value apply in their
     order, and those of an enclosing block first. A fault that never strikes is an error.
 
     Args:
         model: from `instrument` or `quantize_model`. In any other, the layers that the faults name
-            are instrumented until the block ends.
+            run on our convolution until the block ends, in this thread alone.
 
     Example:
         >>> model = instrument(torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Flatten()))

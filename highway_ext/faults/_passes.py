@@ -2,73 +2,66 @@
 
 A pass lasts from the outermost entry into the model, or into a module of it, to the return. Hooks
 would miss `model.forward(x)`, so for a while each module's `forward` is replaced on the instance.
+To any other thread, the replacement is the module's own forward.
 """
 
 import functools
-import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._arguments import is_dense
+from .._conv.forwards import Forward
 from .._conv.places import NO_ROWS, Places
 from .._conv.strikes import never_compiled
-from .._conv.taps import tapping
+from .._conv.subclasses import forward_on_our_kernel
+from .._conv.taps import Attachment, Tappable, tapping
+from ._recomputation import (
+    Deadline,
+    History,
+    backward_in_this_thread,
+    bits_of,
+    is_checkpointed,
+    is_in_backward,
+)
+
+__all__ = ["Passes", "bits_of"]
 
 # Gives the ROWs for a layer's call, from its number and its places.
 Aim = Callable[[nn.Module, int, Places], np.ndarray]
 
-_REMEMBERED_CALLS = 4096  # of each layer, between its forward pass and its recomputation
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 def _own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The first release's pickles name this function, if they were made inside a block."""
     return type(module).forward(module, *args, **kwargs)
 
 
-class _Forward:
-    """Stands in for a module's forward, on behalf of any number of Passes."""
+class _Watched(Attachment, Forward):
+    """A module's forward, whose entries are the Passes that watch it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.replaced = module, vars(module).get("forward")
-        self.watchers: list[Passes] = []
-        self.__wrapped__ = module.forward  # for those who read its signature
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.thread.entries:
+            return self._call_watched(args, kwargs)
+        return Forward.__call__(self, *args, **kwargs)
 
     @never_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for passes in tuple(self.watchers):
-                stack.enter_context(passes.entering(self.module, (*args, *kwargs.values())))
-            if self.replaced is not None:
-                return self.replaced(*args, **kwargs)
-            return _own_forward(self.module, *args, **kwargs)
+    def _call_watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, watchers = self.module, tuple(self.thread.entries)
+        if not isinstance(module, Tappable) and any(module in each.layers for each in watchers):
+            run = functools.partial(forward_on_our_kernel, module, self.replaced, args, kwargs)
+        else:
+            run = functools.partial(Forward.__call__, self, *args, **kwargs)
+        for passes in watchers:
+            run = functools.partial(passes.enter, module, (*args, *kwargs.values()), run)
+        return run()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model has no faults."""
-        if self.replaced is not None:
-            return functools.partial, (self.replaced,)
-        return functools.partial, (_own_forward, self.module)
-
-
-@contextmanager
-def _watching(module: nn.Module, passes: "Passes") -> Iterator[None]:
-    current = vars(module).get("forward")
-    forward = current if isinstance(current, _Forward) else _Forward(module)
-    vars(module)["forward"] = forward
-    forward.watchers.append(passes)
-    try:
-        yield
-    finally:
-        forward.watchers.remove(passes)
-        if not forward.watchers and vars(module).get("forward") is forward:
-            del vars(module)["forward"]
-            if forward.replaced is not None:
-                vars(module)["forward"] = forward.replaced
+        return Forward, (self.module, self.replaced)
 
 
 def _holders(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
@@ -83,31 +76,11 @@ def _holders(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
     return found
 
 
-def bits_of(tensor: Tensor) -> Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
-def _fingerprint(arguments: tuple[Any, ...]) -> Tensor | None:
-    """The sum of the input's bits, which stays on its device."""
-    input = next((item for item in arguments if isinstance(item, Tensor)), None)
-    if input is None or not is_dense(input):
-        return None
-    return bits_of(input.detach()).sum()
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.depth = 0
-        self.is_recomputation = self.may_be_recomputed = False
-        self.counts: Counter[nn.Module] = Counter()
-        self.under_way: dict[nn.Module, int] = {}  # the calls that have not yet had their faults
-
-
 class Passes:
-    """Asks `aim` for the faults of each call of the layers.
+    """Asks `aim` for the faults of each call of the layers, in the thread that installs it.
 
     Args:
+        layers: a plain Conv2d or Linear among them runs on our convolution, in that thread.
         finished: gets the number of each layer's calls, after each whole pass of the model.
         numbered: the layers whose faults differ from call to call; by default, all. When
             checkpointing repeats a call of any other, `aim` is told that it is call 0.
@@ -126,77 +99,74 @@ class Passes:
         self.aim, self.finished = aim, finished
         self.numbered = layers if numbered is None else numbered
         self.has_run = False
-        self._thread = _Thread()
-        self._history: dict[nn.Module, deque[tuple[int, Tensor]]] = {}
-        self._repeated: set[nn.Module] = set()
+        self._history, self._deadline = History(caller), Deadline(caller)
+        self._called: set[nn.Module] = set()  # in any forward pass
+        # The rest describes the pass that is under way.
+        self._depth = 0
+        self._in_backward = self._is_whole = self._may_be_recomputed = self._is_checkpointed = False
+        self._counts: Counter[nn.Module] = Counter()
+        self._under_way: dict[nn.Module, int] = {}  # the calls that have not yet had their faults
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(backward_in_this_thread())
             for module in _holders(self.model, self.layers):
                 if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
                     raise ValueError(
                         f"{self.caller}: the model is a DataParallel over {module.device_ids}, but "
                         "one on a single device is expected: pass and call its `module`"
                     )
-                stack.enter_context(_watching(module, self))
+                stack.enter_context(_Watched.holding(module, "forward", self))
             for layer in self.layers:
                 source = functools.partial(self._rows, layer)
                 stack.enter_context(tapping(layer, source))  # type: ignore[arg-type]
+            self._deadline = Deadline(self.caller)
+            stack.callback(self._deadline.expire)
             yield
 
     def _rows(self, layer: nn.Module, places: Places) -> np.ndarray:
         """Only the first convolution in a layer's call takes faults."""
-        call = self._thread.under_way.pop(layer, None)
+        call = self._under_way.pop(layer, None)
         return NO_ROWS if call is None else self.aim(layer, call, places)
 
-    @contextmanager
-    def entering(self, module: nn.Module, arguments: tuple[Any, ...]) -> Iterator[None]:
-        thread, is_model = self._thread, module is self.model
-        if not thread.depth:
-            in_backward = torch._C._current_graph_task_id() != -1
-            thread.counts = Counter()
-            thread.is_recomputation = in_backward and not is_model
-            thread.may_be_recomputed = torch.is_grad_enabled() or not is_model
-        if module in self.layers:
-            thread.under_way[module] = self._number(module, arguments)
-        thread.depth += 1
+    def enter(self, module: nn.Module, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        """`run` is the module's forward on those arguments."""
+        if not self._depth:
+            self._begin(module)
+        # A forward pass from before the block had no faults, so its recomputation has none.
+        if module in self.layers and (module in self._called or not self._in_backward):
+            self._under_way[module] = self._number(module, arguments)
+        self._depth += 1
         try:
-            yield
+            output = run()
         finally:
-            thread.depth -= 1
-            thread.under_way.pop(module, None)
+            self._depth -= 1
+            self._under_way.pop(module, None)
+        if not self._depth and not self._in_backward:
+            self._end(output)
+        return output
+
+    def _begin(self, module: nn.Module) -> None:
+        torch.autograd.set_multithreading_enabled(False)  # inference_mode(False) turns it on again.
+        self._counts, self._is_checkpointed = Counter(), False
+        self._in_backward, self._is_whole = is_in_backward(), module is self.model
+        self._may_be_recomputed = torch.is_grad_enabled() or not self._is_whole
+
+    def _end(self, output: Any) -> None:
         self.has_run = True
-        if is_model and not thread.depth and self.finished is not None:
-            self.finished(thread.counts)
+        if self._is_checkpointed:
+            self._deadline.watch(output)
+        if self._is_whole and self.finished is not None:
+            self.finished(self._counts)
 
     def _number(self, layer: nn.Module, arguments: tuple[Any, ...]) -> int:
-        thread = self._thread
-        if thread.is_recomputation:
-            return self._recall(layer, arguments) if layer in self._repeated else 0
-        call = thread.counts[layer]
-        thread.counts[layer] += 1
-        if layer not in self.numbered:
-            return call
-        if call:
-            self._repeated.add(layer)
-        if thread.may_be_recomputed and (mark := _fingerprint(arguments)) is not None:
-            history = self._history.setdefault(layer, deque(maxlen=_REMEMBERED_CALLS))
-            history.append((call, mark))
+        if self._in_backward and not self._is_whole:
+            return self._history.recall(layer, arguments)
+        call = self._counts[layer]
+        self._counts[layer] += 1
+        self._called.add(layer)
+        self._is_checkpointed = self._is_checkpointed or is_checkpointed()
+        if self._may_be_recomputed and layer in self.numbered:
+            self._history.note(layer, call, arguments)
         return call
-
-    def _recall(self, layer: nn.Module, arguments: tuple[Any, ...]) -> int:
-        """Checkpointing repeats a pass in pieces, last first. A call is known by its input."""
-        history, mark = self._history.get(layer), _fingerprint(arguments)
-        found = set()
-        if history and mark is not None:
-            calls, marks = zip(*history, strict=True)
-            same = (torch.stack(marks) == mark).tolist()
-            found = {call for call, is_same in zip(calls, same, strict=True) if is_same}
-        if len(found) != 1:
-            which = f"that of each of its calls {sorted(found)}" if found else "that of no call"
-            raise RuntimeError(
-                f"{self.caller}: checkpointing runs {layer!r} again, but its input is {which}, so "
-                "its faults are not known"
-            )
-        return found.pop()

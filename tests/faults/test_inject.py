@@ -2,7 +2,6 @@
 
 import copy
 import io
-import threading
 from contextlib import nullcontext
 
 import numpy as np
@@ -204,6 +203,14 @@ def test_a_fault_in_a_tied_parameter_is_in_each_layer_that_holds_it(site, index,
         assert_same_bits(model(input), expected)
 
 
+def test_a_tied_module_that_takes_no_faults_is_named():
+    model = instrument(nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)))
+    model[1].weight, fault = model[0].weight, Fault("1", "weight", (0, 0), bits=3)
+    with pytest.warns(UserWarning, match="tied to Embedding") as caught, inject(model, fault):
+        model(torch.arange(2))
+    assert caught[0].filename == __file__
+
+
 def test_a_call_of_a_submodule_is_a_pass_of_its_own():
     model, input = thrice()
     expected = conv2d(input, model.layer.weight, model.layer.bias, faults=on_call(0))
@@ -218,17 +225,6 @@ def test_a_pass_that_failed_does_not_shift_the_next():
         with pytest.raises(ValueError, match="channels"):
             model(input[:, :1])
         assert_same_bits(model(input), by_hand(model, input, [on_call(1)]))
-
-
-def test_threads_count_their_own_calls():
-    barrier, found = threading.Barrier(2, timeout=60), []
-    model, input = thrice()
-    model.wrap = lambda layer, x: (barrier.wait(), layer(x))[1]
-    with inject(model, on_call(1)):
-        threads = [threading.Thread(target=lambda: found.append(model(input))) for _ in range(2)]
-        for step in threading.Thread.start, threading.Thread.join:
-            list(map(step, threads))
-    assert_same_bits(torch.cat(found), by_hand(model, input, [on_call(1)]).repeat(2, 1, 1, 1))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -248,6 +244,33 @@ def test_checkpointing_recomputes_each_call_with_its_own_faults(device, reentran
     with inject(model, faults):
         found = gradients((lambda x: saving(model, x)) if whole else model, model, input)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_recomputation_never_has_other_faults_than_its_forward_pass(device, reentrant, whole):
+    def saving(function, x):
+        return checkpoint(function, x, use_reentrant=reentrant)
+
+    model, input = thrice(device) if whole else thrice(device, wrap=saving)
+    run = (lambda x: saving(model, x)) if whole else model
+    [expected] = torch.autograd.grad(by_hand(model, input, []).sum(), input)
+    clean = run(input).sum()
+    with inject(model, on_call(0)):
+        clean.backward()
+        losses = [run(input).sum() for _ in range(2)]
+    torch.testing.assert_close(input.grad, expected)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="Call backward inside the block"):
+            loss.backward()
+
+
+def test_without_checkpointing_the_backward_pass_may_follow_the_block():
+    model, input = thrice()
+    with inject(model, on_call(1)), torch.autograd.graph.save_on_cpu():
+        output = model(input)
+    outputs = output, by_hand(model, input, [on_call(1)])
+    assert_same_bits(*(torch.autograd.grad(each.sum(), input)[0] for each in outputs))
 
 
 def test_checkpointed_calls_that_cannot_be_told_apart_are_an_error():

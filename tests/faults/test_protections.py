@@ -275,11 +275,19 @@ class Twice(nn.Module):
     ],
     ids=["first call", "second call", "not the batch"],
 )
+@pytest.mark.filterwarnings("error")
 def test_every_call_of_any_layer_counts(fault, expected):
-    model = add_checksums(add_checksums(Twice()))
-    with inject(model, fault):
-        model(torch.randn(2, 2, 3, 3)).sum().backward()
-    assert detected(model).tolist() == expected
+    model, input = add_checksums(add_checksums(Twice())), torch.randn(2, 2, 3, 3)
+    for run in (
+        model,
+        lambda x: model.forward(x),
+        lambda x: checkpoint(model, x, use_reentrant=False),
+    ):
+        with inject(model, fault):
+            run(input).sum().backward()
+        assert detected(model).tolist() == expected
+    model.layer(input[:1])
+    assert detected(model).tolist() == [False]
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -6,17 +6,20 @@ sum here is itself a conv2d, so whether an image raises an alarm does not depend
 """
 
 import math
+import threading
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._arguments import Checks
+from ..._conv.forwards import Forward
 from ..._conv.functions import OPERATOR
 from ..._conv.instrument import instrumented_copy
 from ..._conv.layer import InstrumentableLayer
-from ..._conv.strikes import Call
+from ..._conv.strikes import Call, never_compiled
 from ..._models import Model
+from .._recomputation import is_in_backward
 
 _check = Checks("add_checksums")
 # A sum over channels is cut into runs of at most this many, or a GPU would have too few chains.
@@ -91,26 +94,49 @@ def _excess(call: Call, output: Tensor, filters: _Filters) -> Tensor:
     return excess.amax((1, 2, 3))
 
 
-class Alarms:
-    """What one model's checksums found in its latest forward pass. Pickles name this class."""
+class Alarms(threading.local):
+    """What one model's checksums found in each thread's latest pass. Pickles name this class."""
 
     def __init__(self) -> None:
         self.excesses: dict[Checksum, list[Tensor]] = {}
-        self.in_pass = False
+        self.in_pass = self.are_of_a_pass = False
 
+    @never_compiled
     def begin(self, *_: Any) -> None:
-        self.excesses, self.in_pass = {}, True
+        """This and `end` are hooks in the first release's pickles."""
+        if not is_in_backward():
+            self.excesses, self.in_pass, self.are_of_a_pass = {}, True, True
 
+    @never_compiled
     def end(self, *_: Any) -> None:
         self.in_pass = False
 
     def note(self, checksum: "Checksum", excess: Tensor) -> None:
-        """Hooks do not see `model.forward(x)` begin. There, a layer's latest call counts."""
+        """When the model's parts are called one by one, each layer's latest call counts."""
+        if self.are_of_a_pass and not self.in_pass:
+            self.excesses, self.are_of_a_pass = {}, False
         earlier = self.excesses.get(checksum, []) if self.in_pass else []
         self.excesses[checksum] = [*earlier, excess]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Alarms, ()
+
+
+class CheckedForward(Forward):
+    """Tells the alarms when a pass of the model begins and ends. Pickles name this class."""
+
+    def __init__(self, model: nn.Module, alarms: Alarms) -> None:
+        super().__init__(model, vars(model).get("forward"))
+        self.alarms = alarms
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.alarms.in_pass:  # The model calls itself.
+            return Forward.__call__(self, *args, **kwargs)
+        self.alarms.begin()
+        try:
+            return Forward.__call__(self, *args, **kwargs)
+        finally:
+            self.alarms.end()
 
 
 class Checksum:
@@ -122,8 +148,7 @@ class Checksum:
         self._known: tuple[Any, list[Tensor], _Filters] | None = None
 
     def __call__(self, call: Call, output: Tensor) -> None:
-        is_recomputation = torch._C._current_graph_task_id() != -1
-        if is_recomputation or output.is_meta or not call.weight.numel():
+        if is_in_backward() or output.is_meta or not call.weight.numel():
             return
         is_training = torch.is_grad_enabled() and call.weight.requires_grad
         with torch.no_grad(), torch.autocast(output.device.type, enabled=False):
@@ -137,11 +162,15 @@ class Checksum:
         tensors = [tensor for tensor in (call.weight, call.bias) if tensor is not None]
         if any(tensor.is_inference() for tensor in tensors):  # These have no version.
             return _filters_of(call, dtype, self.tolerance)
-        key = dtype, call.groups, [(t.data_ptr(), t._version, t.shape, t.stride()) for t in tensors]
-        if self._known is None or self._known[0] != key:
+        # Filters from another stream may not be written yet.
+        stream = call.weight.is_cuda and torch.cuda.current_stream(call.weight.device).cuda_stream
+        forms = [(t.data_ptr(), t._version, t.shape, t.stride()) for t in tensors]
+        key = dtype, call.groups, self.tolerance, stream, forms
+        known = self._known  # Another thread may replace it.
+        if known is None or known[0] != key:
             held = [tensor.detach() for tensor in tensors]
-            self._known = key, held, _filters_of(call, dtype, self.tolerance)
-        return self._known[2]
+            known = self._known = key, held, _filters_of(call, dtype, self.tolerance)
+        return known[2]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checksum, (self.alarms, self.tolerance)
@@ -180,15 +209,15 @@ def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
         raise ValueError("add_checksums: the model has no float Conv2d or Linear to check")
     for layer in layers:
         layer._checksum = Checksum(alarms, tolerance)
-    twin.register_forward_pre_hook(alarms.begin)
-    twin.register_forward_hook(alarms.end, always_call=True)
+    vars(twin)["forward"] = CheckedForward(twin, alarms)
     return twin
 
 
 def detected(model: nn.Module) -> Tensor:
-    """Which images raised an alarm in the latest forward pass: bool [batch], on the model's device.
+    """Which images raised an alarm in this thread's latest forward pass.
 
-    An alarm in a layer whose first dimension is not the batch counts for every image.
+    The result is bool [batch], on the model's device. An alarm in a layer whose first dimension is
+    not the batch counts for every image.
     """
     Checks("detected").module("model", model)
     checksums = _checksums(model)
@@ -196,7 +225,9 @@ def detected(model: nn.Module) -> Tensor:
         raise ValueError("detected: the model has no checksums, but add_checksums's is expected")
     found = [excess for each in checksums for excess in each.alarms.excesses.get(each, ())]
     if not found:
-        raise ValueError("detected: the model has not run yet, but a forward pass is expected")
+        raise ValueError(
+            "detected: the model has not run yet in this thread, but a forward pass is expected"
+        )
     first = next(iter(checksums[0].alarms.excesses.values()), found)[0]
     alike = [
         excess if excess.shape == first.shape else excess.amax().expand(first.shape)
