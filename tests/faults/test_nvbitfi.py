@@ -1,7 +1,11 @@
 """The NVBitFI folder, driven as NVBitFI's scripts drive it, but with no NVBit."""
 
 import ast
+import logging
+import math
 import os
+import re
+import runpy
 import subprocess
 import sys
 import warnings
@@ -13,6 +17,7 @@ from torch import nn
 
 from highway_ext import instrument
 from highway_ext.faults import write_nvbitfi_app
+from highway_ext.faults._nvbitfi import folder as writer
 
 from .campaigns import Around, images, small_cnn
 
@@ -44,14 +49,21 @@ def script(name, text=PROGRAM):
 
 
 def run_as_nvbitfi(entry, preload=""):
-    """The logs that are not empty."""
+    """The outcome that NVBitFI reads from the logs that are not empty."""
     [(folder, _, binaries, _, _)] = entry.values()
     place = Path(f"run{len(os.listdir())}")
     place.mkdir()
     environment = os.environ | {"APP_DIR": folder, "BIN_DIR": binaries, "PRELOAD_FLAG": preload}
     for name in "run.sh", "sdc_check.sh":
         subprocess.run([Path(folder, name)], cwd=place, env=environment, capture_output=True)
-    return {log for log in LOGS if (place / log).stat().st_size}
+    diff, stdout, stderr, special = ((place / log).stat().st_size > 0 for log in LOGS)
+    if diff:
+        return "critical"  # "SDC: Output file is different"
+    if stdout:
+        return "a class that should not occur"
+    if stderr:
+        return "crash"  # "Pot DUE: Stderr is different"
+    return "tolerable" if special else "masked"  # "SDC: App specific check failed"
 
 
 @pytest.fixture
@@ -67,21 +79,37 @@ def program_entry():
 
 
 @pytest.mark.parametrize(
-    ("preload", "logs"),
+    ("preload", "outcome"),
     [
-        ("", set()),
-        ("DAMAGE='echo :::Injecting into a kernel:::'", set()),
-        ("DATA=dada", {"diff.log"}),
-        ("DAMAGE='rm out*'", {"diff.log"}),
-        ("DAMAGE='printf \\\\0'", {"stdout_diff.log"}),
-        ("ANSWER=43", {"stdout_diff.log", "special_check.log"}),
-        ("DAMAGE='echo oops >&2'", {"stderr_diff.log"}),
-        ("DAMAGE='kill -9 $$'", {"stderr_diff.log"}),
+        ("", "masked"),
+        ("DAMAGE='echo :::Injecting into a kernel:::'", "masked"),
+        ("DATA=dada", "tolerable"),
+        ("DAMAGE='printf \\\\0'", "tolerable"),
+        ("DAMAGE='rm out*'", "critical"),
+        ("ANSWER=43", "critical"),
+        ("ANSWER=43 DAMAGE='echo oops >&2'", "critical"),
+        ("DATA=dada DAMAGE='echo oops >&2'", "crash"),
+        ("DAMAGE='kill -9 $$'", "crash"),
+        ("ANSWER=43 DAMAGE='rm out*; exit 1'", "crash"),
+        ("ANSWER=43 DAMAGE='kill -9 $PPID'", "crash"),
     ],
-    ids=["clean", "notice", "file", "no file", "stdout", "answer", "stderr", "crash"],
 )
-def test_a_programs_clean_run_passes_and_each_corruption_is_flagged(program_entry, preload, logs):
-    assert run_as_nvbitfi(program_entry, preload) == logs
+def test_each_run_of_a_program_gets_its_class(program_entry, preload, outcome):
+    assert run_as_nvbitfi(program_entry, preload) == outcome
+
+
+def test_without_critical_lines_every_change_is_critical_and_no_pattern_hides_a_crash():
+    command = [script("program"), "out"]
+    entry = write_nvbitfi_app("app", command=command, outputs="out", ignored_lines="^time|status")
+    preloads = "DATA=dada", "ANSWER=43", "DAMAGE='exit 1'", ""
+    found = [run_as_nvbitfi(entry, preload) for preload in preloads]
+    assert found == ["critical", "critical", "crash", "masked"]
+
+
+def test_critical_lines_that_match_nothing_get_a_warning():
+    with pytest.warns(UserWarning, match="matches no line") as caught:
+        write_nvbitfi_app("app", command=["echo", "answer"], critical_lines="^Answer")
+    assert caught[0].filename == __file__
 
 
 def test_names_stay_text_in_the_scripts_and_in_the_entry(program_entry):
@@ -109,10 +137,35 @@ def test_a_models_clean_run_passes_and_a_flipped_weight_is_flagged(device):
     expected = twin(inputs.to(device)).cpu()
     assert Path("app/golden_output.bin").read_bytes() == expected.numpy().tobytes()
     assert str(expected.argmax(1).tolist()) in Path("app/golden_stdout.txt").read_text()
-    assert run_as_nvbitfi(entry) == set()
-    twin.last.weight.view(torch.int32)[0] ^= 1 << 30
-    torch.save(twin, "app/model.pt")
-    assert run_as_nvbitfi(entry) == {"diff.log", "stdout_diff.log", "special_check.log"}
+    assert run_as_nvbitfi(entry) == "masked"
+    for bit, outcome in (8, "tolerable"), (30, "critical"):
+        twin.last.weight.view(torch.int32)[0] ^= 1 << bit
+        torch.save(twin, "app/model.pt")
+        assert run_as_nvbitfi(entry) == outcome
+    assert run_as_nvbitfi(entry, "PYTHONHOME=/absent") == "crash"
+
+
+@pytest.mark.filterwarnings("ignore:.*on the CPU", "ignore:.*has no nn.Conv2d")
+@pytest.mark.parametrize(
+    ("output", "class_dim", "printed"),
+    [
+        (torch.tensor([[[0.0, 1, 2], [5, 4, 3]]]), -1, "True\ntop classes: [[2, 0]]"),
+        (torch.tensor([[[[0.0]], [[-math.inf]]]]), None, "all but 1\ntop classes: [[[0]]]"),
+        (torch.tensor([[7, 3]]), None, "True\nvalues: [[7, 3]]"),
+        (torch.tensor([[0.5]]), None, "True\nvalues: [[0.5]]"),
+    ],
+    ids=["tokens", "masked pixels", "integers", "one score"],
+)
+def test_a_models_critical_lines_hold_its_answer(monkeypatch, capsys, output, class_dim, printed):
+    monkeypatch.setattr(writer, "_record_golden", lambda *_: 1)  # A process takes seconds to start.
+    write_nvbitfi_app("app", nn.Identity().eval(), output, class_dim=class_dim)
+    [argument] = re.findall(r"run_model\.py (\S+)", Path("app/run.sh").read_text())
+    monkeypatch.setattr(sys, "argv", ["", argument])
+    monkeypatch.setattr(logging, "disable", lambda _: None)
+    runpy.run_path("app/run_model.py", run_name="__main__")
+    assert capsys.readouterr().out == f"finite: {printed}\n"
+    pattern = re.findall(r"grep -a -E -e '(.*)'", Path("app/sdc_check.sh").read_text())[0]
+    assert len(re.findall(pattern, f"finite: {printed}", re.M)) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*on the CPU")
@@ -125,6 +178,7 @@ def test_a_model_that_a_script_defines_is_exported(monkeypatch):
     assert Path("app/golden_output.bin").read_bytes() == expected
 
 
+TOKENS = nn.Linear(3, 4).eval()
 BRANCHING = Around(lambda model, x: model(x) if x.sum() > 0 else -model(x))
 
 
@@ -136,6 +190,13 @@ BRANCHING = Around(lambda model, x: model(x) if x.sum() > 0 else -model(x))
         ({"model": small_cnn().train(), "input": images()}, ValueError, "training mode"),
         ({"model": small_cnn(), "input": images()[:, :1]}, ValueError, "channels"),
         ({"model": BRANCHING, "input": images()}, ValueError, "top level of a module"),
+        ({"model": TOKENS, "input": torch.ones(1, 2, 3)}, ValueError, "class_dim is None"),
+        (
+            {"model": TOKENS, "input": torch.ones(1, 3), "class_dim": 2},
+            ValueError,
+            "class_dim is 2",
+        ),
+        ({"command": "true", "class_dim": 1}, ValueError, "None, for a command"),
         ({"command": "./absent"}, ValueError, "command is './absent'"),
         ({"command": ["true", 3]}, TypeError, "a word of command is 3"),
         ({"command": ["sh", "-c", "echo why >&2; exit 3"]}, RuntimeError, "why\nexit status 3"),

@@ -17,16 +17,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..._arguments import Checks
 from ..._conv.instrument import instrumented_copy
 from ..._models import device_of, require_eval
 from .._files import PathLike, path_of, whole
-from .scripts import LOGS, STREAMS, check_script, run_script
+from .scripts import FAILURE, LOGS, STREAMS, check_script, run_script
 
 _check = Checks("write_nvbitfi_app")
 _DRIVER = Path(__file__).with_name("run_model.py")
-_OWN_FILES = "run.sh", "sdc_check.sh", "params_entry.txt", *LOGS, *STREAMS
+_OWN_FILES = "run.sh", "sdc_check.sh", "params_entry.txt", FAILURE, *LOGS, *STREAMS
 
 
 def _text(name: str, value: Any) -> str:
@@ -67,6 +68,25 @@ def _outputs(outputs: Any) -> list[str]:
             expected = "a file's name, with no folder, that the scripts do not use,"
             raise ValueError(_check.complaint("a name in outputs", name, expected))
     return list(dict.fromkeys(names))
+
+
+def _class_dim(output: Any, given: Any) -> int | None:
+    """Where the first tensor has its scores, or None if its values count as they are."""
+    first = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+    if first is None:
+        expected = "a Tensor, or tuples, lists and dicts of them,"
+        raise TypeError(_check.complaint("the output's type", type(output), expected))
+    shape, rank = list(first.shape), first.dim()
+    if given is None:
+        if first.is_floating_point() and rank == 3:
+            expected = f"the dimension of the classes in an output of shape {shape}"
+            raise ValueError(_check.complaint("class_dim", None, expected))
+        return 1 if first.is_floating_point() and rank > 1 and shape[1] > 1 else None
+    dim = _check.integer("class_dim", given)
+    if not -rank <= dim < rank or shape[dim] < 2 or first.is_complex() or first.dtype == torch.bool:
+        expected = f"a dimension with several scores, in a {first.dtype} output of shape {shape},"
+        raise ValueError(_check.complaint("class_dim", given, expected))
+    return dim
 
 
 def _pickled(model: nn.Module, path: Path) -> bool:
@@ -121,7 +141,7 @@ def _run(app: Path, place: Path, outputs: Sequence[str]) -> float:
     return time.perf_counter() - began
 
 
-def _record_golden(app: Path, outputs: Sequence[str]) -> float:
+def _record_golden(app: Path, outputs: Sequence[str], critical_lines: str | None) -> float:
     """A second run must pass the check, or every fault would look like a corruption."""
     with tempfile.TemporaryDirectory() as scratch:
         first, second = Path(scratch, "first"), Path(scratch, "second")
@@ -136,6 +156,14 @@ def _record_golden(app: Path, outputs: Sequence[str]) -> float:
                     f"{_check.caller}: a second run with no fault failed the check. Lines that "
                     f"vary, such as times, belong in ignored_lines. {log} holds:\n{found}"
                 )
+        (second / "stdout.txt").write_bytes(b"")
+        _call(app / "sdc_check.sh", second)
+        if critical_lines is not None and not _end_of(second / "diff.log"):
+            warnings.warn(
+                f"{_check.caller}: critical_lines is {critical_lines!r}, which matches no line of "
+                "a clean run, so a change is critical only if it prints such a line",
+                stacklevel=3,
+            )
     return seconds
 
 
@@ -148,6 +176,7 @@ def write_nvbitfi_app(
     outputs: PathLike | Sequence[PathLike] = (),
     ignored_lines: str | None = None,
     critical_lines: str | None = None,
+    class_dim: int | None = None,
 ) -> dict[str, list[Any]]:
     """Writes `run.sh`, `sdc_check.sh` and the golden outputs into a new folder.
 
@@ -158,7 +187,10 @@ def write_nvbitfi_app(
         command: a program, such as a libtorch one, or a list of it and its arguments.
         outputs: the files that the program writes in its working folder.
         ignored_lines: a pattern, for `grep -E`, of printed lines that vary between runs.
-        critical_lines: a pattern of the lines of stdout that special_check.log compares.
+        critical_lines: a pattern of the lines of stdout in which a change is critical. Any other
+            change is then tolerable. Without it, every change in a program's results is critical.
+        class_dim: the dimension of a model's output that holds the classes. It is 1 by default,
+            and a 3-D float output needs it.
     """
     path = os.path.abspath(path_of(_check, folder, "folder"))
     if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
@@ -170,6 +202,8 @@ def write_nvbitfi_app(
             raise ValueError(_check.complaint(name, pattern, "a pattern for grep -E, or None,"))
     written = _outputs(outputs)
     if model is None:
+        if class_dim is not None:
+            raise ValueError(_check.complaint("class_dim", class_dim, "None, for a command,"))
         script, (program, arguments) = None, _command(command)
     else:
         if written:
@@ -179,9 +213,10 @@ def write_nvbitfi_app(
         model = instrumented_copy(_check, model)
         batch = batch.to(device_of(model, batch.device), copy=True)
         with torch.no_grad():
-            model(batch.clone())  # Its own error is quicker and clearer than another process's.
-        script, program, arguments = _DRIVER.name, sys.executable, []
-        written, critical_lines = ["output.bin"], critical_lines or "^(finite|top classes):"
+            # Its own error is quicker and clearer than another process's.
+            class_dim = _class_dim(model(batch.clone()), class_dim)
+        script, program, arguments = _DRIVER.name, sys.executable, [json.dumps(class_dim)]
+        written, critical_lines = ["output.bin"], critical_lines or "^(finite|top classes|values):"
 
     with whole(path) as scratch:
         app = Path(scratch)
@@ -194,7 +229,7 @@ def write_nvbitfi_app(
         }.items():
             (app / name).write_bytes(os.fsencode(text))
             (app / name).chmod(0o755)
-        seconds = math.ceil(_record_golden(app, written))
+        seconds = math.ceil(_record_golden(app, written, critical_lines))
         name, (binaries, binary) = os.path.basename(path), os.path.split(program)
         entry = [path, binary, binaries, seconds, ""]
         (app / "params_entry.txt").write_text(f"{name!a}: {entry!a},\n")

@@ -33,9 +33,12 @@ def main() -> None:
         for tensor in tensors:
             flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
             file.write(flat.view(torch.uint8).numpy().tobytes())
-    print("finite:", all(tensor.isfinite().all() for tensor in tensors))
-    if tensors[0].dim() > 1 and tensors[0].is_floating_point():
-        print("top classes:", tensors[0].argmax(1).tolist())
+    others = sum(int((~tensor.isfinite()).sum()) for tensor in tensors)
+    print("finite:", f"all but {others}" if others else True)
+    if (class_dim := json.loads(sys.argv[1])) is not None:
+        print("top classes:", tensors[0].argmax(class_dim).tolist())
+    else:
+        print("values:", tensors[0].tolist())
 
 
 if __name__ == "__main__":
