@@ -22,6 +22,14 @@ class InstrumentableLayer(Tappable):
     _checksum: Callable[[Call, Tensor], None] | None = None  # sees the clean call, and its output
     _is_redirected = False  # whether a subclass's own code chooses the operands
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A hook from an earlier release may need the layer, which it cannot see while it loads."""
+        super().__setstate__(state)  # type: ignore[misc]
+        hooks = vars(self)["_forward_hooks"]
+        for key, hook in hooks.items():
+            if hasattr(type(hook), "_upgraded_for"):
+                hooks[key] = hook._upgraded_for(self)
+
     def _run_chains(
         self,
         input: Tensor,

@@ -1,6 +1,7 @@
 """InstrumentableLinear."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ def linear_in(layer: InstrumentableLayer, input: Any, weight: Any, bias: Any = N
         output = F.linear(input, weight, bias)
         if layer._tap is not None:
             raise ValueError(f"inject: {layer!r} cannot take faults, since {reason}")
+        if layer._checksum is not None and output.numel():
+            warnings.warn(f"add_checksums: {layer!r} was not checked, since {reason}", stacklevel=2)
         return output
     tokens = input.shape[1:-1]
     batch = input.shape[0] if input.dim() > 1 else 1

@@ -25,6 +25,7 @@ _check = Checks("add_checksums")
 # A sum over channels is cut into runs of at most this many, or a GPU would have too few chains.
 _RUN = 16
 _POINTWISE = (1,), (0,), (1,)
+_TOLERANCE_KEY = "checksum_tolerance"
 
 
 def _run_of(channels: int) -> int:
@@ -185,6 +186,29 @@ def has_checksums(model: nn.Module) -> bool:
     return bool(_checksums(model))
 
 
+def _checked_tolerance(check: Checks, name: str, value: Any) -> float:
+    if not 0 < (tolerance := check.number(name, value)) < math.inf:
+        raise ValueError(check.complaint(name, tolerance, "a finite, positive value"))
+    return tolerance
+
+
+def _save_tolerance(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """As metadata, so that the state dict still fits the bare model. Pickles name this function."""
+    if checksums := _checksums(model):
+        metadata[_TOLERANCE_KEY] = checksums[0].tolerance
+
+
+def _load_tolerance(
+    model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """Pickles name this function."""
+    if _TOLERANCE_KEY in metadata:
+        name = "the stored tolerance"
+        tolerance = _checked_tolerance(Checks("load_state_dict"), name, metadata[_TOLERANCE_KEY])
+        for checksum in _checksums(model):
+            checksum.tolerance = tolerance
+
+
 def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
     """Returns an instrumented copy that checks each float Conv2d's and Linear's result.
 
@@ -192,7 +216,7 @@ def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
 
     Args:
         tolerance: multiplies the threshold, which at 1 is the most that rounding can explain.
-            Less sees smaller faults, and may raise false alarms.
+            Less sees smaller faults, and may raise false alarms. A state dict carries it along.
 
     Example:
         >>> checked = add_checksums(torch.nn.Conv2d(3, 8, 3))
@@ -201,8 +225,7 @@ def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
         >>> detected(checked).tolist()
         [False, True, False]
     """
-    if not 0 < (tolerance := _check.number("tolerance", tolerance)) < math.inf:
-        raise ValueError(_check.complaint("tolerance", tolerance, "a finite, positive value"))
+    tolerance = _checked_tolerance(_check, "tolerance", tolerance)
     twin, alarms = instrumented_copy(_check, model), Alarms()
     layers = [module for module in twin.modules() if isinstance(module, InstrumentableLayer)]
     if not layers:
@@ -210,6 +233,8 @@ def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
     for layer in layers:
         layer._checksum = Checksum(alarms, tolerance)
     vars(twin)["forward"] = CheckedForward(twin, alarms)
+    twin.register_state_dict_post_hook(_save_tolerance)
+    twin.register_load_state_dict_pre_hook(_load_tolerance)
     return twin
 
 

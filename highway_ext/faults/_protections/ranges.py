@@ -1,8 +1,8 @@
 """restrict_ranges."""
 
 import math
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,40 +13,31 @@ from ..._conv.instrument import instrumented_copy
 from ..._models import Model, modules_named
 from ..._quantize.calibration import batches
 from .._inject import takes_faults
+from .bounds import Bounds, guard_loading, is_float, restrict
+
+__all__ = ["Bounds", "restrict_ranges"]  # The first release's pickles look for Bounds here.
 
 Selection = str | type[nn.Module]
 _check = Checks("restrict_ranges")
 
 
-def _is_float(output: object) -> bool:
-    return isinstance(output, Tensor) and output.is_floating_point()
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """A forward hook. Pickles name this class."""
-
-    low: float
-    high: float
-
-    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        if not _is_float(output):
-            return output
-        most = torch.finfo(output.dtype).max
-        low, high = (min(max(bound, -most), most) for bound in (self.low, self.high))
-        return output.nan_to_num().clamp_(low, high)
-
-
 def _extremes(
     model: nn.Module, layers: Iterable[nn.Module], data: Iterable[Tensor]
-) -> dict[nn.Module, Tensor]:
-    """The least and the greatest output of each layer that runs, in eval mode."""
-    found: dict[nn.Module, Tensor] = {}
+) -> dict[nn.Module, Tensor | None]:
+    """The least and the greatest output of each layer that returns a tensor, in eval mode.
+
+    They are None for a layer whose output is never a float.
+    """
+    found: dict[nn.Module, Tensor | None] = {}
 
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
-        if _is_float(output) and output.numel():
-            seen = torch.stack(output.aminmax()).double()
-            found[module] = torch.stack(torch.cat([seen, found.get(module, seen)]).aminmax())
+        if is_float(output) and output.numel():
+            seen = torch.stack(output.aminmax())
+            if (earlier := found.get(module)) is not None:
+                seen = torch.stack(torch.cat([seen, earlier]).aminmax())
+            found[module] = seen
+        elif isinstance(output, Tensor) and not is_float(output):
+            found.setdefault(module, None)
 
     modes = {module: module.training for module in model.modules()}
     handles = [layer.register_forward_hook(note) for layer in layers]
@@ -76,8 +67,8 @@ def restrict_ranges(
 ) -> Model:
     """Returns an instrumented copy in which each layer's output is clamped to its usual range.
 
-    NaN becomes 0, or the bound nearest to it. The bounds live in forward hooks, so they are copied
-    and pickled with the model, and are not in its state dict.
+    NaN becomes 0, or the bound nearest to it. The bounds are each layer's buffers `range_low` and
+    `range_high`. Loading a state dict that has none keeps the model's own.
 
     Args:
         calibration_data: a typical batch, or an iterable of batches or of `(input, label)` pairs.
@@ -99,14 +90,23 @@ def restrict_ranges(
         chosen = modules_named(_check, "layers", twin, layers)
     data = [calibration_data] if isinstance(calibration_data, Tensor) else calibration_data
     extremes = _extremes(twin, dict.fromkeys(chosen), batches(_check, data, twin))
-    if not extremes:
+    if all(seen is None for seen in extremes.values()):
         expected = "one or more that run and return a float tensor"
         raise ValueError(_check.complaint("layers", layers, expected))
-    for name, module in twin.named_modules():
-        if module in extremes:
-            low, high = extremes[module].tolist()
+    names = {module: name for name, module in twin.named_modules()}
+    for module, seen in extremes.items():
+        if seen is not None:
+            low, high = seen.tolist()
             if not math.isfinite(high - low):
-                found = f"the range of {name!r} on calibration_data"
+                found = f"the range of {names[module]!r} on calibration_data"
                 raise ValueError(_check.complaint(found, (low, high), "a finite one"))
-            module.register_forward_hook(Bounds(low - margin * abs(low), high + margin * abs(high)))
+            low, high = low - margin * abs(low), high + margin * abs(high)
+            restrict(module, low, high, seen.dtype, seen.device)
+    if idle := [names[module] for module in dict.fromkeys(chosen) if module not in extremes]:
+        warnings.warn(
+            f"restrict_ranges: {idle} are not restricted, since they returned no tensor on "
+            "calibration_data",
+            stacklevel=2,
+        )
+    guard_loading(twin)
     return twin
