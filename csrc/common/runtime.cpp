@@ -3,6 +3,10 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+
+// From OpenMP 5.0. It is weak, since the runtime that is loaded is whichever torch brings.
+extern "C" [[gnu::weak]] int pause_openmp(int kind) __asm__("omp_pause_resource_all");
 
 namespace highway_ext {
 namespace {
@@ -18,7 +22,16 @@ std::shared_ptr<void> allocate_on_cpu(size_t bytes) {
   return {owner, owner->get()};
 }
 
+// A forked child inherits GNU OpenMP's record of the parent's threads but not the threads, and its
+// first parallel loop would wait for them for ever. So they end before a fork, and each process
+// starts new ones when it next needs them.
+void end_idle_threads() {
+  constexpr int kKeepSettings = 1;  // omp_pause_soft
+  if (pause_openmp != nullptr) pause_openmp(kKeepSettings);
+}
+
 [[gnu::constructor]] void lend_runtime() {
+  pthread_atfork(end_idle_threads, nullptr, nullptr);
   runtime = {at::get_num_threads, share_among_threads, allocate_on_cpu};
 }
 

@@ -1,5 +1,6 @@
 #include "conv/settings.h"
 
+#include <pthread.h>
 #include <torch/version.h>
 
 #include <mutex>
@@ -61,6 +62,15 @@ std::shared_mutex settings_lock;
 std::mutex turnstile;
 // A tensor subclass or a dispatch mode may make one call inside another.
 thread_local Access held = Access::kNone;
+
+// The threads that held the locks do not exist in a forked child.
+[[gnu::constructor]] void renew_locks_after_fork() {
+  pthread_atfork(nullptr, nullptr, [] {
+    new (&settings_lock) std::shared_mutex;
+    new (&turnstile) std::mutex;
+    held = Access::kNone;
+  });
+}
 
 void take(Access wanted) {
   if (wanted == held) return;

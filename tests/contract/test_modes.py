@@ -1,14 +1,19 @@
 """Every operator works in PyTorch's modes, in threads, in any stream and in a CUDA graph."""
 
+import multiprocessing
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 
 from ..cuda import assert_host_does_not_wait, capture
 from .calls import assert_same, bind, call, draw, every
+from .operators import OPERATORS
 
 
 def overwrite(tensors, values):
@@ -59,6 +64,41 @@ def test_threads_get_their_own_results(operator, device):
 
     with ThreadPoolExecutor(len(steps)) as pool:
         list(pool.map(repeat, steps, expected))
+
+
+def call_in_forked_children():
+    torch.set_num_threads(2)
+    for operator in OPERATORS:
+        tensors = draw(operator, "cpu", 64)
+        with torch.no_grad():  # PyTorch itself refuses a backward pass after a fork.
+            expected = call(operator, tensors)
+            assert_same(expected, expected)  # Or each child would spend seconds on its imports.
+
+            def again(operator=operator, tensors=tensors, expected=expected):
+                assert torch.ones(1 << 20).sum() == 1 << 20
+                assert_same(call(operator, tensors), expected)
+
+            torch.ones(1 << 20).sum()  # The parent has used its threads.
+            child = multiprocessing.get_context("fork").Process(target=again, daemon=True)
+            child.start()
+            child.join(60)
+        assert child.exitcode == 0, operator.name
+
+
+def test_every_operator_works_in_a_forked_child():
+    """In a process of its own, since this one may have used CUDA."""
+    code = f"import {__name__} as modes; modes.call_in_forked_children()"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.gpu
+@every()
+def test_it_works_as_a_threads_first_cuda_call(operator):
+    step = bind(operator, draw(operator, "cuda"))
+    expected = step()
+    step()  # The allocator now has blocks to spare, so the thread needs no cudaMalloc.
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(step).result(), expected)
 
 
 @pytest.mark.gpu
