@@ -47,7 +47,7 @@ at::Tensor autocast_with_faults(std::string_view caller, const at::Tensor& input
 
 at::Tensor backward_weight_operator(const at::Tensor& input, c10::SymIntArrayRef weight_size,
                                     const at::Tensor& grad_output, at::IntArrayRef stride,
-                                    at::IntArrayRef padding, at::IntArrayRef dilation,
+                                    at::OptionalIntArrayRef padding, at::IntArrayRef dilation,
                                     int64_t groups, Flag benchmark, Flag deterministic,
                                     Flag allow_tf32) {
   return backward_weight(input, weight_size, grad_output, {stride, padding, dilation, groups},
@@ -56,7 +56,7 @@ at::Tensor backward_weight_operator(const at::Tensor& input, c10::SymIntArrayRef
 
 at::Tensor backward_input_operator(c10::SymIntArrayRef input_size, const at::Tensor& weight,
                                    const at::Tensor& grad_output, at::IntArrayRef stride,
-                                   at::IntArrayRef padding, at::IntArrayRef dilation,
+                                   at::OptionalIntArrayRef padding, at::IntArrayRef dilation,
                                    int64_t groups, Flag benchmark, Flag deterministic,
                                    Flag allow_tf32) {
   return backward_input(input_size, weight, grad_output, {stride, padding, dilation, groups},
@@ -75,15 +75,20 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
       "int[]? padding, int[] dilation, int groups, Tensor faults) -> Tensor");
   library.def("corrupt(str caller, Tensor tensor, Tensor faults) -> Tensor");
   const auto define_gradient = [&](const std::string& start) {
-    library.def((start + ", int[] stride, int[] padding, int[] dilation, int groups, "
-                         "bool? benchmark, bool? deterministic, bool? allow_tf32) -> Tensor")
+    library.def((start + ", int[] dilation, int groups, bool? benchmark, bool? deterministic, "
+                         "bool? allow_tf32) -> Tensor")
                     .c_str(),
                 {at::Tag::pt2_compliant_tag});
   };
-  define_gradient("conv_backward_weight(Tensor input, SymInt[] weight_size, Tensor grad_output");
-  define_gradient("conv_backward_input(SymInt[] input_size, Tensor weight, Tensor grad_output");
   define_gradient(
-      "conv_flagged_gradient(bool of_weight, Tensor grad_output, Tensor input, Tensor weight");
+      "conv_backward_weight(Tensor input, SymInt[] weight_size, Tensor grad_output, int[] stride, "
+      "int[]? padding");
+  define_gradient(
+      "conv_backward_input(SymInt[] input_size, Tensor weight, Tensor grad_output, int[] stride, "
+      "int[]? padding");
+  define_gradient(
+      "conv_flagged_gradient(bool of_weight, Tensor grad_output, Tensor input, Tensor weight, "
+      "int[] stride, int[] padding");
 }
 
 // One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.

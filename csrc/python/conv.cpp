@@ -2,6 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -12,26 +13,41 @@ namespace {
 
 using Sizes = std::vector<int64_t>;
 using Window = std::variant<int64_t, Sizes>;
+using Padding = std::variant<int64_t, Sizes, std::string>;
 using Flag = std::optional<bool>;
 
 at::IntArrayRef listed(const Window& window) {
   return std::visit([](const auto& values) { return at::IntArrayRef(values); }, window);
 }
 
+// Calls `function` with the padding as a list or as a name.
+template <typename Function>
+at::Tensor with_padding(const Padding& padding, Function function) {
+  if (const auto* name = std::get_if<std::string>(&padding)) {
+    return function(std::string_view(*name));
+  }
+  if (const auto* sizes = std::get_if<Sizes>(&padding)) return function(at::IntArrayRef(*sizes));
+  return function(at::IntArrayRef(std::get<int64_t>(padding)));
+}
+
 at::Tensor backward(const Sizes& weight_size, const at::Tensor& grad_output,
-                    const at::Tensor& input, const Window& padding, const Window& stride,
+                    const at::Tensor& input, const Padding& padding, const Window& stride,
                     const Window& dilation, int64_t groups, Flag benchmark, Flag deterministic,
                     Flag allow_tf32) {
-  return conv_backward_weight(input, weight_size, grad_output, listed(stride), listed(padding),
-                              listed(dilation), groups, {benchmark, deterministic, allow_tf32});
+  return with_padding(padding, [&](auto sides) {
+    return conv_backward_weight(input, weight_size, grad_output, listed(stride), sides,
+                                listed(dilation), groups, {benchmark, deterministic, allow_tf32});
+  });
 }
 
 at::Tensor backward_input(const Sizes& input_size, const at::Tensor& grad_output,
-                          const at::Tensor& weight, const Window& padding, const Window& stride,
+                          const at::Tensor& weight, const Padding& padding, const Window& stride,
                           const Window& dilation, int64_t groups, Flag benchmark,
                           Flag deterministic, Flag allow_tf32) {
-  return conv_backward_input(input_size, weight, grad_output, listed(stride), listed(padding),
-                             listed(dilation), groups, {benchmark, deterministic, allow_tf32});
+  return with_padding(padding, [&](auto sides) {
+    return conv_backward_input(input_size, weight, grad_output, listed(stride), sides,
+                               listed(dilation), groups, {benchmark, deterministic, allow_tf32});
+  });
 }
 
 }  // namespace

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._arguments import Checks
 from .._operators import operators
+from . import arguments
 from .arguments import Integers, integers, shape
 
 _weight_check = Checks("conv_backward_weight")
@@ -19,7 +20,7 @@ def conv_backward_weight(
     weight_size: Sequence[int],
     grad_output: Tensor,
     stride: Integers = 1,
-    padding: Integers = 0,
+    padding: Integers | str = 0,
     dilation: Integers = 1,
     groups: int = 1,
     *,
@@ -33,7 +34,7 @@ def conv_backward_weight(
         input: [batch, in_channels, *sizes], or without the batch.
         weight_size: [out_channels, in_channels / groups, *filter sizes], the result's shape.
         grad_output: of the convolution's output shape.
-        stride, padding, dilation, groups: the convolution's.
+        stride, padding, dilation, groups: the convolution's. `padding` may be "same" or "valid".
         benchmark, deterministic, allow_tf32: cuDNN's settings for this call. None is PyTorch's
             current one.
 
@@ -47,7 +48,7 @@ def conv_backward_weight(
         shape(check, "weight_size", weight_size),
         check.tensor("grad_output", grad_output),
         integers(check, "stride", stride),
-        integers(check, "padding", padding),
+        arguments.padding(check, padding),
         integers(check, "dilation", dilation),
         check.integer("groups", groups),
         check.optional_flag("benchmark", benchmark),
@@ -61,7 +62,7 @@ def conv_backward_input(
     weight: Tensor,
     grad_output: Tensor,
     stride: Integers = 1,
-    padding: Integers = 0,
+    padding: Integers | str = 0,
     dilation: Integers = 1,
     groups: int = 1,
     *,
@@ -87,7 +88,7 @@ def conv_backward_input(
         check.tensor("weight", weight),
         check.tensor("grad_output", grad_output),
         integers(check, "stride", stride),
-        integers(check, "padding", padding),
+        arguments.padding(check, padding),
         integers(check, "dilation", dilation),
         check.integer("groups", groups),
         check.optional_flag("benchmark", benchmark),

@@ -55,6 +55,19 @@ def test_a_random_convolution_has_torchs_gradients(device, seed):
     torch.testing.assert_close(*results)
 
 
+@every_route
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize("window", [(4,), (3, 3), (2, 5), (2, 1, 4)], ids=str)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_padding_may_be_given_by_name(device, route, padding, window):
+    input = whole_numbers(2, 4, *[14] * len(window), device=device).requires_grad_()
+    weight = whole_numbers(6, 2, *window, device=device).requires_grad_()
+    output = CONVOLUTIONS[len(window)](input, weight, None, 1, padding, 3, 2)
+    grad = whole_numbers(*output.shape, device=device)
+    found = route(input.detach(), weight.detach(), grad, 1, padding.upper(), 3, 2)
+    torch.testing.assert_close(found, torch.autograd.grad(output, (input, weight), grad))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
 def test_every_dtype_trains(device, dtype):
     shapes = (2, 2, 4, 4), (3, 2, 3, 3), (3,)

@@ -54,4 +54,15 @@ at::Tensor conv_backward_input(at::IntArrayRef input_size, const at::Tensor& wei
                                at::IntArrayRef padding = 0, at::IntArrayRef dilation = 1,
                                int64_t groups = 1, const CudnnFlags& flags = {});
 
+// The same two, where `padding` is "same" or "valid".
+at::Tensor conv_backward_weight(const at::Tensor& input, at::IntArrayRef weight_size,
+                                const at::Tensor& grad_output, at::IntArrayRef stride,
+                                std::string_view padding, at::IntArrayRef dilation = 1,
+                                int64_t groups = 1, const CudnnFlags& flags = {});
+
+at::Tensor conv_backward_input(at::IntArrayRef input_size, const at::Tensor& weight,
+                               const at::Tensor& grad_output, at::IntArrayRef stride,
+                               std::string_view padding, at::IntArrayRef dilation = 1,
+                               int64_t groups = 1, const CudnnFlags& flags = {});
+
 }  // namespace highway_ext
