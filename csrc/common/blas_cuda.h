@@ -5,12 +5,33 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <cublas_v2.h>
+
+#include <memory>
 
 namespace highway_ext {
 
-// product = left @ right, summed in float32 (or float64). Each factor is row-major or column-major.
-// The product is row-major, with the factors' dtype or that of the sums.
-void cublas_multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& product,
-                     bool tf32);
+// Borrows the thread's handle. No other code may use cuBLAS on this thread while it lives.
+//
+// It has a workspace of its own. PyTorch's belongs to a stream, and graphs are all captured on one
+// stream by default, so two that are replayed at once would share it.
+class Blas {
+ public:
+  explicit Blas(bool tf32);
+  Blas(const Blas&) = delete;
+  Blas& operator=(const Blas&) = delete;
+  ~Blas();
+
+  // product = left @ right, summed in float32 (or float64). Each factor is row-major or
+  // column-major. The product is row-major, with the factors' dtype or that of the sums.
+  void multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& product) const;
+
+ private:
+  bool tf32_;
+  cudaStream_t stream_;
+  cublasHandle_t handle_;
+  cublasMath_t previous_mode_{};
+  std::shared_ptr<void> workspace_;
+};
 
 }  // namespace highway_ext

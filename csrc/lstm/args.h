@@ -43,7 +43,7 @@ struct Layer {
   HIGHWAY_INLINE bool is_joined() const { return starts != nullptr; }
   HIGHWAY_INLINE bool has_padding() const { return lengths != nullptr && !is_joined(); }
 
-  // Values on the device cannot be checked without waiting, so they are clamped.
+  // prepare_lengths has checked a user's lengths. The clamps keep a raw call inside its buffers.
   HIGHWAY_INLINE Track track_of(int row) const {
     const int start = is_joined() ? clamp(starts[row], 0, tokens) : row;
     int length = lengths != nullptr ? clamp(lengths[row], 0, steps) : steps;

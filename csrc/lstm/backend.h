@@ -19,6 +19,9 @@ class Backend {
   // The dtype in which a layer of this dtype is computed and its gates are saved.
   virtual at::ScalarType compute_type(at::ScalarType dtype) const = 0;
 
+  // Contiguous float64 lengths as int32. Each must be a whole number from 0 to `steps`.
+  virtual at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps) const = 0;
+
   // Copies an [a, b, c] tensor into the corner of a contiguous [a, rows, columns] one, and fills
   // the rest with zeros. With `lengths`, source[i, j] counts as zero unless i < lengths[j].
   virtual at::Tensor copy_padded(const at::Tensor& source, int64_t rows, int64_t columns,

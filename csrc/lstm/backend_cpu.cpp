@@ -12,6 +12,11 @@ class CpuBackend final : public Backend {
   // Most processors have no 16-bit arithmetic, and ATen's products emulate it slowly.
   at::ScalarType compute_type(at::ScalarType dtype) const override { return wide_type(dtype); }
 
+  at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps) const override {
+    check_length_values(lengths, steps);
+    return lengths.to(at::kInt);
+  }
+
   at::Tensor copy_padded(const at::Tensor& source, int64_t rows, int64_t columns,
                          const int32_t* lengths) const override {
     at::Tensor copy = source.new_zeros({source.size(0), rows, columns});

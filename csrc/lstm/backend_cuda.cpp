@@ -43,9 +43,10 @@ void run_stepwise(const Args& args, const at::Tensor& weight, LaunchBeat launch_
   const at::Tensor sums =
       weight.new_empty({layer.batch, weight.size(1)}, wide_type(weight.scalar_type()));
   const cuda::StepBuffers buffers{carried.data_ptr(), operand.data_ptr(), sums.data_ptr()};
+  const Blas blas(allows_tf32());
   launch_beat(args, buffers, 0, current_stream());
   for (int step = 0; step < layer.steps; ++step) {
-    cublas_multiply(operand, weight, sums, allows_tf32());
+    blas.multiply(operand, weight, sums);
     launch_beat(args, buffers, step + 1, current_stream());
   }
 }
@@ -53,6 +54,14 @@ void run_stepwise(const Args& args, const at::Tensor& weight, LaunchBeat launch_
 class CudaBackend final : public Backend {
  public:
   at::ScalarType compute_type(at::ScalarType dtype) const override { return dtype; }
+
+  at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps) const override {
+    at::Tensor narrowed = lengths.new_empty(lengths.sizes(), at::kInt);
+    cuda::narrow_lengths(
+        {lengths.const_data_ptr<double>(), narrowed.data_ptr<int32_t>(), lengths.numel(), steps},
+        current_stream());
+    return narrowed;
+  }
 
   at::Tensor copy_padded(const at::Tensor& source, int64_t rows, int64_t columns,
                          const int32_t* lengths) const override {
@@ -66,7 +75,7 @@ class CudaBackend final : public Backend {
 
   void multiply(const at::Tensor& left, const at::Tensor& right,
                 const at::Tensor& product) const override {
-    cublas_multiply(left, right, product, allows_tf32());
+    Blas(allows_tf32()).multiply(left, right, product);
   }
 
   void recur_forward(const ForwardArgs& args, const at::Tensor& weight_hh) const override {

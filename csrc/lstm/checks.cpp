@@ -1,5 +1,8 @@
 #include "lstm/checks.h"
 
+#include <cmath>
+#include <iomanip>
+
 #include "common/checks.h"
 #include "lstm/args.h"
 
@@ -65,19 +68,27 @@ Sizes check_layer(const at::Tensor& input, const at::Tensor& weight_ih, const at
 
 void check_lengths(const at::Tensor& lengths, const at::Tensor& input) {
   check_input(input);
-  const int64_t steps = input.size(0), batch = input.size(1);
+  const int64_t batch = input.size(1);
+  check_dense(kCaller, "lengths", lengths);
   check_dtype(kCaller, "lengths", lengths,
-              at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false), "an integer one");
+              at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false) ||
+                  lengths.is_floating_point(),
+              "an integer or floating-point one");
   TORCH_CHECK_VALUE(lengths.dim() == 1 && lengths.size(0) == batch, kCaller, ": lengths has shape ",
                     lengths.sizes(), ", but the input has ", batch, " rows");
-  if (!lengths.is_cpu()) return;
-  const at::Tensor widened = lengths.to(at::kLong);
-  const auto values = widened.accessor<int64_t, 1>();
-  for (int64_t row = 0; row < batch; ++row) {
-    TORCH_CHECK_VALUE(values[row] >= 0, kCaller, ": lengths[", row, "] is ", values[row],
-                      ", but a length cannot be negative");
-    TORCH_CHECK_VALUE(values[row] <= steps, kCaller, ": lengths[", row, "] is ", values[row],
-                      ", but the input has ", steps, " steps");
+}
+
+void check_length_values(const at::Tensor& lengths, int64_t steps) {
+  const auto values = lengths.accessor<double, 1>();
+  for (int64_t row = 0; row < values.size(0); ++row) {
+    const double length = values[row];
+    const auto found = [&] {
+      return c10::str(kCaller, ": lengths[", row, "] is ", std::setprecision(17), length);
+    };
+    TORCH_CHECK_VALUE(length == std::trunc(length), found(), ", but a whole number is expected");
+    TORCH_CHECK_VALUE(length >= 0, found(), ", but a length cannot be negative");
+    TORCH_CHECK_VALUE(length <= static_cast<double>(steps), found(), ", but the input has ", steps,
+                      " steps");
   }
 }
 

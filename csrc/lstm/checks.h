@@ -47,7 +47,10 @@ Sizes check_layer(const at::Tensor& input, const at::Tensor& weight_ih, const at
 void check_tensor(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
                   const at::Tensor& input, std::optional<at::ScalarType> dtype = std::nullopt);
 
-// Checks lengths as the user gave them. Their values are checked only if they are on the host.
+// Checks the dtype and shape of lengths as the user gave them.
 void check_lengths(const at::Tensor& lengths, const at::Tensor& input);
+
+// Checks float64 lengths on the host.
+void check_length_values(const at::Tensor& lengths, int64_t steps);
 
 }  // namespace highway_ext::lstm

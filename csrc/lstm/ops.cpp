@@ -133,9 +133,11 @@ at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input) {
   check_lengths(lengths, input);
   check_device(kCaller, "input", input);
   const c10::DeviceGuard device_guard(input.device());
-  // Clamping comes first, since narrowing would wrap a huge length round.
-  const at::Tensor narrowed = lengths.to(at::kLong).clamp(0, input.size(0)).to(at::kInt);
-  return narrowed.is_cpu() ? upload(narrowed, input.device()) : narrowed.to(input.device());
+  const at::Device place = lengths.is_cpu() ? lengths.device() : input.device();
+  // In float64 a bad length of any dtype stays bad, where a narrower type would wrap it round.
+  const at::Tensor narrowed = backend_for<Backend>(place).checked_lengths(
+      lengths.to(place, at::kDouble).contiguous(), input.size(0));
+  return narrowed.is_cpu() ? upload(narrowed, input.device()) : narrowed;
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(

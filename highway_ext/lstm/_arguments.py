@@ -65,17 +65,21 @@ def lengths(value: Any, name: str = "lengths") -> Tensor:
         return value
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if is_integer(value):
+    if isinstance(value, (int, float)):
         value = [value]
     if not isinstance(value, (list, tuple, range)):
-        raise TypeError(check.complaint(name, value, "a list or a tensor of integers"))
-    for row, length in enumerate(value):
-        if type(length) is int and -(2**63) < length < 2**63:  # The usual case, and the quick one.
-            continue
-        if not (is_integer(length) or (isinstance(length, Tensor) and is_integer(length.tolist()))):
-            raise TypeError(check.complaint(f"{name}[{row}]", length, "an integer"))
-        if not isinstance(length, Tensor) and abs(int(length)) >= 2**63:
-            raise ValueError(
-                check.complaint(f"{name}[{row}]", length, "at most the number of steps")
-            )
+        raise TypeError(check.complaint(name, value, "a list or a tensor of whole numbers"))
+    if not all(type(length) is int and -(2**63) < length < 2**63 for length in value):
+        value = [_whole(f"{name}[{row}]", length) for row, length in enumerate(value)]
     return torch.tensor(value, dtype=torch.int64, device="cpu")
+
+
+def _whole(name: str, length: Any) -> int:
+    number = length.tolist() if hasattr(length, "tolist") else length
+    if not (is_integer(number) or isinstance(number, float)):
+        raise TypeError(check.complaint(name, length, "a whole number"))
+    if number % 1:
+        raise ValueError(check.complaint(name, length, "a whole number"))
+    if abs(number) >= 2**63:
+        raise ValueError(check.complaint(name, length, "at most the number of steps"))
+    return int(number)

@@ -105,7 +105,7 @@ def _plan_padded(check: Checks, padded: Tensor, name: str, given: object) -> Pac
     if not lengths.is_cpu:
         raise ValueError(check.complaint(f"{name}'s device", str(lengths.device), "the CPU"))
     on_device = prepare_lengths(lengths, padded.detach())
-    values = lengths.tolist()
+    values = lengths.long().tolist()
     if not values or min(values) < 1:
         raise ValueError(check.complaint(name, values, "at least one row, with a token in each,"))
     ordered = sorted(values, reverse=True)

@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from ..contract.arguments import misaligned, sliced, transposed
+from ..cuda import assert_device_refuses
 from .harness import (
     assert_identical,
     assert_matches_reference,
@@ -90,6 +91,11 @@ def test_nan_in_one_row_stays_in_that_row(everywhere):
         lambda values: list(np.array(values)),
         lambda values: list(torch.tensor(values)),
         lambda values: torch.tensor(values, dtype=torch.uint8),
+        lambda values: [float(value) for value in values],
+        lambda values: np.array(values, np.float32),
+        lambda values: list(np.array(values, np.float16)),
+        lambda values: torch.tensor(values, dtype=torch.float32, requires_grad=True),
+        pytest.param(lambda values: torch.tensor(values).half().cuda(), marks=pytest.mark.gpu),
         lambda values: torch.tensor(values).repeat_interleave(2)[::2],
         pytest.param(lambda values: torch.tensor(values).cuda(), marks=pytest.mark.gpu),
         pytest.param(lambda values: torch.tensor(values).int().cuda(), marks=pytest.mark.gpu),
@@ -105,13 +111,14 @@ def test_every_form_of_lengths_gives_the_same_result(device, form):
 
 
 @pytest.mark.gpu
-def test_lengths_on_the_gpu_are_clamped_to_the_steps(device):
-    lstm = make_lstm(4, 6, direction="bidirectional", device=device)
-    input, hx = make_inputs(lstm, 5, 4)
-    wild = torch.tensor([61, -3, 2, 2**32 + 1], device="cuda")
-    assert_identical(
-        results_and_gradients(run_with(wild), lstm, input, hx),
-        results_and_gradients(run_with([5, 0, 2, 5]), lstm, input, hx),
+@pytest.mark.parametrize("bad", [6, -1, 2**32 + 1, 2.5])
+def test_a_bad_length_on_the_gpu_is_asserted_there(bad):
+    assert_device_refuses(
+        f"""
+        lengths = torch.tensor([2, {bad}], device="cuda")
+        HighwayLSTM(4, 6, device="cuda")(torch.ones(5, 2, 4, device="cuda"), lengths=lengths)
+        """,
+        "lengths must be whole numbers",
     )
 
 

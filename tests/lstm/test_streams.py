@@ -71,6 +71,22 @@ def test_two_layers_that_each_need_the_whole_card_end_on_two_streams(gpu_path):
         assert_identical(*pair)
 
 
+@pytest.mark.parametrize(("hidden", "batch"), [(512, 512), (1536, 64)])
+def test_two_graphs_that_are_replayed_at_once_give_their_own_bits(hidden, batch):
+    jobs = []
+    for stream in torch.cuda.Stream(), torch.cuda.Stream():
+        step, graph = training_step(hidden, batch), torch.cuda.CUDAGraph()
+        expected = step()
+        with torch.cuda.graph(graph):  # Both are captured in PyTorch's one stream for that.
+            jobs.append((stream, graph, step(), expected, step))
+    for stream, graph, *_ in jobs * 20:
+        with torch.cuda.stream(stream):
+            graph.replay()
+    finish(jobs[0][0], jobs[1][0])
+    for _, _, found, expected, _ in jobs:
+        assert_identical(found, expected)
+
+
 IN_A_PART_OF_THE_CARD = """
 import torch
 from torch.cuda.green_contexts import GreenContext

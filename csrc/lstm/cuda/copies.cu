@@ -1,4 +1,5 @@
-// The copy that brings a layer's arguments into shape.
+// The copies that bring a layer's arguments into shape.
+#include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"
 #include "lstm/cuda/kernels.h"
@@ -35,7 +36,23 @@ __global__ void __launch_bounds__(kThreads) lstm_copy_padded(PaddedCopy args) {
   static_cast<Chunk*>(args.copy)[chunk] = values;
 }
 
+__global__ void __launch_bounds__(kThreads) lstm_narrow_lengths(LengthsCopy args) {
+  const int64_t row = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x;
+  if (row >= args.batch) return;
+  const double length = args.lengths[row];
+  HIGHWAY_DEVICE_CHECK(length >= 0 && length <= args.steps && length == trunc(length),
+                       "lengths must be whole numbers from 0 to the input's steps",
+                       "HighwayLSTM: lengths[%ld] is %.17g, and the input has %ld steps\n", row,
+                       length, args.steps);
+  args.narrowed[row] = static_cast<int32_t>(length);
+}
+
 }  // namespace
+
+void narrow_lengths(const LengthsCopy& args, cudaStream_t stream) {
+  if (args.batch == 0) return;
+  Launch(ceil_div(args.batch, kThreads), kThreads, stream).run(lstm_narrow_lengths, args);
+}
 
 void copy_padded(const PaddedCopy& args, cudaStream_t stream) {
   const int64_t chunks = args.steps * args.rows * (args.columns / kFeatureAlignment);

@@ -80,4 +80,14 @@ struct PaddedCopy {
 
 void copy_padded(const PaddedCopy& args, cudaStream_t stream);
 
+struct LengthsCopy {
+  const double* lengths;  // [batch]
+  int32_t* narrowed;      // [batch]
+  int64_t batch;
+  int64_t steps;
+};
+
+// Asserts that each length is a whole number from 0 to `steps`.
+void narrow_lengths(const LengthsCopy& args, cudaStream_t stream);
+
 }  // namespace highway_ext::lstm::cuda
