@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._arguments import Checks
 from ..lstm import _arguments, _weights
 from ..lstm._packing import Packing, packing_of
+from ..lstm._parts import apply_cell, joined_states, must_be_called, run_steps, states_at
 from ..lstm._rows import Rows
 from ..lstm._stack import Stack, State, draw_masks, variational_dropout
 
@@ -69,20 +70,57 @@ class _Encoder(nn.Module):
                 h_0, c_0 = h_0[:, :batch], c_0[:, :batch]
             state = h_0, c_0
 
-        dropouts = [one._dropout for layer in layers for one in layer]
-        masks = draw_masks(inputs.data, batch, hidden, dropouts)
-        stack = Stack(packing.rows, state, masks, highway=layers[0][0].use_highway)
-        sequence = packing.join(inputs.data)
-        for index, layer in enumerate(layers):
-            if index and between is not None:
-                sequence = between(sequence, packing.rows)
-            directions = [_weights.augmented_direction(one) for one in layer]
-            sequence = stack.run_layer(sequence, directions)
-        h_n, c_n = stack.final_state()
+        if any(self._must_call(one) for layer in layers for one in layer):
+            output, (h_n, c_n) = self._call_parts(inputs, packing, state, layers, between)
+        else:
+            dropouts = [one._dropout for layer in layers for one in layer]
+            masks = draw_masks(inputs.data, batch, hidden, dropouts)
+            stack = Stack(packing.rows, state, masks, highway=layers[0][0].use_highway)
+            sequence = packing.join(inputs.data)
+            for index, layer in enumerate(layers):
+                if index and between is not None:
+                    sequence = between(sequence, packing.rows)
+                directions = [_weights.augmented_direction(one) for one in layer]
+                sequence = stack.run_layer(sequence, directions)
+            output, (h_n, c_n) = packing.tokens(sequence), stack.final_state()
         if spare is not None:
             h_n = torch.cat([h_n, spare[0].to(h_n.dtype)], dim=1)
             c_n = torch.cat([c_n, spare[1].to(c_n.dtype)], dim=1)
-        return packing.sequence(packing.tokens(sequence)), (h_n, c_n)
+        return packing.sequence(output), (h_n, c_n)
+
+    def _must_call(self, layer: "AugmentedLstm") -> bool:
+        """Whether the layer, or a part of it, does something that the kernels would leave out."""
+        if layer is not self and must_be_called(layer, AugmentedLstm):
+            return True
+        cell = layer.cell
+        return (
+            must_be_called(cell, _Cell)
+            or must_be_called(cell.input_linearity, nn.Linear)
+            or must_be_called(cell.state_linearity, nn.Linear)
+        )
+
+    def _call_parts(
+        self,
+        inputs: PackedSequence,
+        packing: Packing,
+        state: State | None,
+        layers: Sequence[Sequence["AugmentedLstm"]],
+        between: Callable[[Tensor, Rows], Tensor] | None,
+    ) -> tuple[Tensor, State]:
+        """Calls each layer as a module, and so only those that need it go step by step."""
+        tokens = inputs.data
+        finals: list[State] = []
+        for index, layer in enumerate(layers):
+            if index and between is not None:
+                tokens = packing.tokens(between(packing.join(tokens), packing.rows))
+            outputs = []
+            for one in layer:
+                run = one._run_steps if one is self else one
+                output, final = run(packing.sequence(tokens), states_at(state, len(finals), 1))
+                outputs.append(output.data)
+                finals.append(final)
+            tokens = torch.cat(outputs, dim=1)
+        return tokens, joined_states(finals)
 
 
 class _Cell(nn.Module):
@@ -96,6 +134,9 @@ class _Cell(nn.Module):
         self.input_linearity = nn.Linear(input_size, projections * hidden_size, bias)
         self.state_linearity = nn.Linear(hidden_size, gates * hidden_size)
         self._initialise()
+
+    def forward(self, x: Tensor, states: State) -> State:
+        return apply_cell(self.input_linearity(x), self.state_linearity(states[0]), states[1])
 
     def reset_parameters(self) -> None:
         self.input_linearity.reset_parameters()  # Its bias keeps nn.Linear's values.
@@ -168,6 +209,14 @@ class AugmentedLstm(_Encoder):
             h_0, c_0 = _arguments.pair("initial_state", state, self._check)
             state = (h_0[None], c_0[None]) if h_0.dim() == c_0.dim() == 2 else state
         return self._run(inputs, state, [[self]])
+
+    def _run_steps(
+        self, inputs: PackedSequence, state: State | None
+    ) -> tuple[PackedSequence, State]:
+        batch = int(inputs.batch_sizes[0])
+        masks = draw_masks(inputs.data, batch, self.hidden_size, [self._dropout])
+        mask = None if masks is None else masks[0]
+        return run_steps(self.cell, inputs, state, self.hidden_size, mask, not self.go_forward)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """Moves AllenNLP 0.9's keys under `cell.`, in `load_state_dict`'s own copy of the dict."""

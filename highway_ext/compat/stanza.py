@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._arguments import Checks
 from ..lstm import _arguments, _weights
 from ..lstm._packing import Packing, packing_for, packing_of
+from ..lstm._parts import apply_cell, has_hooks, joined_states, must_be_called, run_steps, states_at
 from ..lstm._stack import Direction, Stack, State, draw_masks
 
 __all__ = ["HighwayLSTM"]
@@ -33,8 +35,46 @@ class _Parameters(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
+    def directions(self) -> list[Direction]:
+        ways = enumerate(self.suffixes)
+        return [_weights.named_direction(self, suffix, way == 1) for way, suffix in ways]
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        """As an `nn.LSTM` on a PackedSequence, and as an `nn.LSTMCell` on one step's tokens."""
+        directions = self.directions()
+        if isinstance(input, PackedSequence):
+            packing = packing_of(_check, input)
+            stack = Stack(packing.rows, hx, None, highway=False)
+            output = packing.tokens(stack.run_layer(packing.join(input.data), directions))
+            return packing.sequence(output), stack.final_state()
+        weight_ih, weight_hh, bias_ih, bias_hh, _ = directions[0]
+        h, c = hx
+        return apply_cell(F.linear(input, weight_ih, bias_ih), F.linear(h, weight_hh, bias_hh), c)
+
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"
+
+
+class _Cells(nn.Module):
+    """What Stanza has in place of an `nn.LSTM` when there is recurrent dropout."""
+
+    def __init__(self, cells: list[_Parameters], dropout: float) -> None:
+        super().__init__()
+        self.rec_drop, self.cells = nn.Dropout(dropout), nn.ModuleList(cells)
+
+    def forward(
+        self, input: PackedSequence, hx: State | None = None
+    ) -> tuple[PackedSequence, State]:
+        outputs, finals = [], []
+        cell: Any
+        for way, cell in enumerate(self.cells):
+            mask = self.rec_drop(input.data.new_ones(int(input.batch_sizes[0]), cell.hidden_size))
+            output, final = run_steps(
+                cell, input, states_at(hx, way, 1), cell.hidden_size, mask, way == 1
+            )
+            outputs.append(output.data)
+            finals.append(final)
+        return input._replace(data=torch.cat(outputs, dim=1)), joined_states(finals)
 
 
 class _Layer(nn.Module):
@@ -44,23 +84,42 @@ class _Layer(nn.Module):
         super().__init__()
         self.lstm: Any
         if dropout:
-            self.lstm = nn.Module()
-            self.lstm.rec_drop = nn.Dropout(dropout)
-            cells = [_Parameters(features, hidden, bias, [""]) for _ in range(ways)]
-            self.lstm.cells = nn.ModuleList(cells)
+            self.lstm = _Cells(
+                [_Parameters(features, hidden, bias, [""]) for _ in range(ways)], dropout
+            )
         else:
             self.lstm = _Parameters(features, hidden, bias, ["_l0", "_l0_reverse"][:ways])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if type(self.lstm) is nn.Module:  # The first release pickled the cells in a bare module.
+            self.lstm.__class__ = _Cells
+
+    def forward(self, input: PackedSequence, lengths: object, hx: State | None = None) -> Any:
+        return self.lstm(input, hx)
+
     def recurrent_dropout(self) -> float:
         lstm = self.lstm
-        return (
-            lstm.rec_drop.p if not isinstance(lstm, _Parameters) and lstm.rec_drop.training else 0
-        )
+        return lstm.rec_drop.p if isinstance(lstm, _Cells) and lstm.rec_drop.training else 0
 
     def directions(self) -> list[Direction]:
-        holders = [self.lstm] if isinstance(self.lstm, _Parameters) else self.lstm.cells
-        sets = [(h, suffix) for h in map(_weights.refreshed, holders) for suffix in h.suffixes]
-        return [_weights.named_direction(*found, way == 1) for way, found in enumerate(sets)]
+        holders = self.lstm.cells if isinstance(self.lstm, _Cells) else [self.lstm]
+        sets = [one for holder in holders for one in _weights.refreshed(holder).directions()]
+        return [one._replace(reverse=way == 1) for way, one in enumerate(sets)]
+
+
+def _must_call(layer: Any) -> bool:
+    """Whether the layer, or a part of it, does something that the kernels would leave out."""
+    if must_be_called(layer, _Layer):
+        return True
+    lstm = layer.lstm
+    if not isinstance(lstm, _Cells):
+        return must_be_called(lstm, _Parameters)
+    return (
+        has_hooks(lstm)
+        or must_be_called(lstm.rec_drop, nn.Dropout)
+        or any(must_be_called(cell, _Parameters) for cell in lstm.cells)
+    )
 
 
 class HighwayLSTM(nn.Module):
@@ -128,22 +187,34 @@ class HighwayLSTM(nn.Module):
         packing, tokens = self._pack(input, seqlens)
         ways, hidden = self.num_directions, self.hidden_size
         _arguments.state(hx, (self.num_layers * ways, packing.batch, hidden))
-        dropouts = [p for layer in self.lstm for p in [layer.recurrent_dropout()] * ways]
-        masks = draw_masks(tokens, packing.batch, hidden, dropouts)
-        stack = Stack(packing.rows, hx, masks, highway=False)
+        stack, finals = None, []
+        if not any(_must_call(layer) for layer in self.lstm):
+            dropouts = [p for layer in self.lstm for p in [layer.recurrent_dropout()] * ways]
+            masks = draw_masks(tokens, packing.batch, hidden, dropouts)
+            stack = Stack(packing.rows, hx, masks, highway=False)
         layers = zip(self.lstm, self.gate, self.highway, strict=True)
         for index, (layer, gate, highway) in enumerate(layers):
             if index:
                 tokens = self.drop(tokens)
-            recurrent = packing.tokens(stack.run_layer(packing.join(tokens), layer.directions()))
+            if stack is None:
+                output, final = layer(
+                    packing.sequence(tokens), seqlens, states_at(hx, index * ways, ways)
+                )
+                recurrent = output.data
+                finals.append(final)
+            else:
+                recurrent = packing.tokens(
+                    stack.run_layer(packing.join(tokens), layer.directions())
+                )
             carried = highway(tokens)
             if self.highway_func is not None:
                 carried = self.highway_func(carried)
             tokens = torch.addcmul(recurrent, gate(tokens).sigmoid(), carried)
+        state = joined_states(finals) if stack is None else stack.final_state()
         if not self.pad:
-            return packing.sequence(tokens), stack.final_state()
+            return packing.sequence(tokens), state
         padded = packing.pad(tokens)
-        return padded.transpose(0, 1) if self.batch_first else padded, stack.final_state()
+        return padded.transpose(0, 1) if self.batch_first else padded, state
 
     def _pack(self, input: Tensor | PackedSequence, seqlens: object) -> tuple[Packing, Tensor]:
         if isinstance(input, PackedSequence):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import Checks
+from ._parts import has_hooks
 from ._stack import Direction
 from ._weights import augmented_direction, flat_directions, named_direction
 
@@ -24,6 +25,7 @@ def describe(module: Any) -> Description:
     if not isinstance(module, nn.Module):
         raise TypeError(_check.complaint("module's type", type(module), _KINDS))
     _refuse_computed_weights(module)
+    _refuse_other_work(module)
     options, directions = _read(module)
     _refuse_other_parameters(module, directions)
 
@@ -70,8 +72,6 @@ def _read(module: Any) -> Description:
 
 
 def _read_torch(lstm: nn.LSTM) -> Description:
-    if type(lstm).forward is not nn.LSTM.forward:
-        raise TypeError(_check.complaint("module's type", type(lstm), "one with nn.LSTM's forward"))
     if lstm.proj_size:
         raise ValueError(_check.complaint("module.proj_size", lstm.proj_size, "0"))
     suffixes = ["", "_reverse"] if lstm.bidirectional else [""]
@@ -119,6 +119,23 @@ def _refuse_computed_weights(module: nn.Module) -> None:
                     f"{_check.caller}: {path}.{name} is computed from other parameters. Remove its "
                     "parametrization or pruning, convert the module, and apply that to the result."
                 )
+
+
+def _refuse_other_work(module: nn.Module) -> None:
+    for path, part in module.named_modules(prefix="module"):
+        if has_hooks(part):
+            raise ValueError(
+                f"{_check.caller}: {path} has hooks, or a forward of its own, which a HighwayLSTM "
+                "would not run. Remove them, convert the module, and add them to the result."
+            )
+        if path.endswith("_linearity") and type(part).forward is not nn.Linear.forward:
+            raise TypeError(_check.complaint(f"{path}'s type", type(part), "an nn.Linear"))
+        owners = [
+            base for base in type(part).__mro__ if "forward" in vars(base) and base is not nn.Module
+        ]
+        if len(owners) > 1 and not isinstance(part, nn.Dropout):
+            expected = f"one with {owners[-1].__name__}'s forward"
+            raise TypeError(_check.complaint(f"{path}'s type", type(part), expected))
 
 
 def _refuse_other_parameters(module: nn.Module, directions: list[Direction]) -> None:

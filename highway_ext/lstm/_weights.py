@@ -12,6 +12,7 @@ from ._operators import wide_dtype
 from ._stack import Direction
 
 NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+WEIGHT_HOOKS = WeightNorm, SpectralNorm, BasePruningMethod
 
 
 def refreshed(holder: Any) -> Any:
@@ -20,7 +21,7 @@ def refreshed(holder: Any) -> Any:
     The older `weight_norm`, `spectral_norm` and pruning compute a weight in a hook, on each call.
     """
     for hook in holder._forward_pre_hooks.values():
-        if isinstance(hook, (WeightNorm, SpectralNorm, BasePruningMethod)):
+        if isinstance(hook, WEIGHT_HOOKS):
             hook(holder, ())
     return holder
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.ao.quantization import quantize_dynamic
 from torch.nn.utils import parametrizations, prune
 
 from highway_ext import HighwayLSTM
@@ -107,7 +108,14 @@ def test_what_it_cannot_express_is_refused():
         def forward(self, input):
             return super().forward(2 * input)
 
-    normed, pruned, mixed, turned, grown = (make("alternating") for _ in range(5))
+    class Halved(allennlp.StackedAlternatingLstm):
+        def forward(self, inputs):
+            return super().forward(inputs._replace(data=inputs.data / 2))
+
+    normed, pruned, mixed, turned, grown, inside = (make("alternating") for _ in range(6))
+    hooked = nn.LSTM(*SIZES)
+    hooked.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    inside.layer_1.register_forward_hook(lambda *_: None)
     parametrizations.weight_norm(normed.layer_1.state_linearity)
     prune.l1_unstructured(pruned.layer_0.input_linearity, "weight", 0.5)
     mixed.layer_2.recurrent_dropout_probability = 0.5
@@ -119,7 +127,11 @@ def test_what_it_cannot_express_is_refused():
         (nn.GRU(*SIZES), TypeError, "GRU'>, but an nn.LSTM, or AllenNLP's"),
         (normed.state_dict(), TypeError, "OrderedDict'>, but an nn.LSTM"),
         (make("stanza"), TypeError, "use highway_ext.compat.stanza"),
-        (Doubled(*SIZES), TypeError, "but one with nn.LSTM's forward"),
+        (Doubled(*SIZES), TypeError, "but one with LSTM's forward"),
+        (Halved(*SIZES, 2), TypeError, "but one with StackedAlternatingLstm's forward"),
+        (hooked, ValueError, "module has hooks"),
+        (inside, ValueError, "module.layer_1 has hooks"),
+        (quantize_dynamic(make("augmented")), TypeError, "input_linearity's type is"),
         (nn.LSTM(*SIZES, proj_size=2), ValueError, "proj_size is 2, but 0"),
         (normed, ValueError, "layer_1.cell.state_linearity.weight is computed"),
         (pruned, ValueError, "layer_0.cell.input_linearity.weight is computed"),
