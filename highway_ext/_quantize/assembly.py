@@ -92,9 +92,9 @@ class _Assembler:
     def _add_step(self, step: Step) -> None:
         nodes = self.region.nodes
         head, first = nodes[step.nodes[0]], nodes[step.inputs[0]]
-        as_bytes = self.plan.byte_outputs().union(step.byte_inputs)
         inputs = [
-            (self._as_bytes if n in as_bytes else self._as_floats)(nodes[n]) for n in step.inputs
+            (self._as_bytes if as_bytes else self._as_floats)(nodes[number])
+            for number, as_bytes in self.plan.operands(step)
         ]
         if step.kind == "flatten":
             result = self._copy(head, lambda n: inputs[0] if n is first else self._as_floats(n))
@@ -126,8 +126,6 @@ def install(
         # The forward that calls it is not traced, and may read its settings.
         settings = {k: v for k, v in vars(region.module).items() if not hasattr(program, k)}
         vars(program).update({k: v for k, v in settings.items() if not k.startswith("_")})
-        for parent in list(model.modules()):
-            for name, child in parent._modules.items():
-                if child is region.module:
-                    parent._modules[name] = program
+        # It is changed in place, since that forward may also hold it in a plain list.
+        region.module.__class__, region.module.__dict__ = Program, vars(program)
     return model

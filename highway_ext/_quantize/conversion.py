@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from .assembly import install
 from .calibration import Calibration
 from .encodings import choose_encodings
+from .faithfulness import close_unfaithful, differ
 from .model import QuantizedModel
 from .plan import Plan
 from .planning import Planner
-from .regions import find_regions, outside_regions, watching_calls
+from .regions import closed_modules, find_regions, outside_regions, watching_calls
 from .report import Comparison, relative_error
 from .steps import make_modules
 from .watching import Survey, interpreting
-
-# Past this, a graph's output differs from its model's by more than the order of a sum explains.
-_FAITHFUL = 0.02
 
 
 def convert(
@@ -30,17 +28,8 @@ def convert(
         raise ValueError(
             "quantize_model: calibration_data is empty, but at least one batch is expected"
         )
-    with watching_calls(model) as arities:
-        untraced = model(sample.clone())
-    regions, closed = find_regions(model, arities, excluded)
-    surveys = [Survey(region) for region in regions]
-    with interpreting(surveys), _explaining_reaches([region.path for region in regions]):
-        drift = relative_error(model(sample.clone()), untraced)
-    if drift > _FAITHFUL:
-        _warn(
-            f"tracing changed the float model's output by {drift:.0%}. Exclude any module that is "
-            "random, keeps state, or asks for the type of its input."
-        )
+    closed = closed_modules(model, excluded)
+    surveys = _faithful_surveys(model, sample, closed)
     planners = [Planner(survey.region, survey) for survey in surveys]
 
     calibrations = [Calibration(planner.region, planner.plan(), method) for planner in planners]
@@ -63,22 +52,48 @@ def convert(
     whole = Plan(
         [plan for _, plan, _ in converted],
         [path for path, module in model.named_modules() if module in closed],
-        left_float + outside_regions(model, regions, closed),
+        left_float + outside_regions(model, [survey.region for survey in surveys], closed),
     )
+    paths = {module: path for path, module in model.named_modules() if path and module.state_dict()}
     result = QuantizedModel(install(model, converted), whole)
-    paths = {region.module: region.path for region, _, _ in converted}
+    dropped = set(paths).difference(result.modules())
     with (
-        _explaining_reaches(list(paths.values())),
-        watching_calls(nn.ModuleList(paths)) as called,
+        _explaining_reaches([region.path for region, _, _ in converted]),
+        watching_calls(nn.ModuleList(dropped)) as called,
     ):
         whole.error = relative_error(result(sample), expected)
-    if bypassed := [path for module, path in paths.items() if module in called]:
-        _warn(
-            f"the float {bypassed} still ran: a forward that cannot be traced holds them other "
-            "than as submodules, such as in a list. Name them in exclude, or the state dict will "
-            "lack their weights."
+    if bypassed := sorted(paths[module] for module in dropped.intersection(called)):
+        raise ValueError(
+            f"quantize_model: a forward that cannot be traced calls {bypassed} past the block that "
+            "was replaced, so the state dict would lack their weights. Name them in exclude."
         )
     return result
+
+
+def _faithful_surveys(
+    model: nn.Module, sample: Tensor, closed: dict[nn.Module, str]
+) -> list[Survey]:
+    """Of regions whose graphs give what the model does. Adds to `closed`."""
+    with watching_calls(model) as arities:
+        untraced = model(sample.clone())
+
+    def survey() -> tuple[list[Survey], bool]:
+        surveys = [Survey(region) for region in find_regions(model, arities, closed)]
+        with interpreting(surveys), _explaining_reaches([each.region.path for each in surveys]):
+            return surveys, not differ(model(sample.clone()), untraced)
+
+    surveys, is_faithful = survey()
+    if is_faithful:
+        return surveys
+    close_unfaithful(model, sample, arities, closed)
+    surveys, is_faithful = survey()
+    # A model that is random, or keeps state, does not repeat its own output either.
+    if not is_faithful and not differ(model(sample.clone()), untraced):
+        raise ValueError(
+            "quantize_model: tracing changes the float model's output. Name in exclude any module "
+            "that asks for the type of its input."
+        )
+    return surveys
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from .operations import is_known_layer
 from .plan import KEY, Plan, RegionPlan
 from .regions import Region
 from .steps import make_modules
-from .tracing import Untraceable
+from .tracer import Untraceable
 
 Exclusion = str | type[nn.Module]
 

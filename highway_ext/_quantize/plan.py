@@ -55,6 +55,12 @@ class RegionPlan:
     def byte_outputs(self) -> set[int]:
         return {step.output for step in self.steps if not step.writes_float}
 
+    def operands(self, step: Step) -> list[tuple[int, bool]]:
+        """Each input, and whether it is read as 8-bit. `x + conv(x)` may read x both ways."""
+        written = self.byte_outputs()
+        required = len(step.byte_inputs)
+        return [(n, place < required or n in written) for place, n in enumerate(step.inputs)]
+
 
 @dataclass
 class Plan:

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from . import operations
-from .tracing import Untraceable, is_leaf, trace
+from .tracer import Untraceable, is_leaf
+from .tracing import trace
 
 _EXCLUDED = "it is excluded"
 
@@ -73,16 +74,19 @@ def watching_calls(model: nn.Module) -> Iterator[Arities]:
             handle.remove()
 
 
-def find_regions(
-    model: nn.Module, arities: Arities, excluded: set[nn.Module]
-) -> tuple[list[Region], dict[nn.Module, str]]:
-    """Also returns the modules that must be called as they are, each with the reason."""
+def closed_modules(model: nn.Module, excluded: set[nn.Module]) -> dict[nn.Module, str]:
+    """The modules that must be called as they are, each with the reason."""
     closed = dict.fromkeys(excluded, _EXCLUDED)
     for module in model.modules():
         if module._forward_hooks or module._forward_pre_hooks:
             closed.setdefault(module, "it has forward hooks")
         elif "forward" in vars(module):
             closed.setdefault(module, "its forward has been replaced")
+    return closed
+
+
+def find_regions(model: nn.Module, arities: Arities, closed: dict[nn.Module, str]) -> list[Region]:
+    """Adds the modules that cannot be traced to `closed`."""
     regions: list[Region] = []
     seen: set[nn.Module] = set()
 
@@ -96,7 +100,8 @@ def find_regions(
         return None
 
     def search(path: str, module: nn.Module) -> None:
-        if module in seen or module in excluded or (is_leaf(module) and not _is_container(module)):
+        excluded = closed.get(module) == _EXCLUDED
+        if module in seen or excluded or (is_leaf(module) and not _is_container(module)):
             return
         seen.add(module)
         if region := attempt(path, module):
@@ -109,7 +114,7 @@ def find_regions(
             search(f"{path}.{name}" if path else name, child)
 
     search("", model)
-    return regions, closed
+    return regions
 
 
 def _is_container(module: nn.Module) -> bool:

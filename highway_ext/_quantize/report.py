@@ -45,15 +45,11 @@ class Comparison(Watcher):
         return result
 
     def _attempt(self, step: Step, head: fx.Node) -> Tensor:
-        encodings, as_bytes = (
-            self._plan.encodings,
-            self._plan.byte_outputs().union(step.byte_inputs),
-        )
-        inputs = []
-        for number in step.inputs:
+        encodings, inputs = self._plan.encodings, []
+        for number, as_bytes in self._plan.operands(step):
             x = self.env[self.region.nodes[number]]
             x = x[AS_IMAGES] if x.dim() == 2 else x
-            inputs.append(quantize(x, *encodings[number]) if number in as_bytes else x)
+            inputs.append(quantize(x, *encodings[number]) if as_bytes else x)
         options = {} if step.kind in WEIGHTED else self.region.operation(head).options
         options = dict(fx.node.map_arg(options, self.env.__getitem__))
         module = self._modules[step.name]

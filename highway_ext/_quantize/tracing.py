@@ -1,7 +1,6 @@
 """A module's forward as a torch.fx graph, in which each change in place has a node of its own."""
 
-import inspect
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,70 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from . import in_place
-from .operations import is_known_layer
+from .tracer import Tracer, Untraceable, is_leaf
 
 _IDLE_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.AlphaDropout)
 _DROPOUTS = (F.dropout, F.dropout2d, F.alpha_dropout)
-
-
-class Untraceable(Exception):
-    """`culprit` is the innermost module whose forward was running."""
-
-    def __init__(self, culprit: nn.Module, cause: Exception) -> None:
-        super().__init__(str(cause).split("\n")[0].split(". ")[0] or type(cause).__name__)
-        self.culprit = culprit
-
-
-class _Proxy(fx.Proxy):
-    """Records `a += b` as such. fx would record `a + b`, which other names for `a` do not see."""
-
-    def _record(self, function: Callable[..., Any], other: Any) -> fx.Proxy:
-        return self.tracer.create_proxy("call_function", function, (self, other), {})
-
-    def __iadd__(self, other: Any) -> fx.Proxy:
-        return self._record(in_place.add, other)
-
-    def __isub__(self, other: Any) -> fx.Proxy:
-        return self._record(in_place.sub, other)
-
-    def __imul__(self, other: Any) -> fx.Proxy:
-        return self._record(in_place.mul, other)
-
-    def __itruediv__(self, other: Any) -> fx.Proxy:
-        return self._record(in_place.div, other)
-
-
-class _Tracer(fx.Tracer):
-    def __init__(self, arity: int, closed: Container[nn.Module]) -> None:
-        super().__init__()
-        self.arity, self.closed = arity, closed
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return m in self.closed or is_leaf(m)
-
-    def call_module(self, m: nn.Module, *others: Any) -> Any:  # type: ignore[override]
-        try:
-            return super().call_module(m, *others)
-        except Untraceable:
-            raise
-        except Exception as error:
-            raise Untraceable(m, error) from error
-
-    def create_args_for_root(self, root_fn: Any, *others: Any, **options: Any) -> Any:
-        """Passes `arity` tensors, so that any other argument keeps its default."""
-        names = list(inspect.signature(self.root.forward).parameters)
-        if len(names) < self.arity:
-            names = [f"input_{i}" for i in range(self.arity)]
-        inputs = [self.create_proxy("placeholder", name, (), {}) for name in names[: self.arity]]
-        return root_fn, [self.root, *inputs]
-
-
-def is_leaf(module: nn.Module) -> bool:
-    return is_known_layer(module) or fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -96,10 +35,13 @@ def _tidying(root: nn.Module) -> Iterator[None]:
 
 
 def trace(module: nn.Module, arity: int, closed: Container[nn.Module]) -> fx.Graph:
-    """Traces a call with `arity` tensors. The graph calls the `closed` modules without entering."""
+    """Traces a call with `arity` tensors. The graph calls the `closed` modules without entering.
+
+    No other thread may use `module` meanwhile.
+    """
     try:
         with _tidying(module):
-            graph = _Tracer(arity, closed).trace(module)
+            graph = Tracer(module, closed).run(arity)
     except Untraceable:
         raise
     except Exception as error:

@@ -324,10 +324,17 @@ def test_an_untraced_forward_may_read_a_childs_settings_but_not_take_it_apart():
         converted(model, "cpu")
 
 
-def test_a_block_that_is_called_past_its_replacement_is_not_silent():
+def test_a_block_in_a_plain_list_is_converted_there_too():
     block = conv_block(8, 8)
     model = Net(lambda m, x: m.plain_list[0](x) * len(x), block=block, plain_list=[block])
-    with pytest.warns(UserWarning, match=r"the float \['block'\] still ran"):
+    quantized = converted(model, "cpu")
+    assert quantized._body.plain_list[0].get_submodule("0").weight.dtype == torch.int8
+
+
+def test_a_layer_that_is_called_past_its_replaced_block_is_refused():
+    block = conv_block(8, 8)
+    model = Net(lambda m, x: m.kept[0](m.block(x)) * len(x), block=block, kept=[block[0]])
+    with pytest.raises(ValueError, match=r"calls \['block.0'\] past"):
         quantize_model(model, [torch.randn(1, 8, 4, 4)])
 
 
@@ -352,10 +359,35 @@ def test_a_failed_trace_leaves_nothing_behind():
     converted(Net(lambda m, x: m.b(m.a(x * torch.tensor([2.0]))), a=conv(), b=Branching()), "cpu")
 
 
-def test_a_trace_that_changes_the_output_is_not_silent():
-    model = Net(lambda m, x: m.a(x if isinstance(x, torch.Tensor) else -x), a=conv())
-    with pytest.warns(UserWarning, match="tracing changed the float model's output"):
-        quantize_model(model, [torch.randn(1, 8, 4, 4)])
+@pytest.mark.parametrize("other", [lambda x: -x, lambda x: x * 1.01], ids=["gross", "slight"])
+@pytest.mark.parametrize(
+    "head", [nn.Identity(), Net(lambda m, x: (x * 1000).long())], ids=["float", "integer"]
+)
+def test_a_forward_that_asks_for_its_inputs_type_keeps_its_python(other, head):
+    asking = Net(
+        lambda m, x: m.a(x if isinstance(x, torch.Tensor) else other(x)), a=conv_block(8, 8)
+    )
+    quantized = converted(nn.Sequential(conv(), asking, conv(), head), "cpu", within=0.05)
+    assert "computes something else" in float_layers(quantized)["1"]
+    assert all(quantized.get_submodule(n).weight.dtype == torch.int8 for n in ("0", "1.a.0", "2"))
+
+
+def test_state_and_chance_in_a_forward_are_not_frozen():
+    def counting(m, x):
+        m.calls += 1
+        return x * (m.calls % 2)
+
+    x = torch.randn(2, 8, 4, 4)
+    for part in Net(counting, calls=0), Net(lambda m, x: x * torch.rand(8, 1, 1)):
+        quantized = quantize_model(nn.Sequential(conv(), part), [x])
+        assert not torch.equal(quantized(x), quantized(x)) and list(steps(quantized)) == ["0"]
+    noisy = Net(lambda m, x: m.a(x + torch.randn_like(x)), a=conv())
+    assert list(steps(quantize_model(noisy, [x]))) == ["a"]
+
+
+@pytest.mark.parametrize("source", [nn.Identity(), nn.LeakyReLU()], ids=str)
+def test_a_float_tensor_may_be_a_convolutions_input_and_its_residual(device, source):
+    converted(nn.Sequential(source, Net(lambda m, x: x + m.a(x), a=conv())), device)
 
 
 def test_other_arguments_keep_their_defaults_and_outputs_their_structure(device):
