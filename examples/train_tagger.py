@@ -4,9 +4,7 @@ The model reads a sentence without its spaces, and tags each character that ends
 """
 
 import argparse
-import codecs
 import random
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -42,20 +40,6 @@ class Tagger(nn.Module):
         with torch.autocast(characters.device.type, torch.bfloat16, enabled=mixed):
             states, _ = self.lstm(self.embedding(characters), lengths=lengths)
             return self.head(states).squeeze(2).float()
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")
-    if "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x1f]", text)) > len(text) / 20:
-        raise ValueError("the file is binary, but text is expected")
-    if not text.strip():
-        raise ValueError("the file is empty")
-    return text
 
 
 def sentences_of(text: str) -> Iterator[Sentence]:
@@ -118,7 +102,7 @@ def train(model: Tagger, sentences: list[Sentence], steps: int, device: torch.de
         optimizer.step()
         schedule.step()
         tokens += int(lengths.sum())
-        if step % 50 == 0 or step == steps:
+        if step % 50 == 0 or step in (1, steps):
             progress = f"step {step:{len(str(steps))}}/{steps}  loss {loss.item():.3f}"
             print(f"{progress}  {tokens / (time.perf_counter() - start):,.0f} tokens/s", flush=True)
 
@@ -138,7 +122,7 @@ def evaluate(model: Tagger, sentences: list[Sentence], device: torch.device) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="text (default: Python's manual)")
+    parser.add_argument("file", nargs="?", type=Path, help="UTF-8 text (default: Python's manual)")
     parser.add_argument("--steps", type=int, default=900, help="batches (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="random seed (default: %(default)s)")
     args = parser.parse_args()
@@ -148,7 +132,7 @@ def main() -> None:
     torch.manual_seed(random.getrandbits(63))
     try:
         training, held_out = split(
-            read_text(args.file) if args.file else "\n".join(topics.values())
+            args.file.read_text("utf-8-sig") if args.file else "\n".join(topics.values())
         )
     except OSError as error:
         sys.exit(f"{args.file}: {error.strerror}")
