@@ -43,8 +43,18 @@ def _visible_cards() -> list[int]:
     return [10 * major + minor for major, minor in capabilities]
 
 
+def why_no_card_is_wanted() -> str | None:
+    """`native` asks for the visible cards alone, so without one it asks for a CPU-only build."""
+    if os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip().lower() == "native" and not _visible_cards():
+        return "no GPU was visible, and the build was for this machine alone"
+    return None
+
+
 def wanted_architectures(known: list[int]) -> list[str]:
-    """Such as sm_90a and compute_120, from an nvcc that knows these cards, such as 90 and 120."""
+    """Returns the targets to compile for, such as sm_90a and compute_120.
+
+    `known` lists the cards that nvcc can compile for, such as 90 and 120.
+    """
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if listed and listed.lower() != "native":
         targets = parse_architectures(listed)

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from .architectures import why_no_card_is_wanted
+
 _OLDEST_TORCH = 2, 10
 _OLDEST_CUDA = 12
 # What torch's CUDA headers include, with the PyPI package for any that torch does not bring.
@@ -79,7 +81,7 @@ class Torch:
 
     @property
     def headers(self) -> Path:
-        """conda keeps them outside the package, beside the real libraries."""
+        """The folder of torch's headers, which conda keeps outside the package."""
         elsewhere = (self.folder / "lib/libc10.so").resolve().parents[1]
         found = _first([self.folder, elsewhere], "include/ATen")
         if found is None:
@@ -98,7 +100,7 @@ def _toolkit() -> Path | None:
 
 @dataclass(frozen=True)
 class CudaFiles:
-    """Folders that each have an `include`, a `lib` or both, in the order to search them."""
+    """Finds CUDA's headers and libraries. Each root has an `include`, a `lib` or both."""
 
     roots: list[Path]
 
@@ -109,7 +111,7 @@ class CudaFiles:
 
     @classmethod
     def for_torch(cls, torch: Torch) -> "CudaFiles":
-        """Those of torch's major version: the toolkit's, or else those that pip put beside torch."""
+        """Prefers the toolkit if it has torch's major version, and else pip's CUDA packages."""
         site, toolkit = torch.folder.parent, cls.of_toolkit()
         if torch.cuda == 12:  # Its packages have a folder each. Later ones share one.
             names = "cuda_runtime", "cuda_cccl", "cublas", "cusparse", "cusolver"
@@ -130,7 +132,7 @@ class CudaFiles:
 
     @property
     def includes(self) -> list[Path]:
-        """No more than are needed, so that versions are mixed only where they must be."""
+        """Only the folders that supply a needed header, so that versions are seldom mixed."""
         needed = {self._include_with(name) for name in _CUDA_HEADERS}
         return [root / "include" for root in self.roots if root / "include" in needed]
 
@@ -191,11 +193,12 @@ class Nvcc:
 
 
 def why_cpu_only(torch: Torch, nvcc: Nvcc | None) -> str | None:
+    """Returns the reason why the GPU kernels will not be built, or None if they will."""
     if torch.cuda is not None and nvcc is None:
         return "nvcc was not found"
     if torch.cuda is not None and nvcc is not None and nvcc.major < _OLDEST_CUDA:
         return f"nvcc is version {nvcc.version}, but {_OLDEST_CUDA} or later is needed"
-    return why_bindings_lack_cuda(torch)
+    return why_bindings_lack_cuda(torch) or why_no_card_is_wanted()
 
 
 def words_of(*variables: str) -> list[str]:
@@ -223,7 +226,7 @@ def python_headers() -> Path:
 
 
 def ninja(torch: Torch) -> Path:
-    """It need not be on the PATH, as it is not when an environment has not been activated."""
+    """Finds ninja on the PATH, or in an environment that has not been activated."""
     beside = [Path(sys.executable).parent, *(above / "bin" for above in torch.folder.parents[3:4])]
     found = shutil.which("ninja") or _first(beside, "ninja")
     if found is None:

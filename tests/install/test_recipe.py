@@ -54,6 +54,20 @@ def test_the_default_is_the_visible_cards_or_else_turing_to_blackwell(
     assert architectures.wanted_architectures(known) == targets.split()
 
 
+@pytest.mark.parametrize(
+    ("listed", "visible", "cpu_only"),
+    [("native", [], True), ("Native", [86], False), ("", [], False)],
+)
+def test_a_build_for_this_machine_is_cpu_only_if_it_has_no_card(
+    tmp_path, torch_13, monkeypatch, listed, visible, cpu_only
+):
+    make_cuda(tmp_path / "toolkit", 13)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    monkeypatch.setattr(architectures, "_visible_cards", lambda: visible)
+    why = tools.why_cpu_only(torch_13, Nvcc(Path("nvcc"), "13.0", CUDA_13))
+    assert "no GPU was visible" in why if cpu_only else why is None
+
+
 def test_without_cuda_its_sources_are_left_out():
     compiled = sources.compiled(with_cuda=False)
     assert {Path("lstm/ops.cpp"), Path("python/module.cpp")} <= set(compiled)
