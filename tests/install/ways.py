@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from highway_ext._build.architectures import parse_architectures
 from highway_ext._build.tools import Nvcc
 
 from ..binaries import architectures_in
@@ -24,7 +25,9 @@ MANUAL = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "install.md").read_
 JIT_EXAMPLE, LOAD_EXAMPLE, EXTENSION_EXAMPLE = MANUAL
 NVCC = Nvcc.find()
 CARD = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
-ARCHITECTURES = ["sm_{}{}".format(*CARD).replace("90", "90a")] if NVCC else []
+# With the cards of the build in the checkout, the compiler's cache serves these builds too.
+LISTED = os.environ.get("TORCH_CUDA_ARCH_LIST") or "{}.{}".format(*CARD)
+ARCHITECTURES = parse_architectures(LISTED) if NVCC else []
 
 slow = pytest.mark.slow
 needs_nvcc = pytest.mark.skipif(not NVCC, reason="needs nvcc")
@@ -42,10 +45,10 @@ def variables(tmp_path_factory):
         chosen.setdefault("CCACHE_DIR", str(launchers / "cache"))
         chosen["CCACHE_NOHASHDIR"] = "1"
         if NVCC:
-            chosen["PYTORCH_NVCC"] = f"ccache {NVCC.path}"
+            chosen.setdefault("PYTORCH_NVCC", f"ccache {NVCC.path}")
     return chosen | {
         "PATH": os.pathsep.join(folders),
-        "TORCH_CUDA_ARCH_LIST": "{}.{}".format(*CARD),
+        "TORCH_CUDA_ARCH_LIST": LISTED,
     }
 
 
@@ -89,7 +92,7 @@ def sdist(repository, tmp_path_factory, variables):
 
 @pytest.fixture(scope="session")
 def wheel(sdist, tmp_path_factory, variables):
-    """For the newest torch, and for one card if there is an nvcc."""
+    """For the newest torch, and with GPU kernels if there is an nvcc."""
     return distribution("wheel", sdist, tmp_path_factory, variables)
 
 
