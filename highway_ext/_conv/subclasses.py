@@ -28,7 +28,7 @@ class _Redirection(TorchFunctionMode):
         self, layer: InstrumentableLayer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         super().__init__()
-        input = next(iter((*args, *kwargs.values())), None)
+        input: Any = next(iter((*args, *kwargs.values())), None)
         self.layer, self.input, self.has_convolved = layer, input, False
 
     def __torch_function__(

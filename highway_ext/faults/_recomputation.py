@@ -76,9 +76,10 @@ class Deadline:
         self.has_passed = True
 
     def _hook_waiting(self) -> None:
-        while self._waiting:
-            if (node := self._waiting.pop().grad_fn) is not None:
-                node.register_prehook(self._check)
+        for tensor in self._waiting:
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(self._check)
+        self._waiting = []
 
     def _check(self, _: Any) -> None:
         if self.has_passed:

@@ -148,7 +148,8 @@ def check_stored_bounds(
     """
     version = metadata.get(_VERSION_KEY, FORMAT_VERSION)
     require_version("The state dict of a model from restrict_ranges", version, FORMAT_VERSION)
-    kept, has_some = {}, False
+    kept: dict[str, Tensor] = {}
+    has_some = False
     for path, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         if _is_restricted(layer):
             own = {f"{path}.{name}" if path else name: layer.get_buffer(name) for name in NAMES}
