@@ -14,7 +14,7 @@ from highway_ext import Int8Conv2d, instrument
 from highway_ext.faults import Fault, add_checksums, detected, inject, restrict_ranges
 from tests.conv.cases import DTYPES, SEEDS, name_of, random_case
 from tests.conv.reference import assert_same_bits
-from tests.cuda import assert_host_does_not_wait
+from tests.cuda import assert_host_does_not_wait, capture
 
 from .reference import IN_CHAIN, SITES
 
@@ -63,6 +63,24 @@ def test_a_protection_survives_copying_saving_and_moving(cnn, images, name):
 def test_the_host_does_not_wait(cnn, images, name):
     model = PROTECTIONS[name](cnn, images)
     assert_host_does_not_wait(lambda: (model(images), name == "checksums" and detected(model)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_checksums_serve_other_streams_and_cuda_graphs(cnn, images):
+    model, stream = add_checksums(cnn).requires_grad_(False), torch.cuda.Stream()
+    add_checksums(cnn)(images)  # Loading a kernel for the first time may wait.
+    torch.cuda.synchronize()
+    torch.cuda._sleep(1 << 27)
+    model(images)
+    with torch.cuda.stream(stream):
+        model(images)
+        assert not detected(model).any()
+    graph, alarms = capture(lambda: (model(images), detected(model))[1])
+    model(images)
+    images[1] = math.nan
+    graph.replay()
+    assert alarms.tolist() == [False, True, False, False]
 
 
 def identity(device="cpu"):

@@ -140,13 +140,19 @@ class CheckedForward(Forward):
             self.alarms.end()
 
 
+class _Known(NamedTuple):
+    key: Any
+    held: list[Tensor]  # the weight and the bias, so that no others come to have their addresses
+    filters: _Filters
+    written: Any  # on a GPU, the event for which other streams wait
+
+
 class Checksum:
     """A layer's `_checksum`. Pickles name this class."""
 
     def __init__(self, alarms: Alarms, tolerance: float) -> None:
         self.alarms, self.tolerance = alarms, tolerance
-        # The tensors are held so that no others can come to have their addresses.
-        self._known: tuple[Any, list[Tensor], _Filters] | None = None
+        self._known: _Known | None = None  # Any thread may replace it, so each call reads it once.
 
     def __call__(self, call: Call, output: Tensor) -> None:
         if is_in_backward() or output.is_meta or not call.weight.numel():
@@ -163,15 +169,20 @@ class Checksum:
         tensors = [tensor for tensor in (call.weight, call.bias) if tensor is not None]
         if any(tensor.is_inference() for tensor in tensors):  # These have no version.
             return _filters_of(call, dtype, self.tolerance)
-        # Filters from another stream may not be written yet.
-        stream = call.weight.is_cuda and torch.cuda.current_stream(call.weight.device).cuda_stream
         forms = [(t.data_ptr(), t._version, t.shape, t.stride()) for t in tensors]
-        key = dtype, call.groups, self.tolerance, stream, forms
-        known = self._known  # Another thread may replace it.
-        if known is None or known[0] != key:
-            held = [tensor.detach() for tensor in tensors]
-            known = self._known = key, held, _filters_of(call, dtype, self.tolerance)
-        return known[2]
+        key, known = (dtype, call.groups, self.tolerance, forms), self._known
+        known = known if known is not None and known.key == key else None
+        stream = torch.cuda.current_stream(call.weight.device) if call.weight.is_cuda else None
+        if stream is not None and torch.cuda.is_current_stream_capturing():
+            # What a CUDA graph computes is there only once it has been replayed.
+            return _filters_of(call, dtype, self.tolerance) if known is None else known.filters
+        if known is None:
+            filters = _filters_of(call, dtype, self.tolerance)
+            written = None if stream is None else stream.record_event()
+            known = self._known = _Known(key, [t.detach() for t in tensors], filters, written)
+        elif stream is not None:
+            stream.wait_event(known.written)
+        return known.filters
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checksum, (self.alarms, self.tolerance)
