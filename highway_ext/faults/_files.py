@@ -21,6 +21,23 @@ def path_of(check: Checks, value: Any, name: str = "path") -> str:
     return os.path.expanduser(os.fsdecode(value))
 
 
+def _sync(path: str) -> None:
+    file = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(file)
+    finally:
+        os.close(file)
+
+
+def sync_folder_of(path: str) -> None:
+    """Takes a new file's name to the disk, unless the folder's file system or mode forbids it."""
+    try:
+        _sync(os.path.dirname(os.path.realpath(path)))
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
 @contextlib.contextmanager
 def whole(path: str) -> Iterator[str]:
     """A place to write a file or a folder, which then takes the place of `path` in one step.
@@ -38,4 +55,6 @@ def whole(path: str) -> Iterator[str]:
             for entry in os.listdir(written):
                 shutil.move(os.path.join(written, entry), target)
         else:
+            _sync(written)
             os.replace(written, target)
+    sync_folder_of(target)

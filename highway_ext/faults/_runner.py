@@ -6,6 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+# In place of an output: the model raised on this one trial, which is left to the campaign.
+RAISED = object()
+
 
 class Runner(Protocol):
     """Whatever it batches or skips, an output has the bits that the model gives one image alone.
@@ -22,5 +25,5 @@ class Runner(Protocol):
     def run(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         """Yields trials' numbers with their outputs, in any order. `image` counts loaded images.
 
-        A trial that is never yielded has its image's clean output.
+        A trial that is never yielded has its image's clean output. An output may be `RAISED`.
         """

@@ -1,6 +1,6 @@
 """Many faults at once, as the rows of an array, and the layers that they aim at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,10 +22,14 @@ FAULT = np.dtype(
 
 @dataclass(frozen=True)
 class Target:
-    """One call of one layer. It has the sites that are in `shapes`."""
+    """One call of one layer, or a weight or bias at every call. It has the sites in `shapes`."""
 
     layer: str
-    call: int
+    call: int | None  # None for every call
     shapes: dict[Site, tuple[int, ...]]  # that a Fault's index lies in
     widths: dict[Site, int]  # in bits
     steps: int  # in a chain; 0 in an int8 layer, where only the finished sum takes faults
+    tied: tuple[str, ...] = ()  # the other layers that hold this weight or bias
+    # Whether the layer's weight or bias also serves a call whose first dimension is not the batch.
+    # There, a fault cannot be kept to one image of many.
+    is_also_unbatched: bool = field(default=False, compare=False)

@@ -44,6 +44,14 @@ class Around(nn.Module):
         return self.function(self.model, x)
 
 
+class Unwell(Exception):
+    """What a model raises when it dislikes its values."""
+
+
+def twice():
+    return Around(lambda model, x: model(x) + model(x.flip(3)))
+
+
 def images(count=6):
     return pattern(count, 2, 6, 6, phase=9)
 
@@ -60,7 +68,10 @@ def by_hand(twin, inputs, row):
     image = inputs[row.image : row.image + 1]
     clean = twin(image.clone())[0]
     with inject(twin, row.faults):
-        output = twin(image.clone())[0]
+        try:
+            output = twin(image.clone())[0]
+        except (Unwell, AssertionError, IndexError):
+            return "crashed", None
     if not output.isfinite().all():
         return "non_finite", None
     top = output.argmax().item()

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +14,16 @@ from highway_ext import instrument, quantize_model
 from highway_ext.faults import add_checksums, detected, inject, restrict_ranges
 from highway_ext.faults._campaign.eager import eagerly
 
-from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn
+from .campaigns import (
+    LABELS,
+    Around,
+    assert_as_by_hand,
+    campaign,
+    images,
+    pattern,
+    small_cnn,
+    twice,
+)
 from .reference import SITES
 
 HIGH_BITS = range(22, 32)
@@ -126,10 +136,11 @@ def test_an_exhaustive_campaign_keeps_to_its_layers_and_bits():
     assert campaign(model, images(2), layers="model", **options).samples == {"bias": 2 * 12 * 2}
 
 
-def test_a_layer_that_is_called_twice_takes_faults_in_each_call():
-    model = Around(lambda model, x: model(x) + model(x.flip(3)))
+def test_a_layer_that_is_called_twice_takes_faults_in_each_call_and_in_its_weight_in_both():
+    model = twice()
     results = campaign(model).run()
-    assert {row.faults[0].call for row in results} == {0, 1}
+    calls = {(row.site, row.faults[0].call) for row in results}
+    assert calls == {("output", 0), ("output", 1), ("weight", None)}
     assert_as_by_hand(instrument(model), images(), results)
 
 
@@ -188,6 +199,50 @@ def test_a_model_that_returns_its_class_is_masked_or_critical():
     results = campaign(Around(lambda model, x: model(x).argmax(1)), bits=HIGH_BITS).run()
     found = {(row.outcome, row.top == row.clean_top) for row in results}
     assert found == {("masked", True), ("critical", False)}
+
+
+def tokens(model, x):
+    """[batch, 4 tokens, 5 classes]"""
+    return model(x)[:, None] + pattern(4, 5)
+
+
+@pytest.mark.parametrize(
+    ("function", "class_dim", "classes_of"),
+    [
+        (tokens, -1, lambda output: output.argmax(2)),
+        (tokens, 1, lambda output: output.argmax(1)),
+        (lambda *args: tokens(*args)[:, None], 3, lambda output: output.argmax(3)),
+        (lambda *args: tokens(*args).argmax(2), None, lambda output: output),
+        (lambda *args: tokens(*args) > 0, None, lambda output: output),
+        (lambda model, x: model(x).topk(2).indices + 2**40, None, lambda output: output),
+        (lambda model, x: model(x).clamp(-9, 9).mul(8).long(), 1, lambda output: output.argmax(1)),
+    ],
+    ids=["tokens", "length", "channels last", "ids", "mask", "wide", "integer scores"],
+)
+def test_classes_lie_along_class_dim_and_integers_are_compared_as_they_are(
+    device, function, class_dim, classes_of
+):
+    model = Around(lambda model, x: function(lambda x: model(x.to(device)).cpu(), x).to(device))
+    options = {"bits": HIGH_BITS, "samples": 20, "shortcuts": False}
+    made = campaign(model.to(device), class_dim=class_dim, **options)
+    results = made.run()
+    assert any(row.outcome == "critical" for row in results)
+    for row in results:
+        _, output, clean = made.replay(row)
+        differs = output.isfinite().all() and not classes_of(output).equal(classes_of(clean))
+        assert (row.outcome == "critical") == differs
+
+
+@pytest.mark.parametrize(
+    ("function", "class_dim"),
+    [(lambda model, x: model(x)[:, None], -1), (lambda model, x: model(x).argmax(1, True), None)],
+    ids=["scores", "class"],
+)
+def test_labels_follow_the_same_axis(function, class_dim):
+    options = {"labels": LABELS, "bits": range(22, 30), "shortcuts": False}
+    expected = [(row.top, row.correct) for row in campaign(**options).run()]
+    results = campaign(Around(function), class_dim=class_dim, **options).run()
+    assert [(row.top, row.correct) for row in results] == expected
 
 
 def test_labels_give_accuracy():
@@ -263,6 +318,13 @@ def test_compiling_resumes_when_the_last_campaign_ends():
     during = doubled(torch.ones(1))
     second.__exit__(None, None, None)
     assert (during, doubled(torch.ones(1))) == (1, 2)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_another_threads_model_stays_compiled_during_a_campaign():
+    doubled = torch.compile(lambda x: x + 0, backend=lambda *_: lambda x: [2 * x])
+    with eagerly(), ThreadPoolExecutor(1) as other:
+        assert (doubled(torch.ones(1)), other.submit(doubled, torch.ones(1)).result()) == (1, 2)
 
 
 def test_an_ordinary_model_is_batched_without_a_word(device):

@@ -56,6 +56,10 @@ NONE = {"samples": None}
         ({"labels": [0, 1, 2, 3, 5, 0]}, ValueError, r"labels\[4\] is 5, but a class from 0 to 4"),
         ({"critical": 0.1}, TypeError, "critical is 0.1"),
         ({"critical": lambda a, b: (a != b).any()}, TypeError, "one item for each row"),
+        ({"class_dim": 0}, ValueError, "class_dim is 0.*not the batch"),
+        ({"class_dim": -2}, ValueError, r"class_dim is -2.*shape \[1, 5\]"),
+        ({"class_dim": 2}, ValueError, "class_dim is 2"),
+        ({"class_dim": "last"}, TypeError, "class_dim is 'last'"),
         ({"shard": 1}, TypeError, "shard is 1"),
         ({"shard": (2, 2)}, ValueError, r"shard is \(2, 2\)"),
         ({"batch_size": 0}, ValueError, "batch_size is 0"),
@@ -73,6 +77,7 @@ def test_a_bad_argument_is_named(options, error, message):
     [
         (lambda model, x: model(x).squeeze(), r"\[\[5\]\], but a batch dimension"),
         (lambda model, x: model(x)[:, :1], "critical is None.*no top class"),
+        (lambda model, x: model(x)[:, None], r"\[1, 1, 5\] may be .* class_dim=-1"),
         (lambda model, x: x.flatten(1), "calls no layer that takes faults"),
         (lambda model, x: F.dropout(model(x)) + torch.rand(5), "two different outputs"),
     ],

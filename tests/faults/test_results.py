@@ -10,15 +10,16 @@ import pytest
 from PIL import Image
 from torch import nn
 
+from highway_ext import quantize_model
 from highway_ext.faults import Fault, Results, merge
 from highway_ext.faults._campaign import campaign as campaign_module
 from highway_ext.faults._campaign import store
 from highway_ext.faults._campaign.statistics import wilson
 
-from .campaigns import LABELS, campaign, pattern, small_cnn
+from .campaigns import LABELS, campaign, images, pattern, small_cnn
 from .reference import SITES
 
-OUTCOMES = "non_finite", "masked", "critical", "tolerable"
+OUTCOMES = "non_finite", "masked", "critical", "tolerable", "crashed"
 AWKWARD_NAMES = '=HYPERLINK("x")', "a, 'b';\n$(c) $\\d$ é", "'quoted"
 
 
@@ -111,6 +112,68 @@ def test_an_empty_shard_has_columns_but_no_rows(tmp_path):
     assert list(empty.to_pandas()) == list(campaign(samples=1).run().to_pandas())
     with pytest.raises(ValueError, match="no trials"):
         empty.plot()
+
+
+@pytest.mark.parametrize("options", [{}, {"bit_error_rate": 0.001}, {"value": 9}], ids=str)
+def test_only_a_site_whose_trials_are_all_there_has_intervals(tmp_path, options):
+    def low_ends(results, site):
+        groupings = ["site"] if "bit_error_rate" in options else ["site", "layer"]
+        frames = [results.to_pandas(by).query(f"site == '{site}'") for by in groupings]
+        return pandas.concat(frames).filter(regex="_low|_high")
+
+    made, path = campaign(labels=LABELS, **options), tmp_path / "results"
+    shards = [made.run(shard=(index, 2)) for index in range(2)]
+    assert low_ends(merge(shards, path), "output").notna().all(axis=None)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.warns(UserWarning, match="cut short"):
+        unfinished = Results(path)
+    assert unfinished.rates()["weight"] == made.run().rates()["weight"]
+    for part in shards[0], unfinished:
+        assert low_ends(part, "output").isna().all(axis=None)
+        rate = part.rates()["output"].accuracy
+        assert (rate.total, rate.low, rate.high) == (30, None, None)
+        assert f"accuracy       {rate.value:.2%}\n" in str(part) and "some images only" in str(part)
+    shards[0].to_csv(tmp_path / "table.csv", "site")
+    assert {line["harmful_low"] for line in lines_of(tmp_path / "table.csv")} == {""}
+    assert shards[0].plot().axes
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.norm = nn.MultiheadAttention(4, 1, batch_first=True), nn.LayerNorm(4)
+        self.spare, self.scale = nn.Linear(4, 4), nn.Parameter(pattern(4))
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.normed(self.norm(self.attention(x, x, x)[0])[:, 0] * self.scale))
+
+
+def test_results_say_what_share_of_the_parameters_took_faults_and_name_the_rest(tmp_path):
+    model = Mixed().eval()
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    for layers, inside in (None, ("normed", "head")), ("head", ("head",)):
+        made = campaign(model, pattern(2, 3, 4), layers=layers, samples=4, batch_size=1)
+        path = tmp_path / str(layers)
+        merge([made.run(shard=(index, 2)) for index in range(2)], path)
+        results = Results(path)
+        left_out = {name: size for name, size in sizes.items() if not name.startswith(inside)}
+        share = 1 - sum(left_out.values()) / sum(sizes.values())
+        assert (results.left_out, results.parameter_share) == (left_out, pytest.approx(share))
+        assert f"{share:.2%} of the 151" in str(results) and "first: attention, " in str(results)
+        assert results.to_pandas().attrs["left_out"] == left_out
+        for by in None, "site":
+            results.to_csv(tmp_path / "table.csv", by)
+            line = lines_of(tmp_path / "table.csv")[0]
+            assert float(line["parameter_share"]) == results.parameter_share
+        assert line["left_out"].split() == list(left_out)
+    assert f"{share:.2%}" in results.plot().get_supxlabel()
+
+
+def test_an_int8_layers_weights_count_as_parameters():
+    results = campaign(quantize_model(small_cnn(), [images()]), layers="first", samples=2).run()
+    assert results.left_out["second.weight"] == 48 and results.parameter_share == 57 / 194
 
 
 def test_a_layers_name_stays_text(tmp_path):

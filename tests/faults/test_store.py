@@ -1,11 +1,14 @@
 """The results file: resuming, damage, refusals and shards."""
 
+import errno
 import itertools
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -14,18 +17,23 @@ import torch
 from torch import nn
 
 from highway_ext import instrument, quantize_model
-from highway_ext.faults import Results, merge
+from highway_ext.faults import Results, add_checksums, merge, restrict_ranges
 from highway_ext.faults._campaign import campaign as campaign_module
 from highway_ext.faults._campaign import fingerprints
 from highway_ext.faults._campaign.store import MAGIC, Store
 
-from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn
+from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn, twice
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*damaged or cut short")
+
+RECORD = 25  # bytes, besides its rows
 HERE = Path(__file__).parent
 VERSION_1 = {
     "single": {"sites": ["weight", "accumulator"], "samples": 20, "labels": LABELS},
     "pairs": {"sites": "output", "samples": 20, "bits_per_fault": 2, "bits": range(24, 32)},
     "rate": {"sites": "input", "samples": 20, "bit_error_rate": 0.002},
+    "twice": {"model": twice(), "samples": 20, "bits": range(27, 32)},
+    "protected": {"model": add_checksums(restrict_ranges(small_cnn(), images())), "samples": 20},
 }
 
 
@@ -53,7 +61,7 @@ def test_a_file_cut_at_any_byte_resumes_with_nothing_lost_or_run_twice(path, app
     made = campaign(samples=5, batch_size=2, shortcuts=False)
     expected = list(made.run(path))
     whole, records = path.read_bytes(), len(appended)
-    first = len(whole) - 10 * 9 - records * 12
+    first = len(whole) - 10 * 9 - records * RECORD
     kept = set()
     for length in 0, 10, len(MAGIC) + 6, first - 1, *range(first, len(whole) + 1, 4), len(whole):
         path.write_bytes(whole[:length])
@@ -94,26 +102,91 @@ def test_blocks_shrink_or_grow_to_a_few_seconds_of_work(monkeypatch, appended, s
     assert appended == expected
 
 
-def test_damage_to_any_byte_is_an_error_and_the_file_stays_as_it_is(path):
-    made = campaign(samples=3, batch_size=2)
-    made.run(path)
-    whole = path.read_bytes()
-    for place in itertools.chain(range(60), range(60, len(whole), 97), range(-110, 0)):
-        damaged = bytearray(whole)
-        damaged[place] ^= 0x40
-        path.write_bytes(damaged)
-        for use in Results, made.run:
-            with pytest.raises(ValueError, match=r"damaged|format version"):
-                use(path)
-        assert path.read_bytes() == damaged
+def test_damage_to_any_byte_of_a_record_costs_that_record_alone(path, appended):
+    made = campaign(samples=3, batch_size=1, shortcuts=False)
+    expected, whole = list(made.run(path)), path.read_bytes()
+    assert appended == [1] * 6
+    first = len(whole) - 6 * (RECORD + 9)
+    for place in range(first, len(whole), 5):
+        lost, other = (place - first) // (RECORD + 9), bytes([whole[place] ^ 0x40])
+        for replacement in other, b"" if place % 2 else bytes([whole[place] ^ 1]) * 3:
+            path.write_bytes(whole[:place] + replacement + whole[place + 1 :])
+            with pytest.warns(UserWarning, match="damaged or cut short"):
+                rest = Results(path)
+            assert (
+                list(rest)
+                == [rest[n] for n in range(5)]
+                == [r for r in expected if r.number != lost]
+            )
+            assert rest.to_pandas().row.tolist() == [row.number for row in rest]
+        appended.clear()
+        assert list(made.run(path)) == expected == list(Results(path)) and appended == [1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("tail", [b"\n", bytes(100_000), b"\xff" * 40], ids=len)
+def test_what_lies_after_the_last_record_costs_nothing(path, appended, tail):
+    made = campaign()
+    expected = list(made.run(path))
+    path.write_bytes(path.read_bytes() + tail)
+    appended.clear()
+    assert list(Results(path)) == expected == list(made.run(path)) and not appended
+
+
+def test_a_merge_mends_its_own_file(path):
+    shards = [campaign().run(shard=(index, 3)) for index in range(3)]
+    expected, data = list(merge(shards, path)), path.read_bytes()
+    path.write_bytes(data[:-900] + bytes(400) + data[-500:])
+    assert 0 < len(Results(path)) < 120 and list(merge(shards, path)) == expected
+
+
+@pytest.mark.parametrize(("start", "damage"), [(0, bytes(512)), (99, b"?")], ids=["zeros", "byte"])
+def test_only_its_own_campaign_mends_a_header(path, appended, start, damage):
+    expected, whole = list(campaign().run(path)), path.read_bytes()
+    path.write_bytes(damaged := whole[:start] + damage + whole[start + len(damage) :])
+    for use in Results, campaign(seed=1).run:
+        with pytest.raises(ValueError, match="damaged"):
+            use(path)
+    assert path.read_bytes() == damaged
+    appended.clear()
+    assert list(campaign().run(path)) == expected and not appended
+
+
+def test_records_and_the_files_name_reach_the_disk_while_the_campaign_goes_on(path, monkeypatch):
+    append, synced, is_finished = Store.append, [], threading.Event()
+
+    def slow_fsync(file):
+        assert is_finished.wait(60)
+        status = os.fstat(file)
+        synced.append(status.st_ino if stat.S_ISDIR(status.st_mode) else status.st_size)
+
+    def finishing(store, rows):
+        append(store, rows)
+        if not store.missing():
+            is_finished.set()
+
+    monkeypatch.setattr(os, "fsync", slow_fsync)
+    monkeypatch.setattr(Store, "append", finishing)
+    campaign().run(path)
+    assert synced[0] == path.parent.stat().st_ino and synced[-1] == path.stat().st_size
+
+
+def test_a_disk_that_fails_is_an_error(path, monkeypatch):
+    def failing(file):
+        raise OSError(errno.EIO, "The disk has failed")
+
+    monkeypatch.setattr(os, "fsync", failing)
+    with pytest.raises(OSError, match="disk has failed"):
+        campaign().run(path)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda data: b"layer,bit\n", "not a campaign's results file"),
-        (lambda data: data + b"\n", "damaged"),
-        (lambda data: data.replace(MAGIC + b"\1", MAGIC + b"\2"), "version 2, but only 1"),
+        (lambda data: bytes(20), "not a campaign's results file"),
+        (lambda data: b"an archive" + data, "not a campaign's results file"),
+        (lambda data: data.replace(MAGIC + b"\2", MAGIC + b"\3"), "version 3, but only 1 to 2"),
     ],
 )
 def test_a_file_that_is_not_ours_is_left_alone(path, change, message):
@@ -194,6 +267,14 @@ def test_a_number_that_no_state_dict_holds_is_noticed(path, options_for):
         campaign(samples=2, **options_for(3)).run(path)
 
 
+def test_another_class_dim_is_refused(path):
+    model = small_cnn().first
+    campaign(model, samples=2, shortcuts=False).run(path)
+    assert campaign(model, samples=2, shortcuts=False, class_dim=-3).run(path).complete
+    with pytest.raises(ValueError, match="class_dim=1, not 3"):
+        campaign(model, samples=2, shortcuts=False, class_dim=-1).run(path)
+
+
 def test_a_digest_sees_any_byte_any_order_and_no_layout(monkeypatch, device):
     def digest(*tensors):
         return fingerprints.digest(tensors, torch.device(device))
@@ -246,9 +327,46 @@ def test_a_file_of_version_1_opens_with_its_own_faults_and_resumes(name, path):
     """The file holds no faults, so its outcomes are right only if they are drawn as they were."""
     shutil.copyfile(HERE / f"results_v1_{name}.bin", path)
     stored = list(Results(path))
+    options = VERSION_1[name]
+    assert_as_by_hand(instrument(options.get("model", small_cnn())), images(), stored)
+    assert Results(path).parameter_share is None
+    assert ("lasts for one call" in str(Results(path))) == (name == "twice")
+    made, whole = campaign(**options), path.read_bytes()
+    assert made.replay(stored[3]).row == stored[3]
+    assert list(made.run(path)) == stored and path.read_bytes() == whole
+    assert made.replay(3).row == stored[3]
+    path.write_bytes(whole[:-3])
+    with pytest.raises(ValueError, match="seed=0, not 1"):
+        campaign(**options, seed=1).run(path)
+    assert list(made.run(path)) == stored == list(Results(path))
+
+
+def test_a_damaged_frame_of_version_1_costs_only_its_rows(path):
+    data = bytearray((HERE / "results_v1_twice.bin").read_bytes())
+    expected = list(Results(HERE / "results_v1_twice.bin"))
+    data[-20 * 9 - 100] ^= 1  # among the weights' rows
+    path.write_bytes(data)
+    assert list(Results(path))[-20:] == expected[-20:] and not Results(path).complete
+    assert list(campaign(**VERSION_1["twice"]).run(path)) == expected == list(Results(path))
+
+
+def test_a_shard_of_version_1_merges_with_a_new_one_that_draws_as_it_did():
+    made = campaign(samples=20)
+    merged = merge([made.run(shard=(1, 2)), HERE / "results_v1_shard.bin"])
+    assert [row.outcome for row in merged] == [row.outcome for row in made.run()]
+    assert_as_by_hand(instrument(small_cnn()), images(), merged)
+
+
+def test_a_file_of_version_2_opens_and_resumes(path):
+    """It lost a record in its middle, which was run again, and it has a note of suspects."""
+    shutil.copyfile(HERE / "results_v2.bin", path)
+    stored = Results(path)
+    assert stored.complete and stored.left_out == {"first.weight": 54, "first.bias": 3}
     assert_as_by_hand(instrument(small_cnn()), images(), stored)
+    expected = list(stored)
     path.write_bytes(path.read_bytes()[:-3])
-    assert list(campaign(**VERSION_1[name]).run(path)) == stored
+    made = campaign(samples=20, labels=LABELS, layers=["second", "last"])
+    assert list(made.run(path)) == expected
 
 
 @pytest.mark.parametrize(("samples", "count"), [(20, 3), (1, 4)])

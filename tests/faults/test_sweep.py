@@ -12,7 +12,7 @@ from highway_ext._conv.sites import Kind, Site
 from highway_ext.faults import restrict_ranges
 from highway_ext.faults._sweep import Sweep, Unsuited, steps
 from highway_ext.faults._table import FAULT
-from highway_ext.faults._targets import injected, survey
+from highway_ext.faults._targets import injected, lasting_targets, survey
 from tests.quantize.models import Branching, ResNet, UNet, settled
 
 pytestmark = pytest.mark.filterwarnings("ignore:instrument", "ignore:Using padding")
@@ -41,6 +41,23 @@ class Awkward(nn.Module):
         return {"early": early, "late": self.mix(x.flatten(2).transpose(1, 2)).softmax(-1)}
 
 
+class Shared(nn.Module):
+    """A pointwise layer in a loop, a layer on two branches, and a weight in two layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.loop = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1)
+        self.left, self.right = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, stride=2)
+        self.right.weight = self.left.weight
+        self.mix = nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x).relu() + self.first(x.flip(2)).relu()
+        for _ in range(3):
+            x = self.loop(x).relu()
+        return self.mix(self.mix(self.right(self.left(x).relu()).mean((2, 3))).relu())
+
+
 def quantized(model, images):
     return quantize_model(model, [images])
 
@@ -59,6 +76,7 @@ MODELS = {
     "residual": lambda images: ready(ResNet(8), images),
     "u-net": lambda images: ready(UNet(4), images),
     "awkward": lambda images: ready(Awkward(), images),
+    "shared": lambda images: ready(Shared(), images),
     "restricted": lambda images: restrict_ranges(ready(ResNet(8), images), images, layers=CLAMPED),
     "int8": lambda images: quantized(ready(ResNet(8), images), images),
     "scale per call": lambda images: with_a_scale_per_call(images).eval(),
@@ -99,6 +117,9 @@ def is_same(first, second):
 @torch.no_grad()
 def assert_sweep_gives_each_fault_alone(model, images, count, batch_size=None, room=None, every=1):
     targets = survey(model, images)
+    targets += [
+        t for site in (Site.WEIGHT, Site.BIAS) for t in lasting_targets(model, targets, site)
+    ]
     table = random_faults(targets, count, len(images))
     sweep = Sweep(model, targets, images, batch_size=batch_size)
     sweep._room = room or sweep._room
@@ -133,7 +154,7 @@ def test_that_holds_in_every_dtype(device, dtype):
     assert_sweep_gives_each_fault_alone(*prepared("residual", device, dtype), 100)
 
 
-@pytest.mark.parametrize("name", ["residual", "awkward"])
+@pytest.mark.parametrize("name", ["residual", "awkward", "shared"])
 @pytest.mark.parametrize(("batch_size", "room"), [(1, None), (7, None), (None, 1), (None, 50_000)])
 def test_neither_the_batch_nor_short_memory_changes_an_output(device, name, batch_size, room):
     assert_sweep_gives_each_fault_alone(*prepared(name, device), 60, batch_size, room)

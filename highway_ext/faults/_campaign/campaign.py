@@ -1,10 +1,12 @@
 """Campaign."""
 
 import contextlib
+import functools
 import itertools
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,31 +16,47 @@ from torch import Tensor, nn
 from ..._arguments import is_integer
 from ..._conv.instrument import instrumented_copy
 from ..._models import device_of, require_eval
+from .._crashes import has_asserted, wait_for
 from .._files import PathLike, path_of
 from .._inject import takes_faults
 from .._protections import has_checksums
-from .._runner import Runner
+from .._runner import RAISED, Runner
 from .._sweep import Sweep, Unsuited
 from .._table import FAULT, Target
-from .._targets import survey
+from .._targets import fault_of, require_valid, survey
 from . import fingerprints
 from .eager import eagerly
-from .full_passes import FullPasses, one_pass
-from .options import check, plan_of
-from .outcomes import Critical, Judge, unwatched
+from .full_passes import FullPasses, lone_pass, one_pass
+from .header import Header
+from .options import check, checked_inputs, checked_labels, lasting_copy, plan_of
+from .outcomes import Crash, Critical, Judge, copies, unwatched
 from .plan import WHOLE, Plan, Shard, Trials
+from .recording import Reads, Recording
 from .results import Results
 from .rows import Row, row_of
+from .scope import scope_of
 from .shards import checked_shard, shard_path, torchrun_shard
-from .store import ROWS_AT_ONCE, Header, Store
+from .store import ROWS_AT_ONCE, Store
 
 _SECONDS_A_BLOCK = 2.0  # about as much work as a kill can undo
 _FAULTS_A_BLOCK = 1 << 20
 _MOST_IN_A_BATCH = 1 << 16
+_ASSERTED_IN_A_CHECK = (
+    "Campaign: an assertion failed on the GPU while batches were being checked beside NaN and huge "
+    "values. Pass batch_size=1, in a new process, or run on the CPU."
+)
+_ASSERTED_IN_A_TRIAL = (
+    "Campaign: a trial failed an assertion on the GPU, which this process cannot use again. Run "
+    "the campaign with a path in a new process, and it goes on: that trial will count as crashed. "
+    "On the CPU, such a trial needs no new process."
+)
 
 
 class Replay(NamedTuple):
-    """A trial that has been run alone. Both outputs are those of a batch of one."""
+    """A trial that has been run alone. Both outputs are those of a batch of one.
+
+    If the trial has crashed, `output` is the exception.
+    """
 
     row: Row
     output: Any
@@ -51,11 +69,11 @@ def _runner_for(
     unsuited = None
     if shortcuts and plan.bit_error_rate is None and not has_checksums(model):
         try:
-            return Sweep(model, plan.targets, example, batch_size=batch_size)
+            return Sweep(model, plan.all_targets, example, batch_size=batch_size)
         except Unsuited as reason:
             unsuited = f"Campaign: each fault takes a whole pass of the model, since {reason}"
     batch_size = batch_size or (256 if example.is_cuda else 16)
-    runner = FullPasses(model, plan.targets, example, batch_size=batch_size)
+    runner = FullPasses(model, plan.all_targets, example, batch_size=batch_size)
     if unsuited:
         warnings.warn(unsuited, stacklevel=3)
     return runner
@@ -68,35 +86,20 @@ def _first_block(runner: Runner, device: torch.device) -> int:
     return ROWS_AT_ONCE // 2 if device.type == "cuda" else 64
 
 
+def _draws(plan: Plan, row: Row) -> bool:
+    """Whether the row is one of the plan's trials."""
+    if row.number >= sum(plan.samples):
+        return False
+    trials, span = plan.trial_of(row.number)
+    faults = tuple(fault_of(plan.all_targets, fault) for fault in trials.faults(span))
+    return (trials.images(span)[0], faults) == (row.image, row.faults)
+
+
 def _make_contiguous(model: nn.Module) -> None:
     """PyTorch's own layers round differently in different layouts."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.layout == torch.strided and tensor.dim() == 4:
             tensor.data = tensor.data.to(memory_format=torch.contiguous_format)
-
-
-def _checked_inputs(inputs: Any) -> Tensor:
-    tensor = check.array("inputs", inputs, "one Tensor or array that holds every image").detach()
-    if tensor.dim() < 2 or tensor.numel() == 0:
-        expected = "[images, ...], with at least one image,"
-        raise ValueError(check.complaint("inputs' shape", list(tensor.shape), expected))
-    return tensor if isinstance(inputs, Tensor) else tensor.clone()
-
-
-def _checked_labels(labels: Any, count: int) -> np.ndarray | None:
-    if labels is None:
-        return None
-    try:
-        found = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
-    except ValueError:
-        problem = "labels has items of different shapes, but a class for each input is expected"
-        raise ValueError(f"Campaign: {problem}") from None
-    if found.dtype.kind not in "iu":
-        raise TypeError(check.complaint("labels' dtype", str(found.dtype), "an integer type"))
-    if found.shape != (count,):
-        expected = f"[{count}], with a class for each input,"
-        raise ValueError(check.complaint("labels' shape", list(found.shape), expected))
-    return found.astype(np.int64)
 
 
 class Campaign:
@@ -117,7 +120,9 @@ class Campaign:
         bits_per_fault: how many distinct bits of its value a fault takes.
         kind, value: as in `Fault`.
         critical: `critical(outputs, clean_outputs)` gives a bool for each row of a batch. By
-            default, a trial is critical if its top class changes.
+            default, a trial is critical if its top class changes, or any item of an integer output.
+        class_dim: the output's dimension of scores. The default is 1, but a float output of three
+            dimensions needs it said.
         shard: `(i, n)` runs the i-th of n parts. Under torchrun, the default is the rank's.
         batch_size, shortcuts: these change the speed, and no outcome.
 
@@ -148,13 +153,14 @@ class Campaign:
         kind: str = "flip",
         value: float | None = None,
         critical: Critical | None = None,
+        class_dim: int | None = None,
         shard: Shard | None = None,
         batch_size: int | None = None,
         shortcuts: bool = True,
         progress: bool = True,
     ) -> None:
-        self._inputs = _checked_inputs(inputs)
-        self._labels = _checked_labels(labels, len(self._inputs))
+        self._inputs = checked_inputs(inputs)
+        self._labels = checked_labels(labels, len(self._inputs))
         if critical is not None and not callable(critical):
             raise TypeError(check.complaint("critical", critical, "a function or None"))
         if batch_size is not None:
@@ -172,28 +178,37 @@ class Campaign:
         is_cast = torch.is_autocast_enabled(self._device.type)
         self._autocast = torch.get_autocast_dtype(self._device.type) if is_cast else None
         with self._settings():
-            self._plan = plan_of(
-                self._survey(),
-                len(self._inputs),
-                sites=sites,
+            targets, first_inputs_targets = self._survey()
+            plan_for = functools.partial(
+                plan_of,
+                images=len(self._inputs),
+                sites=lasting_copy(sites),
                 samples=samples,
                 seed=seed,
                 margin=margin,
                 confidence=confidence,
                 exhaustive=exhaustive,
                 bit_error_rate=bit_error_rate,
-                layers=layers,
-                bits=bits,
+                layers=lasting_copy(layers),
+                bits=lasting_copy(bits),
                 bits_per_fault=bits_per_fault,
                 kind=kind,
                 value=value,
             )
+            self._plan = self._latest_plan = plan_for(self._model, targets)
+            self._plan_in_version_1 = functools.partial(plan_for, None, first_inputs_targets)
             self._clean = unwatched(self._alone(0, np.zeros(0, FAULT)))
-            self._judge = Judge(self._clean, critical, self._labels)
+            self._judge = Judge(self._clean, critical, self._labels, class_dim)
             if value is not None:  # Only the layer knows whether its format can hold the value.
-                self._alone(0, np.concatenate([t.one_in_each_layer() for t in self._plan.trials]))
-            example = self._images([0])
-            self._runner = _runner_for(self._model, self._plan, example, batch_size, shortcuts)
+                self._require_valid_value()
+            try:
+                example = self._images([0])
+                self._runner = _runner_for(self._model, self._plan, example, batch_size, shortcuts)
+            except Exception as error:
+                if has_asserted(self._device):
+                    raise RuntimeError(_ASSERTED_IN_A_CHECK) from error
+                raise
+        self._definitions = self._definitions_to_check()
 
     @property
     def samples(self) -> dict[str, int]:
@@ -219,42 +234,50 @@ class Campaign:
         shown = self._progress if progress is None else check.flag("progress", progress)
         if shard is None and (shard := torchrun_shard()):
             file, shown = file and shard_path(file, shard), shown and shard[0] == 0
-        with self._settings():
+        with self._settings(), contextlib.ExitStack() as stack:
             header = self._header(shard or WHOLE)
-            with (
-                Store.writing("Campaign", file, header) as store,
-                tqdm(
-                    total=header.total, initial=store.rows, unit="trial", disable=not shown
-                ) as bar,
-            ):
-                done = store.rows
-                for trials, span in self._plan.spans(header.shard):
-                    for rows in self._blocks(trials, span[done:]):
-                        store.append(rows)
-                        bar.update(len(rows))
-                    done = max(0, done - len(span))
+            for definition in self._definitions.values():
+                stack.callback(definition.forgive_changes)
+            store = stack.enter_context(
+                Store.writing(
+                    "Campaign",
+                    file,
+                    header,
+                    lambda: replace(header, plan=self._plan_in_version_1()),
+                )
+            )
+            self._latest_plan = store.header.plan
+            total = store.header.total
+            with tqdm(total=total, initial=store.rows, unit="trial", disable=not shown) as bar:
+                for gap in store.missing():
+                    for trials, span, _ in store.header.spans_of(gap):
+                        self._fill(store, trials, span, bar.update)
         return Results._of(store)
 
     def replay(self, row: Row | int) -> Replay:
-        """Runs one trial alone, by a whole pass. `row` is a Row of the results, or its number."""
+        """Runs one trial alone, by a whole pass.
+
+        `row` is a Row of the results, or its number in those of the latest `run`.
+        """
         number: Any = row.number if isinstance(row, Row) else row
         if not is_integer(number):
             raise TypeError(check.complaint("row", row, "a Row or its number"))
-        total = sum(self._plan.samples)
-        if not 0 <= number < total:
+        plan = self._latest_plan
+        if isinstance(row, Row):
+            plan = self._plan if _draws(self._plan, row) else self._plan_in_version_1()
+        if not 0 <= number < (total := sum(plan.samples)):
             raise IndexError(check.complaint("row", number, f"a number from 0 to {total - 1}"))
-        trials = next(t for t in self._plan.trials if number < t.first_row + t.count)
-        span = range(trials.count)[number - trials.first_row :][:1]
+        trials, span = plan.trial_of(number)
         images, faults = trials.images(span), trials.faults(span)
-        with self._settings():
-            clean, output = self._alone(images[0], faults[:0]), self._alone(images[0], faults)
-            only = np.zeros(1, np.int64)
-            [stored] = self._judge.rows(clean, images, only, [(only, output)])
-        flags = self._labels is not None, has_checksums(self._model)
-        again = row_of(self._plan, trials, span[0], images[0], faults, stored, *flags)
-        if isinstance(row, Row) and (row.image, row.faults) != (again.image, again.faults):
+        if isinstance(row, Row) and not _draws(plan, row):
             raise ValueError(f"Campaign: row {number} is from a campaign with other faults")
-        return Replay(again, unwatched(output), unwatched(clean))
+        with self._settings():
+            clean, output = self._alone(images[0], faults[:0]), self._trial(images[0], faults)
+            [stored] = self._judged_alone(images, clean, output)
+        flags = self._labels is not None, has_checksums(self._model)
+        again = row_of(plan, trials, span[0], images[0], faults, stored, *flags)
+        output = output.error if isinstance(output, Crash) else unwatched(output)
+        return Replay(again, output, unwatched(clean))
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
@@ -273,40 +296,72 @@ class Campaign:
         chosen = self._inputs[torch.as_tensor(numbers, device="cpu")]
         return chosen.to(self._device).clone(memory_format=torch.contiguous_format)
 
-    def _survey(self) -> list[Target]:
+    def _survey(self) -> tuple[list[Target], list[Target]]:
+        """The calls that any input makes, and those that the first makes."""
+        reads = Reads()
         try:
             has_layers = any(map(takes_faults, self._model.modules()))
-            targets = survey(self._model, self._images([0])) if has_layers else []
+            with reads:
+                targets = firsts = survey(self._model, self._images([0])) if has_layers else []
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             shape = list(self._inputs.shape)
             problem = f"inputs have shape {shape}, and the model refuses inputs[:1]: {error}"
             raise ValueError(f"Campaign: {problem}") from error
+        if reads.has_seen_values and Recording(self._model, self._images([0])).reads_values:
+            # Other inputs may take other branches.
+            others = (self._images([number]) for number in range(1, len(self._inputs)))
+            targets = survey(self._model, self._images([0]), others)
         if not targets:
             raise ValueError("Campaign: the model calls no layer that takes faults")
-        return targets
+        return targets, firsts
+
+    def _require_valid_value(self) -> None:
+        faults = np.concatenate([trials.one_in_each_layer() for trials in self._plan.trials])
+        require_valid(self._model, self._plan.all_targets, self._images([0]), faults)
+
+    def _definitions_to_check(self) -> dict[str, fingerprints.Definition]:
+        model, critical, clean = self._model, self._critical, self._clean
+        image = self._images([0])
+        found: dict[str, tuple[Any, Callable[[], Any]]] = {}
+        found["model_definition"] = (model, lambda: model(image.clone()))
+        if critical is not None:
+            found["critical_definition"] = critical, lambda: critical(*copies(clean, clean))
+        return {name: fingerprints.Definition(*each, self._device) for name, each in found.items()}
 
     def _alone(self, image: int, faults: np.ndarray) -> Any:
-        return one_pass(self._model, self._plan.targets, self._images([image]), faults)
+        return one_pass(self._model, self._plan.all_targets, self._images([image]), faults)
+
+    def _trial(self, image: int, faults: np.ndarray) -> Any:
+        return lone_pass(self._model, self._plan.all_targets, self._images([image]), faults)
+
+    def _judged_alone(self, images: np.ndarray, clean: Any, output: Any) -> np.ndarray:
+        only = np.zeros(1, np.int64)
+        return self._judge.rows(clean, images, only, [(only, output)])
 
     def _header(self, shard: Shard) -> Header:
-        weights, code = fingerprints.of_model(self._model, self._images([0]))
-        inputs = fingerprints.digest([self._inputs], self._device)
-        labels = critical = None
+        found: dict[str, str | None] = {"labels": None, "critical": None}
+        found["weights"], found["code"] = fingerprints.of_model(self._model, self._images([0]))
+        found["inputs"] = fingerprints.digest([self._inputs], self._device)
         if self._labels is not None:
-            labels = fingerprints.digest([torch.from_numpy(self._labels)], torch.device("cpu"))
+            labels = torch.from_numpy(self._labels)
+            found["labels"] = fingerprints.digest([labels], labels.device)
         if self._critical is not None:
-            critical = fingerprints.of_critical(self._critical, self._clean, self._device)
-        found = {"weights": weights, "inputs": inputs, "code": code}
-        found_or_not = {**found, "labels": labels, "critical": critical}
-        return Header(found_or_not, has_checksums(self._model), self._plan, shard)
+            found["critical"] = fingerprints.of_critical(self._critical, self._clean, self._device)
+        found |= {name: definition.digest() for name, definition in self._definitions.items()}
+        scope, class_dim = scope_of(self._model, self._plan), self._judge.class_dim
+        return Header(found, has_checksums(self._model), self._plan, shard, class_dim, scope)
 
-    def _blocks(self, trials: Trials, left: range) -> Iterator[np.ndarray]:
-        """The rows of `left`, in blocks as large as can be run in a few seconds."""
+    def _fill(self, store: Store, trials: Trials, left: range, done: Callable[[int], Any]) -> None:
+        """Stores the rows of `left`, in blocks as large as can be run in a few seconds."""
         runner, loaded = self._runner, range(0)
         most = min(ROWS_AT_ONCE, max(1, _FAULTS_A_BLOCK // trials.most_faults))
         size = min(most, _first_block(runner, self._device))
+        while left and store.next_is_suspect():
+            self._try_suspect(store, trials, left[:1])
+            left = left[1:]
+            done(1)
         while left:
             began = time.perf_counter()
             slots = trials.slots(left[:size])
@@ -318,10 +373,39 @@ class Campaign:
                 clean = runner.load(self._images(images))
             owners, faults = slots - loaded.start, trials.faults(block)
             faults["image"] = owners[faults["trial"]]
-            rows = self._judge.rows(
-                clean, images, owners, runner.run(faults) if len(faults) else ()
-            )
+            with self._noting_an_assertion(functools.partial(store.suspect, len(block))):
+                rows = self._judge.rows(clean, images, owners, self._outputs(images, faults))
             fitting = len(block) * _SECONDS_A_BLOCK / (time.perf_counter() - began)
             # A power of two fills its batches, and a short block says little about a long one.
             size = min(most, 8 * size, 1 << max(0, int(fitting).bit_length() - 1))
-            yield rows
+            store.append(rows)
+            done(len(rows))
+
+    def _outputs(self, images: np.ndarray, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        for trials, output in self._runner.run(faults) if len(faults) else ():
+            if output is RAISED:
+                own = faults[faults["trial"] == trials[0]]
+                image, own["image"] = images[own["image"][0]], -1
+                output = self._trial(image, own)
+            yield trials, output
+
+    def _try_suspect(self, store: Store, trials: Trials, span: range) -> None:
+        """Runs a trial alone, so that an assertion on the GPU can be laid at its door."""
+        images, faults = trials.images(span), trials.faults(span)
+        clean = self._alone(images[0], faults[:0])
+        crashed = self._judged_alone(images, clean, Crash())  # Afterwards, the GPU could not.
+        with self._noting_an_assertion(functools.partial(store.append, crashed)):
+            output = self._trial(images[0], faults)
+            wait_for(self._device)
+        store.append(self._judged_alone(images, clean, output))
+
+    @contextlib.contextmanager
+    def _noting_an_assertion(self, note: Callable[[], None]) -> Iterator[None]:
+        """It ends the CUDA context, so the next process must be told, or would meet it again."""
+        try:
+            yield
+        except Exception as error:
+            if not has_asserted(self._device):
+                raise
+            note()
+            raise RuntimeError(_ASSERTED_IN_A_TRIAL) from error

@@ -1,31 +1,46 @@
-"""Keeps torch.compile out of a campaign.
+"""Keeps torch.compile out of a campaign's thread.
 
 A pass with faults cannot be compiled, and compiled code rounds differently. So a compiled clean
-pass would make every masked fault look like a change.
+pass would make every masked fault look like a change. `torch.compiler.set_stance` would change the
+bits and the speed of every other thread's models too.
 """
 
 import contextlib
+import importlib
 import threading
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-import torch
+_lock = threading.Lock()
+_depths: Counter[int] = Counter()  # for each thread that is inside `eagerly`
 
-# The stance is the whole process's, and campaigns on several threads may end in any order.
-_lock, _stance = threading.Lock(), contextlib.ExitStack()
-_users = 0
+
+class _Stance:
+    """Takes the place of the process's stance, which the other threads go on seeing."""
+
+    def __init__(self, others: Any) -> None:
+        self.others = others
+
+    def __getattr__(self, name: str) -> Any:
+        is_eager = name == "stance" and threading.get_ident() in _depths
+        return "force_eager" if is_eager else getattr(self.others, name)
 
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    global _users
+    dynamo: Any = importlib.import_module("torch._dynamo.eval_frame")
+    thread = threading.get_ident()
     with _lock:
-        if not _users:
-            _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _users += 1
+        _depths[thread] += 1
+        if not isinstance(dynamo._stance, _Stance):
+            dynamo._stance = _Stance(dynamo._stance)
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if not _users:
-                _stance.close()
+            _depths[thread] -= 1
+            if not _depths[thread]:
+                del _depths[thread]
+            if not _depths and isinstance(dynamo._stance, _Stance):
+                dynamo._stance = dynamo._stance.others

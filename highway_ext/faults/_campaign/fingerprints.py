@@ -1,14 +1,16 @@
 """Digests by which a results file knows its model and data. They are the same on every device."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..._int8.prepared import PreparedLayer
+from .definitions import Description
+from .outcomes import copies
 from .recording import Recording
 
 _SLAB = 1 << 24  # bytes
@@ -73,8 +75,50 @@ def of_model(model: nn.Module, example: Tensor) -> tuple[str, str]:
 
 
 def of_critical(function: Callable[..., Any], clean: Any, device: torch.device) -> str:
-    run = Recording(function, *tree_map_only(Tensor, Tensor.clone, (clean, clean)))
+    run = Recording(function, *copies(clean, clean))
     # The recording misses whatever is done in NumPy or in Python.
     code = getattr(function, "__code__", None)
     numbers = [c for c in code.co_consts if isinstance(c, (int, float))] if code else []
     return digest(run.constants, device, *run.steps, code and code.co_names, numbers)
+
+
+class Definition:
+    """The digest of a model's or a function's Description, less whatever `call` writes."""
+
+    def __init__(self, root: Any, call: Callable[[], Any], device: torch.device) -> None:
+        self._root, self._call, self._device = root, call, device
+        self._may_keep_notes = False
+        self._latest = ""
+        self._before_trials: dict[str, str] = {}  # for each digest that trials have led to
+
+    def digest(self) -> str:
+        """It must just have been called as `call` does, which fills any cache."""
+        found = self._current()
+        self._latest = self._before_trials.get(found, found)
+        return self._latest
+
+    def forgive_changes(self) -> None:
+        """After trials. What they have written, such as a count of NaNs, is no other experiment."""
+        if self._may_keep_notes:
+            with contextlib.suppress(Exception):  # Whatever has stopped the trials is raised.
+                self._call()
+                self._before_trials[self._current()] = self._latest
+
+    def _current(self) -> str:
+        first = self._described()
+        labels, self._may_keep_notes = first.labels, first.may_keep_notes
+        if self._may_keep_notes:
+            self._call()
+            labels = first.without_changes(self._described())
+        return hashlib.sha256(repr(sorted(map(repr, labels.items()))).encode()).hexdigest()
+
+    def _described(self) -> Description:
+        state = self._root.state_dict(keep_vars=True) if isinstance(self._root, nn.Module) else {}
+        known = {id(value) for value in state.values()}
+        others = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+        return Description(self._root, others, known, self._of_tensor)
+
+    def _of_tensor(self, tensor: Tensor) -> str:
+        if tensor.is_meta:
+            return f"{tensor.dtype} {list(tensor.shape)}"
+        return digest([tensor.dequantize() if tensor.is_quantized else tensor], self._device)

@@ -1,5 +1,6 @@
 """The runner that suits any model and any number of faults: a whole forward pass for each trial."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from ..._conv.sites import Site
+from ..._conv.sites import Kind, Site
+from .._crashes import Misfit, may_be_a_crash
 from .._protections import detected, has_checksums
+from .._runner import RAISED
 from .._table import FAULT, Target
 from .._targets import injected
-from .outcomes import Watched, on_device, rows_of, same_bits
+from .outcomes import Crash, Watched, on_device, rows_of, same_bits
 from .recording import Recording
 
 
@@ -23,6 +26,23 @@ def one_pass(model: nn.Module, targets: list[Target], images: Tensor, faults: np
     with injected(model, targets, faults):
         output = model(images)
     return Watched(output, detected(model)) if has_checksums(model) else output
+
+
+def lone_pass(model: nn.Module, targets: list[Target], image: Tensor, faults: np.ndarray) -> Any:
+    """One trial's output, or its Crash. An error that is not the faults' doing is raised."""
+    try:
+        return one_pass(model, targets, image.clone(), faults)
+    except Exception as error:
+        if not may_be_a_crash(error, image.device):
+            raise
+        crash = Crash(error)
+    with contextlib.suppress(ValueError):  # There are no checksums, or none had run.
+        crash = Crash(crash.error, bool(detected(model)))
+    # Two flips undo each other, so this pass runs all the same code on the clean values.
+    harmless = np.repeat(faults, 2)
+    harmless["kind"], harmless["operand"] = Kind.FLIP, 1
+    one_pass(model, targets, image.clone(), harmless)
+    return crash
 
 
 def _joined(*parts: Any) -> Any:
@@ -34,10 +54,10 @@ def _probes(targets: list[Target]) -> np.ndarray:
     table = np.zeros((len(targets), 8), FAULT)
     table["site"], table["step"], table["image"] = Site.OUTPUT, -1, -1
     for number, (rows, target) in enumerate(zip(table, targets, strict=True)):
-        last = math.prod(target.shapes[Site.OUTPUT]) - 1
+        last = math.prod(target.shapes.get(Site.OUTPUT, [0])) - 1
         rows["target"], rows["place"] = number, np.linspace(0, last, len(rows))
-        rows["operand"] = np.int64(1) << target.widths[Site.OUTPUT] - 1
-    return table[table["place"] >= 0]
+        rows["operand"] = np.int64(1) << target.widths.get(Site.OUTPUT, 1) - 1
+    return table[table["place"][:, -1] >= 0].ravel()
 
 
 class FullPasses:
@@ -74,14 +94,16 @@ class FullPasses:
         try:
             found = rows_of(self._pass(images, faults), slice(len(expected)))
             return bool(same_bits(found, tree_map(_joined, *expected)).all())
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except Exception as error:
+            if not isinstance(error, Misfit) and not may_be_a_crash(error, images.device):
+                raise
             return False  # The model takes single images only, or refuses such a neighbour.
 
     def _keeps_images_apart(self) -> bool:
         if Recording(self._model, self._example.clone()).reads_values:
             return False  # One image's fault could choose the branch for all.
+        if any(target.call is None and target.is_also_unbatched for target in self._targets):
+            return False
         for value in (math.nan, 2.0**15, -(2.0**15)) if self._example.is_floating_point() else (0,):
             pair = self._copies(2)
             pair[1] = value
@@ -89,9 +111,11 @@ class FullPasses:
                 return False
         # A model that folds frames or patches into the batch would strike the wrong image.
         probes = _probes(self._targets)
-        struck = self._pass(self._example.clone(), probes)
+        struck = lone_pass(self._model, self._targets, self._example, probes)
         probes["image"] = 1
-        return self._gives([self._clean, struck], self._copies(2), probes)
+        return not isinstance(struck, Crash) and self._gives(
+            [self._clean, struck], self._copies(2), probes
+        )
 
     def _stop_batching(self) -> None:
         self.batch_size = 1
@@ -125,8 +149,21 @@ class FullPasses:
         images = on_device(faults["image"][starts], self._images.device)
         # For one image of many, each faulty weight makes a whole channel be computed again.
         has_many_weights = np.count_nonzero(faults["site"] == Site.WEIGHT) > 8 * len(trials)
-        for batch in self._batches(len(trials), 1 if has_many_weights else self.batch_size):
-            first, size = starts[batch.start], batch.stop - batch.start
-            own = faults[first : first + counts[batch].sum()]
-            own["image"] = np.repeat(np.arange(size), counts[batch]) if size > 1 else -1
-            yield trials[batch], self._pass(self._images[images[batch]], own)
+
+        def passes(chosen: range, most: int) -> Iterator[tuple[np.ndarray, Any]]:
+            for part in self._batches(len(chosen), most):
+                size, batch = len(chosen[part]), slice(chosen[part].start, chosen[part].stop)
+                own = faults[starts[batch.start] :][: counts[batch].sum()]
+                own["image"] = np.repeat(np.arange(size), counts[batch]) if size > 1 else -1
+                try:
+                    output = self._pass(self._images[images[batch]], own)
+                except Exception as error:
+                    if not may_be_a_crash(error, self._images.device):
+                        raise
+                    output = RAISED
+                if output is RAISED and size > 1:
+                    yield from passes(chosen[part], max(1, size // 4))
+                else:
+                    yield trials[batch], output
+
+        return passes(range(len(trials)), 1 if has_many_weights else self.batch_size)

@@ -8,10 +8,11 @@ from typing import Any
 
 from ..._arguments import Checks
 from .._files import PathLike, path_of
+from .header import Header
 from .plan import WHOLE
 from .results import Results
 from .shards import shard_paths
-from .store import Header, Store
+from .store import Store
 
 _check = Checks("merge")
 
@@ -39,10 +40,12 @@ def _in_order(shards: list[Any]) -> tuple[Header, list[Any]]:
         raise ValueError(_check.complaint("shards", shards, "at least one"))
     first = _store_of(shards[0])
     count = first.header.shard[1]
+    known = {first.header.is_of_version_1: first.header}  # the first header of each version
     indices: list[int] = []
     for store in map(_store_of, shards):
         header, name = store.header, store.path or f"shards[{len(indices)}]"
-        difference = header.difference(first.header)
+        alike = known.setdefault(header.is_of_version_1, header)
+        difference = header.difference(first.header) or header.difference(alike)
         if difference is None and header.shard[1] != count:
             difference = f"{header.shard[1]} shards, not {count}"
         if difference:
@@ -60,7 +63,7 @@ def _in_order(shards: list[Any]) -> tuple[Header, list[Any]]:
         found = " and ".join(f"{own} are {what}" for what, own in problems.items() if own)
         raise ValueError(f"merge: of {count} shards, {found}")
     by_index = dict(zip(indices, shards, strict=True))
-    return first.header, [by_index[index] for index in range(count)]
+    return known.get(True, first.header), [by_index[index] for index in range(count)]
 
 
 def merge(shards: PathLike | Iterable[PathLike | Results], path: PathLike | None = None) -> Results:
@@ -79,7 +82,8 @@ def merge(shards: PathLike | Iterable[PathLike | Results], path: PathLike | None
             first += len(span)
     with Store.writing("merge", file, replace(header, shard=WHOLE)) as merged:
         for start, shard, rows in sorted(parts, key=lambda part: part[0]):
-            if left := rows[merged.rows - start :]:  # An earlier merge may have written some.
-                for piece in _store_of(shard).read(left):
-                    merged.append(piece)
+            for gap in merged.missing():  # An earlier merge may have written some.
+                if left := rows[max(gap.start - start, 0) : max(gap.stop - start, 0)]:
+                    for piece in _store_of(shard).read(left):
+                        merged.append(piece)
     return Results._of(merged)

@@ -1,13 +1,18 @@
 """Checks a campaign's options, and turns them into a plan."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from torch import Tensor, nn
+
 from ..._arguments import Checks
-from ..._conv.faults import KINDS, SITES
+from ..._conv.faults import KINDS, SITES, STORED_SITES
+from ..._conv.sites import Site
 from .._table import Target
+from .._targets import lasting_targets
 from .plan import Plan
 from .statistics import open_fraction, sample_size
 
@@ -16,6 +21,35 @@ MOST_IN_A_SPACE = 2**62
 MOST_IN_A_TRIAL = 2**22
 
 check = Checks("Campaign")
+
+
+def checked_inputs(inputs: Any) -> Tensor:
+    tensor = check.array("inputs", inputs, "one Tensor or array that holds every image").detach()
+    if tensor.dim() < 2 or tensor.numel() == 0:
+        expected = "[images, ...], with at least one image,"
+        raise ValueError(check.complaint("inputs' shape", list(tensor.shape), expected))
+    return tensor if isinstance(inputs, Tensor) else tensor.clone()
+
+
+def checked_labels(labels: Any, count: int) -> np.ndarray | None:
+    if labels is None:
+        return None
+    try:
+        found = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
+    except ValueError:
+        problem = "labels has items of different shapes, but a class for each input is expected"
+        raise ValueError(f"Campaign: {problem}") from None
+    if found.dtype.kind not in "iu":
+        raise TypeError(check.complaint("labels' dtype", str(found.dtype), "an integer type"))
+    if found.shape != (count,):
+        expected = f"[{count}], with a class for each input,"
+        raise ValueError(check.complaint("labels' shape", list(found.shape), expected))
+    return found.astype(np.int64)
+
+
+def lasting_copy(option: Any) -> Any:
+    """An option that lists things, in a form that can be read again later."""
+    return list(option) if isinstance(option, (Iterator, list, set)) else option
 
 
 def _listed(name: str, value: Any) -> list[Any]:
@@ -27,15 +61,25 @@ def _listed(name: str, value: Any) -> list[Any]:
     return items
 
 
-def _layers(names: Any, targets: list[Target]) -> list[int]:
+def _layers(names: Any, targets: list[Target], model: nn.Module | None) -> list[int]:
+    """With the model, a shared layer goes by any of its names, and not by its first alone."""
     if names is None:
         return list(range(len(targets)))
+    aliases = {target.layer: [target.layer] for target in targets}
+    if model is not None:
+        first_names = {module: name for name, module in model.named_modules()}
+        for alias, module in model.named_modules(remove_duplicate=False):
+            aliases.get(first_names[module], []).append(alias)
     chosen = set()
     for name in _listed("layers", names):
         if not isinstance(name, str):
             raise TypeError(check.complaint("a name in layers", name, "a string"))
         inside = f"{name}." if name else ""
-        found = {n for n, target in enumerate(targets) if f"{target.layer}.".startswith(inside)}
+        found = {
+            number
+            for number, target in enumerate(targets)
+            if any(f"{alias}.".startswith(inside) for alias in aliases[target.layer])
+        }
         if not found:
             known = list(dict.fromkeys(target.layer for target in targets))
             near = ", ".join(map(repr, difflib.get_close_matches(name, known, cutoff=0)))
@@ -88,6 +132,7 @@ def _samples(plan: Plan, site: str, samples: int | None, margin: float, exhausti
 
 
 def plan_of(
+    model: nn.Module | None,
     targets: list[Target],
     images: int,
     *,
@@ -104,6 +149,7 @@ def plan_of(
     kind: Any,
     value: Any,
 ) -> Plan:
+    """With no model it is the plan of version 1, which knew nothing of what layers share."""
     named = {check.choice("a site in sites", site, SITES) for site in _listed("sites", sites)}
     kind, exhaustive = check.choice("kind", kind, KINDS), check.flag("exhaustive", exhaustive)
     bits_per_fault = check.count("bits_per_fault", bits_per_fault, 64)
@@ -119,12 +165,17 @@ def plan_of(
     samples = None if samples is None else check.count("samples", samples, MOST_TRIALS)
     margin = 0.01 if margin is None else open_fraction(check, "margin", margin)
 
-    chosen = _layers(layers, targets)
+    chosen = _layers(layers, targets, model)
     widths = [(s.name.lower(), w) for n in chosen for s, w in targets[n].widths.items()]
     present = tuple(site for site in SITES if site in dict(widths))
     for site in sorted(named.difference(present)):
         expected = f"one that the chosen layers have, {present},"
         raise ValueError(check.complaint("a site in sites", site, expected))
+    lasting = None
+    if model is not None:
+        calls = [targets[number] for number in chosen]
+        stored = [Site[site.upper()] for site in STORED_SITES if site in named]
+        lasting = [target for site in stored for target in lasting_targets(model, calls, site)]
     plan = Plan(
         targets=targets,
         images=images,
@@ -138,6 +189,7 @@ def plan_of(
         bit_error_rate=check.fraction("bit_error_rate", bit_error_rate) if has_rate else None,
         confidence=open_fraction(check, "confidence", confidence),
         samples=[],
+        lasting=lasting,
     )
     return replace(
         plan, samples=[_samples(plan, site, samples, margin, exhaustive) for site in plan.sites]

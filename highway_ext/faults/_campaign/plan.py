@@ -1,11 +1,13 @@
 """Which faults a campaign runs, on which images, in which order, and in which shard."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..._conv.faults import STORED_SITES
 from ..._conv.sites import Kind, Site
 from .._table import Target
 from .draws import Binomial, draw, key_of, permuted
@@ -15,11 +17,28 @@ Shard = tuple[int, int]
 WHOLE: Shard = (0, 1)
 
 
+def _to_json(target: Target) -> dict[str, Any]:
+    sites = {
+        site.name.lower(): {"shape": list(shape), "width": target.widths[site]}
+        for site, shape in target.shapes.items()
+    }
+    found = {"layer": target.layer, "call": target.call, "steps": target.steps, "sites": sites}
+    return found | {"tied": list(target.tied)} if target.tied else found
+
+
+def _target(
+    layer: str, call: int | None, steps: int, sites: dict[str, Any], tied: Sequence[str] = ()
+) -> Target:
+    shapes = {Site[name.upper()]: tuple(site["shape"]) for name, site in sites.items()}
+    widths = {Site[name.upper()]: site["width"] for name, site in sites.items()}
+    return Target(layer, call, shapes, widths, steps, tuple(tied))
+
+
 @dataclass(frozen=True)
 class Plan:
     """It determines every trial, so a results file stores it and no faults."""
 
-    targets: list[Target]
+    targets: list[Target]  # every call
     images: int
     seed: int
     sites: list[str]
@@ -31,13 +50,36 @@ class Plan:
     bit_error_rate: float | None
     confidence: float
     samples: list[int]  # for each site
+    # The weights and biases that take faults. None in version 1, where each call had its own.
+    lasting: list[Target] | None = None
+
+    @cached_property
+    def all_targets(self) -> list[Target]:
+        """What a FAULT row's `target` counts in."""
+        return self.targets + (self.lasting or [])
+
+    @property
+    def repeats_a_weight(self) -> bool:
+        """Whether a weight or bias that takes faults is read by more than one call."""
+        calls = [self.targets[number] for number in self.layers]
+        is_repeated = len({call.layer for call in calls}) < len(calls)
+        is_tied = any(target.tied for target in self.lasting or ())
+        return is_tied or (is_repeated and not set(self.sites).isdisjoint(STORED_SITES))
 
     def space(self, site: str) -> Space:
-        return Space(self.targets, self.layers, Site[site.upper()], self.bits, self.bits_per_fault)
+        chosen: Sequence[int] = self.layers
+        if site in STORED_SITES and self.lasting is not None:
+            chosen = range(len(self.targets), len(self.all_targets))
+        return Space(self.all_targets, chosen, Site[site.upper()], self.bits, self.bits_per_fault)
 
     @cached_property
     def trials(self) -> list["Trials"]:
         return [Trials(self, number) for number in range(len(self.sites))]
+
+    def trial_of(self, number: int) -> tuple["Trials", range]:
+        """The site, and the place in it, of a row of the whole campaign."""
+        trials = next(each for each in self.trials if number < each.first_row + each.count)
+        return trials, range(trials.count)[number - trials.first_row :][:1]
 
     def spans(self, shard: Shard) -> list[tuple["Trials", range]]:
         """A shard's part of each site: one run of trials, so that it needs few images."""
@@ -52,28 +94,15 @@ class Plan:
         return spans
 
     def to_json(self) -> dict[str, Any]:
-        targets = [
-            {
-                "layer": target.layer,
-                "call": target.call,
-                "steps": target.steps,
-                "sites": {
-                    site.name.lower(): {"shape": list(shape), "width": target.widths[site]}
-                    for site, shape in target.shapes.items()
-                },
-            }
-            for target in self.targets
-        ]
-        return {f.name: getattr(self, f.name) for f in fields(self)} | {"targets": targets}
+        return {f.name: getattr(self, f.name) for f in fields(self)} | {
+            "targets": list(map(_to_json, self.targets)),
+            "lasting": self.lasting and list(map(_to_json, self.lasting)),
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        def target(layer: str, call: int, steps: int, sites: dict[str, Any]) -> Target:
-            shapes = {Site[name.upper()]: tuple(site["shape"]) for name, site in sites.items()}
-            widths = {Site[name.upper()]: site["width"] for name, site in sites.items()}
-            return Target(layer, call, shapes, widths, steps)
-
-        return replace(cls(**stored), targets=[target(**each) for each in stored["targets"]])
+        lists = [name for name in ("targets", "lasting") if stored.get(name)]
+        return cls(**stored | {name: [_target(**each) for each in stored[name]] for name in lists})
 
 
 class Trials:

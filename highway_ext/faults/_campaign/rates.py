@@ -6,39 +6,45 @@ from typing import Any
 
 import numpy as np
 
+from .header import Header
 from .plan import Trials
 from .rows import highest_bits, layer_names
 from .statistics import Rate, wilson
-from .store import CLEAN_CORRECT, CORRECT, DETECTED, FLAG_VALUES, OUTCOME, OUTCOMES, Header
+from .store import CLEAN_CORRECT, CORRECT, DETECTED, FLAG_VALUES, OUTCOMES, outcomes_of
 
 Piece = tuple[Trials, range, np.ndarray]  # a run of trials, with their stored rows
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one group of trials. The first four rates add up to 1."""
+    """Of one group of trials. The first five rates add up to 1."""
 
     trials: int
     non_finite: Rate
     masked: Rate
     critical: Rate
     tolerable: Rate
-    harmful: Rate  # non-finite or critical
-    accuracy: Rate | None  # with labels; a non-finite output is wrong
+    crashed: Rate
+    harmful: Rate  # crashed, non-finite or critical
+    accuracy: Rate | None  # with labels; a crash or a non-finite output is wrong
     clean_accuracy: Rate | None  # on the same images, with no faults
     detected: Rate | None  # with checksums
     coverage: Rate | None  # the share of the harmful trials that were detected
 
 
-def _rates(header: Header, counts: np.ndarray, confidence: float) -> Rates:
-    """`counts` has an item for each value of a row's flags."""
+def _rates(header: Header, counts: np.ndarray, confidence: float | None) -> Rates:
+    """`counts` has an item for each value of a row's flags. No confidence gives no intervals."""
 
     def rate(which: np.ndarray, among: np.ndarray | bool = True) -> Rate:
-        return wilson(int(counts @ (which & among)), int((counts * among).sum()), confidence)
+        count, total = int(counts @ (which & among)), int((counts * among).sum())
+        if confidence is None:
+            return Rate(count, total, None, None)
+        return wilson(count, total, confidence)
 
     flags = np.arange(FLAG_VALUES)
-    classes = {name: flags & OUTCOME == number for number, name in enumerate(OUTCOMES)}
-    harmful, detected = classes["non_finite"] | classes["critical"], flags & DETECTED > 0
+    classes = {name: outcomes_of(flags) == number for number, name in enumerate(OUTCOMES)}
+    harmful = classes["crashed"] | classes["non_finite"] | classes["critical"]
+    detected = flags & DETECTED > 0
     return Rates(
         trials=int(counts.sum()),
         **{name: rate(which) for name, which in classes.items()},
@@ -60,7 +66,9 @@ def rates_by(
     ]
     shape = [*map(len, labels), FLAG_VALUES]
     cells, counts = np.zeros(0, np.int64), np.zeros(0, np.int64)
+    lacking = dict(zip(header.plan.sites, header.plan.samples, strict=True))
     for trials, span, rows in pieces:
+        lacking[trials.site] -= len(rows)
         places: dict[str, Any] = {"site": trials.number}
         if len(by) > 1:
             faults = trials.faults(span)
@@ -81,5 +89,5 @@ def rates_by(
         key = tuple(
             names[n] for names, n in zip(labels, np.unravel_index(group, shape[:-1]), strict=True)
         )
-        found[key] = _rates(header, own, confidence)
+        found[key] = _rates(header, own, None if lacking[key[0]] else confidence)
     return found

@@ -20,6 +20,18 @@ def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 
+class Reads(TorchFunctionMode):
+    """Notes whether Python sees any tensor's values. It costs far less than a Recording."""
+
+    has_seen_values = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.has_seen_values |= getattr(func, "__name__", None) in _READS
+        return func(*args, **(kwargs or {}))
+
+
 class Recording(TorchFunctionMode):
     """Runs `function(*inputs)` once. The values of `known` tensors are accounted for elsewhere."""
 

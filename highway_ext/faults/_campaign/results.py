@@ -12,9 +12,10 @@ from . import tables
 from .plan import WHOLE, Shard
 from .plot import figure_of
 from .rates import Piece, Rates, rates_by
+from .records import MAGIC, ROW
 from .rows import Row, categories, columns, row_of
 from .statistics import Rate, open_fraction
-from .store import MAGIC, OUTCOMES, ROW, Store
+from .store import OUTCOMES, Store
 
 _check = Checks("Results")
 _FAULTS_AT_ONCE = 1 << 12
@@ -51,6 +52,21 @@ class Results:
         """Whether every trial of this shard has been run."""
         return len(self) == self._store.header.total
 
+    @property
+    def parameter_share(self) -> float | None:
+        """The share of the model's parameters that is in the layers that took faults.
+
+        None for a file of version 1, which did not store it.
+        """
+        scope = self._store.header.scope
+        return None if scope is None else scope.share
+
+    @property
+    def left_out(self) -> dict[str, int] | None:
+        """The other parameters' names, with the number of values in each. None as above."""
+        scope = self._store.header.scope
+        return None if scope is None else dict(scope.left_out)
+
     def __len__(self) -> int:
         return self._store.rows
 
@@ -60,16 +76,21 @@ class Results:
         if not -len(self) <= index < len(self):
             raise IndexError(_check.complaint("the index", index, f"one of {len(self)} rows"))
         place = int(index) % len(self)
-        return next(self._rows(range(place, place + 1)))
+        for run in self._store.held():
+            if place < len(run):
+                break
+            place -= len(run)
+        return next(self._rows([run[place : place + 1]]))
 
     def __iter__(self) -> Iterator[Row]:
-        return self._rows(range(len(self)))
+        return self._rows(self._store.held())
 
     def rates(self, by: Grouping = "site", *, confidence: float | None = None) -> dict[Any, Rates]:
         """The rates of each site, or of each "layer" or "bit" of a site, or of both.
 
         Sites are never pooled, so the keys are like `"weight"`, `("weight", "conv1")`,
-        `("weight", 30)` and `("weight", "conv1", 30)`.
+        `("weight", 30)` and `("weight", "conv1", 30)`. A site has intervals only if all of its
+        trials are here, and so not in a shard.
         """
         groups = self._groups(self._grouping(by), confidence)
         return {key[0] if len(key) == 1 else key: rates for key, rates in groups.items()}
@@ -79,8 +100,10 @@ class Results:
         tables.write_csv(self._destination(path), self._table(by), self._texts())
 
     def to_pandas(self, by: Grouping | None = None) -> Any:
-        """A DataFrame with the columns of `to_csv`."""
-        return tables.frame(self._table(by), self._texts())
+        """A DataFrame with the columns of `to_csv`. Its `attrs` has `left_out` too."""
+        frame = tables.frame(self._table(by), self._texts())
+        frame.attrs.update(parameter_share=self.parameter_share, left_out=self.left_out)
+        return frame
 
     def plot(self, path: PathLike | None = None, rate: str = "harmful") -> Any:
         """A matplotlib Figure of one of `Rates`, by layer and bit. It is saved if given a path."""
@@ -91,6 +114,8 @@ class Results:
         some = vars(next(iter(groups[()].values())))
         known = tuple(name for name, each in some.items() if isinstance(each, Rate))
         figure = figure_of(_check.choice("rate", rate, known), groups)
+        if (scope := self._store.header.scope) is not None:
+            figure.supxlabel(str(scope).partition("\n")[0], size=8)
         if file is not None:
             with whole(file) as scratch:
                 figure.savefig(scratch, format=os.path.splitext(file)[1][1:].lower() or "png")
@@ -103,26 +128,31 @@ class Results:
         return f"<Results of {count} trials{shard}>"
 
     def __str__(self) -> str:
-        confidence = self._store.header.plan.confidence
-        lines = [f"{repr(self)[1:-1]}, with {100 * confidence:g}% intervals"]
-        for site, rates in self.rates().items():
+        header, groups = self._store.header, self.rates()
+        has_intervals = [rates.harmful.low is not None for rates in groups.values()]
+        lines = [repr(self)[1:-1]]
+        if any(has_intervals):
+            lines[0] += f", with {100 * header.plan.confidence:g}% intervals"
+        for site, rates in groups.items():
             lines.append(f"{site}: {rates.trials:,} trials")
             for name in *OUTCOMES, "accuracy", "clean_accuracy", "detected", "coverage":
                 if getattr(rates, name) is not None:
                     lines.append(f"  {name:15}{getattr(rates, name)}")
+        if not all(has_intervals):
+            lines.append("A rate with no interval is of some images only, and not the campaign's.")
+        if header.is_of_version_1 and header.plan.repeats_a_weight:
+            lines.append("In this file of version 1, a weight or bias fault lasts for one call.")
+        lines.append(str(header.scope or "This file does not say which layers were left out."))
         return "\n".join(lines)
 
-    def _pieces(self, wanted: range) -> Iterator[Piece]:
-        header, first = self._store.header, 0
-        for trials, span in header.plan.spans(header.shard):
-            own = range(max(first, wanted.start), min(first + len(span), wanted.stop))
-            left = span[own.start - first :]
-            for rows in self._store.read(own) if own else ():
-                yield trials, left[: len(rows)], rows
-                left = left[len(rows) :]
-            first += len(span)
+    def _pieces(self, wanted: list[range]) -> Iterator[Piece]:
+        for run in wanted:
+            for trials, left, own in self._store.header.spans_of(run):
+                for rows in self._store.read(own):
+                    yield trials, left[: len(rows)], rows
+                    left = left[len(rows) :]
 
-    def _rows(self, wanted: range) -> Iterator[Row]:
+    def _rows(self, wanted: list[range]) -> Iterator[Row]:
         header = self._store.header
         flags = header.has_labels, header.has_checksums
         for trials, span, rows in self._pieces(wanted):
@@ -150,18 +180,18 @@ class Results:
         header = self._store.header
         confidence = header.plan.confidence if confidence is None else confidence
         confidence = open_fraction(_check, "confidence", confidence)
-        return rates_by(header, self._pieces(range(len(self))), by, confidence)
+        return rates_by(header, self._pieces(self._store.held()), by, confidence)
 
     def _texts(self) -> dict[str, list[str]]:
-        return categories(self._store.header.plan)
+        return categories(self._store.header)
 
     def _table(self, by: Grouping | None) -> Iterator[tables.Columns]:
         header = self._store.header
         if by is not None:
             names = self._grouping(by)
-            yield tables.rate_columns(names, self._groups(names), self._texts())
+            yield tables.rate_columns(names, self._groups(names), self._texts(), header.scope)
         elif len(self) > 0:
-            yield from (columns(header, *piece) for piece in self._pieces(range(len(self))))
+            yield from (columns(header, *piece) for piece in self._pieces(self._store.held()))
         else:
             one = columns(header, header.plan.trials[0], range(1), np.zeros(1, ROW))
             yield {name: values[:0] for name, values in one.items()}

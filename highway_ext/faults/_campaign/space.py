@@ -39,6 +39,11 @@ class Space:
                     self._layers.append((self.size, number, steps, choices))
                     self.size += size
 
+    @property
+    def targets(self) -> list[int]:
+        """The chosen ones that have any fault."""
+        return [layer[1] for layer in self._layers]
+
     def first_of_each_layer(self) -> np.ndarray:
         return np.array([layer[0] for layer in self._layers])
 

@@ -45,12 +45,16 @@ def sample_size(
 
 @dataclass(frozen=True)
 class Rate:
-    """`count` of `total` trials, and Wilson's interval around that share."""
+    """`count` of `total` trials, and Wilson's interval around that share.
+
+    `low` and `high` are None unless the results hold all of the site's trials. A shard or an
+    unfinished file has met only some of the images, and cannot speak for the others.
+    """
 
     count: int
     total: int
-    low: float
-    high: float
+    low: float | None
+    high: float | None
 
     @property
     def value(self) -> float:
@@ -58,7 +62,8 @@ class Rate:
         return self.count / self.total if self.total else math.nan
 
     def __str__(self) -> str:
-        return f"{self.value:.2%} ({self.low:.2%} to {self.high:.2%})" if self.total else "none"
+        interval = "" if self.low is None else f" ({self.low:.2%} to {self.high:.2%})"
+        return f"{self.value:.2%}{interval}" if self.total else "none"
 
 
 def wilson(count: int, total: int, confidence: float) -> Rate:

@@ -1,107 +1,61 @@
-"""The results file.
+"""The results file: which rows it holds, and how more are added. `records.py` has its bytes."""
 
-It is `MAGIC`, a 32-bit version, and then frames. The first frame is the header, in JSON, and each
-later one holds the next rows of the shard. A frame is its payload's length and CRC-32, a CRC-32 of
-those and of the frame's offset, and the payload. Numbers are little-endian.
-
-Since a length has its own checksum, a frame that a kill cut short is told from a damaged one.
-"""
-
+import bisect
 import contextlib
 import fcntl
 import json
 import os
 import stat
-import struct
 import tempfile
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from .plan import Plan, Shard
+from .._files import sync_folder_of
+from . import records
+from .header import Header
+from .records import MAGIC, OPENING, ROW, VERSION, Record
 
-MAGIC = b"highway_ext fault campaign\n"
-VERSION = 1
-ROW = np.dtype([("flags", "u1"), ("top", "<i4"), ("clean_top", "<i4")])
 ROWS_AT_ONCE = 1 << 15
 
-OUTCOMES = "non_finite", "masked", "critical", "tolerable"
-# A row's flags. The lowest two bits are a place in OUTCOMES.
-OUTCOME, DETECTED, CORRECT, CLEAN_CORRECT = 3, 4, 8, 16
-FLAG_VALUES = 32
-
-_OPENING = MAGIC + struct.pack("<I", VERSION)
-_FRAME = struct.Struct("<III")
-_DIFFERENCES = {
-    "weights": "another model, with other weights",
-    "code": "another model, with other code or precision",
-    "targets": "another model, with other layers",
-    "inputs": "other inputs",
-    "labels": "other labels",
-    "critical": "another critical function",
-    "layers": "other layers",
-}
+OUTCOMES = "non_finite", "masked", "critical", "tolerable", "crashed"
+# A row's flags. Unless it has crashed, the lowest two bits are a place in OUTCOMES.
+OUTCOME, DETECTED, CORRECT, CLEAN_CORRECT, CRASHED = 3, 4, 8, 16, 32
+FLAG_VALUES = 64
 
 
-@dataclass(frozen=True)
-class Header:
-    fingerprints: dict[str, str | None]  # of weights, inputs, code, labels and critical
-    has_checksums: bool
-    plan: Plan
-    shard: Shard
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"plan": self.plan.to_json(), "shard": list(self.shard)}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Header":
-        plan, (index, count) = Plan.from_json(stored["plan"]), stored["shard"]
-        return cls(stored["fingerprints"], stored["has_checksums"], plan, (index, count))
-
-    @property
-    def has_labels(self) -> bool:
-        return self.fingerprints["labels"] is not None
-
-    @property
-    def total(self) -> int:
-        return sum(len(span) for _, span in self.plan.spans(self.shard))
-
-    def difference(self, wanted: "Header") -> str | None:
-        """The first way in which this campaign is not the wanted one. Shards do not count."""
-        own, other = ({**h.fingerprints, **h.plan.to_json()} for h in (self, wanted))
-        for name in other:
-            if own[name] != other[name]:
-                values = [own[name], other[name]]
-                if name == "value":
-                    values = [float.fromhex(value) for value in values]
-                return _DIFFERENCES.get(name, f"{name}={values[0]!r}, not {values[1]!r}")
-        return None
+def outcomes_of(flags: Any) -> np.ndarray:
+    """Places in OUTCOMES."""
+    return np.where(flags & CRASHED, OUTCOMES.index("crashed"), flags & OUTCOME)
 
 
-def _frame(offset: int, payload: bytes) -> bytes:
-    sums = len(payload), zlib.crc32(payload)
-    return _FRAME.pack(*sums, _seal(offset, *sums)) + payload
-
-
-def _seal(offset: int, length: int, checksum: int) -> int:
-    return zlib.crc32(struct.pack("<QII", offset, length, checksum))
+def _first_row(record: Record) -> int:
+    return record.rows.start
 
 
 class Store:
-    """An open file, so it can be read even after it is moved or deleted."""
+    """An open file, so it can be read even after it is moved or deleted.
+
+    Rows are counted within the shard. Damage may leave gaps between those that it holds.
+    """
 
     header: Header
-    rows: int
-    _first: int  # the offset of the first frame of rows
-    _end: int  # of the last whole frame
+    _tag: bytes
+    _end: int  # of the last sound record
 
     def __init__(self, caller: str, path: str | None, flags: int) -> None:
         self.caller, self.path = caller, path
+        self.rows = 0  # how many it holds
+        self._records: list[Record] = []  # in the order of their rows
+        self._suspects: list[range] = []
+        self._missing: list[range] = []
+        self._lost_bytes = 0
+        self._sync_soon: Callable[[], None] = lambda: None
         if path is None:
             with tempfile.TemporaryFile() as file:
                 self._file = os.dup(file.fileno())
@@ -118,45 +72,76 @@ class Store:
     def reading(cls, caller: str, path: str) -> "Store":
         store = cls(caller, path, os.O_RDONLY)
         store._scan()
+        if store._lost_bytes and store._missing:
+            lost = f"has {store._lost_bytes:,} bytes that are damaged or cut short"
+            problem = f"{lost}. Run its campaign again for the trials that it lacks."
+            warnings.warn(str(store._error(problem)), stacklevel=3)
         return store
 
     @classmethod
     @contextlib.contextmanager
-    def writing(cls, caller: str, path: str | None, header: Header) -> Iterator["Store"]:
-        """Starts the file, or checks that it is this shard's. Until then it changes nothing."""
+    def writing(
+        cls,
+        caller: str,
+        path: str | None,
+        header: Header,
+        in_version_1: Callable[[], Header] | None = None,
+    ) -> Iterator["Store"]:
+        """Starts the file, or checks that it is this shard's. Until then it changes nothing.
+
+        `in_version_1` gives the same campaign's header in that version, if it is not `header`.
+        """
         store = cls(caller, path, os.O_RDWR | os.O_CREAT)
         with store._locked():
-            start = _OPENING + _frame(len(_OPENING), json.dumps(header.to_json()).encode())
-            found = os.pread(store._file, len(start), 0)
-            if len(found) < len(start) and start.startswith(found):
-                store._write(0, start)
-                store.header, store.rows = header, 0
-                store._first = store._end = len(start)
-            else:
-                store._scan()
-                store._require(header)
-                if store._size() > store._end:
-                    os.ftruncate(store._file, store._end)
-            yield store
+            text = json.dumps(header.to_json()).encode()
+            needs_start = store._needs_start(text)
+            if needs_start:
+                store._write(0, records.start_of(text))
+            store._scan()
+            is_old = store.header.is_of_version_1
+            store._require(in_version_1() if is_old and in_version_1 else header)
+            if store._missing and not needs_start:
+                os.ftruncate(store._file, store._end)
+                store._write(0, OPENING)
+            with contextlib.nullcontext() if path is None else store._syncing(path):
+                yield store
+
+    def held(self) -> list[range]:
+        ends = [0, *(end for gap in self._missing for end in (gap.start, gap.stop))]
+        runs = map(range, ends[::2], [*ends[1::2], self.header.total])
+        return [run for run in runs if run]
+
+    def missing(self) -> list[range]:
+        return list(self._missing)
 
     def append(self, rows: np.ndarray) -> None:
-        frame = _frame(self._end, rows.tobytes())
-        self._write(self._end, frame)
-        self._end += len(frame)
+        """Adds the first rows that are missing, which must lie in one gap."""
+        gap = self._missing[0]
+        record = self._add(gap[: len(rows)], rows.tobytes())
+        bisect.insort(self._records, record, key=_first_row)
+        self._missing[:1] = [gap[len(rows) :]] if len(rows) < len(gap) else []
         self.rows += len(rows)
 
+    def suspect(self, count: int) -> None:
+        """Notes that one of the next `count` trials has ended a CUDA context."""
+        self._suspects.append(self._add(self._missing[0][:count], b"").rows)
+
+    def next_is_suspect(self) -> bool:
+        return any(self._missing[0].start in rows for rows in self._suspects)
+
     def read(self, wanted: range) -> Iterator[np.ndarray]:
-        """The rows, in pieces whose size depends on neither the file's length nor its frames."""
-        held, first = bytearray(), 0
-        start, stop = wanted.start * ROW.itemsize, wanted.stop * ROW.itemsize
-        piece = ROWS_AT_ONCE * ROW.itemsize
-        for offset, length, checksum in self._frames(self._first, self._end):
-            if first >= stop:
-                break
-            if first + length > start:
-                payload = self._payload(offset, length, checksum)
-                held += payload[max(start - first, 0) : stop - first]
-            first += length
+        """Rows that it holds, in pieces whose size depends on neither the file nor its records."""
+        held, piece = bytearray(), ROWS_AT_ONCE * ROW.itemsize
+        first = bisect.bisect(self._records, wanted.start, key=_first_row) - 1
+        for record in self._records[
+            first : bisect.bisect_left(self._records, wanted.stop, key=_first_row)
+        ]:
+            data = os.pread(self._file, record.end - record.start, record.start)
+            if zlib.crc32(data) != record.checksum:
+                raise self._error(f"has changed since it was opened, at byte {record.start}")
+            rows = np.frombuffer(data[-len(record.rows) * ROW.itemsize :], ROW)
+            start, stop = (max(row - record.rows.start, 0) for row in (wanted.start, wanted.stop))
+            held += rows[start:stop].tobytes()
             while len(held) >= piece:
                 yield np.frombuffer(held[:piece], ROW)
                 del held[:piece]
@@ -166,9 +151,6 @@ class Store:
     def _error(self, problem: str) -> ValueError:
         return ValueError(f"{self.caller}: {self.path or 'a temporary file'!r} {problem}")
 
-    def _damage(self, offset: int) -> ValueError:
-        return self._error(f"is damaged, in the record at byte {offset}. It was left as it is.")
-
     def _size(self) -> int:
         return os.fstat(self._file).st_size
 
@@ -176,6 +158,35 @@ class Store:
         written = 0
         while written < len(data):
             written += os.pwrite(self._file, data[written:], offset + written)
+
+    def _add(self, rows: range, payload: bytes) -> Record:
+        start, data = self._end, records.packed(self._tag, rows, payload)
+        self._write(start, data)
+        self._end += len(data)
+        self._sync_soon()
+        return Record(rows, not payload, start, self._end, zlib.crc32(data))
+
+    @contextlib.contextmanager
+    def _syncing(self, path: str) -> Iterator[None]:
+        """Another thread waits for the disk, so that the campaign does so only at its end."""
+
+        def sync_soon() -> None:
+            for done in [sync for sync in syncs if sync.done()]:
+                syncs.remove(done)
+                done.result()
+            if all(sync.running() or sync.done() for sync in syncs):  # One that waits will serve.
+                syncs.append(disk.submit(os.fsync, self._file))
+
+        with ThreadPoolExecutor(1) as disk:
+            syncs: list[Future[None]] = [disk.submit(sync_folder_of, path)]
+            self._sync_soon = sync_soon
+            sync_soon()
+            try:
+                yield
+            finally:
+                syncs.append(disk.submit(os.fsync, self._file))
+        for sync in syncs:
+            sync.result()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -191,44 +202,49 @@ class Store:
                 warnings.warn(str(self._error(problem)), stacklevel=2)
             yield
 
-    def _frames(self, offset: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """The offset, length and checksum of each whole frame."""
-        while offset + _FRAME.size <= end:
-            found = os.pread(self._file, _FRAME.size, offset).ljust(_FRAME.size, b"\0")
-            length, checksum, seal = _FRAME.unpack(found)
-            if seal != _seal(offset, length, checksum):
-                raise self._damage(offset)
-            if offset + _FRAME.size + length > end:
-                return
-            yield offset, length, checksum
-            offset += _FRAME.size + length
-
-    def _payload(self, offset: int, length: int, checksum: int) -> bytes:
-        payload = os.pread(self._file, length, offset + _FRAME.size)
-        if zlib.crc32(payload) != checksum:
-            raise self._damage(offset)
-        return payload
+    def _needs_start(self, header: bytes) -> bool:
+        """Whether the file is new, or is this campaign's and has lost its header."""
+        start = records.start_of(header)
+        found = os.pread(self._file, len(start), 0)
+        if found == start:
+            return False
+        # After a power cut, bytes that never reached the disk read as zeros.
+        is_unwritten = all(byte in (0, own) for byte, own in zip(found, start, strict=False))
+        if is_unwritten and self._size() <= len(start):
+            return len(found) == len(start) or start.startswith(found)
+        is_damaged = (
+            found.startswith(OPENING) and records.frame_at(self._file, len(OPENING))[0] is None
+        )
+        own = records.records(self._file, records.tag_of(header), len(start))
+        return (is_unwritten or is_damaged) and next(own, None) is not None
 
     def _scan(self) -> None:
-        opening = os.pread(self._file, len(_OPENING), 0)
-        if len(opening) < len(_OPENING) or not opening.startswith(MAGIC):
+        opening = os.pread(self._file, len(OPENING), 0)
+        if len(opening) < len(OPENING) or not opening.startswith(MAGIC):
             raise self._error("is not a campaign's results file, or its start is damaged")
-        if opening != _OPENING:
-            version = int.from_bytes(opening[len(MAGIC) :], "little")
-            raise self._error(f"has format version {version}, but only {VERSION} can be read")
-        frames = self._frames(len(_OPENING), self._size())
-        frame = next(frames, None)
-        if frame is None:
-            raise self._damage(len(_OPENING))
-        self.header = Header.from_json(json.loads(self._payload(*frame)))
-        self._first = self._end = frame[0] + _FRAME.size + frame[1]
-        self.rows = 0
-        for offset, length, checksum in frames:
-            self.rows += len(self._payload(offset, length, checksum)) // ROW.itemsize
-            self._end = offset + _FRAME.size + length
-        # Nothing is written after the last row, so what lies there is no torn frame.
-        if self.rows >= self.header.total and self._size() > self._end:
-            raise self._damage(self._end)
+        if not 1 <= (version := int.from_bytes(opening[len(MAGIC) :], "little")) <= VERSION:
+            raise self._error(f"has format version {version}, but only 1 to {VERSION} can be read")
+        text, first = records.frame_at(self._file, len(OPENING))
+        if text is None:
+            raise self._error("has a damaged header. Only the campaign that wrote it can mend it.")
+        self.header, self._tag = Header.from_json(json.loads(text)), records.tag_of(text)
+        is_old = self.header.is_of_version_1
+        found = [*records.frames_of_version_1(self._file, first)] if is_old else []
+        found += records.records(self._file, self._tag, found[-1].end if found else first)
+        self._end = found[-1].end if found else first
+        self._lost_bytes = self._size() - first - sum(each.end - each.start for each in found)
+        self._suspects = [each.rows for each in found if each.are_suspects]
+        self._index([each for each in found if not each.are_suspects])
+
+    def _index(self, found: list[Record]) -> None:
+        row = 0
+        for record in sorted(found, key=_first_row):
+            if record.rows.start >= row:  # One that was unreadable for a while has been run again.
+                self._records.append(record)
+                self._missing.append(range(row, record.rows.start))
+                row = record.rows.stop
+        self._missing = [gap for gap in (*self._missing, range(row, self.header.total)) if gap]
+        self.rows = self.header.total - sum(map(len, self._missing))
 
     def _require(self, wanted: Header) -> None:
         difference = self.header.difference(wanted)

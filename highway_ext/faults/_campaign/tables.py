@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from .._files import whole
 from .rates import Rates
+from .scope import Scope
 from .statistics import Rate
 
 Columns = dict[str, np.ndarray]
@@ -27,7 +29,10 @@ def optional(caller: str, module: str) -> Any:
 
 
 def rate_columns(
-    by: list[str], groups: dict[tuple[Any, ...], Rates], texts: dict[str, list[str]]
+    by: list[str],
+    groups: dict[tuple[Any, ...], Rates],
+    texts: dict[str, list[str]],
+    scope: Scope | None,
 ) -> Columns:
     found: dict[str, list[Any]] = {name: [] for name in (*by, "trials")}
     for key, rates in groups.items():
@@ -37,7 +42,10 @@ def rate_columns(
         for name, rate in vars(rates).items():
             if isinstance(rate, Rate):
                 for suffix, value in ("", rate.value), ("_low", rate.low), ("_high", rate.high):
-                    found.setdefault(name + suffix, []).append(value)
+                    found.setdefault(name + suffix, []).append(math.nan if value is None else value)
+    if scope is not None:
+        found["parameter_share"] = [scope.share] * len(groups)
+        found["left_out"] = [0] * len(groups)
     return {name: np.array(values, None if values else np.int64) for name, values in found.items()}
 
 
@@ -46,13 +54,19 @@ def write_csv(path: str, pieces: Iterable[Columns], texts: dict[str, list[str]])
         column: np.array([f"'{text}" if _FORMULA.match(text) else text for text in own], object)
         for column, own in texts.items()
     }
+
+    def cells_of(name: str, values: np.ndarray) -> np.ndarray:
+        if name.endswith(("_low", "_high")):
+            return np.ma.masked_invalid(values)
+        return escaped[name][values] if name in escaped else values
+
     with whole(path) as scratch, open(scratch, "w", encoding="utf-8", newline="") as file:
         # Quotes keep a name in one cell where a spreadsheet splits at semicolons.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         for number, piece in enumerate(pieces):
             if number == 0:
                 writer.writerow(piece)
-            cells = [(escaped[k][v] if k in escaped else v).tolist() for k, v in piece.items()]
+            cells = [cells_of(name, values).tolist() for name, values in piece.items()]
             writer.writerows(zip(*cells, strict=True))
 
 

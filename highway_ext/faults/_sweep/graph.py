@@ -4,6 +4,7 @@ Whatever else it computes (sizes, tuples, tensors that have the batch elsewhere)
 batch, so it is computed again as a part of each activation that needs it.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,7 @@ class Graph:
             self._place(node, doubled.get(node))
         if not all(node in self.activations for node in self.output.all_input_nodes):
             raise Unsuited("an output does not have one row for each image")
+        self._require_no_checks()
 
     def _probe(self, images: Tensor) -> dict[fx.Node, Any]:
         values, versions = {self.input: images}, {self.input: _versions(images)}
@@ -94,6 +96,17 @@ class Graph:
         if sources and node is not self.output and _has_a_row_an_image(self.samples[node], doubled):
             self.activations[node] = self.samples[node]
 
+    def _require_no_checks(self) -> None:
+        """A node that nothing reads would never be run on a fault's values, so could not raise."""
+        from_values: set[fx.Node] = set()
+        for node in self.nodes[1:-1]:
+            read = [] if operations.is_query(node) else node.all_input_nodes
+            if any(each in self.activations or each in from_values for each in read):
+                from_values.add(node)
+                is_idle = node in self.activations or node.target is operator.getitem
+                if not node.users and not is_idle:
+                    raise Unsuited(f"{node.name} may check values, and has no row for each image")
+
     def module_of(self, node: fx.Node) -> nn.Module | None:
         return self.root.get_submodule(str(node.target)) if node.op == "call_module" else None
 
@@ -112,13 +125,28 @@ class Graph:
             return call(*args, **kwargs)
         return getattr(self._interpreter, node.op)(node.target, args, kwargs)
 
-    def nodes_of(self, targets: list[Target]) -> list[fx.Node]:
-        calls: dict[nn.Module, list[fx.Node]] = {}
+    def nodes_of(self, targets: list[Target]) -> list[list[fx.Node]]:
+        """For each target, the nodes that it strikes. Every call must be among the targets."""
+        nodes: dict[nn.Module, list[fx.Node]] = {}
         for node in self.activations:
             if (module := self.module_of(node)) is not None:
-                calls.setdefault(module, []).append(node)
-        layers = [self.root.get_submodule(target.layer) for target in targets]
-        for target, layer in zip(targets, layers, strict=True):
-            if len(calls.get(layer, [])) != layers.count(layer):
-                raise Unsuited(f"{target.layer or 'its layer'} is not a node of its graph")
-        return [calls[layer][target.call] for target, layer in zip(targets, layers, strict=True)]
+                nodes.setdefault(module, []).append(node)
+        calls: dict[str, dict[int, None]] = {}
+        for target in targets:
+            if target.call is not None:
+                calls.setdefault(target.layer, {})[target.call] = None
+        node_of: dict[str, dict[int, fx.Node]] = {}
+        for name, numbers in calls.items():
+            own = nodes.get(self.root.get_submodule(name), [])
+            if len(own) != len(numbers):
+                raise Unsuited(f"{name or 'its layer'} is not a node of its graph")
+            node_of[name] = dict(zip(numbers, own, strict=True))
+        return [
+            [
+                node
+                for name in (target.layer, *target.tied)
+                for call, node in node_of.get(name, {}).items()
+                if target.call in (None, call)
+            ]
+            for target in targets
+        ]

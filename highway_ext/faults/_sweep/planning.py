@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from ..._conv.module import InstrumentableConv2d
 from ..._quantize import in_place, operations
 from ..._quantize.layers import Layer
+from .._crashes import may_be_a_crash
 from .._protections.ranges import Bounds
 from .._table import FAULT, Target
 from .graph import Graph
@@ -131,7 +132,12 @@ def plan(graph: Graph, target_at: dict[fx.Node, Target], most_faults: int) -> li
         label = operations.label_of(step.node, graph.root)
         key = (label, shapes) if isinstance(step, Pointwise) else step
         if key not in verdicts:
-            verdicts[key] = _keeps_every_bit(step)
+            try:
+                verdicts[key] = _keeps_every_bit(step)
+            except Exception as error:
+                if not may_be_a_crash(error, step.sample.device):
+                    raise
+                verdicts[key] = False  # It refuses such values.
         return verdicts[key]
 
     steps = []

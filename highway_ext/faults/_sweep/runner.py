@@ -1,4 +1,7 @@
-"""The sweep: one walk through the graph, in which each fault joins at the layer that it strikes."""
+"""The sweep: one walk through the graph, in which each fault joins at the layer that it strikes.
+
+A fault in a weight or a bias strikes again at each later call that reads it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,10 +12,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
+from ..._conv.sites import Site
+from .._runner import RAISED
 from .._table import Target
 from .graph import Graph, Unsuited
 from .planning import plan
-from .steps import Call, Crowded, require_room, versions_of
+from .steps import Call, Crowded, Raised, require_room, versions_of
 from .versions import Clean, Versions, bytes_of, united
 
 _MOST_FAULTS = 2**15  # in a sweep
@@ -66,12 +71,21 @@ class Sweep:
         self, model: nn.Module, targets: list[Target], example: Tensor, *, batch_size: int | None
     ) -> None:
         image = example[:1]
+        for target in targets:
+            if target.call is None and target.is_also_unbatched:
+                raise Unsuited(f"{target.layer} is also given an input that is not the batch")
         self._batch_size = min(batch_size or _MOST_FAULTS, _MOST_FAULTS)
         self._graph = graph = Graph(model, image)
         nodes = graph.nodes_of(targets)
-        self.steps = plan(graph, dict(zip(nodes, targets, strict=True)), self._batch_size)
+        calls = {n[0]: t for n, t in zip(nodes, targets, strict=True) if Site.OUTPUT in t.shapes}
+        self.steps = plan(graph, calls, self._batch_size)
         number_of = {step.node: number for number, step in enumerate(self.steps)}
-        self._step_of_target = np.array([number_of[node] for node in nodes])
+        numbers = [sorted(number_of[node] for node in own) for own in nodes]
+        self._step_of_target = np.array([own[0] for own in numbers])
+        self._striking_again: dict[int, list[int]] = {}  # the weights and biases, for each step
+        for target, own in enumerate(numbers):
+            for number in own[1:]:
+                self._striking_again.setdefault(number, []).append(target)
         self._last_reader = {source: n for n, s in enumerate(self.steps) for source in s.sources}
         self._last_reader |= dict.fromkeys(graph.sources[graph.output], len(self.steps))
 
@@ -114,12 +128,24 @@ class Sweep:
                 while front.step < len(self.steps):
                     first, end = firsts[front.step : front.step + 2]
                     struck = np.arange(max(first, front.first), min(end, front.end))
+                    if again := self._striking_again.get(front.step):
+                        earlier = table["target"][front.first : min(first, front.end)]
+                        struck = np.r_[
+                            front.first + np.flatnonzero(np.isin(earlier, again)), struck
+                        ]
                     self._advance(front, struck, table, clean)
                 if front.versions:
                     survivors, output = self._outputs(front, clean)
                     yield table["trial"][survivors], output
             except Crowded as crowded:
                 fronts += [front.part(crowded.cut, front.end), front.part(front.first, crowded.cut)]
+            except Raised as raised:
+                if len(raised.faults) > 1:
+                    end = start = raised.faults[len(raised.faults) // 2]
+                else:
+                    yield table["trial"][raised.faults], RAISED
+                    end, start = raised.faults[0], raised.faults[0] + 1
+                fronts += [front.part(start, front.end), front.part(front.first, end)]
 
     def _versions(self, front: _Front, node: fx.Node, clean: Clean) -> Versions:
         if node in front.versions:

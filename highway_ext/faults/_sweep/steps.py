@@ -13,6 +13,7 @@ from ..._arguments import FLOAT_DTYPES
 from ..._conv.functions import conv2d
 from ..._conv.sites import Site
 from ..._operators import operators
+from .._crashes import may_be_a_crash
 from .._table import Target
 from .._targets import call_with_faults
 from . import boxes
@@ -29,6 +30,13 @@ class Crowded(Exception):
 
     def __init__(self, cut: int) -> None:
         self.cut = cut
+
+
+class Raised(Exception):
+    """The model's own code has raised on the version of one or more of these faults."""
+
+    def __init__(self, faults: np.ndarray) -> None:
+        self.faults = faults
 
 
 def require_room(room: int, faults: np.ndarray, values: np.ndarray | int) -> None:
@@ -135,7 +143,13 @@ class Whole(Step):
         sizes = [source.clean.tensor[0].numel() for source in call.sources]
         require_room(call.room, faults, max(self.sample.numel(), *sizes))
         rows = call.rows_of(call.struck, np.searchsorted(faults, call.struck))
-        batch = self.on_batch([source.whole(faults) for source in call.sources], rows)
+        tensors = [source.whole(faults) for source in call.sources]
+        try:
+            batch = self.on_batch(tensors, rows)
+        except Exception as error:
+            if not may_be_a_crash(error, self.sample.device):
+                raise
+            raise Raised(faults) from error
         return versions_of(call.clean, self.sample, faults, batch)
 
 
@@ -214,14 +228,19 @@ class Convolution(Windowed):
         self.weight = layer.weight.flatten(1)[:, :, None, None]
 
     def run(self, call: Call) -> Versions:
-        source: Any = call.sources[0]
+        given: Any = call.sources[0]
         sites = call.table["site"][call.struck]
+        # A weight or bias that an earlier call has read meets an input that it has already changed.
+        is_again = len(call.struck) and len(given.faults) and call.struck[0] <= given.faults[-1]
+        source = given.only(~np.isin(given.faults, call.struck)) if is_again else given
         faults, dirty = self.reached_from(source)
         image = max(source.clean.tensor[0].numel(), self.sample.numel())
         pixel = self.values_a_pixel(source)
         joining = np.where(sites >= Site.INPUT, pixel * self.window.taps, image)
         needs = np.concatenate([boxes.areas(dirty) * pixel, joining])
-        require_room(call.room, np.concatenate([faults, call.struck]), needs)
+        everyone = np.concatenate([faults, call.struck])
+        order: Any = np.argsort(everyone) if is_again else slice(None)
+        require_room(call.room, everyone[order], needs[order])
 
         parts = [self._convolve(call, source, faults, dirty, call.struck[sites >= Site.OUTPUT])]
         if len(struck := call.struck[sites == Site.INPUT]):
@@ -232,7 +251,8 @@ class Convolution(Windowed):
             parts.append(self._convolve(call, own, *self.reached_from(own), struck[:0]))
         if len(struck := call.struck[sites < Site.INPUT]):
             rows = call.rows_of(struck, np.arange(len(struck)))
-            batch = call_with_faults(self.layer, self.target, rows, source.clean.rows(struck))
+            inputs = given.whole(struck) if is_again else given.clean.rows(struck)
+            batch = call_with_faults(self.layer, self.target, rows, inputs)
             parts.append(Patches.of_batch(call.clean, struck, batch).repacked())
         return reduce(Patches.joined, [part for part in parts if len(part.faults)] or parts[:1])
 
