@@ -131,6 +131,12 @@ def hooked(n):
     return layer
 
 
+def with_a_replaced_forward(n):
+    layer = nn.Identity()
+    layer.forward = lambda x: x * n
+    return layer
+
+
 def with_an_unstored_buffer(n):
     layer = Around(lambda model, x: x * model.gain, nn.Identity())
     layer.model.register_buffer("gain", torch.tensor(n), persistent=False)
@@ -146,9 +152,10 @@ def with_an_unstored_buffer(n):
         lambda n: [torch.tanh, torch.sigmoid][n - 2],
         lambda n: torch.fx.symbolic_trace(Around(lambda _, x: x * n)),
         hooked,
+        with_a_replaced_forward,
         with_an_unstored_buffer,
     ],
-    ids=["closure", "attribute", "class", "function", "graph", "hook", "buffer"],
+    ids=["closure", "attribute", "class", "function", "graph", "hook", "forward", "buffer"],
 )
 def test_a_change_in_a_branch_that_only_faults_take_is_noticed(tmp_path, rescue_for):
     def options_for(n):

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pandas
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
@@ -174,6 +175,13 @@ def test_results_say_what_share_of_the_parameters_took_faults_and_name_the_rest(
 def test_an_int8_layers_weights_count_as_parameters():
     results = campaign(quantize_model(small_cnn(), [images()]), layers="first", samples=2).run()
     assert results.left_out["second.weight"] == 48 and results.parameter_share == 57 / 194
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_own_quantized_layers_are_named_as_left_out():
+    model = torch.ao.quantization.quantize_dynamic(small_cnn(), {nn.Linear}).eval()
+    results = campaign(model, samples=2, batch_size=1).run()
+    assert results.left_out == {"last.weight": 80, "last.bias": 5}
 
 
 def test_a_layers_name_stays_text(tmp_path):

@@ -20,6 +20,7 @@ from .._crashes import has_asserted, wait_for
 from .._files import PathLike, path_of
 from .._inject import takes_faults
 from .._protections import has_checksums
+from .._protections.bounds import in_format_1
 from .._runner import RAISED, Runner
 from .._sweep import Sweep, Unsuited
 from .._table import FAULT, Target
@@ -238,14 +239,8 @@ class Campaign:
             header = self._header(shard or WHOLE)
             for definition in self._definitions.values():
                 stack.callback(definition.forgive_changes)
-            store = stack.enter_context(
-                Store.writing(
-                    "Campaign",
-                    file,
-                    header,
-                    lambda: replace(header, plan=self._plan_in_version_1()),
-                )
-            )
+            in_version_1 = functools.partial(self._in_version_1, header)
+            store = stack.enter_context(Store.writing("Campaign", file, header, in_version_1))
             self._latest_plan = store.header.plan
             total = store.header.total
             with tqdm(total=total, initial=store.rows, unit="trial", disable=not shown) as bar:
@@ -352,6 +347,12 @@ class Campaign:
         found |= {name: definition.digest() for name, definition in self._definitions.items()}
         scope, class_dim = scope_of(self._model, self._plan), self._judge.class_dim
         return Header(found, has_checksums(self._model), self._plan, shard, class_dim, scope)
+
+    def _in_version_1(self, header: Header) -> Header:
+        """What the first release would have stored for this campaign."""
+        weights, code = fingerprints.of_model(in_format_1(self._model), self._images([0]))
+        found = header.fingerprints | {"weights": weights, "code": code}
+        return replace(header, fingerprints=found, plan=self._plan_in_version_1())
 
     def _fill(self, store: Store, trials: Trials, left: range, done: Callable[[int], Any]) -> None:
         """Stores the rows of `left`, in blocks as large as can be run in a few seconds."""

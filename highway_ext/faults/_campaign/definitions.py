@@ -31,6 +31,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ..._conv.forwards import Forward
+
 Path = tuple[Any, ...]
 Items = Iterable[tuple[Any, Any]]
 
@@ -360,6 +362,8 @@ class Description:
         kind = type(value)
         if isinstance(value, types.MethodType):
             return [("function", value.__func__), ("self", value.__self__)]
+        if isinstance(value, Forward):
+            return [("function", value.replaced)]
         if isinstance(value, property):
             return [("function", value.fget)]
         if isinstance(value, weakref.ref):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._int8.prepared import PreparedLayer
+from .._protections import has_checksums
 from .definitions import Description
 from .outcomes import copies
 from .recording import Recording
@@ -62,6 +63,8 @@ def digest(tensors: Iterable[Tensor], device: torch.device, *notes: object) -> s
 
 def of_model(model: nn.Module, example: Tensor) -> tuple[str, str]:
     """Digests of its weights, and of what it does to `example`."""
+    if has_checksums(model):  # They make their filters in the first pass on each stream.
+        model(example.clone())
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     known, scripts = list(state.items()), []
     for name, module in model.named_modules():

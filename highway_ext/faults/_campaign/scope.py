@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -44,12 +45,23 @@ class Scope:
         return "\n".join([found, *lines])
 
 
+def _unpacked(module: Any) -> dict[str, Tensor | None]:
+    """PyTorch's quantized layers give their weights and biases by methods."""
+    if hasattr(module, "get_weight") and hasattr(module, "get_bias"):
+        found = {"weight": module.get_weight(), "bias": module.get_bias()}
+        return found["weight"] | found["bias"] if isinstance(found["weight"], dict) else found
+    methods = {name: getattr(module, name, None) for name in STORED_SITES}
+    return {name: method() for name, method in methods.items() if callable(method)}
+
+
 def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """A tied parameter comes once for each module. An int8 layer keeps its own in buffers."""
     for prefix, module in model.named_modules():
         own: dict[str, Tensor | None] = dict(module._parameters)
         if isinstance(module, PreparedLayer):
             own |= {name: module._buffers.get(name) for name in (*STORED_SITES, "float_bias")}
+        elif type(module).__module__.startswith("torch.ao."):
+            own |= _unpacked(module)
         for name, tensor in own.items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
                 yield f"{prefix}.{name}".lstrip("."), tensor
@@ -74,7 +86,7 @@ def scope_of(model: nn.Module, plan: Plan) -> Scope:
         for site in target.shapes
     }
     sizes, inside, left_out = {}, set(), {}
-    for name, tensor in _parameters(model):
+    for name, tensor in list(_parameters(model)):  # Holding them keeps their ids apart.
         sizes[id(tensor)] = tensor.numel()
         if _layer_of(name) in layers or name in tied:
             inside.add(id(tensor))
