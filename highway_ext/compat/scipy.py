@@ -1,8 +1,8 @@
 """SciPy's `signal.convolve2d` of 8-bit values, for NumPy, CuPy and torch arrays."""
 
-import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +14,9 @@ from ._arrays import as_kind_of, as_tensor
 __all__ = ["convolve2d"]
 
 _check = Checks("convolve2d")
+
+_BOUNDARIES = ("fill", "wrap", "symm", "pad", "circular", "symmetric")  # and SciPy's other names
+_MAX_FILL = 2**24  # Every sum then fits float64 exactly.
 
 
 def _as_matrix(name: str, array: Any) -> Tensor:
@@ -43,6 +46,23 @@ def _as_bytes(name: str, tensor: Tensor) -> Tensor:
     return values.to(torch.uint8 if high > 127 else torch.int8)
 
 
+def _as_fill(value: Any) -> int:
+    values = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+    # SciPy's callers know these two errors by their first words.
+    if values.size != 1:
+        raise ValueError(
+            "convolve2d: `fillvalue` must be scalar or an array with one element, but its shape "
+            f"is {list(values.shape)}"
+        )
+    fill = values.item()
+    if values.dtype.kind not in "biuf" or not abs(fill) <= _MAX_FILL or fill != int(fill):
+        raise ValueError(
+            "convolve2d: could not cast `fillvalue` directly to the output type: it is "
+            f"{fill!r}, but a whole number from {-_MAX_FILL} to {_MAX_FILL} is expected"
+        )
+    return int(fill)
+
+
 def _slide(image: Tensor, kernel: Tensor, padding: list[int]) -> Tensor:
     tensors = image[None], kernel.flip(0, 1)[None, None], None, None
     return convolve(_check, tensors, (1, padding, 1, 1), (None,) * 8)[0]
@@ -56,7 +76,7 @@ def _sums(image: Tensor, kernel: Tensor, mode: str) -> Tensor:
     if mode == "valid":
         if rows > larger.shape[0] or columns > larger.shape[1]:
             raise ValueError(
-                f"convolve2d: image has shape {list(image.shape)} and kernel {list(kernel.shape)}, "
+                f"convolve2d: in1 has shape {list(image.shape)} and in2 {list(kernel.shape)}, "
                 "but mode 'valid' expects one to be at least as large as the other both ways"
             )
         return _slide(larger, smaller, [0, 0])
@@ -69,19 +89,67 @@ def _sums(image: Tensor, kernel: Tensor, mode: str) -> Tensor:
     return full[top : top + rows, left : left + columns].contiguous()
 
 
-def convolve2d(image: Any, kernel: Any, mode: str = "full") -> Any:
+def _extended(image: Tensor, kernel_shape: torch.Size, mode: str, mirrored: bool) -> Tensor:
+    """With the border that the kernel reaches, which may be many times as wide as the image."""
+    for axis, (size, taps) in enumerate(zip(image.shape, kernel_shape, strict=True)):
+        before, after = (taps - 1, taps - 1) if mode == "full" else (taps // 2, (taps - 1) // 2)
+        places = torch.arange(-before, size + after, device=image.device)
+        places = places % (2 * size if mirrored else size)
+        image = image.index_select(axis, torch.minimum(places, 2 * size - 1 - places))
+    return image
+
+
+def _numpy_dtype(tensor: Tensor) -> np.dtype[Any]:
+    name = str(tensor.dtype).removeprefix("torch.")
+    is_numpys = name in ("float16", "float64") or not tensor.is_floating_point()
+    return np.dtype(name if is_numpys else "float32")
+
+
+def _holds(dtype: torch.dtype, sums: Tensor) -> bool:
+    if dtype.is_floating_point:
+        return sums.to(dtype).double().equal(sums.double())
+    if dtype == torch.bool:
+        return False
+    low, high = (int(extreme) for extreme in sums.aminmax())
+    return torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max
+
+
+def _in_scipys_dtype(sums: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Or in a wider one, if that would wrap or round a sum."""
+    own = getattr(torch, np.result_type(_numpy_dtype(first), _numpy_dtype(second)).name)
+    wider = (torch.float32, torch.float64) if own.is_floating_point else (torch.int32, torch.int64)
+    exact = (dtype for dtype in (own, *wider) if dtype == wider[-1] or _holds(dtype, sums))
+    return sums.to(next(exact))
+
+
+def convolve2d(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Any:
     """The true convolution, with the kernel flipped, of two matrices of int8 or of uint8 values.
 
-    They may have any real dtype, and are checked, which waits for the GPU. `mode` is `"full"`,
-    `"same"` or `"valid"`. The result is the same kind of array as `image`, on its device. The sums
-    are exact: they come as int32, or rounded to the wider float type if either array has one.
+    They may have any real dtype, and are checked, which waits for the GPU. The result is the same
+    kind of array as `in1`, on its device. The sums are exact. They have SciPy's dtype if that holds
+    them all, and otherwise a wider one.
+
+    Args:
+        mode: `"full"`, `"same"` or `"valid"`.
+        boundary: what lies outside `in1`: `"fill"`, `"wrap"` or `"symm"`.
+        fillvalue: a whole number, for `"fill"`.
 
     Example:
         >>> convolve2d(np.array([[1, 2, 3]]), np.array([[1, -1]]))
-        array([[ 1,  1,  1, -3]], dtype=int32)
+        array([[ 1,  1,  1, -3]])
     """
     mode = _check.choice("mode", mode, ("full", "same", "valid"))
-    x, weight = _as_matrix("image", image), _as_matrix("kernel", kernel)
-    sums = _sums(_as_bytes("image", x), _as_bytes("kernel", weight).to(x.device), mode)
-    floats = [tensor.dtype for tensor in (x, weight) if tensor.is_floating_point()]
-    return as_kind_of(image, sums.to(functools.reduce(torch.promote_types, floats, torch.int32)))
+    boundary = _check.choice("boundary", boundary, _BOUNDARIES)
+    fills = boundary in ("fill", "pad")
+    fill = _as_fill(fillvalue) if fills else 0
+    first, second = _as_matrix("in1", in1), _as_matrix("in2", in2)
+    image, kernel = _as_bytes("in1", first), _as_bytes("in2", second).to(first.device)
+    if not fills and mode != "valid":
+        image, mode = _extended(image, kernel.shape, mode, boundary.startswith("symm")), "valid"
+    sums = _sums(image, kernel, mode)
+    if fill and mode != "valid":
+        inside = _sums(torch.ones_like(image), kernel, mode)
+        sums = sums + fill * (kernel.sum() - inside.long())
+    return as_kind_of(in1, _in_scipys_dtype(sums, first, second))
