@@ -1,4 +1,5 @@
-// What the int8 kernels of either device are given. Every value here has been checked.
+// What the int8 kernels of either device are given. Every value here has been checked, but for
+// those in a GPU's memory, which its `prepare` asserts.
 //
 // A convolution has two steps. `prepare` turns the weights, bias, scales and zero points into one
 // block of bytes, laid out as the device's kernels like. `convolve` applies that block to an input.
@@ -53,18 +54,45 @@ struct Parameter {
   HIGHWAY_INLINE T at(int channel = 0) const { return values ? values[channel * stride] : value; }
 };
 
+// Likewise, but in memory it has any integer type: narrowing it first could hide a bad value.
+struct ZeroPoints {
+  int32_t value;
+  const void* values;
+  int64_t stride;
+  uint8_t bytes;
+  bool is_signed;
+
+  HIGHWAY_INLINE int64_t unchecked(int channel) const {
+    if (!values) return value;
+    if (bytes == 1) return is_signed ? read<int8_t>(channel) : read<uint8_t>(channel);
+    if (bytes == 2) return is_signed ? read<int16_t>(channel) : read<uint16_t>(channel);
+    if (bytes == 4) return is_signed ? read<int32_t>(channel) : read<uint32_t>(channel);
+    const int64_t wide = read<int64_t>(channel);
+    return is_signed || wide >= 0 ? wide : INT64_MAX;
+  }
+  HIGHWAY_INLINE int32_t at(int channel = 0) const {
+    return static_cast<int32_t>(unchecked(channel));
+  }
+
+  template <typename T>
+  HIGHWAY_INLINE int64_t read(int channel) const {
+    return static_cast<const T*>(values)[channel * stride];
+  }
+};
+
 // A scale that is absent is 1, and a zero point 0. Only the weight's may differ by channel.
 struct Quantization {
   Element input_type, weight_type, output_type, residual_type;
   Activation activation;
   Parameter<float> input_scale, weight_scale, output_scale, residual_scale;
-  Parameter<int32_t> input_zero_point, weight_zero_point, output_zero_point, residual_zero_point;
+  ZeroPoints input_zero_point, weight_zero_point, output_zero_point, residual_zero_point;
 };
 
 struct PrepareArgs {
   Filter filter;
   TypedImages weight;  // [outputs, inputs, size.y, size.x]
   Parameter<int32_t> bias;
+  int32_t safe_bias;  // the largest magnitude that takes no sum of products out of int32
   Quantization quantization;
   std::byte* prepared;  // as many bytes as the device asks for, on a 16-byte boundary
 };
@@ -80,6 +108,9 @@ struct ConvolveArgs {
   // For float outputs alone, and null when absent:
   const float* gain;   // [1], multiplies every multiplier: an input scale that is found per call
   const float* shift;  // [outputs], a bias in the output's units
+  // For an int32 output with a bias: a result that does not fit is an error. It may spoil the
+  // block.
+  bool checks_sums;
 };
 
 }  // namespace highway_ext::int8

@@ -10,17 +10,15 @@
 
 namespace highway_ext::int8 {
 
-// Values on a GPU cannot be checked without waiting for it, so they are made harmless.
-HIGHWAY_INLINE float harmless_scale(float scale) { return scale > 0 ? fminf(scale, FLT_MAX) : 0; }
-
-HIGHWAY_INLINE int harmless_zero_point(int zero_point, Element type) {
-  return is_byte(type) ? clamp(zero_point, lowest(type), highest(type)) : 0;
+// A ratio of scales may overflow, and must still give 0 when it multiplies 0.
+HIGHWAY_INLINE float finite_ratio(float scale, float divisor) {
+  return fminf(scale / divisor, FLT_MAX);
 }
 
 // What one unit of a channel's sum is worth in the output's units.
 HIGHWAY_INLINE float multiplier_of(const Quantization& q, int channel) {
-  return harmless_scale(unfused_product(q.input_scale.at(), q.weight_scale.at(channel)) /
-                        q.output_scale.at());
+  return finite_ratio(unfused_product(q.input_scale.at(), q.weight_scale.at(channel)),
+                      q.output_scale.at());
 }
 
 // What all the output channels share.
@@ -28,24 +26,37 @@ struct Constants {
   int32_t input_zero_point, output_zero_point, residual_zero_point;
   float residual_multiplier;
   float low, high;  // the activation and the output type's range, before the zero point is added
+  int32_t sums_may_wrap;  // whether any bias is past `safe_bias`, so that sums need `unwrapped`
 };
 
 HIGHWAY_INLINE Constants constants_of(const Quantization& q) {
-  Constants constants{harmless_zero_point(q.input_zero_point.at(), q.input_type),
-                      harmless_zero_point(q.output_zero_point.at(), q.output_type),
-                      harmless_zero_point(q.residual_zero_point.at(), q.residual_type),
-                      harmless_scale(q.residual_scale.at() / q.output_scale.at()),
+  Constants constants{q.input_zero_point.at(),
+                      q.output_zero_point.at(),
+                      q.residual_zero_point.at(),
+                      finite_ratio(q.residual_scale.at(), q.output_scale.at()),
                       -INFINITY,
-                      INFINITY};
+                      INFINITY,
+                      0};
   if (is_byte(q.output_type)) {
     constants.low = static_cast<float>(lowest(q.output_type) - constants.output_zero_point);
     constants.high = static_cast<float>(highest(q.output_type) - constants.output_zero_point);
   }
   if (q.activation != Activation::kNone) constants.low = 0;
   if (q.activation == Activation::kRelu6) {
-    constants.high = fminf(constants.high, harmless_scale(6 / q.output_scale.at()));
+    constants.high = fminf(constants.high, finite_ratio(6, q.output_scale.at()));
   }
   return constants;
+}
+
+HIGHWAY_INLINE bool may_wrap(const PrepareArgs& args, int channel) {
+  const int32_t bias = args.bias.at(channel);
+  return bias > args.safe_bias || bias < -args.safe_bias;
+}
+
+// The kernels add the bias modulo 2^32. The products' sum fits int32, so nothing is lost by that.
+HIGHWAY_INLINE int64_t unwrapped(int32_t sum, int32_t bias) {
+  const uint32_t products = static_cast<uint32_t>(sum) - static_cast<uint32_t>(bias);
+  return int64_t{static_cast<int32_t>(products)} + bias;
 }
 
 // An output is these steps in order, each only if it applies:
@@ -54,7 +65,8 @@ HIGHWAY_INLINE Constants constants_of(const Quantization& q) {
 //   value = add_residual(value, residual, constants)
 //   to_byte(value, constants), or activate(value, constants) rounded to the float type
 
-HIGHWAY_INLINE float scale_sum(int32_t sum, float multiplier) {
+template <typename Sum>
+HIGHWAY_INLINE float scale_sum(Sum sum, float multiplier) {
   return unfused_product(static_cast<float>(sum), multiplier);
 }
 

@@ -1,3 +1,5 @@
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -28,14 +30,26 @@ int64_t prepared_bytes_on_cuda(const Filter& filter) { return cuda::layout_of(fi
 void prepare_on_cuda(const PrepareArgs& args) { cuda::prepare(args, current_context()); }
 
 void convolve_on_cuda(const ConvolveArgs& args) {
-  latest = cuda::convolve(args, current_context());
+  const cuda::Context context = current_context();
+  latest = cuda::convolve(args, context);
+  if (args.checks_sums) cuda::check_sums(args.prepared, context);
   has_run = true;
+}
+
+bool is_capturing_on_cuda() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+bool has_happened_on_cuda(const c10::Event& event) {
+  const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+  return event.query();
 }
 
 }  // namespace
 
 const Backend& Backend::on_cuda() {
-  static const Backend backend{prepared_bytes_on_cuda, prepare_on_cuda, convolve_on_cuda};
+  static const Backend backend{prepared_bytes_on_cuda, prepare_on_cuda, convolve_on_cuda,
+                               is_capturing_on_cuda, has_happened_on_cuda};
   return backend;
 }
 

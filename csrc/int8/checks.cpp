@@ -94,12 +94,13 @@ Filter Checks::filter(at::IntArrayRef shape, const Window& window) const {
   return filter;
 }
 
-void Checks::depth(const Filter& filter, int input_reach, int weight_reach) const {
+int32_t Checks::depth(const Filter& filter, int input_reach, int weight_reach) const {
   const int most = std::numeric_limits<int32_t>::max() / (input_reach * weight_reach);
   TORCH_CHECK_VALUE(filter.inputs * filter.taps() <= most, caller_,
                     ": the filter is too deep for int32: an output sums ", filter.inputs, " x ",
                     filter.size.y, " x ", filter.size.x, " products of up to ", input_reach, " x ",
                     weight_reach, ", but at most ", most, " of them are expected");
+  return INT32_MAX - filter.inputs * filter.taps() * input_reach * weight_reach;
 }
 
 Placement Checks::placement(const at::Tensor& input, const Filter& filter, Padding padding) const {

@@ -40,7 +40,8 @@ class Checks {
   // `symmetric` is left false.
   Filter filter(at::IntArrayRef weight_shape, const Window& window) const;
   // The factors are the largest distances of an input and of a weight from their zero points.
-  void depth(const Filter& filter, int input_reach, int weight_reach) const;
+  // Returns how much of int32 the sums leave for a bias.
+  int32_t depth(const Filter& filter, int input_reach, int weight_reach) const;
   Placement placement(const at::Tensor& input, const Filter& filter, Padding padding) const;
   TypedImages residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const;
   void prepared(const at::Tensor& prepared, int64_t bytes) const;

@@ -3,6 +3,8 @@
 #include <ATen/DeviceGuard.h>
 #include <ATen/ops/empty.h>
 
+#include <stdexcept>
+
 #include "int8/backend.h"
 #include "int8/checks.h"
 #include "int8/parameters.h"
@@ -57,10 +59,15 @@ at::Tensor conv2d(const char* caller, const at::Tensor& input, const at::Tensor&
   if (output.numel() == 0) return output;
 
   const at::Tensor prepared = new_prepared(input.device(), parameters);
-  backend_for<Backend>(input.device())
-      .convolve({parameters.filter(), bytes_of(prepared), placement.padding,
-                 typed_images_of(input, input_type),
-                 typed_images_of(output, parameters.output_type()), added, nullptr, nullptr});
+  try {
+    backend_for<Backend>(input.device())
+        .convolve({parameters.filter(), bytes_of(prepared), placement.padding,
+                   typed_images_of(input, input_type),
+                   typed_images_of(output, parameters.output_type()), added, nullptr, nullptr,
+                   /*checks_sums=*/bias && !requantization.out_dtype});
+  } catch (const std::overflow_error& error) {
+    TORCH_CHECK_VALUE(false, caller, ": ", error.what());
+  }
   return output;
 }
 
@@ -117,7 +124,7 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
   backend.convolve({filter, bytes_of(prepared), placement.padding,
                     typed_images_of(input, input_type), typed_images_of(output, output_type), added,
                     gain ? gain->const_data_ptr<float>() : nullptr,
-                    shift ? shifts.const_data_ptr<float>() : nullptr});
+                    shift ? shifts.const_data_ptr<float>() : nullptr, /*checks_sums=*/false});
   return output;
 }
 

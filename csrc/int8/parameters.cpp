@@ -53,8 +53,9 @@ Parameter<T> Parameters::read(const char* name, const Value& value, int channels
   tensor = in_memory(tensor);  // The dispatcher does not look into a list of optional tensors.
   if (!tensor.is_cpu()) {
     check_.beside(name, tensor);
-    const at::Tensor& kept = owned_.emplace_back(tensor.to(kDtype));
-    return {absent, kept.const_data_ptr<T>(), shared ? 0 : kept.stride(0)};
+    // A zero point keeps its dtype, which its ZeroPoints describe.
+    const at::Tensor& kept = owned_.emplace_back(kDtype == at::kFloat ? tensor.to(kDtype) : tensor);
+    return {absent, static_cast<const T*>(kept.const_data_ptr()), shared ? 0 : kept.stride(0)};
   }
   if (shared) return by_value(tensor.item<double>());
 
@@ -102,8 +103,10 @@ Parameters::ZeroPoint Parameters::zero_point(const char* name, const Value& valu
                       owner);
     reach = std::max({reach, static_cast<int>(number) - low, high - static_cast<int>(number)});
   };
-  const Parameter<int32_t> parameter = read<int32_t>(name, value, channels, 0, check_one);
-  return {parameter, reach};
+  const auto [number, values, stride] = read<int32_t>(name, value, channels, 0, check_one);
+  const at::ScalarType dtype = value.tensor && !on_host ? value.tensor->scalar_type() : at::kInt;
+  const auto bytes = static_cast<uint8_t>(c10::elementSize(dtype));
+  return {{number, values, stride, bytes, c10::isSignedType(dtype)}, reach};
 }
 
 Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tensor& weight,
@@ -152,7 +155,7 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   q.residual_zero_point =
       zero_point("residual_zero_point", given.residual_zero_point, 1, q.residual_type, "residual")
           .parameter;
-  check.depth(filter, of_input.reach, of_weight.reach);
+  args_.safe_bias = check.depth(filter, of_input.reach, of_weight.reach);
 
   args_.filter = filter;
   args_.filter.symmetric = q.weight_zero_point.values == nullptr &&

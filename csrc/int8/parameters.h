@@ -24,7 +24,7 @@ class Parameters {
 
  private:
   struct ZeroPoint {
-    Parameter<int32_t> parameter;
+    ZeroPoints parameter;
     int reach;  // how far a value of its type can be from it, as far as the host knows
   };
 

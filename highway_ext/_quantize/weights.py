@@ -37,7 +37,9 @@ def rounded(
     scale = scale.clamp(min=_SMALLEST_SCALE).float()
     exact = weight / scale.view(-1, 1, 1, 1)
     whole = exact.round()
-    means = input_means.view(-1, 1, weight.shape[1])  # [groups, 1, inputs of a group]
+    # Outliers that are clipped can take a mean past any 8-bit input, and the bias out of int32.
+    means = input_means.clamp(-255 * input_scale, 255 * input_scale)
+    means = means.view(-1, 1, weight.shape[1])  # [groups, 1, inputs of a group]
     excess = (whole - exact).sum((2, 3)).reshape(len(means), -1, weight.shape[1])
     corrected = bias / scale - (excess * means).sum(2).flatten()
     return whole.to(torch.int8), (corrected / input_scale).round().to(torch.int32), scale

@@ -26,6 +26,7 @@ def int8_conv2d(
     *,
     input_zero_point=0,
     weight_zero_point=0,
+    dtype=torch.int32,
 ):
     """`padding` is a number, a pair, or (top, left, bottom, right)."""
     top, left, bottom, right = (pair(padding) * 2)[:4]
@@ -37,7 +38,7 @@ def int8_conv2d(
     sums = torch.einsum(
         "ngcyxij,gocij->ngoyx", windows.unflatten(1, (groups, -1)), w.unflatten(0, (groups, -1))
     ).flatten(1, 2)
-    return (sums if bias is None else sums + by_channel(bias, torch.int64, 3)).int()
+    return (sums if bias is None else sums + by_channel(bias, torch.int64, 3)).to(dtype)
 
 
 def quantized_conv2d(
@@ -60,7 +61,7 @@ def quantized_conv2d(
         for scale in (input_scale, weight_scale, output_scale, residual_scale, gain)
     )
     multiplier = input_scale * weight_scale / output_scale
-    value = int8_conv2d(*arguments, **options).float() * (gain * multiplier)
+    value = int8_conv2d(*arguments, **options, dtype=torch.int64).float() * (gain * multiplier)
     if float_bias is not None:
         value = value + by_channel(float_bias, torch.float32, 3)
     if residual is not None:

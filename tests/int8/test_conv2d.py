@@ -60,12 +60,6 @@ def test_the_deepest_filter_is_exact(everywhere, dtype, value, depth):
     assert int8_conv2d(x, x).item() == depth * value**2
 
 
-def test_a_sum_and_its_bias_wrap_round(everywhere):
-    bias = torch.tensor([2**31 - 1], dtype=torch.int32, device=everywhere)
-    found = int8_conv2d(row([0, 1], torch.int8, everywhere), row([2], torch.int8, everywhere), bias)
-    assert found.flatten().tolist() == [2**31 - 1, -(2**31) + 1]
-
-
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("padding", ["same", "valid", 1, (2, 0), [1]], ids=str)
 @pytest.mark.parametrize(("size", "dilation"), [((2, 2), 1), ((4, 3), (3, 2))], ids=str)

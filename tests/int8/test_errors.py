@@ -10,6 +10,8 @@ from highway_ext import int8_conv2d, quantized_conv2d
 from highway_ext._int8 import operators
 from highway_ext._int8.prepared import PreparedConv2d
 
+from ..cuda import assert_device_refuses
+
 
 def raises(kind, message):
     return pytest.raises(kind, match=re.escape(message))
@@ -227,3 +229,26 @@ def test_convolve_refuses_a_block_that_does_not_fit(device):
     ]:
         with raises(kind, message):
             operators.convolve(caller, x, bad, *others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("output_scale", "0.0"), ("weight_zero_point", "[0, 2**32]"), ("output_zero_point", "128")],
+)
+def test_a_bad_value_on_the_gpu_is_asserted_there(name, value):
+    code = f"""
+        ones = torch.ones(2, 2, 1, 1, dtype=torch.int8, device="cuda")
+        values = dict(input_scale=1, weight_scale=1, output_scale=1)
+        quantized_conv2d(ones, ones, **values | dict({name}=torch.tensor({value}, device="cuda")))
+    """
+    assert_device_refuses(code, f"{name} must")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "int64", "uint64"])
+def test_a_zero_point_may_have_any_integer_dtype(device, dtype):
+    values = [0, 7, 127] if dtype.startswith("u") else [-128, 7, 127]
+    spaced = torch.tensor(values).repeat_interleave(2).to(getattr(torch, dtype)).to(device)
+    zeros = maker(device)(3, 1, 1, 1)
+    found = int8_conv2d(zeros[:1], zeros, input_zero_point=spaced[2], weight_zero_point=spaced[::2])
+    assert found.flatten().tolist() == [7 * value for value in values]

@@ -49,6 +49,7 @@ struct Int8Conv2dOptions {
 };
 
 // The convolution of the integers less their zero points, exactly, in int32: ONNX's ConvInteger.
+// A bias that takes a result out of int32 is an error, which on a GPU is an assertion there.
 at::Tensor int8_conv2d(const at::Tensor& input, const at::Tensor& weight,
                        const Int8Conv2dOptions& options = {});
 

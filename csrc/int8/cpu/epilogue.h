@@ -6,6 +6,8 @@
 #include <c10/util/Half.h>
 
 #include <cstring>
+#include <stdexcept>
+#include <string>
 
 #include "int8/arithmetic.h"
 #include "int8/cpu/layout.h"
@@ -28,7 +30,10 @@ class Epilogue {
   }
 
   HIGHWAY_INLINE void finish(const PanelHead& panel, Range channels) {
-    if (args_.output.type == Element::kInt32) return output_.write(channels, sums_);
+    if (args_.output.type == Element::kInt32) {
+      if (constants_.sums_may_wrap != 0) check_sums(panel, channels);
+      return output_.write(channels, sums_);
+    }
     scale(panel, channels);
     if (args_.residual.data) {
       const Element type = args_.residual.type;
@@ -51,6 +56,17 @@ class Epilogue {
     HIGHWAY_INLINE float operator()(float value) const { return value; }
   };
 
+  HIGHWAY_OUT_OF_LINE void check_sums(const PanelHead& panel, Range channels) const {
+    for (int i = 0; i < size_; ++i) {
+      const int32_t bias = panel.bias[i % kPanel];
+      const int64_t sum = unwrapped(sums_[i], bias);
+      if (sum == sums_[i]) continue;
+      throw std::overflow_error("bias[" + std::to_string(channels.first + i % kPanel) + "] is " +
+                                std::to_string(bias) + " and makes a sum of " +
+                                std::to_string(sum) + ", but sums that fit int32 are expected");
+    }
+  }
+
   HIGHWAY_INLINE void scale(const PanelHead& panel, Range channels) {
     float multipliers[kPanel], shifts[kPanel];
     for (int lane = 0; lane < kPanel; ++lane) {
@@ -59,6 +75,14 @@ class Epilogue {
       // Adding -0 changes no value, not even -0.
       const bool shifted = args_.shift != nullptr && lane < channels.count;
       shifts[lane] = shifted ? args_.shift[channels.first + lane] : -0.0F;
+    }
+    if (constants_.sums_may_wrap != 0) {
+      for (int i = 0; i < size_; ++i) {
+        const int lane = i % kPanel;
+        values_[i] =
+            scale_sum(unwrapped(sums_[i], panel.bias[lane]), multipliers[lane]) + shifts[lane];
+      }
+      return;
     }
     for (int64_t first = 0; first < size_; first += kPanel) {
 #pragma omp simd

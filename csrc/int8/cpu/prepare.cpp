@@ -51,7 +51,10 @@ int64_t prepared_bytes(const Filter& filter) {
 
 void prepare(const PrepareArgs& args) {
   const Layout layout(args.filter);
-  const Constants constants = constants_of(args.quantization);
+  Constants constants = constants_of(args.quantization);
+  for (int channel = 0; channel < args.filter.outputs; ++channel) {
+    if (may_wrap(args, channel)) constants.sums_may_wrap = 1;
+  }
   std::memset(args.prepared, 0, layout.offset_of(0));
   std::memcpy(args.prepared, &constants, sizeof(constants));
   const int grain = ceil_div(kStepsForAThread, layout.steps);

@@ -1,7 +1,7 @@
 // The sums of one panel, for a few pixels at a time, in registers.
 //
 // Both factors have 16 bits, so no product or sum saturates. The sums are unsigned: with the bias
-// they may wrap.
+// they may wrap, which the epilogue undoes.
 #pragma once
 
 #ifdef __x86_64__

@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
   Reader<C> reader(problem, first, rows, channel);
   const auto& finished = window.sums[C::kOpenRows - 1];
   const auto& multipliers = window.multipliers;
-  if (!problem.packed || problem.residual.data) {
+  if (!problem.packs(constants) || problem.residual.data) {
     return walk(reader, window, rows, [&](int y) {
 #pragma unroll
       for (int x = 0; x < C::kColumns; ++x) {

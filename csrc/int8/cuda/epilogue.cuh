@@ -1,7 +1,7 @@
 // Turns a thread's sums for a run of adjacent channels into outputs, in one of two ways.
 //
 // The packed way is for 8-bit channels-last tensors: a few instructions an output, with every
-// choice made at compile time. The general way takes any type and layout.
+// choice made at compile time. The general way takes any type, layout and bias.
 #pragma once
 
 #include "common/divisor.h"
@@ -31,6 +31,12 @@ struct Problem : ConvolveArgs {
   __device__ Constants constants() const { return header().constants; }
   __device__ const Term* terms() const {
     return reinterpret_cast<const Term*>(prepared + layout.terms_at);
+  }
+  __device__ const int32_t* biases() const {
+    return reinterpret_cast<const int32_t*>(prepared + layout.biases_at);
+  }
+  __device__ bool packs(const Constants& constants) const {
+    return packed && !constants.sums_may_wrap;
   }
 };
 
@@ -206,14 +212,29 @@ __device__ void finish_run(const Problem& problem, const Constants& constants, i
       if (signbit(multipliers[i])) sums[i] = wrapping_sum(~sums[i], 1);
     }
   }
-  if (problem.output.type == Element::kInt32) return write([&](int i) { return sums[i]; });
+  const auto whole_sum = [&](int i) {
+    return unwrapped(sums[i], i < count ? problem.biases()[channel + i] : 0);
+  };
+  if (problem.output.type == Element::kInt32) {
+    if (constants.sums_may_wrap) {
+      // An assertion here would serialize wgmma, so `check_sums` makes it afterwards.
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (whole_sum(i) != sums[i]) const_cast<Header&>(problem.header()).overflowed = channel + i;
+      }
+    }
+    return write([&](int i) { return sums[i]; });
+  }
 
   const float gain = problem.gain ? *problem.gain : 1;
   float values[kRun];
+  const auto scale = [&](auto sum) {
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    values[i] = scale_sum(sums[i], unfused_product(gain, fabsf(multipliers[i])));
-  }
+    for (int i = 0; i < kRun; ++i) {
+      values[i] = scale_sum(sum(i), unfused_product(gain, fabsf(multipliers[i])));
+    }
+  };
+  constants.sums_may_wrap ? scale(whole_sum) : scale([&](int i) { return sums[i]; });
   if (problem.shift) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] += i < count ? problem.shift[channel + i] : 0;

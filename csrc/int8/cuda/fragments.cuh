@@ -188,7 +188,7 @@ template <int kBands>
 __device__ void store_bands(const Problem& problem, const Constants& constants,
                             const int (&sums)[kBands * kFragmentSums],
                             const int (&pixels)[2 * kBands], const LaneChannels& channels) {
-  if (!problem.packed) {
+  if (!problem.packs(constants)) {
     return store_generally<kBands, 1>(problem, constants, sums, pixels, channels, false);
   }
   const auto store = [&](auto recipe) {

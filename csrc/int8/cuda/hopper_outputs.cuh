@@ -80,7 +80,8 @@ class Way {
     const uint32_t recipe = kRoundings * static_cast<int>(residual_for(params.problem, constants)) +
                             static_cast<int>(rounding_for(constants));
     const bool mends = params.pads && constants.input_zero_point != 0;
-    code_ = ptx::kept_uniform((params.problem.packed ? recipe : kGeneral) + (mends ? kMends : 0));
+    code_ = ptx::kept_uniform((params.problem.packs(constants) ? recipe : kGeneral) +
+                              (mends ? kMends : 0));
   }
 
   // Calls `packed(recipe, mends)` or `general(mends)`, where `mends` says whether borders need it.

@@ -22,6 +22,9 @@ struct Kernel {
 
 void prepare(const PrepareArgs& args, const Context& context);
 
+// Asserts that no int32 output of the convolution before it was out of range.
+void check_sums(const std::byte* prepared, const Context& context);
+
 // Returns the kernel that ran.
 Kernel convolve(const ConvolveArgs& args, const Context& context);
 

@@ -89,7 +89,8 @@ Layout layout_of(const Filter& filter) {
   layout.terms_at = round_up<int64_t>(sizeof(Header), kAlignment);
   layout.shares_at = layout.terms_at + rows * int{sizeof(Term)};
   layout.weights_at = layout.shares_at + shares * int{sizeof(int32_t)};
-  layout.bytes = layout.step_at(layout.bundles, 0);
+  layout.biases_at = layout.step_at(layout.bundles, 0);
+  layout.bytes = layout.biases_at + rows * int{sizeof(int32_t)};
   return layout;
 }
 

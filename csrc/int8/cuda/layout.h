@@ -1,5 +1,6 @@
 // The prepared block on a GPU: a Header, a Term for each output channel, each tap's share of
-// the input zero point, and the weights. It depends on the filter alone, so every tier reads it.
+// the input zero point, the weights, and the biases. It depends on the filter alone, so every tier
+// reads it.
 //
 // The dense and stem kernels multiply pixels by a matrix with one row for each output channel:
 //   bundle  groups that are multiplied as one block-diagonal matrix, so that small ones fill a tile
@@ -25,7 +26,8 @@ inline constexpr int kPanel = 64;  // rows that are permuted together
 
 struct Header {
   Constants constants;
-  uint32_t padding;  // the input zero point, in every byte
+  uint32_t padding;    // the input zero point, in every byte
+  int32_t overflowed;  // a channel that has had an int32 output out of range, or else -1
 };
 
 // output = (sum + offset) * multiplier. The one nine-bit value that two planes cannot make is 255,
@@ -53,7 +55,7 @@ struct Layout {
   int rows;                                    // of a bundle: its outputs, in whole panels
   int chunk, planes, passes;
   int64_t steps;
-  int64_t terms_at, shares_at, weights_at, bytes;
+  int64_t terms_at, shares_at, weights_at, biases_at, bytes;
 
   HIGHWAY_INLINE int all_rows() const { return bundles * rows; }
   HIGHWAY_INLINE int chunk_of(int pass) const { return pass >> (planes - 1); }

@@ -1,5 +1,7 @@
 // Fills the prepared block that layout.h describes. A block of threads does one row, and so one
-// output channel: its weights, its Term and its shares of the input zero point.
+// output channel: its weights, its Term and its shares of the input zero point. One more block
+// writes the Header. Each asserts the scales and zero points that are its own.
+#include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/epilogue.cuh"
 #include "int8/cuda/kernels.h"
@@ -17,10 +19,10 @@ struct Params : PrepareArgs {
 // One output channel's weights, less their zero point. A spare row's are zero.
 class Row {
  public:
-  __device__ explicit Row(const Params& params) : params_(params) {
+  __device__ Row(const Params& params, int number) : params_(params), number_(number) {
     const Layout& layout = params.layout;
     const Quantization& q = params.quantization;
-    const auto [bundle, row] = params.rows.divide(blockIdx.x);
+    const auto [bundle, row] = params.rows.divide(number);
     bundle_ = bundle;
     row_ = row;
     place_ = layout.kind == Kind::kDepthwise ? row : channel_of_row(row);
@@ -29,9 +31,12 @@ class Row {
     if (!exists_) return;
     // Flipping the top bit makes either type an int8.
     flip_ = q.weight_type == Element::kUInt8 ? 128 : 0;
-    zero_point_ = harmless_zero_point(q.weight_zero_point.at(channel_), q.weight_type) - flip_;
+    zero_point_ = q.weight_zero_point.at(channel_) - flip_;
     sign_ = zero_point_ == -128 ? -1 : 1;
   }
+
+  __device__ bool exists() const { return exists_; }
+  __device__ int channel() const { return channel_; }
 
   __device__ void write_weights() const {
     switch (params_.layout.kind) {
@@ -49,20 +54,17 @@ class Row {
   __device__ void write_term(uint32_t& total) const {
     const Layout& layout = params_.layout;
     const Quantization& q = params_.quantization;
-    int zero_point = harmless_zero_point(q.input_zero_point.at(), q.input_type);
+    int zero_point = q.input_zero_point.at();
     // The depthwise kernel turns uint8 into int8.
     if (layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8) zero_point -= 128;
     const uint32_t shares = zero_point == 0 ? 0 : write_shares(zero_point, total);
     // The last warp has the fewest weights to write.
     if (threadIdx.x != blockDim.x - 1) return;
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
-    reinterpret_cast<Term*>(params_.prepared + layout.terms_at)[blockIdx.x] = {
+    reinterpret_cast<Term*>(params_.prepared + layout.terms_at)[number_] = {
         static_cast<int32_t>(sign_ * bias - shares),
         copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_)};
-    if (blockIdx.x != 0) return;
-    const Constants constants = constants_of(q);
-    *reinterpret_cast<Header*>(params_.prepared) = {constants,
-                                                    in_every_byte(constants.input_zero_point)};
+    if (exists_) reinterpret_cast<uint32_t*>(params_.prepared + layout.biases_at)[channel_] = bias;
   }
 
  private:
@@ -170,19 +172,79 @@ class Row {
   }
 
   const Params& params_;
-  int bundle_, row_;
+  int number_, bundle_, row_;
   int place_, channel_;  // in its bundle, and among all
   bool exists_;
   int flip_ = 0, zero_point_ = 0, sign_ = 1;
 };
 
+__device__ bool is_scale(float value) { return value > 0 && value <= FLT_MAX; }
+
+__device__ bool is_zero_point(int64_t value, Element type) {
+  return is_byte(type) ? value >= lowest(type) && value <= highest(type) : value == 0;
+}
+
+// An assertion's message is a literal, so only a macro can put a name in it.
+#define HIGHWAY_CHECK_SCALE(name, channel)                                                 \
+  HIGHWAY_DEVICE_CHECK(is_scale(q.name.at(channel)), #name " must be positive and finite", \
+                       #name "[%d] is %g\n", channel, q.name.at(channel))
+#define HIGHWAY_CHECK_ZERO_POINT(owner, channel)                                               \
+  HIGHWAY_DEVICE_CHECK(is_zero_point(q.owner##_zero_point.unchecked(channel), q.owner##_type), \
+                       #owner "_zero_point must fit the type of an 8-bit " #owner              \
+                              ", and otherwise be 0",                                          \
+                       #owner "_zero_point[%d] is %lld\n", channel,                            \
+                       static_cast<long long>(q.owner##_zero_point.unchecked(channel)))
+
+__device__ void check_shared_values(const Quantization& q) {
+  HIGHWAY_CHECK_SCALE(input_scale, 0);
+  HIGHWAY_CHECK_SCALE(output_scale, 0);
+  HIGHWAY_CHECK_SCALE(residual_scale, 0);
+  HIGHWAY_CHECK_ZERO_POINT(input, 0);
+  HIGHWAY_CHECK_ZERO_POINT(output, 0);
+  HIGHWAY_CHECK_ZERO_POINT(residual, 0);
+}
+
+__device__ void write_header(const Params& params) {
+  const Quantization& q = params.quantization;
+  Constants constants = constants_of(q);
+  bool wraps = false;
+  const int biases = params.bias.values ? params.filter.outputs : 0;
+#pragma unroll 8
+  for (int channel = threadIdx.x; channel < biases; channel += blockDim.x) {
+    wraps |= may_wrap(params, channel);
+  }
+  constants.sums_may_wrap = __syncthreads_or(wraps);
+  if (threadIdx.x != 0) return;
+  *reinterpret_cast<Header*>(params.prepared) = {constants,
+                                                 in_every_byte(constants.input_zero_point), -1};
+  check_shared_values(q);
+}
+
+__device__ void check_channel(const Quantization& q, int channel) {
+  HIGHWAY_CHECK_SCALE(weight_scale, channel);
+  HIGHWAY_CHECK_ZERO_POINT(weight, channel);
+}
+
+#undef HIGHWAY_CHECK_SCALE
+#undef HIGHWAY_CHECK_ZERO_POINT
+
 __global__ void __launch_bounds__(kMostThreads, 2)
     prepare_kernel(const HIGHWAY_IN_PLACE Params params) {
   __shared__ uint32_t total;
   ptx::follow_previous_kernel();
-  const Row row(params);
+  if (blockIdx.x == 0) return write_header(params);
+  const Row row(params, blockIdx.x - 1);
   row.write_weights();
   row.write_term(total);
+  if (threadIdx.x == blockDim.x - 1 && row.exists()) {
+    check_channel(params.quantization, row.channel());
+  }
+}
+
+__global__ void check_sums_kernel(const Header* header) {
+  ptx::follow_previous_kernel();
+  HIGHWAY_DEVICE_CHECK(header->overflowed < 0, "bias must leave every sum within int32",
+                       "bias[%d] takes a sum out of int32\n", header->overflowed);
 }
 
 }  // namespace
@@ -194,10 +256,16 @@ void prepare(const PrepareArgs& args, const Context& context) {
       layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kPiece * layout.planes : 4);
   const auto threads =
       static_cast<int>(std::min<int64_t>(round_up(items, kWarpSize) + kWarpSize, kMostThreads));
-  Launch(layout.all_rows(), threads, context.stream)
+  Launch(1 + layout.all_rows(), threads, context.stream)
       .overlapping()
       .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
                                   Divisor(filter.size.x), Divisor(filter.outputs / filter.groups)});
+}
+
+void check_sums(const std::byte* prepared, const Context& context) {
+  Launch(1, 1, context.stream)
+      .overlapping()
+      .run(check_sums_kernel, reinterpret_cast<const Header*>(prepared));
 }
 
 }  // namespace highway_ext::int8::cuda

@@ -28,6 +28,13 @@ int driver_version() {
   return version;
 }
 
+// The runtime gives a new thread its context when it needs one. The driver does not.
+void bind_context() {
+  int index = 0;
+  check_cuda(cudaGetDevice(&index), "finding the current device");
+  check_cuda(cudaSetDevice(index), "giving a thread its context");
+}
+
 }  // namespace
 
 CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan) {
@@ -50,10 +57,16 @@ CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const Hop
                                      : layout.chunk == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, input.data, sizes, strides, first, last,
-             layout.chunk, plan.strip_pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto describe = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, input.data, sizes, strides, first, last,
+                  layout.chunk, plan.strip_pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = describe();
+  if (status != CUDA_SUCCESS) {
+    bind_context();
+    status = describe();
+  }
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("highway_ext: CUDA driver error " + std::to_string(status) +
                              " while describing a convolution's input");
