@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "int8/kept_block.h"
 #include "int8/ops.h"
 
 namespace highway_ext::int8 {
@@ -44,8 +45,13 @@ at::Tensor prepare_operator(const std::string& caller, const at::Tensor& weight,
                             OptionalDtype residual_dtype, const OptionalTensors& tensors,
                             at::ArrayRef<double> numbers, const c10::List<bool>& given,
                             at::ScalarType out_dtype, OptionalString activation) {
-  return prepare(caller.c_str(), weight, bias, {stride, dilation, groups}, input_dtype,
-                 residual_dtype, gather(tensors, numbers, given, out_dtype, activation));
+  const Window window{stride, dilation, groups};
+  const Requantization requantization = gather(tensors, numbers, given, out_dtype, activation);
+  const OptionalTensor kept =
+      KeptBlock::find(weight, bias, window, input_dtype, residual_dtype, requantization);
+  return kept ? *kept
+              : prepare(caller.c_str(), weight, bias, window, input_dtype, residual_dtype,
+                        requantization);
 }
 
 int64_t prepared_bytes_operator(const std::string& caller, at::Device device,

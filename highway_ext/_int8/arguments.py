@@ -63,6 +63,15 @@ def activation(check: Checks, value: object) -> str | None:
     return value if value is None else value.lower()
 
 
+def finite(check: Checks, name: str, tensor: Tensor) -> Tensor:
+    """Its values in float32, and on the CPU, so that they do not depend on where it was."""
+    values = tensor.detach().to("cpu", torch.float32)
+    if not values.isfinite().all():
+        found = values[~values.isfinite()][0].item()
+        raise ValueError(check.complaint(f"a value of {name}", found, "a finite one"))
+    return values
+
+
 def value_tensor(check: Checks, name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return check.tensor(name, value)

@@ -1,59 +1,28 @@
 """Int8Conv2d."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._arguments import Checks
-from .._dlpack import Array, is_array
-from . import arguments, layers, operators, strikes
+from .._dlpack import Array
+from . import arguments, float_layers, layers, operators, strikes
 from .arguments import BYTES, FLOATS, Value
-from .prepared import FORMAT_VERSION, PreparedLayer, State
+from .blocks import Block
+from .prepared import PreparedLayer
+from .state import FORMAT_VERSION, State
 
 _check = Checks("Int8Conv2d")
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _LARGEST = {torch.int8: 127, torch.uint8: 255}
-_OPTIONS = (
-    "in_channels",
-    "out_channels",
-    "kernel_size",
-    "stride",
-    "padding",
-    "dilation",
-    "groups",
-    "padding_mode",
-)
 
 
 def _scale_for(peak: Tensor, dtype: torch.dtype) -> Tensor:
     """The scale at which `peak` is the largest value. All zeros can have any."""
     return torch.where(peak > 0, (peak / _LARGEST[dtype]).clamp(min=_SMALLEST_SCALE), 1)
-
-
-def _plain_conv(conv: object) -> nn.Conv2d:
-    if not isinstance(conv, nn.Conv2d):
-        raise TypeError(_check.complaint("conv's type", type(conv), "nn.Conv2d"))
-    for method in "forward", "_conv_forward":
-        if getattr(type(conv), method) is not getattr(nn.Conv2d, method):
-            expected = f"one that keeps nn.Conv2d's {method}"
-            raise TypeError(_check.complaint("conv's type", type(conv), expected))
-    if nn.parameter.is_lazy(conv.weight) or conv.weight.is_meta:
-        raise ValueError("Int8Conv2d: conv has no weights yet: run it, or load them, first")
-    if not conv.weight.is_floating_point():
-        raise TypeError(_check.complaint("conv.weight's dtype", conv.weight.dtype, "a float type"))
-    return conv
-
-
-def _finite(name: str, tensor: Tensor) -> Tensor:
-    """On the CPU, so that the layer does not depend on where it was made."""
-    values = tensor.detach().to("cpu", torch.float32)
-    if not values.isfinite().all():
-        found = values[~values.isfinite()][0].item()
-        raise ValueError(_check.complaint(f"a value of {name}", found, "a finite one"))
-    return values
 
 
 def _one_scale(value: Value) -> Tensor:
@@ -64,26 +33,6 @@ def _one_scale(value: Value) -> Tensor:
     if scale.numel() != 1:
         raise ValueError(_check.complaint("input_scale's shape", list(scale.shape), "one value"))
     return scale.detach().reshape(()).float()
-
-
-def _extremes(data: Any) -> Tensor:
-    """The least and the greatest value of every batch."""
-    expected = "a Tensor, or an iterable of them or of (input, label) pairs"
-    if not (is_array(data) or isinstance(data, Iterable)):
-        raise TypeError(_check.complaint("calibration_data's type", type(data), expected))
-    found = []
-    for item in [data] if is_array(data) else data:
-        batch = item[0] if isinstance(item, (tuple, list)) and item else item
-        batch = _check.array("calibration_data", batch, expected)
-        if not batch.is_floating_point():
-            raise TypeError(
-                _check.complaint("calibration_data's dtype", batch.dtype, "a float type")
-            )
-        if batch.numel():
-            found.append(_finite("calibration_data", torch.stack(batch.detach().aminmax())))
-    if not found:
-        raise ValueError("Int8Conv2d: calibration_data is empty, but some inputs are expected")
-    return torch.cat(found)
 
 
 class Int8Conv2d(PreparedLayer):
@@ -101,6 +50,12 @@ class Int8Conv2d(PreparedLayer):
         >>> torch.allclose(layer(x), conv(x), atol=0.02)
         True
     """
+
+    # The zero point is 0. As a tensor on a GPU, it would count as the worst one for the depth.
+    _sources = tuple(None if n == "input_zero_point" else n for n in PreparedLayer._sources)
+    _format_size = 2
+    # Compiled code cannot read `format`. It saves a pass over the input by relying on this.
+    _was_calibrated = False
 
     def __init__(
         self,
@@ -131,15 +86,24 @@ class Int8Conv2d(PreparedLayer):
         )
         self._caller = _check.caller
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size, self.padding = like.kernel_size, like.padding
+        self.kernel_size = like.kernel_size
+        self.padding: Any = like.padding
         self.padding_mode = padding_mode
-        self.calibrated = False
-        self.format = torch.tensor([FORMAT_VERSION, self.calibrated], device="cpu")
-        if padding_mode != "zeros":
-            sides = self._sides or operators.same_sides(self.kernel_size, self.dilation)
-            top, left, bottom, right = sides
-            self._border, self._sides = (left, right, top, bottom), [0] * 4
         self.to(torch.get_default_device() if device is None else device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("padding", "padding_mode", "dilation") and "padding" in vars(self):
+            self._border, self._sides = None, arguments.sides(_check, self.padding)
+            if self.padding_mode != "zeros":
+                sides = self._sides or operators.same_sides(self.kernel_size, self.dilation)
+                top, left, bottom, right = sides
+                self._border, self._sides = (left, right, top, bottom), [0] * 4
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the input's scale is fixed, and not found per call. It waits for the GPU."""
+        return self._was_calibrated if self.format.is_meta else bool(self.format[1])
 
     @classmethod
     def from_float(
@@ -152,6 +116,10 @@ class Int8Conv2d(PreparedLayer):
     ) -> "Int8Conv2d":
         """Rounds the weights of `conv` to int8, with a scale for each output channel.
 
+        The weights are those that its next call would use, after any parametrization,
+        `weight_norm`, `spectral_norm` or pruning. A layer with any other forward hook, or with a
+        forward of its own, is refused. `conv` is left as it was.
+
         Without `calibration_data` or `input_scale`, each call finds the scale of its own input.
 
         Args:
@@ -161,23 +129,22 @@ class Int8Conv2d(PreparedLayer):
             input_dtype: int8, or uint8, which is twice as fine but clips negative inputs to 0. By
                 default it is uint8 only if `calibration_data` has no negative value.
         """
-        conv = _plain_conv(conv)
+        weight, bias = float_layers.weights_of(conv)
         if input_dtype not in (None, *BYTES):
             expected = "torch.int8, torch.uint8 or None"
             raise TypeError(_check.complaint("input_dtype", input_dtype, expected))
+        layer = cls(**float_layers.options_of(conv, weight), bias=bias is not None)
         if calibration_data is not None:
             if input_scale is not None:
                 expected = "None, when calibration_data is given,"
                 raise ValueError(_check.complaint("input_scale", input_scale, expected))
-            extremes = _extremes(calibration_data)
+            extremes = float_layers.extremes(calibration_data, layer._check_fits)
             input_dtype = input_dtype or (torch.uint8 if extremes.min() >= 0 else torch.int8)
             peak = (extremes if input_dtype == torch.uint8 else extremes.abs()).max()
             input_scale = _scale_for(peak, input_dtype)
 
-        weight = _finite("conv.weight", conv.weight)
+        weight = arguments.finite(_check, "conv.weight", weight)
         weight_scale = _scale_for(weight.abs().amax((1, 2, 3)), torch.int8)
-        options = {name: getattr(conv, name) for name in _OPTIONS}
-        layer = cls(**options, bias=conv.bias is not None, device=conv.weight.device)
         state = {
             "weight": (weight / weight_scale[:, None, None, None]).round().to(torch.int8),
             "weight_scale": weight_scale,
@@ -185,10 +152,25 @@ class Int8Conv2d(PreparedLayer):
             "input_zero_point": torch.zeros((), dtype=input_dtype or torch.int8, device="cpu"),
             "format": torch.tensor([FORMAT_VERSION, input_scale is not None], device="cpu"),
         }
-        if conv.bias is not None:
-            state["float_bias"] = _finite("conv.bias", conv.bias)
+        if bias is not None:
+            state["float_bias"] = arguments.finite(_check, "conv.bias", bias)
         layer.load_state_dict(state)
         return layer.train(conv.training)
+
+    def _check_fits(self, name: str, shape: torch.Size) -> None:
+        sides = self._sides or operators.same_sides(self.kernel_size, self.dilation)
+        left, right, top, bottom = self._border or (sides[1], sides[3], sides[0], sides[2])
+        spans = [
+            (size - 1) * gap + 1 for size, gap in zip(self.kernel_size, self.dilation, strict=True)
+        ]
+        height, width = spans[0] - top - bottom, spans[1] - left - right
+        fits = len(shape) in (3, 4) and shape[-3] == self.in_channels
+        if not (fits and shape[-2] >= height and shape[-1] >= width):
+            expected = (
+                f"that of an input of conv, [batch, {self.in_channels}, height, width] with at "
+                f"least {max(height, 1)} x {max(width, 1)} pixels,"
+            )
+            raise ValueError(_check.complaint(f"{name}'s shape", list(shape), expected))
 
     def forward(self, input: Array) -> Tensor:
         input = _check.array("input", input)
@@ -198,7 +180,8 @@ class Int8Conv2d(PreparedLayer):
         if input.dim() not in (3, 4):
             expected = "[batch, channels, height, width] or [channels, height, width]"
             raise ValueError(_check.complaint("input's shape", list(input.shape), expected))
-        weight, weight_scale, scale = self.weight, self.weight_scale, self.input_scale
+        buffers: State = self._buffers
+        weight, weight_scale = buffers["weight"], buffers["weight_scale"]
         if input.device != weight.device:
             raise ValueError(
                 f"Int8Conv2d: input is on {input.device}, but the layer is on {weight.device}"
@@ -209,28 +192,49 @@ class Int8Conv2d(PreparedLayer):
         if self._border:
             channels_last = operators.is_channels_last(x)  # F.pad may lose it.
             x = F.pad(x, self._border, self.padding_mode)
-        gain = None
-        if not self.calibrated and x.numel():
-            peak = torch.linalg.vector_norm(x.detach(), torch.inf, dtype=torch.float32)
-            # A product, since a GPU would turn a division into one, and round differently.
-            scale = gain = (peak * (1 / _LARGEST[self.input_dtype])).clamp(min=_SMALLEST_SCALE)
-            # Through the gain, an input that is not finite shows in the output. The CPU would
-            # refuse it as a scale.
-            if x.is_cpu:
-                scale = gain.nan_to_num(nan=1)
+        block = self._block()
+        scale, gain = self._scale_and_gain(x, block)
         quantized = layers.quantize(x.detach(), scale, 0, self.input_dtype)
-        others = self._arguments(quantized, None, gain, x.dtype, channels_last)
+        others = self._arguments(quantized, None, gain, x.dtype, channels_last, block)
         if self._tap is None:
             output = operators.straight_through(x, weight, weight_scale, *others)
         else:
             output = strikes.strike(self, others, x)
         return output if input.dim() == 4 else output[0]
 
+    def _is_calibrated(self, block: Block) -> bool | None:
+        """None if the host cannot tell without waiting."""
+        if block.watch is not None:
+            format = block.known_format()
+            if format is not None and not format[1]:
+                vars(self)["_was_calibrated"] = False
+            return None if format is None else format[1] == 1
+        if not torch.compiler.is_compiling():
+            return None
+        self._assert_values(self._buffers, self._was_calibrated)
+        return True if self._was_calibrated else None
+
+    def _scale_and_gain(self, x: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
+        calibrated, buffers = self._is_calibrated(block), cast(State, self._buffers)
+        if calibrated or not x.numel():
+            return buffers["input_scale"], None
+        peak = torch.linalg.vector_norm(x.detach(), torch.inf, dtype=torch.float32)
+        # A product, since a GPU would turn a division into one, and round differently.
+        scale = gain = (peak * (1 / _LARGEST[self.input_dtype])).clamp(min=_SMALLEST_SCALE)
+        # Through the gain, an input that is not finite shows in the output. The CPU would refuse it
+        # as a scale.
+        if x.is_cpu:
+            scale = gain.nan_to_num(nan=1)
+        if calibrated is None:
+            fixed = buffers["format"][1] == 1
+            return torch.where(fixed, buffers["input_scale"], scale), torch.where(fixed, 1, gain)
+        return scale, gain
+
     def _input_origin(self) -> int:
         return 0
 
-    def _checked_state(self, stored: State, prefix: str) -> State:
-        state = super()._checked_state(stored, prefix)
+    def _check_values(self, state: State, prefix: str = "") -> None:
+        super()._check_values(state, prefix)
         calibrated, zero_point = state["format"][1].item(), state["input_zero_point"].item()
         if calibrated not in (0, 1):
             raise ValueError(_check.complaint(f"{prefix}format[1]", calibrated, "0 or 1"))
@@ -239,14 +243,22 @@ class Int8Conv2d(PreparedLayer):
         if not calibrated and (scale := state["input_scale"].item()) != 1:
             expected = "1, in a layer that is not calibrated,"
             raise ValueError(_check.complaint(f"{prefix}input_scale", scale, expected))
-        return state
 
-    def _load_from_state_dict(
-        self, stored: State, prefix: str, metadata: State, *others: Any
-    ) -> None:
-        super()._load_from_state_dict(stored, prefix, metadata, *others)
-        if prefix + "format" in stored:
-            self.calibrated = bool(stored[prefix + "format"][1])
+    def _assert_values(self, state: State, relies_on_scale: bool = False) -> None:
+        version, calibrated = state["format"].unbind()
+        sound, expected = calibrated == 1, "[1, 1], since it was compiled with a fixed scale"
+        if not relies_on_scale:
+            sound = sound | (calibrated == 0) & (state["input_scale"] == 1)
+            expected = "[1, 1], or [1, 0] with an input_scale of 1"
+        torch._assert_async(
+            sound & (version == FORMAT_VERSION) & (state["input_zero_point"] == 0),
+            f"Int8Conv2d: input_zero_point must be 0, and format {expected}",
+        )
+
+    def _settle(self, prepared: Tensor | None = None) -> None:
+        super()._settle(prepared)
+        latest = self._blocks.latest
+        self._was_calibrated = latest is not None and self._is_calibrated(latest) is True
 
     def extra_repr(self) -> str:
         options = "" if self.float_bias is not None else ", bias=False"

@@ -1,12 +1,15 @@
 """The convolution operators' derivative and fake kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch.overrides import has_torch_function
 
 from .._conv.gradients import conv_backward_input
+from .._loader import native
 from .._operators import call_untracked, is_tracked, operators, require_one_device
 
 conv2d = operators.int8_conv2d.default
@@ -23,6 +26,16 @@ def same_sides(kernel_size: Any, dilation: Any) -> list[int]:
 
 def is_channels_last(tensor: Tensor) -> bool:
     return suggest_memory_format(tensor) == torch.channels_last
+
+
+def _may_skip_torch_ops(*tensors: Tensor | None) -> bool:
+    """Converting arguments there takes longer than checking a layer's buffers does."""
+    return not (torch.compiler.is_compiling() or has_torch_function(tensors))
+
+
+def convolver(input: Tensor, residual: Tensor | None) -> Callable[..., Tensor]:
+    """`convolve`, or a quicker way to the same operator."""
+    return native._int8_convolve if _may_skip_torch_ops(input, residual) else convolve
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -64,7 +77,11 @@ class _StraightThrough(torch.autograd.Function):
 
 def straight_through(source: Tensor, weight: Tensor, weight_scale: Tensor, *others: Any) -> Tensor:
     """`convolve(*others)`, with a gradient for `source`, which its input was quantized from."""
-    run = _StraightThrough.apply if is_tracked(source) else _StraightThrough.forward
+    run: Any = _StraightThrough.forward
+    if is_tracked(source):
+        run = _StraightThrough.apply
+    elif _may_skip_torch_ops(source, weight, weight_scale):
+        run = native._int8_straight_through
     return run(source, weight, weight_scale, *others)
 
 

@@ -1,6 +1,7 @@
 """A convolution whose int8 weights are prepared once."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,14 +10,21 @@ from torch import Tensor
 from .._arguments import Checks
 from .._conv.places import Places
 from .._conv.taps import Tappable
-from .._loader import require_support
-from .._stored import FixedDtypes, require_version
+from .._loader import native, require_support
+from .._stored import FixedDtypes
 from . import arguments, operators, strikes
-from .arguments import BYTES, FLOATS, Padding, Pair, Value
+from .arguments import BYTES, FLOATS, Padding, Pair, Value, finite
+from .blocks import Block, Blocks, Names, are_plain
+from .state import (
+    DTYPES,
+    FORMAT_VERSION,
+    State,
+    check_forms,
+    check_version,
+    without_released_fields,
+)
 
-FORMAT_VERSION = 1
-
-State = dict[str, Any]
+_SETTINGS = ("stride", "dilation", "groups", "activation")  # that a block depends on
 
 
 class PreparedLayer(Tappable, FixedDtypes):
@@ -26,7 +34,8 @@ class PreparedLayer(Tappable, FixedDtypes):
     the units of a float output. As in ONNX, a zero point is stored in the dtype of the tensor that
     it describes, so a state dict also says which of int8 and uint8 each tensor is.
 
-    Building, moving and loading check every value, and so wait for the GPU.
+    A call prepares the block again if the buffers may have changed. Building, moving and loading
+    check every value on the host, and so wait for the GPU.
     """
 
     weight: Tensor
@@ -40,7 +49,9 @@ class PreparedLayer(Tappable, FixedDtypes):
     residual_scale: Tensor | None
     residual_zero_point: Tensor | None
     format: Tensor  # the stored format's version, and then whatever a subclass adds
-    prepared: Tensor | None  # never stored; None until there are values to prepare
+    # The buffers that the operator takes, in its order. Without a name, the argument is absent.
+    _sources: Names = ("weight", "bias", *arguments.VALUES)
+    _format_size = 1
     # The operator pads with zeros alone. This is what F.pad adds beforehand, in its order.
     _border: tuple[int, int, int, int] | None = None
     padding_mode: Any = "zeros"
@@ -71,17 +82,17 @@ class PreparedLayer(Tappable, FixedDtypes):
         super().__init__()
         self._caller = type(self).__name__
         check = Checks(self._caller)
-        self.stride = tuple(arguments.pair(check, "stride", stride))
+        self.stride: Any = stride
         self._sides = arguments.sides(check, padding)
-        self.dilation = tuple(arguments.pair(check, "dilation", dilation))
+        self.dilation: Any = dilation
         self.groups = check.integer("groups", groups)
         self.activation = arguments.activation(check, activation)
         self.channels_last = check.flag("channels_last", channels_last)
-        self.input_dtype = check.dtype("input_dtype", input_dtype)
-        self.out_dtype = check.dtype("out_dtype", out_dtype)
+        check.dtype("input_dtype", input_dtype)
+        self._out_dtype = check.dtype("out_dtype", out_dtype)
         if residual_dtype is not None:
             check.dtype("residual_dtype", residual_dtype)
-        self.residual_dtype = residual_dtype
+        self._residual_dtype = residual_dtype
         given: State = {
             "weight": check.tensor("weight", weight),
             "bias": check.optional_tensor("bias", bias),
@@ -94,47 +105,76 @@ class PreparedLayer(Tappable, FixedDtypes):
             "residual_scale": residual_scale,
             "residual_zero_point": residual_zero_point,
         }
-        prepared = self._prepare(given, self._dtypes())
+        dtypes = {
+            "input_zero_point": input_dtype,
+            "output_zero_point": out_dtype,
+            "residual_zero_point": residual_dtype,
+        }
+        prepared = self._prepare_on_host(given, dtypes)
 
         self._weight_shape = list(weight.shape)
         for name, value in given.items():
-            self.register_buffer(name, self._canonical(name, value, weight.device))
-        self.register_buffer("format", torch.tensor([FORMAT_VERSION], device=weight.device))
-        self.register_buffer("prepared", prepared, persistent=False)
+            self.register_buffer(name, self._canonical(name, value, dtypes, weight.device))
+        format = [FORMAT_VERSION] + [0] * (self._format_size - 1)
+        self.register_buffer("format", torch.tensor(format, device=weight.device))
+        self._blocks = self._new_blocks()
+        self._settle(prepared)
 
-    def _dtypes(self) -> State:
+    def _new_blocks(self) -> Blocks:
+        return Blocks((*self._sources, "input_zero_point", "format"))
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return self._dtype_of(self._buffers["input_zero_point"], None)
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self._dtype_of(self._buffers["output_zero_point"], self._out_dtype)
+
+    @property
+    def residual_dtype(self) -> torch.dtype | None:
+        return self._dtype_of(self._buffers["residual_zero_point"], self._residual_dtype)
+
+    @staticmethod
+    def _dtype_of(zero_point: Tensor | None, otherwise: Any) -> Any:
+        return otherwise if zero_point is None else zero_point.dtype
+
+    @property
+    def prepared(self) -> Tensor | None:
+        """The block that a call would use now. It is never stored."""
+        return None if self.weight.is_meta else self._block().bytes
+
+    def _dtypes(self, state: State) -> State:
         """The dtypes of the tensors that the zero points describe."""
-        return {
-            "input_zero_point": self.input_dtype,
-            "output_zero_point": self.out_dtype,
-            "residual_zero_point": self.residual_dtype,
-        }
+        declared = {"input": None, "output": self._out_dtype, "residual": self._residual_dtype}
+        named = {f"{owner}_zero_point": dtype for owner, dtype in declared.items()}
+        return {name: self._dtype_of(state[name], dtype) for name, dtype in named.items()}
 
-    def _canonical(self, name: str, value: Any, device: torch.device) -> Tensor | None:
+    def _canonical(
+        self, name: str, value: Any, dtypes: State, device: torch.device
+    ) -> Tensor | None:
         """A copy, since loading a state dict writes into it."""
-        dtype = self._dtypes().get(name, {"weight": torch.int8, "bias": torch.int32}.get(name))
-        if value is None or (name.endswith("zero_point") and dtype not in BYTES):
+        if value is None or (name in dtypes and dtypes[name] not in BYTES):
             return None
         tensor = arguments.value_tensor(Checks(self._caller), name, value).detach()
         if name == "weight_scale":
             tensor = tensor.flatten().expand(self._weight_shape[0])
         elif name in arguments.VALUES:
             tensor = tensor.reshape(())
-        dtype = dtype or torch.float32
+        dtype = (DTYPES | dtypes).get(name, torch.float32)
         return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _prepare(self, state: State, dtypes: State) -> Tensor:
-        """Checks the values in `state`, and returns their block. It changes nothing."""
+        """The block for `state`. The operator checks each value where it lies."""
         check = Checks(self._caller)
-        weight, float_bias = state["weight"], state["float_bias"]
-        require_support(f"{check.caller}: weight", weight)
-        # The operator can check only what is on the host.
-        values = [state.get(name) for name in arguments.VALUES]
-        values = [value.detach().cpu() if isinstance(value, Tensor) else value for value in values]
-        prepared = operators.prepare(
+        weight, bias, *values = (
+            None if name in (None, "weight_zero_point") else state[name] for name in self._sources
+        )
+        require_support(f"{check.caller}: weight", state["weight"])
+        return operators.prepare(
             check.caller,
             weight,
-            state["bias"],
+            bias,
             self.stride,
             self.dilation,
             self.groups,
@@ -144,14 +184,79 @@ class PreparedLayer(Tappable, FixedDtypes):
             dtypes["output_zero_point"],
             self.activation,
         )
-        if float_bias is not None:
+
+    def _prepare_on_host(self, state: State, dtypes: State) -> Tensor:
+        """Likewise, but a bad value raises an error even if it is on the GPU."""
+        check = Checks(self._caller)
+        values = {
+            name: value.detach().cpu()
+            for name, value in state.items()
+            if name in arguments.VALUES and isinstance(value, Tensor)
+        }
+        prepared = self._prepare(state | values, dtypes)
+        if (float_bias := state["float_bias"]) is not None:
             if dtypes["output_zero_point"] in BYTES:
                 expected = "a float type, to go with float_bias,"
-                raise ValueError(check.complaint("out_dtype", self.out_dtype, expected))
-            if float_bias.shape != weight.shape[:1]:
-                shape, expected = list(float_bias.shape), f"[{len(weight)}]"
+                raise ValueError(check.complaint("out_dtype", self._out_dtype, expected))
+            if float_bias.shape != state["weight"].shape[:1]:
+                shape, expected = list(float_bias.shape), f"[{len(state['weight'])}]"
                 raise ValueError(check.complaint("float_bias's shape", shape, expected))
         return prepared
+
+    def _check_forms(self, state: State, prefix: str = "") -> None:
+        check_forms(Checks(self._caller), state, self._weight_shape, self._format_size, prefix)
+
+    def _check_values(self, state: State, prefix: str = "") -> None:
+        """Those that the operator does not check. It waits for the GPU."""
+        check_version(self._caller, state["format"])
+
+    def _assert_values(self, state: State) -> None:
+        """The same, without waiting."""
+        message = f"{self._caller}: format[0] must be {FORMAT_VERSION}: load a state dict"
+        torch._assert_async(state["format"][0] == FORMAT_VERSION, message)
+
+    def _block(self) -> Block:
+        buffers = self._buffers  # Reading them as attributes takes a microsecond each.
+        if not torch.compiler.is_compiling():
+            blocks = self._blocks
+            latest = blocks.latest
+            if latest is not None and latest.watch.serves(buffers, blocks.names):
+                return latest
+            if are_plain(buffers):
+                return self._renew(self._prepare_again, wait=False)
+        # When compiled code runs, the operator finds the layer's block if that is current.
+        self._check_forms(buffers)
+        return Block(self._prepare(buffers, self._dtypes(buffers)))
+
+    def _prepare_again(self) -> Tensor:
+        state: State = self._buffers
+        self._check_forms(state)
+        (self._assert_values if state["format"].is_cuda else self._check_values)(state)
+        return self._prepare(state, self._dtypes(state))
+
+    def _renew(self, prepare: Callable[[], Tensor], wait: bool) -> Block:
+        settings = native._Int8Settings(
+            input_dtype=self.input_dtype,
+            residual_dtype=self.residual_dtype,
+            out_dtype=self.out_dtype,
+            **{name: getattr(self, name) for name in _SETTINGS},
+        )
+        return self._blocks.renew(self._buffers, settings, prepare, wait)
+
+    def _checked_block(self, state: State, prefix: str = "") -> Tensor:
+        self._check_forms(state, prefix)
+        self._check_values(state, prefix)
+        return self._prepare_on_host(state, self._dtypes(state))
+
+    def _settle(self, prepared: Tensor | None = None) -> None:
+        """Leaves the block ready for any stream. `prepared` is that of the buffers, if known."""
+        if not are_plain(self._buffers):
+            return self._blocks.forget()
+        self._renew(
+            lambda: self._checked_block(self._buffers) if prepared is None else prepared, wait=True
+        )
+        if self.weight.is_cuda:
+            torch.cuda.current_stream(self.weight.device).synchronize()
 
     def _arguments(
         self,
@@ -160,18 +265,16 @@ class PreparedLayer(Tappable, FixedDtypes):
         gain: Tensor | None,
         out_dtype: torch.dtype,
         channels_last: bool | None,
+        block: Block | None = None,
     ) -> tuple[Any, ...]:
         """What `operators.convolve` takes."""
-        buffers = self._buffers  # Reading them as attributes takes a microsecond each.
-        if buffers["prepared"] is None:
-            raise RuntimeError(f"{self._caller} has no weights yet: load a state dict first")
         return (
             self._caller,
             input,
-            buffers["prepared"],
+            (self._block() if block is None else block).bytes,
             residual,
             gain,
-            buffers["float_bias"],
+            self._buffers["float_bias"],
             self._weight_shape,
             self.stride,
             self._sides,
@@ -189,87 +292,76 @@ class PreparedLayer(Tappable, FixedDtypes):
         widest = self.out_dtype if self.out_dtype in BYTES else torch.float32
         return strikes.places_of(self, (None, None), (None, None), widest, None)
 
-    def _refresh(self) -> None:
-        empty = self.weight.is_meta
-        self.prepared = None if empty else self._prepare(self._buffers, self._dtypes())
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("stride", "dilation"):
+            value = tuple(arguments.pair(Checks(self._caller), name, value))
+        super().__setattr__(name, value)
+        if name in _SETTINGS and "_blocks" in vars(self):
+            self._blocks.forget()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = self.weight.device
+        was_empty = self.weight.is_meta
         super()._apply(fn, recurse)
-        if self.weight.device != before and self.prepared is not None:
-            self._refresh()
+        if was_empty:
+            self.format.zero_()
+        self._settle_if_sound()
         return self
 
+    def _settle_if_sound(self) -> None:
+        """A layer that is empty or damaged may be moved and copied. Its calls are refused."""
+        latest = self._blocks.latest
+        if latest is not None and latest.watch.serves(self._buffers, self._blocks.names):
+            return
+        self._blocks.forget()
+        with suppress(TypeError, ValueError):
+            self._settle()
+
     def __getstate__(self) -> State:
-        state = super().__getstate__()
-        buffers = self._buffers | {"prepared": None}
-        return state | {"_buffers": buffers, "was_prepared": self.prepared is not None}
+        return {name: value for name, value in super().__getstate__().items() if name != "_blocks"}
 
     def __setstate__(self, state: State) -> None:
-        super().__setstate__(state)
-        if vars(self).pop("was_prepared"):
-            self._check_format(self.format)
-            self._refresh()
+        super().__setstate__(without_released_fields(state))
+        self._blocks = self._new_blocks()
+        if not self.format.is_meta and self.format[0] != 0:
+            check_version(self._caller, self.format)
+        self._settle_if_sound()
 
-    def _check_format(self, stored: Tensor) -> None:
-        version = stored.flatten()[:1].tolist()
-        require_version(self._caller, version[0] if version else None, FORMAT_VERSION)
-
-    def _checked_state(self, stored: State, prefix: str) -> State:
-        """The entries that belong to this layer, if they are of the right kinds."""
+    def state_after_loading(
+        self, stored: State, prefix: str, assign: bool
+    ) -> tuple[State, Tensor | None]:
+        """The buffers that loading would give, and their block, or an error. It changes nothing."""
         check = Checks(self._caller)
-        if prefix + "format" in stored:
-            self._check_format(check.tensor(prefix + "format", stored[prefix + "format"]))
-        state = dict.fromkeys(self._buffers.keys() - {"prepared"})
-        for name in sorted(state):
-            key, own = prefix + name, self._buffers[name]
-            if (own is None) == (key in stored):
-                found, expected = ("has", "has none") if own is None else ("lacks", "needs it")
+        state: State = dict(self._buffers)
+        for name in [name for name in state if prefix + name in stored]:
+            if state[name] is None:
                 raise ValueError(
-                    f"{check.caller}: the state dict {found} {key}, but this layer {expected}"
+                    f"{check.caller}: the state dict has {prefix}{name}, but this layer has none"
                 )
-            if own is None:
-                continue
-            tensor = state[name] = check.tensor(key, stored[key])
-            dtypes = BYTES if name.endswith("zero_point") else (own.dtype,)
-            if tensor.dtype not in dtypes:
-                expected = " or ".join(map(str, dtypes))
-                raise TypeError(check.complaint(f"{key}'s dtype", tensor.dtype, expected))
-            if tensor.shape != own.shape:
-                shape, expected = list(tensor.shape), str(list(own.shape))
-                raise ValueError(check.complaint(f"{key}'s shape", shape, expected))
-        return state
+            state[name] = check.tensor(prefix + name, stored[prefix + name])
+        if prefix + "format" in stored and not state["format"].is_meta:
+            check_version(self._caller, state["format"])  # Another version may have other forms.
+        self._check_forms(state, prefix)
+        device = (state["weight"] if assign else self.weight).device
+        if device.type == "meta" or not are_plain(state):
+            return state, None
+        if (bias := state["float_bias"]) is not None:
+            finite(check, prefix + "float_bias", bias)
+        moved = {name: t if t is None else t.to(device) for name, t in state.items()}
+        return state, self._checked_block(moved, prefix)
 
     def _load_from_state_dict(
         self, stored: State, prefix: str, metadata: State, *others: Any
     ) -> None:
-        """Loads all of the layer or none of it."""
+        """Loads all that `stored` has for the layer, or none of it."""
         if not any(prefix + name in stored for name in self._buffers):
             return super()._load_from_state_dict(stored, prefix, metadata, *others)
-        state = self._checked_state(stored, prefix)
         assign = metadata.get("assign_to_params_buffers", False)
-        device = (state["weight"] if assign else self.weight).device
-        if device.type == "meta":
-            return super()._load_from_state_dict(stored, prefix, metadata, *others)
-        state = {
-            name: value if value is None else value.to(device) for name, value in state.items()
-        }
-        dtypes = {
-            name: dtype if state[name] is None else state[name].dtype
-            for name, dtype in self._dtypes().items()
-        }
-        prepared = self._prepare(state, dtypes)
-
-        self.input_dtype, self.out_dtype, self.residual_dtype = dtypes.values()
-        for name in dtypes:
-            if state[name] is not None:
-                setattr(self, name, getattr(self, name).view(state[name].dtype))
+        state, prepared = self.state_after_loading(stored, prefix, assign)
+        for name in self._dtypes(state):
+            if state[name] is not None and state[name].dtype != getattr(self, name).dtype:
+                setattr(self, name, getattr(self, name).view(state[name].dtype).detach())
         super()._load_from_state_dict(stored, prefix, metadata, *others)
-        # In place, as the other buffers are loaded, so that a CUDA graph sees the new weights.
-        if self.prepared is None or assign:
-            self.prepared = prepared
-        else:
-            self.prepared.copy_(prepared)
+        self._settle(prepared)
 
     def _describe_geometry(self, padding: object) -> str:
         outputs, inputs, *kernel_size = self._weight_shape
@@ -296,14 +388,23 @@ class PreparedConv2d(PreparedLayer):
         *,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        out_dtype = out_dtype or self.out_dtype
-        self._require("input's dtype", input.dtype, self.input_dtype)
-        self._require("out_dtype", out_dtype, self.out_dtype)
+        # The properties would take longer.
+        buffers: State = self._buffers
+        output, added = buffers["output_zero_point"], buffers["residual_zero_point"]
+        if input.dtype != buffers["input_zero_point"].dtype:
+            self._require("input's dtype", input.dtype, self.input_dtype)
+        if out_dtype is None:
+            out_dtype = self._out_dtype if output is None else output.dtype
+        else:
+            self._require("out_dtype", out_dtype, self.out_dtype)
         residual_dtype = None if residual is None else residual.dtype
-        self._require("residual's dtype", residual_dtype, self.residual_dtype)
+        if residual_dtype != (self._residual_dtype if added is None else added.dtype):
+            self._require("residual's dtype", residual_dtype, self.residual_dtype)
         layout = self.channels_last or None
         others = self._arguments(input, residual, gain, out_dtype, layout)
-        return operators.convolve(*others) if self._tap is None else strikes.strike(self, others)
+        if self._tap is not None:
+            return strikes.strike(self, others)
+        return operators.convolver(input, residual)(*others)
 
     def _require(self, name: str, found: object, prepared_for: torch.dtype | None) -> None:
         if found != prepared_for and not (found in FLOATS and prepared_for in FLOATS):

@@ -101,7 +101,7 @@ def test_data_that_is_never_negative_gets_all_of_uint8():
     for data in batches, ((batch, "label") for batch in batches), torch.cat(batches):
         layer = Int8Conv2d.from_float(conv, data)
         assert layer.input_dtype == torch.uint8 and layer.input_scale == 2
-    layer = Int8Conv2d.from_float(conv, [*batches, torch.tensor([-635.0])])
+    layer = Int8Conv2d.from_float(conv, [*batches, torch.tensor([[[-635.0]]])])
     assert layer.input_dtype == torch.int8 and layer.input_scale == 5
 
 

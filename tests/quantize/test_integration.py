@@ -165,3 +165,48 @@ def test_a_model_may_hold_tensors_with_a_history():
     model.register_buffer("average", model[0].weight / 2)
     model.history = [{"loss": model[0].weight.sum()}]
     assert list(steps(quantize_model(model, [torch.randn(1, 8, 4, 4)]))) == ["0"]
+
+
+def small_cnn():
+    return nn.Sequential(conv(3), nn.ReLU(), nn.AvgPool2d(2), conv(), nn.PReLU())
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_it_computes_with_edited_and_swapped_buffers(device):
+    quantized, x = quantized_copy(small_cnn)
+    before = quantized.to(device)(x := x.to(device))
+    compiled = torch.compile(quantized, fullgraph=True, backend="aot_eager")
+    compiled(x)
+    original = copy.deepcopy(quantized.state_dict())
+    for name in "0.weight", "0.input_scale", "3.bias":
+        buffer = quantized.get_buffer(name)
+        buffer.data.copy_(buffer / 2)
+        expected = load_quantized(small_cnn().to(device), quantized.state_dict())(x)
+        assert torch.equal(compiled(x), expected) and torch.equal(quantized(x), expected)
+    assert not torch.equal(expected, before)
+    assert torch.equal(torch.func.functional_call(quantized, original, x), before)
+    assert torch.equal(torch.export.export(quantized, (x,)).module()(x), expected)
+
+
+def test_another_calibration_is_refused_however_it_arrives():
+    (quantized, x), (other, _) = quantized_copy(small_cnn), quantized_copy(small_cnn)
+    expected, state = quantized(x), copy.deepcopy(quantized.state_dict())
+    with pytest.raises(ValueError, match="another calibration"):
+        torch.func.functional_call(quantized, other.state_dict(), x)
+    shown = quantized.state_dict()["_quantization"]
+    shown[bytes(shown).index(b'"encodings": {"0": [0.0') + 22] += 1
+    with pytest.raises(ValueError, match="another calibration"):
+        quantized(x)
+    quantized.load_state_dict(state)
+    assert torch.equal(quantized(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("3.weight_scale", -torch.ones(8)), ("4.weight", torch.ones(2))]
+)
+def test_damage_to_a_late_layer_leaves_the_early_ones_as_they_were(name, value):
+    quantized, x = quantized_copy(small_cnn)
+    expected, state = quantized(x), quantized.state_dict()
+    with pytest.raises((ValueError, RuntimeError), match=name[2:]):
+        quantized.load_state_dict(state | {"0.weight": -state["0.weight"], name: value})
+    assert torch.equal(quantized(x), expected)
