@@ -173,6 +173,13 @@ def test_a_change_between_two_runs_of_one_campaign_is_noticed(tmp_path, monkeypa
         made.run(tmp_path / "results")
 
 
+def test_a_run_uses_the_values_that_it_is_filed_under():
+    gain = [1.0]
+    made = campaign(Around(lambda model, x: model(x) * gain[0]))
+    gain[0] = -1.0
+    assert list(made.run()) == list(campaign(Around(lambda model, x: -model(x))).run())
+
+
 class Busy(nn.Module):
     """It keeps all kinds of state that decide nothing."""
 

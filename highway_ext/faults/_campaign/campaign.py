@@ -23,7 +23,7 @@ from .._protections import has_checksums
 from .._protections.bounds import in_format_1
 from .._runner import RAISED, Runner
 from .._sweep import Sweep, Unsuited
-from .._table import FAULT, Target
+from .._table import Target
 from .._targets import fault_of, require_valid, survey
 from . import fingerprints
 from .eager import eagerly
@@ -42,6 +42,7 @@ from .store import ROWS_AT_ONCE, Store
 _SECONDS_A_BLOCK = 2.0  # about as much work as a kill can undo
 _FAULTS_A_BLOCK = 1 << 20
 _MOST_IN_A_BATCH = 1 << 16
+_MODEL, _CRITICAL = "model_definition", "critical_definition"  # among the fingerprints
 _ASSERTED_IN_A_CHECK = (
     "Campaign: an assertion failed on the GPU while batches were being checked beside NaN and huge "
     "values. Pass batch_size=1, in a new process, or run on the CPU."
@@ -76,7 +77,7 @@ def _runner_for(
     batch_size = batch_size or (256 if example.is_cuda else 16)
     runner = FullPasses(model, plan.all_targets, example, batch_size=batch_size)
     if unsuited:
-        warnings.warn(unsuited, stacklevel=3)
+        warnings.warn(unsuited, stacklevel=4)
     return runner
 
 
@@ -179,7 +180,16 @@ class Campaign:
         is_cast = torch.is_autocast_enabled(self._device.type)
         self._autocast = torch.get_autocast_dtype(self._device.type) if is_cast else None
         with self._settings():
-            targets, first_inputs_targets = self._survey()
+            targets = first_inputs_targets = self._survey()
+            example = self._images([0])
+            with Reads() as reads:
+                self._clean = self._model(example.clone())
+            if reads.has_seen_values and Recording(self._model, example.clone()).reads_values:
+                # Other inputs may take other branches.
+                others = (self._images([number]) for number in range(1, len(self._inputs)))
+                targets = survey(self._model, example, others)
+            if not targets:
+                raise ValueError("Campaign: the model calls no layer that takes faults")
             plan_for = functools.partial(
                 plan_of,
                 images=len(self._inputs),
@@ -198,18 +208,12 @@ class Campaign:
             )
             self._plan = self._latest_plan = plan_for(self._model, targets)
             self._plan_in_version_1 = functools.partial(plan_for, None, first_inputs_targets)
-            self._clean = unwatched(self._alone(0, np.zeros(0, FAULT)))
             self._judge = Judge(self._clean, critical, self._labels, class_dim)
             if value is not None:  # Only the layer knows whether its format can hold the value.
                 self._require_valid_value()
-            try:
-                example = self._images([0])
-                self._runner = _runner_for(self._model, self._plan, example, batch_size, shortcuts)
-            except Exception as error:
-                if has_asserted(self._device):
-                    raise RuntimeError(_ASSERTED_IN_A_CHECK) from error
-                raise
-        self._definitions = self._definitions_to_check()
+            self._runner_options = batch_size, shortcuts
+            self._definitions = self._definitions_to_check()
+            self._make_runner()
 
     @property
     def samples(self) -> dict[str, int]:
@@ -242,6 +246,8 @@ class Campaign:
             in_version_1 = functools.partial(self._in_version_1, header)
             store = stack.enter_context(Store.writing("Campaign", file, header, in_version_1))
             self._latest_plan = store.header.plan
+            if header.fingerprints[_MODEL] != self._made_for and store.missing():
+                self._make_runner()  # A traced graph holds the globals of its time.
             total = store.header.total
             with tqdm(total=total, initial=store.rows, unit="trial", disable=not shown) as bar:
                 for gap in store.missing():
@@ -291,39 +297,41 @@ class Campaign:
         chosen = self._inputs[torch.as_tensor(numbers, device="cpu")]
         return chosen.to(self._device).clone(memory_format=torch.contiguous_format)
 
-    def _survey(self) -> tuple[list[Target], list[Target]]:
-        """The calls that any input makes, and those that the first makes."""
-        reads = Reads()
+    def _survey(self) -> list[Target]:
+        """The calls that the first input makes."""
         try:
             has_layers = any(map(takes_faults, self._model.modules()))
-            with reads:
-                targets = firsts = survey(self._model, self._images([0])) if has_layers else []
+            return survey(self._model, self._images([0])) if has_layers else []
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             shape = list(self._inputs.shape)
             problem = f"inputs have shape {shape}, and the model refuses inputs[:1]: {error}"
             raise ValueError(f"Campaign: {problem}") from error
-        if reads.has_seen_values and Recording(self._model, self._images([0])).reads_values:
-            # Other inputs may take other branches.
-            others = (self._images([number]) for number in range(1, len(self._inputs)))
-            targets = survey(self._model, self._images([0]), others)
-        if not targets:
-            raise ValueError("Campaign: the model calls no layer that takes faults")
-        return targets, firsts
 
     def _require_valid_value(self) -> None:
         faults = np.concatenate([trials.one_in_each_layer() for trials in self._plan.trials])
         require_valid(self._model, self._plan.all_targets, self._images([0]), faults)
 
     def _definitions_to_check(self) -> dict[str, fingerprints.Definition]:
-        model, critical, clean = self._model, self._critical, self._clean
-        image = self._images([0])
-        found: dict[str, tuple[Any, Callable[[], Any]]] = {}
-        found["model_definition"] = (model, lambda: model(image.clone()))
+        model, critical, clean, image = self._model, self._critical, self._clean, self._images([0])
+        define = functools.partial(fingerprints.Definition, device=self._device)
+        found = {_MODEL: define(model, lambda: model(image.clone()), is_a_copy=True)}
         if critical is not None:
-            found["critical_definition"] = critical, lambda: critical(*copies(clean, clean))
-        return {name: fingerprints.Definition(*each, self._device) for name, each in found.items()}
+            found[_CRITICAL] = define(
+                critical, lambda: critical(*copies(clean, clean)), is_a_copy=False
+            )
+        return found
+
+    def _make_runner(self) -> None:
+        try:
+            example = self._images([0])
+            self._runner = _runner_for(self._model, self._plan, example, *self._runner_options)
+        except Exception as error:
+            if has_asserted(self._device):
+                raise RuntimeError(_ASSERTED_IN_A_CHECK) from error
+            raise
+        self._made_for = self._definitions[_MODEL].digest()
 
     def _alone(self, image: int, faults: np.ndarray) -> Any:
         return one_pass(self._model, self._plan.all_targets, self._images([image]), faults)

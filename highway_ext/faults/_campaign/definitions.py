@@ -131,6 +131,12 @@ def _origin_of_class(kind: type) -> str:
     return "own" if is_from_exec else _origin(kind.__module__)
 
 
+@functools.lru_cache(4096)
+def _origins_of_module(kind: type) -> set[str]:
+    """Those of the classes between it and nn.Module."""
+    return set(map(_origin_of_class, kind.__mro__[: kind.__mro__.index(nn.Module)]))
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     slots = {
         name: getattr(value, name)
@@ -296,40 +302,48 @@ class Description:
         return core.__name__
 
     def _module(self, path: Path, module: nn.Module) -> str:
-        kind = type(module)
-        children = dict(module._modules.items())
-        self._follow(path, [("class", kind)])
+        kind, children = type(module), dict(module._modules.items())
         self._follow(path, ((("child", name), child) for name, child in children.items()))
         tensors = [*module._parameters.items(), *module._buffers.items()]
         if kind.__module__.startswith(_OURS) and not isinstance(module, (nn.Conv2d, nn.Linear)):
             unstored = module._non_persistent_buffers_set  # Each device packs these its own way.
             tensors = [(name, tensor) for name, tensor in tensors if name not in unstored]
-        self._follow(path, tensors)
-        hooks = [*module._forward_pre_hooks.values(), None, *module._forward_hooks.values()]
-        self._follow(path, ((("hook", number), hook) for number, hook in enumerate(hooks)))
+        self._follow(path, [e for e in tensors if e[1] is not None and id(e[1]) not in self._known])
+        for turn, hooks in enumerate([module._forward_pre_hooks, module._forward_hooks]):
+            if hooks:
+                self._follow(path, [(("hooks", turn), list(hooks.values()))])
         if isinstance(module, torch.jit.ScriptModule):
             return repr(getattr(module, "code", None))
         if isinstance(module, fx.GraphModule):
             self._follow(path, [("graph", _nodes(module.graph))])
         if "_orig_mod" not in children and not isinstance(module, nn.DataParallel):
-            self._follow_settings(path, module)
+            self.labels[(*path, ("settings",))] = self._settings(path, module)
         return repr(list(children))
 
-    def _follow_settings(self, path: Path, module: nn.Module) -> None:
+    def _settings(self, path: Path, module: nn.Module) -> str:
         """A library's code may read any public attribute, without a name that was seen here."""
-        bases = type(module).__mro__
-        is_own = all(_origin_of_class(base) == "own" for base in bases[: bases.index(nn.Module)])
-        is_core = all(_origin_of_class(base) == "core" for base in bases)
+        kind: type = type(module)
+        origins = _origins_of_module(kind)
+        is_own, is_core = origins <= {"own"}, origins == {"core"}
+        # Most modules are PyTorch's, and hold a few fixed numbers. One label for all is quicker.
+        labels = [kind.__name__] if is_core else []
+        if not is_core:
+            self._follow(path, [("class", kind)])
         for name, value in vars(module).items():
             if name in _BARE_MODULE:
                 continue
-            if isinstance(value, nn.Module) or not (is_own or name.startswith("_")):
+            is_read = not (is_own or name.startswith("_"))
+            if is_read and is_core and (label := _label(value)) is not None:
+                labels += name, label
+            elif is_read or isinstance(value, nn.Module):
                 self._follow(path, [(name, value)])
-            elif is_own or not is_core:
+            elif not is_core:
                 self._follow_named(path, [(name, value)])
+        return " ".join(labels)
 
     def _object(self, path: Path, value: Any) -> str:
-        kind, origin = type(value), _origin_of_class(type(value))
+        kind: type = type(value)
+        origin = _origin_of_class(kind)
         self._follow(path, [("class", kind)])
         if origin == "own" or kind in (argparse.Namespace, types.SimpleNamespace):
             self._follow_named((*path, "attribute"), _attributes(value).items())
@@ -345,7 +359,7 @@ class Description:
             self._follow(path, [("mask", getattr(value, "mask", None))])
             return f"{value.dtype} {value.shape} {data}"
         if isinstance(value, torch.jit.ScriptFunction):
-            return value.code
+            return str(value.code)
         self._follow(path, self._parts(value))
         return "an object"
 

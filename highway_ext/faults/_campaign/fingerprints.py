@@ -63,7 +63,7 @@ def digest(tensors: Iterable[Tensor], device: torch.device, *notes: object) -> s
 
 def of_model(model: nn.Module, example: Tensor) -> tuple[str, str]:
     """Digests of its weights, and of what it does to `example`."""
-    if has_checksums(model):  # They make their filters in the first pass on each stream.
+    if has_checksums(model):  # They make their filters in their first pass.
         model(example.clone())
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     known, scripts = list(state.items()), []
@@ -86,31 +86,38 @@ def of_critical(function: Callable[..., Any], clean: Any, device: torch.device) 
 
 
 class Definition:
-    """The digest of a model's or a function's Description, less whatever `call` writes."""
+    """The digest of a model's or a function's Description, less whatever `call` writes.
 
-    def __init__(self, root: Any, call: Callable[[], Any], device: torch.device) -> None:
-        self._root, self._call, self._device = root, call, device
+    `is_a_copy` says that nobody else holds `root`.
+    """
+
+    def __init__(
+        self, root: Any, call: Callable[[], Any], device: torch.device, *, is_a_copy: bool
+    ) -> None:
+        self._root, self._call, self._device, self._is_a_copy = root, call, device, is_a_copy
         self._may_keep_notes = False
         self._latest = ""
         self._before_trials: dict[str, str] = {}  # for each digest that trials have led to
 
     def digest(self) -> str:
-        """It must just have been called as `call` does, which fills any cache."""
-        found = self._current()
-        self._latest = self._before_trials.get(found, found)
+        if self._may_keep_notes or not self._is_a_copy or not self._latest:
+            found = self._current()
+            self._latest = self._before_trials.get(found, found)
         return self._latest
 
     def forgive_changes(self) -> None:
         """After trials. What they have written, such as a count of NaNs, is no other experiment."""
         if self._may_keep_notes:
             with contextlib.suppress(Exception):  # Whatever has stopped the trials is raised.
-                self._call()
                 self._before_trials[self._current()] = self._latest
 
     def _current(self) -> str:
-        first = self._described()
-        labels, self._may_keep_notes = first.labels, first.may_keep_notes
+        if not self._may_keep_notes:
+            first = self._described()
+            labels, self._may_keep_notes = first.labels, first.may_keep_notes
         if self._may_keep_notes:
+            self._call()  # It fills any cache.
+            first = self._described()
             self._call()
             labels = first.without_changes(self._described())
         return hashlib.sha256(repr(sorted(map(repr, labels.items()))).encode()).hexdigest()

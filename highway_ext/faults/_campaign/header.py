@@ -38,9 +38,10 @@ class Header:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Header":
-        scope = Scope(**stored["scope"]) if stored.get("scope") else None
-        parts = {"plan": Plan.from_json(stored["plan"]), "shard": tuple(stored["shard"])}
-        return cls(**stored | parts | {"scope": scope})
+        found = dict(stored, plan=Plan.from_json(stored["plan"]), shard=tuple(stored["shard"]))
+        if stored.get("scope"):
+            found["scope"] = Scope(**stored["scope"])
+        return cls(**found)
 
     @property
     def is_of_version_1(self) -> bool:

@@ -96,13 +96,15 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self)} | {
             "targets": list(map(_to_json, self.targets)),
-            "lasting": self.lasting and list(map(_to_json, self.lasting)),
+            "lasting": None if self.lasting is None else list(map(_to_json, self.lasting)),
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        lists = [name for name in ("targets", "lasting") if stored.get(name)]
-        return cls(**stored | {name: [_target(**each) for each in stored[name]] for name in lists})
+        found = dict(stored)
+        for name in filter(stored.get, ["targets", "lasting"]):
+            found[name] = [_target(**each) for each in stored[name]]
+        return cls(**found)
 
 
 class Trials:

@@ -17,7 +17,19 @@ _PLAIN = bool, int, float, complex, str, slice, torch.dtype, type(None), type(El
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
+    if isinstance(structure, Tensor):
+        return [structure]
     return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`tree_map`, which alone would take longer than a GPU's whole pass."""
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(function, item) for item in value])
+    if type(value) is dict:
+        return {key: _mapped(function, item) for key, item in value.items()}
+    is_leaf = type(value) in _PLAIN or isinstance(value, Tensor)
+    return function(value) if is_leaf else tree_map(function, value)
 
 
 class Reads(TorchFunctionMode):
@@ -75,7 +87,9 @@ class Recording(TorchFunctionMode):
         made = [args[0]] if name == "__setitem__" else tensors_in(result)
         if not made and name not in _READS:
             return result
-        dependent = any(id(t) in self._dependent for t in tensors_in((args, kwargs)))
+        given: list[Any] = []
+        _mapped(given.append, (args, kwargs))
+        dependent = not self._dependent.isdisjoint(map(id, given))
         if not made:
             self.reads_values |= dependent
         elif name in _MOVES and result.dtype == args[0].dtype:
@@ -84,7 +98,7 @@ class Recording(TorchFunctionMode):
                 self._dependent.add(id(result))
         else:
             options = {k: v for k, v in (kwargs or {}).items() if v is not None and k != "device"}
-            arguments = tree_map(self._described, (args, options))
+            arguments = _mapped(self._described, (args, options))
             self.steps.append(f"{name}{arguments} {[t.dtype for t in made]}")
             self._name(made, f"step{len(self.steps)}", dependent)
         return result

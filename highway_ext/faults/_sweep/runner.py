@@ -83,9 +83,9 @@ class Sweep:
         numbers = [sorted(number_of[node] for node in own) for own in nodes]
         self._step_of_target = np.array([own[0] for own in numbers])
         self._striking_again: dict[int, list[int]] = {}  # the weights and biases, for each step
-        for target, own in enumerate(numbers):
-            for number in own[1:]:
-                self._striking_again.setdefault(number, []).append(target)
+        for place, (_, *later) in enumerate(numbers):
+            for number in later:
+                self._striking_again.setdefault(number, []).append(place)
         self._last_reader = {source: n for n, s in enumerate(self.steps) for source in s.sources}
         self._last_reader |= dict.fromkeys(graph.sources[graph.output], len(self.steps))
 
