@@ -21,21 +21,27 @@ def path_of(check: Checks, value: Any, name: str = "path") -> str:
     return os.path.expanduser(os.fsdecode(value))
 
 
-def _sync(path: str) -> None:
-    file = os.open(path, os.O_RDONLY)
+def sync(file: int) -> None:
+    """Waits until it is on the disk. Some file systems have no way to tell."""
     try:
         os.fsync(file)
-    finally:
-        os.close(file)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def _sync_path(path: str) -> None:
+    with contextlib.suppress(PermissionError):  # A folder may take files, and refuse to be read.
+        file = os.open(path, os.O_RDONLY)
+        try:
+            sync(file)
+        finally:
+            os.close(file)
 
 
 def sync_folder_of(path: str) -> None:
-    """Takes a new file's name to the disk, unless the folder's file system or mode forbids it."""
-    try:
-        _sync(os.path.dirname(os.path.realpath(path)))
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
+    """Takes a new file's name to the disk."""
+    _sync_path(os.path.dirname(os.path.realpath(path)))
 
 
 @contextlib.contextmanager
@@ -55,6 +61,6 @@ def whole(path: str) -> Iterator[str]:
             for entry in os.listdir(written):
                 shutil.move(os.path.join(written, entry), target)
         else:
-            _sync(written)
+            _sync_path(written)
             os.replace(written, target)
     sync_folder_of(target)

@@ -38,7 +38,8 @@ class Header:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Header":
-        found = dict(stored, plan=Plan.from_json(stored["plan"]), shard=tuple(stored["shard"]))
+        found = dict(stored)
+        found.update(plan=Plan.from_json(stored["plan"]), shard=tuple(stored["shard"]))
         if stored.get("scope"):
             found["scope"] = Scope(**stored["scope"])
         return cls(**found)

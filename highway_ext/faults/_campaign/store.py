@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .._files import sync_folder_of
+from .._files import sync, sync_folder_of
 from . import records
 from .header import Header
 from .records import MAGIC, OPENING, ROW, VERSION, Record
@@ -171,11 +171,11 @@ class Store:
         """Another thread waits for the disk, so that the campaign does so only at its end."""
 
         def sync_soon() -> None:
-            for done in [sync for sync in syncs if sync.done()]:
+            for done in [each for each in syncs if each.done()]:
                 syncs.remove(done)
                 done.result()
-            if all(sync.running() or sync.done() for sync in syncs):  # One that waits will serve.
-                syncs.append(disk.submit(os.fsync, self._file))
+            if all(each.running() or each.done() for each in syncs):  # One that waits will serve.
+                syncs.append(disk.submit(sync, self._file))
 
         with ThreadPoolExecutor(1) as disk:
             syncs: list[Future[None]] = [disk.submit(sync_folder_of, path)]
@@ -184,9 +184,9 @@ class Store:
             try:
                 yield
             finally:
-                syncs.append(disk.submit(os.fsync, self._file))
-        for sync in syncs:
-            sync.result()
+                syncs.append(disk.submit(sync, self._file))
+        for each in syncs:
+            each.result()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
