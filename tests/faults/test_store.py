@@ -302,7 +302,6 @@ def test_the_gpu_finishes_what_the_cpu_began(path, quantized):
 def test_a_quantized_models_digest_does_not_depend_on_how_a_device_packs_its_weights():
     model = quantize_model(small_cnn(), [images()])
     before = fingerprints.of_model(model, images(1))
-    model.first.prepared = model.first.prepared.clone()
     model.first.prepared[-1] ^= 1
     assert fingerprints.of_model(model, images(1)) == before
 

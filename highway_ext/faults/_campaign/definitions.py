@@ -302,12 +302,9 @@ class Description:
         return core.__name__
 
     def _module(self, path: Path, module: nn.Module) -> str:
-        kind, children = type(module), dict(module._modules.items())
+        children = dict(module._modules.items())
         self._follow(path, ((("child", name), child) for name, child in children.items()))
         tensors = [*module._parameters.items(), *module._buffers.items()]
-        if kind.__module__.startswith(_OURS) and not isinstance(module, (nn.Conv2d, nn.Linear)):
-            unstored = module._non_persistent_buffers_set  # Each device packs these its own way.
-            tensors = [(name, tensor) for name, tensor in tensors if name not in unstored]
         self._follow(path, [e for e in tensors if e[1] is not None and id(e[1]) not in self._known])
         for turn, hooks in enumerate([module._forward_pre_hooks, module._forward_hooks]):
             if hooks:
