@@ -319,7 +319,15 @@ def test_a_graph_sees_an_edit_after_one_call_and_never_sees_a_swap():
 @pytest.mark.gpu
 def test_the_host_does_not_wait_after_an_edit():
     layer, x = make("cuda"), torch.randn(2, 48, 5, 5, device="cuda")
-    assert_host_does_not_wait(lambda: (layer.weight.neg_(), layer(x)))
+
+    def step():
+        layer.weight.neg_()
+        layer(x)
+
+    for _ in range(3):  # Allocating pinned memory for the first time may wait.
+        step()
+        torch.cuda.synchronize()
+    assert_host_does_not_wait(step)
 
 
 @pytest.mark.gpu
