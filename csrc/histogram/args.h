@@ -20,13 +20,16 @@ enum class Element : uint8_t {
   kInt8,
   kUInt16,
   kInt16,
-  kInt32
+  kInt32,
+  kInt64
 };
 
 // Whether float cannot hold every value.
 HIGHWAY_INLINE bool is_wide(Element type) {
-  return type == Element::kFloat64 || type == Element::kInt32;
+  return type == Element::kFloat64 || type == Element::kInt32 || type == Element::kInt64;
 }
+
+HIGHWAY_INLINE bool is_integer(Element type) { return type >= Element::kUInt8; }
 
 HIGHWAY_INLINE bool is_byte(Element type) {
   return type == Element::kUInt8 || type == Element::kInt8;
@@ -64,7 +67,7 @@ struct View {
 // Some adjacent rows of a tensor. A kernel numbers them from zero.
 struct Samples {
   View values;
-  View mask;      // of bool; null data if every sample takes part
+  View mask;      // of bytes; null data if every sample takes part
   double nodata;  // as the dtype would hold it; NaN if there is none
   int64_t first_row;
   int64_t rows;   // at least one
@@ -94,6 +97,7 @@ enum class Form : uint8_t {
 struct Reference {
   Form form;
   bool wide;              // whether the table is double, as it is in every form but kSorted
+  bool whole;             // whether a bin stands for the integers in it
   int64_t length;         // of a row of the table
   const void* table;      // [rows, length]
   const double* summary;  // [rows, 2]
@@ -101,12 +105,35 @@ struct Reference {
   int64_t first_row;      // the reference's row that the table starts with
 };
 
+struct Interval {
+  double low;
+  double high;
+};
+
+// The results that the output's dtype would turn into nodata, and the values that replace them.
+struct Hole {
+  Interval results;  // NaN if there are none
+  double nodata;
+  double below;
+  double above;
+};
+
 struct MatchArgs {
   Samples input;
   Reference reference;
   View output;  // the input itself, or something that does not overlap it
   bool split;
+  bool keep_empty;  // whether a row may have an empty reference, which leaves it as it is
+  bool adjusts;     // whether the strength is below 1, or there is a hole
   double strength;
+  Hole hole;
+};
+
+// What every row of a reference must meet. NaN asks nothing.
+struct Demands {
+  Interval integers;  // the range of the output's dtype
+  double nodata;      // a value that the row must not hold
+  bool cautious;      // whether a bin is taken to hold every value in it, unless it is empty
 };
 
 // How a row is cut into bins.

@@ -23,6 +23,11 @@ HIGHWAY_INLINE double between(double from, double to, double share) {
   return unfused_product(from, 1 - share) + unfused_product(to, share);
 }
 
+// Half the way from `from` to `to`, which cannot overflow.
+HIGHWAY_INLINE double half_distance(double from, double to) {
+  return unfused_product(to, 0.5) - unfused_product(from, 0.5);
+}
+
 // Samples are compared as `Real`: float if that holds their dtype exactly, and otherwise double.
 template <typename Real>
 using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;

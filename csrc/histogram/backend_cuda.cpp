@@ -18,9 +18,10 @@ void in_context(Arguments... arguments) {
 }  // namespace
 
 const Backend& Backend::on_cuda() {
-  static const Backend backend{in_context<cuda::sort>, in_context<cuda::match_exactly>,
-                               in_context<cuda::count>, in_context<cuda::match_by_bins>,
-                               in_context<cuda::accumulate>};
+  static const Backend backend{in_context<cuda::sort>,          in_context<cuda::match_exactly>,
+                               in_context<cuda::count>,         in_context<cuda::match_by_bins>,
+                               in_context<cuda::accumulate>,    in_context<cuda::assert_int64>,
+                               in_context<cuda::assert_counts>, in_context<cuda::assert_demands>};
   return backend;
 }
 

@@ -5,7 +5,7 @@
 // often half the row, as ReLU's zero is, and would otherwise be smeared over the first bin.
 #pragma once
 
-#include "histogram/quantiles.h"
+#include "histogram/gaps.h"
 #include "histogram/rows.h"
 
 namespace highway_ext::histogram {
@@ -142,46 +142,84 @@ HIGHWAY_INLINE void store_tally(const Tally& tally, const BinRule& rule, int64_t
   }
 }
 
-// What a row's samples are matched to.
+// Stores a row's low and high. A reference with only infinities has those, so as to give no other.
+HIGHWAY_INLINE void store_summary(const Tally& tally, const BinRule& rule, int64_t row,
+                                  const Bins& bins, const uint32_t* running) {
+  const uint32_t below = running[kBelowSlot], count = running[slot_count(rule) - 1];
+  const bool infinite =
+      tally.cumulative != nullptr && count > 0 && running[slot_count(rule) - 2] == below;
+  tally.summary[2 * row] = !infinite ? bins.low() : below > 0 ? -kInfinity : kInfinity;
+  tally.summary[2 * row + 1] = !infinite ? bins.high() : below < count ? kInfinity : -kInfinity;
+}
+
+// What a row's samples are matched to. Unless ties are split, that needs each slot's ramp, which is
+// made in two steps: `ramp_of` for every slot, and then `add_slopes`.
 class BinMatcher {
  public:
   HIGHWAY_INLINE BinMatcher(const MatchArgs& args, const BinRule& rule, int64_t row,
                             const uint32_t* running)
-      : quantiles_(args, row),
+      : args_(args),
+        rule_(rule),
+        quantiles_(args, row),
         writer_(args, row),
         running_(running),
         count_(running[slot_count(rule) - 1]) {}
 
-  // Where the top of a slot goes. Unless ties are split, `match` needs this for every slot.
-  HIGHWAY_INLINE double top_of(int slot) const {
-    return quantiles_.empty() || count_ == 0 ? 0 : quantiles_.at(running_[slot], count_, false);
+  HIGHWAY_INLINE bool lacks_reference() const { return quantiles_.empty() && count_ > 0; }
+
+  HIGHWAY_INLINE Ramp ramp_of(int slot) const {
+    if (quantiles_.empty() || count_ == 0) return {};
+    // Slots that begin their searches apart fetch the whole table in one trip to memory.
+    return Ramp::flat(BinnedReference::at(quantiles_, rule_.levels ? 0 : rule_.bins, running_[slot],
+                                          count_, /*split=*/false, /*probe=*/slot));
+  }
+
+  // For a slot that is a bin. The other slots' samples are all at the top.
+  HIGHWAY_INLINE void add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
+    if (running_[slot] == running_[slot - 1]) return;
+    // A bin that holds one integer knows that value's rank.
+    if (is_integer(args_.input.values.type) && bins.high() - bins.low() <= rule_.bins) return;
+    const Ramp* pair = ramps + slot - 1;
+    ramps[slot].set(
+        pair[1].edge > pair[0].edge + 1
+            ? BinnedReference::slopes(quantiles_, rule_.bins, pair, running_ + slot - 1, count_)
+            : Slopes::straight(pair[0].top, pair[1].top));
   }
 
   template <bool kSplit, typename Real>
-  HIGHWAY_INLINE double match(const Bins& bins, const double* tops, Real value,
+  HIGHWAY_INLINE double match(const Bins& bins, const Ramp* ramps, Real value,
                               uint32_t position) const {
-    if (quantiles_.empty()) return value;
-    const auto [slot, share] = bins.place_of(value);
-    const int before = slot > 0 ? slot - 1 : 0;
-    if (!kSplit) return writer_.blend(value, between(tops[before], tops[slot], share));
-    const uint32_t below = slot > 0 ? running_[before] : 0;
-    const uint32_t rank = below + 1 + PositionHash::below(running_[slot] - below, position);
-    return writer_.blend(value, quantiles_.at(rank, count_, true));
+    double matched = value;
+    if (!quantiles_.empty()) {
+      const auto [slot, share] = bins.place_of(value);
+      matched = kSplit ? by_rank(slot, position) : ramps[slot].at(share);
+    }
+    return finished(args_, value, matched);
   }
 
   template <bool kSplit, typename Real>
-  HIGHWAY_INLINE void write(const Bins& bins, const double* tops, const Batch<Real>& batch) const {
+  HIGHWAY_INLINE void write(const Bins& bins, const Ramp* ramps, const Batch<Real>& batch) const {
     HIGHWAY_UNROLL
     for (int i = 0; i < kBatchSize; ++i) {
       if (i >= batch.size) break;
       const Real value = batch.values[i];
       const uint32_t position = batch.position(i);
       writer_.write(position,
-                    batch.takes_part(i) ? match<kSplit>(bins, tops, value, position) : value);
+                    batch.takes_part(i) ? match<kSplit>(bins, ramps, value, position) : value);
     }
   }
 
  private:
+  HIGHWAY_INLINE double by_rank(int slot, uint32_t position) const {
+    const uint32_t below = slot > 0 ? running_[slot - 1] : 0;
+    const uint32_t rank = below + 1 + PositionHash::below(running_[slot] - below, position);
+    double value[1];
+    if (quantiles_.read_off({rank}, count_, /*split=*/true, value) != 0) return value[0];
+    return BinnedReference::at(quantiles_, rule_.bins, rank, count_, /*split=*/true, 0).value;
+  }
+
+  const MatchArgs& args_;
+  const BinRule& rule_;
   Quantiles quantiles_;
   RowWriter writer_;
   const uint32_t* running_;

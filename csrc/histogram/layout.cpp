@@ -4,38 +4,11 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "common/checks.h"
-#include "histogram/rows.h"
+#include "histogram/elements.h"
 
 namespace highway_ext::histogram {
-namespace {
-
-Element element_of(const char* caller, const char* name, const at::Tensor& tensor) {
-  static constexpr std::array kTypes = {at::kHalf,   at::kBFloat16, at::kFloat,
-                                        at::kDouble, at::kByte,     at::kChar,
-                                        at::kUInt16, at::kShort,    at::kInt};
-  const auto* found = std::find(kTypes.begin(), kTypes.end(), tensor.scalar_type());
-  check_dtype(caller, name, tensor, found != kTypes.end(),
-              "float16, bfloat16, float32, float64, uint8, int8, uint16, int16 or int32");
-  return static_cast<Element>(found - kTypes.begin());  // The list is in Element's order.
-}
-
-// -9999.9 must find the float32 that was stored for it, and 300 must find nothing in uint8.
-double as_stored(double nodata, Element type) {
-  double stored = NAN;
-  with_typed(nullptr, type, [&](auto* pointer) {
-    std::decay_t<decltype(*pointer)> value{};
-    convert(nodata, value);
-    const bool exact = static_cast<double>(value) == nodata;
-    const bool rounded = !std::is_integral_v<decltype(value)> && is_finite(value);
-    if (exact || rounded) stored = value;
-  });
-  return stored;
-}
-
-}  // namespace
 
 SampleDims::SampleDims(const char* caller, at::OptionalIntArrayRef dim, int64_t rank)
     : caller_(caller), all_(!dim) {
@@ -90,7 +63,7 @@ View SampleDims::view_as(const char* name, const at::Tensor& tensor, Element typ
 }
 
 View SampleDims::view(const char* name, const at::Tensor& tensor) const {
-  return view_as(name, tensor, element_of(caller_, name, tensor));
+  return view_as(name, tensor, element_of(caller_, name, "'s dtype", tensor.scalar_type()));
 }
 
 Samples SampleDims::samples(const char* name, const at::Tensor& tensor, const char* mask_name,
@@ -102,10 +75,11 @@ Samples SampleDims::samples(const char* name, const at::Tensor& tensor, const ch
                     " has ", result.rows, " rows of ", result.count, " samples, but at most ",
                     kMaxCount, " of each are supported");
   result.values = view(name, tensor);
-  result.nodata = nodata ? as_stored(*nodata, result.values.type) : NAN;
+  result.nodata = as_stored(nodata, result.values.type);
   if (mask) {
     check_beside(caller_, mask_name, *mask, name, tensor);
-    check_dtype(caller_, mask_name, *mask, at::kBool);
+    check_dtype(caller_, mask_name, *mask, mask->dtype() == at::kBool || mask->dtype() == at::kByte,
+                "torch.bool or torch.uint8");
     TORCH_CHECK_VALUE(at::is_expandable_to(mask->sizes(), tensor.sizes()), caller_, ": ", mask_name,
                       " has shape ", mask->sizes(), ", which does not broadcast to ", name, "'s ",
                       tensor.sizes());

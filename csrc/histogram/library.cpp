@@ -9,16 +9,18 @@ namespace highway_ext::histogram {
 
 TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   library.def(
-      "histogram_count(Tensor x, Tensor? mask, int[]? dim, int bins, float[]? range) "
+      "histogram_count(Tensor x, Tensor? mask, int[]? dim, int bins, float[]? range, float? "
+      "nodata) "
       "-> (Tensor, Tensor)");
   library.def(
-      "histogram_prepare(Tensor reference, Tensor? mask, int[]? dim, int form, int? bins) "
-      "-> (Tensor, Tensor)");
-  library.def("histogram_accumulate(Tensor counts) -> Tensor");
+      "histogram_prepare(Tensor reference, Tensor? mask, int[]? dim, int form, int? bins, "
+      "float? nodata) -> (Tensor, Tensor)");
+  library.def("histogram_accumulate(Tensor counts, Tensor low, Tensor high) -> (Tensor, Tensor)");
   const std::string matching =
-      "(Tensor x, Tensor reference, Tensor? summary, int form, int[]? dim, int? bins, bool split, "
-      "Tensor? mask, Tensor? reference_mask, float? nodata, float strength";
-  library.def(("histogram_match" + matching + ") -> Tensor").c_str());
+      "(Tensor x, Tensor reference, Tensor? summary, int form, ScalarType sample_dtype, "
+      "int screening, int[]? dim, int? bins, bool split, Tensor? mask, Tensor? reference_mask, "
+      "float? nodata, float strength, bool keep_empty";
+  library.def(("histogram_match" + matching + ", ScalarType? dtype) -> Tensor").c_str());
   library.def(("histogram_match_out" + matching + ", Tensor(a!) out) -> ()").c_str());
 }
 

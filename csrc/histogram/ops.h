@@ -20,26 +20,37 @@ constexpr int64_t kFewestForLevels = 512;
 // Returns int64 counts, and a summary of each row's low and high.
 std::tuple<at::Tensor, at::Tensor> count(const at::Tensor& x, const OptionalTensor& mask,
                                          at::OptionalIntArrayRef dim, int64_t bins,
-                                         std::optional<at::ArrayRef<double>> range);
+                                         std::optional<at::ArrayRef<double>> range,
+                                         std::optional<double> nodata);
 
 // Returns a reference's table and summary. Only Form::kBinned reads `bins`.
 std::tuple<at::Tensor, at::Tensor> prepare(const at::Tensor& reference, const OptionalTensor& mask,
                                            at::OptionalIntArrayRef dim, int64_t form,
-                                           std::optional<int64_t> bins);
+                                           std::optional<int64_t> bins,
+                                           std::optional<double> nodata);
 
-// Turns [..., bins] counts into the table of Form::kBinned.
-at::Tensor accumulate(const at::Tensor& counts);
+// Checks a histogram, and returns its table and summary in Form::kBinned.
+std::tuple<at::Tensor, at::Tensor> accumulate(const at::Tensor& counts, const at::Tensor& low,
+                                              const at::Tensor& high);
 
-// With a summary, `reference` is a table in this form. Without one it is samples, which are brought
-// into this form first.
+// The table alone, with no check of values. What is not positive and finite counts as zero.
+at::Tensor running_sums(const at::Tensor& counts);
+
+// With a summary, `reference` is a table in this form, made from samples of `sample_dtype`, and
+// `screening` is its Screening (references.h). A table in Form::kBinned may be on the host. Without
+// a summary, `reference` is samples, which are brought into this form first.
 at::Tensor match(const at::Tensor& x, const at::Tensor& reference, const OptionalTensor& summary,
-                 int64_t form, at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
+                 int64_t form, at::ScalarType sample_dtype, int64_t screening,
+                 at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
                  const OptionalTensor& mask, const OptionalTensor& reference_mask,
-                 std::optional<double> nodata, double strength);
+                 std::optional<double> nodata, double strength, bool keep_empty,
+                 std::optional<at::ScalarType> dtype);
 
 void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalTensor& summary,
-               int64_t form, at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
+               int64_t form, at::ScalarType sample_dtype, int64_t screening,
+               at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
                const OptionalTensor& mask, const OptionalTensor& reference_mask,
-               std::optional<double> nodata, double strength, const at::Tensor& out);
+               std::optional<double> nodata, double strength, bool keep_empty,
+               const at::Tensor& out);
 
 }  // namespace highway_ext::histogram

@@ -6,16 +6,27 @@
 
 namespace highway_ext::histogram {
 
+// A value, and the number of the first edge that is not below it.
+struct Located {
+  double value;
+  uint32_t edge;
+};
+
 class Quantiles {
  public:
   HIGHWAY_INLINE Quantiles(const MatchArgs& args, int64_t input_row)
-      : form_(args.reference.form),
-        wide_(args.reference.wide),
-        last_(static_cast<uint32_t>(args.reference.length - 1)) {
-    table_ = table_of(args, input_row);
-    summary_ = args.reference.summary + 2 * row_for(args, input_row);
+      : Quantiles(args.reference, row_for(args, input_row)) {}
+
+  // `row` counts from the start of the table.
+  HIGHWAY_INLINE Quantiles(const Reference& reference, int64_t row)
+      : form_(reference.form),
+        wide_(reference.wide),
+        whole_(reference.whole),
+        last_(static_cast<uint32_t>(reference.length - 1)),
+        table_(table_of(reference, row)),
+        summary_(reference.summary + 2 * row) {
     const double total = form_ == Form::kSorted ? summary_[0] : entry(last_);
-    if (form_ == Form::kSorted || form_ == Form::kLevels) {
+    if (has_samples()) {
       // A stored reference may be damaged, and must not send a lookup out of its table.
       const double most = form_ == Form::kSorted ? last_ + 1.0 : static_cast<double>(kMaxCount);
       count_ = total >= 1 ? static_cast<uint32_t>(total < most ? total : most) : 0;
@@ -25,13 +36,11 @@ class Quantiles {
   }
 
   HIGHWAY_INLINE static const char* table_of(const MatchArgs& args, int64_t input_row) {
-    const Reference& reference = args.reference;
-    return static_cast<const char*>(reference.table) +
-           row_for(args, input_row) * reference.length * (reference.wide ? 8 : 4);
+    return table_of(args.reference, row_for(args, input_row));
   }
 
-  // With no samples there is nothing to match, and the input passes through.
   HIGHWAY_INLINE bool empty() const { return count_ == 0; }
+  HIGHWAY_INLINE bool whole() const { return whole_; }
 
   // The value for a sample that `rank` of its row's `count` samples are less than or equal to.
   // With `split`, no two samples have the same rank.
@@ -55,7 +64,77 @@ class Quantiles {
     return table_ + uint64_t{rank < last_ ? rank : last_} * (wide_ ? 8 : 4);
   }
 
+  // Whether the form tells each sample's value, and not just its bin.
+  HIGHWAY_INLINE bool has_samples() const {
+    return form_ == Form::kSorted || form_ == Form::kLevels;
+  }
+
+  // For the forms that have samples, and a row that is not empty:
+
+  HIGHWAY_INLINE uint32_t sample_count() const { return count_; }
+
+  // The reference's `index`-th smallest sample.
+  HIGHWAY_INLINE double sample(uint32_t index) const {
+    return form_ == Form::kSorted ? entry(index) : summary_[0] + edge_above(index);
+  }
+
+  HIGHWAY_INLINE uint32_t samples_up_to(double value) const {
+    if (form_ == Form::kSorted) {
+      return first_where(0U, count_, [&](uint32_t index) { return entry(index) > value; });
+    }
+    const double level = value - summary_[0];
+    if (!(level >= 0)) return 0;
+    return level < last_ ? static_cast<uint32_t>(running(static_cast<uint32_t>(level))) : count_;
+  }
+
+  HIGHWAY_INLINE double between_samples(uint32_t rank, uint32_t count, bool split) const {
+    return split ? among_samples(rank, count) : among_distinct_values(rank, count);
+  }
+
+  // For the other forms:
+
+  HIGHWAY_INLINE uint32_t bins() const { return last_; }
+  HIGHWAY_INLINE Interval range() const { return {summary_[0], summary_[1]}; }
+  HIGHWAY_INLINE double running(uint32_t edge) const {
+    return reinterpret_cast<const double*>(table_)[edge];
+  }
+
+  // The first edge whose running count is positive and at least `count`, or else the last. The
+  // search tries `probe` first, if it is not zero.
+  HIGHWAY_INLINE uint32_t edge_reaching(double count, uint32_t probe = 0) const {
+    const double least = count > 0 ? count : 0x1p-1074;
+    const auto reaches = [&](uint32_t edge) { return running(edge) >= least; };
+    uint32_t low = 0, high = last_;
+    if (probe > 0 && probe < last_) reaches(probe) ? high = probe : low = probe + 1;
+    return first_where(low, high, reaches);
+  }
+
+  // The value that is a `share` of the way through the bin that ends at `edge`.
+  HIGHWAY_INLINE double in_bin(uint32_t edge, double share) const {
+    if (edge == 0) return summary_[0];
+    const double value = between(summary_[0], summary_[1], (edge - 1 + share) / last_);
+    if (!whole_) return value;
+    const Interval integers = integers_in_bin(edge);
+    return integers.low <= integers.high ? clamp(value, integers.low, integers.high) : value;
+  }
+
+  HIGHWAY_INLINE Located among_bins(uint32_t rank, uint32_t count, bool split,
+                                    uint32_t probe = 0) const {
+    const double target = unfused_product((split ? rank - 0.5 : rank) / count, running(last_));
+    const bool steps = form_ == Form::kSteps;
+    // A rank that just fills a bin must not be rounded into the next, which may be far away.
+    const uint32_t edge = edge_reaching(unfused_product(target, steps ? 1 : 1 - 0x1p-40), probe);
+    const double below = running(edge > 0 ? edge - 1 : 0);
+    const double share = steps || edge == 0 ? 0 : (target - below) / (running(edge) - below);
+    return {in_bin(edge, share < 1 ? share : 1), edge};
+  }
+
  private:
+  HIGHWAY_INLINE static const char* table_of(const Reference& reference, int64_t row) {
+    return static_cast<const char*>(reference.table) +
+           row * reference.length * (reference.wide ? 8 : 4);
+  }
+
   HIGHWAY_INLINE static int64_t row_for(const MatchArgs& args, int64_t input_row) {
     return args.reference.rows(args.input.first_row + input_row) - args.reference.first_row;
   }
@@ -87,30 +166,25 @@ class Quantiles {
   // By value, so that a kernel's copy can stay in registers.
   static HIGHWAY_OUT_OF_LINE double interpolate(Quantiles self, uint32_t rank, uint32_t count,
                                                 bool split) {
-    if (self.form_ == Form::kBinned || self.form_ == Form::kSteps) {
-      return self.among_bins((split ? rank - 0.5 : rank) / count);
-    }
-    return split ? self.among_samples(rank, count) : self.among_distinct_values(rank, count);
+    return self.has_samples() ? self.between_samples(rank, count, split)
+                              : self.among_bins(rank, count, split).value;
   }
 
   // The first edge whose running count is above `count`, or else the last.
   HIGHWAY_INLINE uint32_t edge_above(double count) const {
-    return first_where(0U, last_, [&](uint32_t edge) { return entry(edge) > count; });
+    return first_where(0U, last_, [&](uint32_t edge) { return running(edge) > count; });
   }
 
-  // The reference's `index`-th smallest sample.
-  HIGHWAY_INLINE double sample(uint32_t index) const {
-    return form_ == Form::kSorted ? entry(index) : summary_[0] + edge_above(index);
-  }
-
-  HIGHWAY_INLINE double among_bins(double quantile) const {
-    const double target = unfused_product(quantile, entry(last_));
-    const uint32_t edge =
-        first_where(0U, last_, [&](uint32_t at) { return entry(at) >= target && entry(at) > 0; });
-    if (edge == 0) return summary_[0];
-    const double below = entry(edge - 1);
-    const double within = form_ == Form::kSteps ? 0 : (target - below) / (entry(edge) - below);
-    return between(summary_[0], summary_[1], (edge - 1 + within) / last_);
+  // The product comes before the division, so that an edge that is an integer comes out as one.
+  HIGHWAY_INLINE Interval integers_in_bin(uint32_t edge) const {
+    const auto [low, high] = range();
+    const double base = floor(low), fraction = low - base, width = high - low;
+    const auto first_from = [&](uint32_t at) {
+      return base + ceil(fraction + unfused_product(width, at) / last_);
+    };
+    // Bins of width one are a bin for each integer: range (0, 16) in 16 bins is for 0 to 15.
+    const bool closed = edge == last_ && width != last_;
+    return {first_from(edge - 1), closed ? floor(high) : first_from(edge) - 1};
   }
 
   // Each rank and each of the reference's samples stands at the middle of its share of quantiles.
@@ -166,6 +240,7 @@ class Quantiles {
 
   Form form_;
   bool wide_;
+  bool whole_;
   uint32_t last_;   // index in the table
   uint32_t count_;  // of samples, in the forms that have them
   const char* table_;

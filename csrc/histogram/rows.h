@@ -1,8 +1,8 @@
 // Reading and writing one row of a tensor of any dtype and strides.
 //
 // The dtype is a run-time value, so that a kernel is compiled twice (for float and for double), not
-// for each of 81 pairs of input and output. Reads come in batches, to keep the choice from standing
-// between one load and the next.
+// for each of 100 pairs of input and output. Reads come in batches, to keep the choice from
+// standing between one load and the next.
 #pragma once
 
 #include "common/floats.h"
@@ -23,7 +23,13 @@ HIGHWAY_INLINE auto value_of(T sample) {
 // Integers are rounded to nearest, ties to even, and saturated. NaN becomes zero.
 template <typename T>
 HIGHWAY_INLINE void convert(double value, T& to) {
-  if constexpr (std::is_integral_v<T>) {
+  if constexpr (std::is_same_v<T, int64_t>) {
+    // No double is the largest value.
+    to = value >= 0x1p63   ? INT64_MAX
+         : value < -0x1p63 ? INT64_MIN
+         : value == value  ? static_cast<T>(rint(value))
+                           : T{0};
+  } else if constexpr (std::is_integral_v<T>) {
     constexpr double kValues = uint64_t{1} << 8 * sizeof(T);
     constexpr double kLowest = std::is_signed_v<T> ? -kValues / 2 : 0;
     constexpr double kHighest = kLowest + kValues - 1;
@@ -56,6 +62,8 @@ HIGHWAY_INLINE void with_typed(void* data, Element type, Function function) {
       return function(static_cast<int16_t*>(data));
     case Element::kInt32:
       return function(static_cast<int32_t*>(data));
+    case Element::kInt64:
+      return function(static_cast<int64_t*>(data));
   }
 }
 
@@ -147,7 +155,7 @@ class RowReader {
     locate(view, row, first, step, size, offsets);
     with_typed(view.data, view.type, [&](const auto* data) {
       using T = std::decay_t<decltype(*data)>;
-      constexpr bool kWide = std::is_same_v<T, double> || std::is_same_v<T, int32_t>;
+      constexpr bool kWide = sizeof(T) == 8 || std::is_same_v<T, int32_t>;
       if constexpr (kWide == (sizeof(Real) == 8)) {
         HIGHWAY_UNROLL
         for (int i = 0; i < kSize; ++i) batch.values[i] = value_of(data[offsets[i]]);
@@ -174,6 +182,15 @@ class RowReader {
   const Real* plain_;
 };
 
+// The result for a sample that takes part: blended with the original, and never nodata.
+HIGHWAY_INLINE double finished(const MatchArgs& args, double original, double matched) {
+  if (!args.adjusts) return matched;
+  const double value = between(original, matched, args.strength);
+  const Hole& hole = args.hole;
+  if (!(value >= hole.results.low && value <= hole.results.high)) return value;
+  return value < hole.nodata ? hole.below : hole.above;
+}
+
 class RowWriter {
  public:
   HIGHWAY_INLINE RowWriter(const MatchArgs& args, int64_t row)
@@ -183,17 +200,15 @@ class RowWriter {
 
   HIGHWAY_INLINE void write(uint32_t position, double value) const {
     if (plain_ != nullptr) return convert(value, plain_[position]);
-    write_any(args_.output, start_, position, value);
-  }
-
-  HIGHWAY_INLINE double blend(double original, double matched) const {
-    return args_.strength == 1 ? matched : between(original, matched, args_.strength);
+    write_any(args_, start_, position, value);
   }
 
  private:
-  static HIGHWAY_OUT_OF_LINE void write_any(const View& view, int64_t start, uint32_t position,
+  static HIGHWAY_OUT_OF_LINE void write_any(const MatchArgs& args, int64_t start, uint32_t position,
                                             double value) {
+    const View& view = args.output;
     const int64_t offset = start + view.samples(position);
+    if (value != value && is_integer(view.type)) value = args.hole.nodata;
     with_typed(view.data, view.type, [&](auto* typed) { convert(value, typed[offset]); });
   }
 

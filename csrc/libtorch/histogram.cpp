@@ -4,6 +4,7 @@
 
 #include "histogram/layout.h"
 #include "histogram/ops.h"
+#include "histogram/references.h"
 #include "libtorch/arguments.h"
 
 // Last, since clang cannot open the namespace `histogram` once it has seen the function.
@@ -35,7 +36,8 @@ Histogram counting::histogram(const at::Tensor& x, const HistogramOptions& optio
   const auto [counts, summary] =
       histogram::count(check.tensor("x", x), check.optional_tensor("mask", options.mask()),
                        sample_dims(options.dim()), options.bins(),
-                       options.range() ? std::optional<at::ArrayRef<double>>(range) : std::nullopt);
+                       options.range() ? std::optional<at::ArrayRef<double>>(range) : std::nullopt,
+                       options.nodata());
   return {counts, summary.select(-1, 0), summary.select(-1, 1)};
 }
 
@@ -46,11 +48,14 @@ at::Tensor match_histograms(const at::Tensor& x, const at::Tensor& reference,
   const at::OptionalIntArrayRef dim = sample_dims(options.dim());
   const Form form = form_for(target, {check.caller, dim, x.dim()}, options.bins().has_value());
   return histogram::match(
-      samples, target, /*summary=*/std::nullopt, static_cast<int64_t>(form), dim, options.bins(),
+      samples, target, /*summary=*/std::nullopt, static_cast<int64_t>(form), target.scalar_type(),
+      static_cast<int64_t>(histogram::Screening::kScreened), dim, options.bins(),
       checked_choice(check.caller, "ties", options.ties(), {"keep", "split"}) == "split",
       check.optional_tensor("mask", options.mask()),
       check.optional_tensor("reference_mask", options.reference_mask()), options.nodata(),
-      options.strength());
+      options.strength(),
+      checked_choice(check.caller, "empty", options.empty(), {"error", "keep"}) == "keep",
+      options.dtype());
 }
 
 }  // namespace highway_ext

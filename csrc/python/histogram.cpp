@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "histogram/channels.h"
+#include "histogram/references.h"
 #include "python/bindings.h"
 
 namespace highway_ext {
@@ -30,6 +31,13 @@ void match_channels(py::handle features, py::handle counts) {
   histogram::match_channels(samples, target);
 }
 
+void check_reference(const std::string& caller, const at::Tensor& table, const at::Tensor& summary,
+                     int64_t form, at::ScalarType sample_dtype, std::optional<double> nodata,
+                     uint8_t screening) {
+  histogram::check_stored(caller.c_str(), table, summary, form, sample_dtype, nodata,
+                          static_cast<histogram::Screening>(screening));
+}
+
 }  // namespace
 
 void bind_histogram(py::module_& module) {
@@ -37,6 +45,7 @@ void bind_histogram(py::module_& module) {
              "float32 counts [channels, bins], between each channel's own extremes.");
   module.def("matchHistogram", &match_channels, py::arg("features"), py::arg("histogram"),
              "Overwrites each sample with its matched bin's index, divided by the number of bins.");
+  module.def("_histogram_check_reference", &check_reference);
 }
 
 }  // namespace highway_ext

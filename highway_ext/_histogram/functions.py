@@ -9,16 +9,17 @@ from torch import Tensor
 
 from .._arguments import ARRAY, Checks
 from .._dlpack import Array, apart_from, is_array, write_into
-from .._loader import require_support
 from .._operators import is_tracked, untraced
 from . import dims, operators
 from .dims import Dim
 from .references import Histogram, PreparedReference
+from .samples import with_mask
 
 Reference = Array | Histogram | PreparedReference
 REFERENCE = "a DLPack array, a Tensor, a Histogram or a PreparedReference"
 
 TIES = ("keep", "split")
+EMPTY = ("error", "keep")
 # From this many samples on, an 8-bit row's 256 counts take less room than the row would, sorted.
 _FEWEST_FOR_LEVELS = 512
 
@@ -27,14 +28,12 @@ _prepare_check = Checks("prepare_reference")
 _match_check = Checks("match_histograms")
 
 
-def _input(check: Checks, name: str, value: object, expected: str = ARRAY) -> Tensor:
-    tensor = check.array(name, value, expected)
-    require_support(f"{check.caller}: {name}", tensor)
-    return tensor
-
-
 def optional_bins(check: Checks, bins: int | None) -> int | None:
     return None if bins is None else check.count("bins", bins, operators.MAX_BINS)
+
+
+def optional_nodata(check: Checks, nodata: float | None) -> float | None:
+    return None if nodata is None else check.number("nodata", nodata)
 
 
 def _form_for(reference: Tensor, sample_dims: list[int] | None, bins: int | None) -> int:
@@ -62,16 +61,18 @@ def histogram(
     range: Sequence[float] | Array | None = None,
     dim: Dim = None,
     mask: Array | None = None,
+    nodata: float | None = None,
 ) -> Histogram:
     """Counts each row of `x` in equal bins, of which the last is closed.
 
     Args:
-        x: the samples, as a tensor or any DLPack array. NaN is not counted.
+        x: the samples, as a tensor, any DLPack array or a `numpy.ma` array.
         bins: how many.
         range: `(low, high)`; by default each row's own finite extremes. What lies outside is not
             counted.
         dim: the dimensions that hold samples; by default all. Every other position is a row.
-        mask: bool, broadcast to `x`. True takes part.
+        mask: bool or uint8, broadcast to `x`. What is not zero takes part.
+        nodata: a value that is not counted. Nor is NaN.
 
     Example:
         >>> histogram(torch.tensor([1.0, 2.0, 3.0]), bins=4).counts
@@ -79,23 +80,37 @@ def histogram(
     """
     check = _histogram_check
     limits = None if range is None else _limits(check, range)
+    (x, mask), nodata = with_mask(check, "x", x, "mask", mask), optional_nodata(check, nodata)
     counts, summary = operators.count(
-        _input(check, "x", x).detach(),
-        check.optional_array("mask", mask),
+        x.detach(),
+        mask,
         dims.listed(check, dim),
         check.count("bins", bins, operators.MAX_BINS),
         limits,
+        nodata,
     )
-    return Histogram._unchecked(counts=counts, low=summary[..., 0], high=summary[..., 1])
+    return Histogram._unchecked(
+        counts=counts,
+        low=summary[..., 0],
+        high=summary[..., 1],
+        _dtype=x.dtype,
+        _nodata=nodata,
+        _trusted=mask is not None,
+    )
 
 
 def prepare_reference(
-    reference: Array, *, dim: Dim = None, mask: Array | None = None, bins: int | None = None
+    reference: Array,
+    *,
+    dim: Dim = None,
+    mask: Array | None = None,
+    bins: int | None = None,
+    nodata: float | None = None,
 ) -> PreparedReference:
     """Does a reference's share of `match_histograms` once, for many calls.
 
-    `dim`, `mask` and `bins` mean what they do there. A reference prepared with `bins` has the input
-    binned likewise, unless that call gives its own.
+    `dim`, `mask`, `bins` and `nodata` mean what they do there. A reference prepared with `bins` has
+    the input binned likewise, unless that call gives its own.
 
     Example:
         >>> prepared = prepare_reference(torch.tensor([[0.0, 10.0], [5.0, 6.0]]), dim=-1)
@@ -104,12 +119,19 @@ def prepare_reference(
                 [ 5.,  6.]])
     """
     check = _prepare_check
-    reference = _input(check, "reference", reference).detach()
+    reference, mask = with_mask(check, "reference", reference, "mask", mask)
     sample_dims, bins = dims.listed(check, dim), optional_bins(check, bins)
-    form = _form_for(reference, sample_dims, bins)
-    mask = check.optional_array("mask", mask)
-    table, summary = operators.prepare(reference, mask, sample_dims, form, bins)
-    return PreparedReference._unchecked(_table=table, _summary=summary, _form=form, _bins=bins)
+    form, nodata = _form_for(reference, sample_dims, bins), optional_nodata(check, nodata)
+    table, summary = operators.prepare(reference.detach(), mask, sample_dims, form, bins, nodata)
+    return PreparedReference._unchecked(
+        _table=table,
+        _summary=summary,
+        _form=form,
+        _bins=bins,
+        _dtype=reference.dtype,
+        _nodata=nodata,
+        _trusted=mask is not None,
+    )
 
 
 def match_histograms(
@@ -123,6 +145,8 @@ def match_histograms(
     reference_mask: Array | None = None,
     nodata: float | None = None,
     strength: float = 1.0,
+    empty: str = "error",
+    dtype: torch.dtype | None = None,
     out: Array | None = None,
 ) -> Tensor:
     """Gives each row of `x` the distribution of the reference's row, keeping its samples' order.
@@ -130,17 +154,21 @@ def match_histograms(
     The gradient passes straight through to `x`.
 
     Args:
-        x: the samples. Here and below, any DLPack array can stand for a tensor.
+        x: the samples. Here and below, any DLPack array can stand for a tensor. The mask of a
+            `numpy.ma` array is honoured.
         reference: a tensor, a `Histogram`, or the result of `prepare_reference`.
         dim: the dimensions of `x` that hold samples; by default all. Every other position is a row.
             A reference lines up from the right, and rows broadcast.
         bins: by default the result is exact. With a number, quantiles come from that many bins.
         ties: `"keep"` sends equal values to one value, as scikit-image does. `"split"` ranks them
             apart, so that the result takes the reference's distribution.
-        mask, reference_mask: bool, broadcast to their tensor. True takes part.
-        nodata: a value that takes no part, in `x` or in a reference tensor. Nor does NaN. Samples
-            that take no part pass through unchanged.
+        mask, reference_mask: bool or uint8, broadcast to their tensor. What is not zero takes part.
+        nodata: a value that takes no part, in `x` or in the reference. Nor does NaN. Samples that
+            take no part are left as they are, and no other comes out as `nodata`.
         strength: from 0, which gives `x`, to 1.
+        empty: a row whose reference has no sample is an error. `"keep"` leaves it as it is.
+        dtype: the result's; by default that of `x`. An integer one that would flatten the
+            reference, as uint8 does values from 0 to 1, is an error.
         out: where to write the result, in any supported dtype. It may be `x`.
 
     Example:
@@ -148,8 +176,14 @@ def match_histograms(
         tensor([ 0.,  0.,  5., 10.])
     """
     check = _match_check
-    borrowed = not isinstance(x, Tensor)
-    x = _input(check, "x", x)
+    borrowed = out is not None and not all(
+        given is None or isinstance(given, (Tensor, Histogram, PreparedReference))
+        for given in (x, reference, mask, reference_mask)
+    )
+    if out is x and isinstance(x, np.ma.MaskedArray):
+        out = x.data
+    x, mask = with_mask(check, "x", x, "mask", mask)
+    nodata = optional_nodata(check, nodata)
     sample_dims, bins = dims.listed(check, dim), optional_bins(check, bins)
     reference_dims = dims.from_right(sample_dims, x.dim())
     if isinstance(reference, Histogram):
@@ -162,9 +196,13 @@ def match_histograms(
             )
         table, summary, form = reference._table, reference._summary, reference._form
         rows, bins = list(table.shape[:-1]), bins or reference._bins
+        sample_dtype, screening = reference._dtype, reference._screening(nodata)
     else:
-        borrowed = borrowed or not isinstance(reference, Tensor)
-        table, summary = _input(check, "reference", reference, REFERENCE).detach(), None
+        table, reference_mask = with_mask(
+            check, "reference", reference, "reference_mask", reference_mask, REFERENCE
+        )
+        table, summary = table.detach(), None
+        sample_dtype, screening = table.dtype, operators.SCREENED
         rows, form = dims.row_shape(table, reference_dims), _form_for(table, reference_dims, bins)
     expanded = dims.with_rows(x, sample_dims, rows)
 
@@ -173,30 +211,36 @@ def match_histograms(
         table,
         summary,
         form,
+        sample_dtype,
+        screening,
         sample_dims if expanded is x else reference_dims,
         bins,
         check.choice("ties", ties, TIES) == "split",
-        check.optional_array("mask", mask),
-        check.optional_array("reference_mask", reference_mask),
-        None if nodata is None else check.number("nodata", nodata),
+        mask,
+        reference_mask,
+        nodata,
         check.fraction("strength", strength),
+        check.choice("empty", empty, EMPTY) == "keep",
     )
+    dtype = None if dtype is None else check.dtype("dtype", dtype)
     if out is None:
-        return operators.match(*arguments)
+        return operators.match(*arguments, dtype)
     if isinstance(out, Tensor) or not is_array(out):
         out = check.tensor("out", out, ARRAY)
-        return (untraced(_match_borrowed) if borrowed else _match_into)(out, *arguments)
+        return (untraced(_match_borrowed) if borrowed else _match_into)(out, dtype, *arguments)
     return untraced(write_into)(
-        f"{check.caller}: out", out, lambda tensor: _match_borrowed(tensor, *arguments)
+        f"{check.caller}: out", out, lambda tensor: _match_borrowed(tensor, dtype, *arguments)
     )
 
 
-def _match_borrowed(out: Tensor, x: Tensor, table: Tensor, *others: Any) -> Tensor:
-    x, table = apart_from(out, x, in_place=True), apart_from(out, table, in_place=False)
-    return _match_into(out, x, table, *others)
+def _match_borrowed(out: Tensor, dtype: torch.dtype | None, x: Tensor, *others: Any) -> Tensor:
+    apart = [apart_from(out, t, in_place=False) if isinstance(t, Tensor) else t for t in others]
+    return _match_into(out, dtype, apart_from(out, x, in_place=True), *apart)
 
 
-def _match_into(out: Tensor, x: Tensor, *others: Any) -> Tensor:
+def _match_into(out: Tensor, dtype: torch.dtype | None, x: Tensor, *others: Any) -> Tensor:
+    if dtype not in (None, out.dtype):
+        raise TypeError(_match_check.complaint("dtype", dtype, f"out's {out.dtype}"))
     if is_tracked(x, out) and out.is_floating_point():
         # Autograd has to see the write, so the result is made apart and then copied.
         result = torch.empty_like(out)

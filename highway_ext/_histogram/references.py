@@ -1,5 +1,8 @@
 """The two kinds of reference that are not plain tensors."""
 
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,22 +10,40 @@ from torch import Tensor
 
 from .._arguments import Checks
 from .._dlpack import is_array
+from .._loader import native
 from .._stored import require_version
-from . import operators
+from . import formats, migrations, operators
 
-FORMAT_VERSION = 1
 _check = Checks("Histogram")
 
 
 class _Stored:
-    """Pickles its attributes with a version."""
+    """Pickles its attributes with a version, and checks them when they come back."""
+
+    _dtype: torch.dtype  # of the samples that it was made from
+    _nodata: float | None  # what was left out of those
+    _trusted: bool  # whether any other nodata may have been left out too, as by a mask
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **vars(self)}
+        return {"version": formats.VERSION, **vars(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_version(type(self).__name__, state.get("version"), FORMAT_VERSION)
-        vars(self).update({name: value for name, value in state.items() if name != "version"})
+        name = type(self).__name__
+        with refusing_damage(name):
+            state = migrations.of_reference(state)
+        require_version(name, state.get("version"), formats.VERSION)
+        vars(self).update({key: value for key, value in state.items() if key != "version"})
+        with refusing_damage(name):
+            check = Checks(name)
+            check.dtype("its samples' dtype", self._dtype)
+            check.flag("its trust", self._trusted)
+            if self._nodata is not None:
+                check.number("its nodata", self._nodata)
+            self._verify(check)
+
+    @abstractmethod
+    def _verify(self, check: Checks) -> None:
+        """Raises an error if the values are damaged. It waits for the GPU."""
 
     @classmethod
     def _unchecked(cls, **attributes: Any) -> Any:
@@ -31,6 +52,19 @@ class _Stored:
         for name, value in attributes.items():
             setattr(made, name, value)
         return made
+
+    def _moved(self, device: torch.device | str | int) -> Any:
+        moved = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return self._unchecked(**vars(self) | moved)
+
+
+@contextmanager
+def refusing_damage(name: str) -> Iterator[None]:
+    """In stored state, a part that is missing or of the wrong type is damage too."""
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, TypeError) as error:
+        raise ValueError(f"{name}: the stored state is damaged: {error!r}") from error
 
 
 class Histogram(_Stored):
@@ -56,25 +90,25 @@ class Histogram(_Stored):
             raise ValueError(_check.complaint("counts' shape", list(counts.shape), expected))
         self.counts = counts
         self.low, self.high = self._limit("low", low), self._limit("high", high)
+        self._dtype, self._nodata, self._trusted = torch.float64, None, True
+        self._verify(_check)
+        if (empty := (counts == 0).all(-1)).any():
+            place = empty.nonzero()[0].tolist() or ""
+            raise ValueError(_check.complaint(f"the sum of counts{place}", 0.0, "a positive one"))
 
-        values = counts.double()
-        _refuse(
-            "counts", counts, ~(values.isfinite() & (values >= 0)), "a finite count, at least 0"
-        )
-        _refuse("the sum of counts", values.sum(-1), (values == 0).all(-1), "a positive one")
-        _refuse("high", self.high, self.high < self.low, "a value that is at least low")
+    def _verify(self, check: Checks) -> None:
+        if not self.counts.is_meta:
+            operators.accumulate(self.counts.cpu(), self.low.cpu(), self.high.cpu())
 
     def _limit(self, name: str, value: Any) -> Tensor:
         limit, rows = _real_tensor(name, value).to(self.counts.device, torch.float64), self._rows
         try:
-            limit = limit.expand(rows).clone()
+            return limit.expand(rows).clone()
         except RuntimeError:
             expected = f"one that broadcasts to the rows' {list(rows)}"
             raise ValueError(
                 _check.complaint(f"{name}'s shape", list(limit.shape), expected)
             ) from None
-        _refuse(name, limit, ~limit.isfinite(), "a finite value")
-        return limit
 
     @property
     def _rows(self) -> torch.Size:
@@ -86,14 +120,18 @@ class Histogram(_Stored):
 
     def to(self, device: torch.device | str | int) -> "Histogram":
         """The same histogram on another device."""
-        return self._unchecked(**{name: value.to(device) for name, value in vars(self).items()})
+        return self._moved(device)
 
     def _prepared(self) -> "PreparedReference":
+        table, summary = operators.accumulate(self.counts.detach(), self.low, self.high)
         return PreparedReference._unchecked(
-            _table=operators.accumulate(self.counts),
-            _summary=torch.stack([self.low, self.high], dim=-1),
+            _table=table,
+            _summary=summary,
             _form=operators.BINNED,
             _bins=None,
+            _dtype=self._dtype,
+            _nodata=self._nodata,
+            _trusted=self._trusted,
         )
 
     def __repr__(self) -> str:
@@ -117,8 +155,29 @@ class PreparedReference(_Stored):
 
     def to(self, device: torch.device | str | int) -> "PreparedReference":
         """The same reference on another device."""
-        moved = {"_table": self._table.to(device), "_summary": self._summary.to(device)}
-        return self._unchecked(**vars(self) | moved)
+        return self._moved(device)
+
+    def _screening(self, nodata: float | None) -> int:
+        if nodata is None or nodata == self._nodata:
+            return operators.SCREENED
+        return operators.TRUSTED if self._trusted else operators.UNSCREENED
+
+    def _verify(self, check: Checks, nodata: float | None = None) -> None:
+        """It also refuses a reference that counts `nodata`."""
+        if check.integer("the reference's form", self._form) not in operators.FORMS:
+            raise ValueError(check.complaint("the reference's form", self._form, "0, 1 or 2"))
+        if self._bins is not None:
+            check.count("bins", self._bins, operators.MAX_BINS)
+        if not self._table.is_meta:
+            native._histogram_check_reference(
+                check.caller,
+                self._table.detach(),
+                self._summary.detach(),
+                self._form,
+                self._dtype,
+                nodata,
+                self._screening(nodata),
+            )
 
     def __repr__(self) -> str:
         rows, device = list(self._table.shape[:-1]), self._table.device
@@ -142,10 +201,3 @@ def _real_tensor(name: str, value: Any) -> Tensor:
     if _check.tensor(name, value).is_complex():
         raise TypeError(_check.complaint(f"{name}'s dtype", value.dtype, "a real one"))
     return value.detach()
-
-
-def _refuse(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
-    if wrong.any():
-        index = wrong.nonzero()[0].tolist()
-        place = f"{name}{index}" if index else name
-        raise ValueError(_check.complaint(place, values[tuple(index)].item(), expected))

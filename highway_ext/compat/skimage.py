@@ -22,12 +22,19 @@ def _as_tensor(name: str, array: Any) -> Tensor:
     return tensor.double() if tensor.dtype in _WIDENED else tensor
 
 
+def _unmasked(array: Any, device: torch.device) -> Tensor | None:
+    if not np.ma.is_masked(array):
+        return None
+    return torch.from_numpy(~array.mask[..., None]).to(device)
+
+
 def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = None) -> Any:
     """Gives `image` the histogram of `reference`, channel by channel if they have a `channel_axis`.
 
     The result is the same kind of array as `image`, on its device, with scikit-image's dtype: a
     float image gives its own, float32 at least. An integer image gives float64, or with
-    `channel_axis` its own dtype, truncated.
+    `channel_axis` its own dtype, truncated. What a `numpy.ma` array masks takes no part, and the
+    result has the image's mask.
 
     Example:
         >>> match_histograms(np.array([0, 0, 0, 1]), np.array([10, 20, 30, 40]))
@@ -51,7 +58,14 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         dim = [d for d in range(x.dim() + 1) if d != channel_axis % x.dim()]
 
     matched = torch.empty_like(x, dtype=x.dtype if x.dtype == torch.float32 else torch.float64)
-    functions.match_histograms(x[..., None], target[..., None], dim=dim, out=matched[..., None])
+    functions.match_histograms(
+        x[..., None],
+        target[..., None],
+        dim=dim,
+        mask=_unmasked(given, x.device),
+        reference_mask=_unmasked(reference, x.device),
+        out=matched[..., None],
+    )
 
     result = as_kind_of(image, matched)
 
@@ -62,4 +76,6 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         result = cast(result, image.dtype)
     if x.is_floating_point() and x.itemsize == 2:
         result = cast(result, torch.float32 if isinstance(image, Tensor) else np.float32)
+    if isinstance(given, np.ma.MaskedArray):
+        return np.ma.array(result, mask=given.mask.copy(), fill_value=given.fill_value)
     return as_kind_of(given, result) if isinstance(result, Tensor) else result

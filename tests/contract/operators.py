@@ -159,6 +159,7 @@ PIXELS = (-2, -1)
 SAMPLES = normal(BATCH, 2, 13, 21)
 REFERENCE = normal(BATCH, 2, 7, 9)
 MOST_HISTOGRAMS = (2**32 - 1) // 2
+HOST_COUNTS = hx.Histogram([[1, 0, 3], [2, 2, 1]], -500, 500)
 
 
 def matching(name, covers, call, x=SAMPLES, reference=REFERENCE, **differences):
@@ -294,6 +295,14 @@ OPERATORS = [
         "match-counts",
         "Histogram",
         lambda x, reference, mask: match(x, hx.histogram(reference, 20, dim=PIXELS), mask),
+    ),
+    Operator(
+        "match-host-counts",
+        "Histogram",
+        function(lambda x: match(x, HOST_COUNTS, None, nodata=0, dtype=torch.int16)),
+        {"x": between(1, 9999, BATCH, 2, 13, 21, dtype=torch.int64)},
+        most_rows=MOST_HISTOGRAMS,
+        why_not_huge="it adds only an upload to match-counts, and its samples take 17 GB",
     ),
     Operator(
         "histogram",

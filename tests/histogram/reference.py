@@ -4,7 +4,7 @@ import torch
 from skimage import exposure
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-INTEGERS = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32]
+INTEGERS = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64]
 
 DISTRIBUTIONS = {
     "normal": lambda normal: normal,
@@ -22,12 +22,12 @@ def draw(distribution, *shape, device="cpu"):
 
 
 def draw_as(dtype, *shape):
-    """Values that reach both ends of an integer dtype."""
+    """Values that reach both ends of an integer dtype, or for int64 well past those of int32."""
     if dtype.is_floating_point:
         return torch.randn(shape, dtype=torch.float64).to(dtype)
-    limits = torch.iinfo(dtype)
-    values = torch.randint(limits.min, limits.max + 1, shape)
-    values[..., 0], values[..., -1] = limits.max, limits.min
+    low, high = max(torch.iinfo(dtype).min, -(2**40)), min(torch.iinfo(dtype).max, 2**40)
+    values = torch.randint(low, high + 1, shape)
+    values[..., 0], values[..., -1] = high, low
     return values.to(dtype)
 
 

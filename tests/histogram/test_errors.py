@@ -31,7 +31,7 @@ def test_bad_matching_leaves_out_alone(device):
         ({"reference": [1, 2]}, TypeError, "a Tensor, a Histogram or a PreparedReference"),
         ({"reference": x.to("meta")}, ValueError, "reference is on meta, but x is on"),
         ({"reference": prepared, "reference_mask": true}, ValueError, "reference is not a tensor"),
-        ({"x": x.long()}, TypeError, "x's dtype is torch.int64, but float16,"),
+        ({"x": x.bool()}, TypeError, "x's dtype is torch.bool, but float16,"),
         ({"x": x.to_sparse()}, TypeError, "x's layout is torch.sparse_coo"),
         ({"bins": 0}, ValueError, "bins is 0, but a value from 1 to 16777216"),
         ({"bins": 2.0}, TypeError, "bins is 2.0, but an integer"),
@@ -40,6 +40,10 @@ def test_bad_matching_leaves_out_alone(device):
         ({"dim": ()}, ValueError, "dim is empty"),
         ({"dim": "1"}, TypeError, "dim is '1'"),
         ({"ties": "drop"}, ValueError, "ties is 'drop', but one of ('keep', 'split')"),
+        ({"empty": "drop"}, ValueError, "empty is 'drop', but one of ('error', 'keep')"),
+        ({"dtype": "float"}, TypeError, "dtype is 'float', but a torch.dtype"),
+        ({"dtype": torch.int8}, TypeError, "dtype is torch.int8, but out's torch.float32"),
+        ({"dtype": torch.bool, "out": None}, TypeError, "dtype is torch.bool, but float16,"),
         ({"strength": nan}, ValueError, "strength is nan, but a value from 0 to 1"),
         ({"nodata": "0"}, TypeError, "nodata is '0', but a number"),
         ({"mask": x}, TypeError, "mask's dtype is torch.float32, but torch.bool"),
@@ -55,15 +59,21 @@ def test_bad_matching_leaves_out_alone(device):
 
 
 @pytest.mark.parametrize("bins", [None, 4])
-def test_a_wholly_masked_reference_is_refused_wherever_that_needs_no_wait(device, bins):
+def test_a_module_refuses_a_wholly_masked_reference_when_it_is_built(device, bins):
     x, nothing = torch.randn(2, 5, device=device), torch.tensor(False, device=device)
     with raises(ValueError, "every sample of reference is masked"):
         HistogramLoss(x, bins=bins, reference_mask=nothing)
-    if device == "cpu":
-        with raises(ValueError, "every sample of reference is masked, NaN or nodata"):
-            match_histograms(x, x, bins=bins, reference_mask=nothing)
-    else:
-        assert torch.equal(match_histograms(x, x + 1, bins=bins, reference_mask=nothing), x)
+    assert HistogramLoss(x, bins=bins, reference_mask=nothing, empty="keep")(x) == 0
+
+
+def test_an_inference_tensor_is_written_only_in_inference_mode(device):
+    with torch.inference_mode():
+        x = torch.zeros(5, device=device)
+    with raises(RuntimeError, "out is an inference tensor"):
+        match_histograms(x, x + 1, out=x)
+    with raises(RuntimeError, "features is an inference tensor"):
+        native.matchHistogram(x, torch.ones(4))
+    assert not x.any()
 
 
 def test_a_row_past_the_limit_is_refused(device):

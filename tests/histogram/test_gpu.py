@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from highway_ext import Histogram, histogram, match_histograms, native
+from highway_ext import Histogram, histogram, match_histograms, native, prepare_reference
 
-from ..cuda import require_memory
+from ..cuda import assert_device_refuses, require_memory
 from .reference import assert_same, draw, draw_as
 
 pytestmark = pytest.mark.gpu
@@ -43,6 +43,36 @@ def test_many_rows_and_long_rows_give_the_cpus_bits(mode, shape):
     rows = torch.linspace(0, shape[0] - 1, min(shape[0], 200)).long()
     assert_same(found[rows], match_histograms(x[rows].cpu(), reference[rows].cpu(), dim=1, **mode))
     assert torch.equal(match_histograms(x, reference, dim=1, **mode), found)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("count", [300, 17001])
+def test_gaps_nodata_and_int64_give_the_cpus_bits(gpu, count):
+    x, reference = draw_as(torch.int64, 2, count), draw("few values", 2, 500) + 0.25
+    for mode in MODES:
+        options = {"dim": 1, "nodata": 0, **mode}
+        expected = match_histograms(x, reference, **options)
+        assert_same(match_histograms(x.cuda(), reference.cuda(), **options), expected)
+    prepared = prepare_reference(reference.cuda(), dim=1)
+    found = match_histograms(x.cuda(), prepared, dim=1, bins=100, nodata=0)
+    assert_same(found, match_histograms(x, prepared.to("cpu"), dim=1, bins=100, nodata=0))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("match_histograms(x[:9], x * torch.nan)", "every sample of reference"),
+        ("match_histograms(x, x * torch.nan)", "every sample of reference"),
+        ("match_histograms(x, histogram(x, range=(2, 3)), bins=8)", "every sample of reference"),
+        ("match_histograms(x.byte(), x)", "would flatten reference. Pass a dtype="),
+        ("match_histograms(x, prepare_reference(x.round()), nodata=0)", "made without nodata"),
+        ("histogram(x.long() + 2**53 + 1)", "x holds an int64"),
+        ("h = histogram(x); h.counts.neg_(); match_histograms(x, h)", "counts must be"),
+        ("h = histogram(x); h.low.add_(2); match_histograms(x, h)", "low and high must be"),
+    ],
+)
+def test_what_the_cpu_refuses_is_asserted_on_the_gpu(call, message):
+    assert_device_refuses(f"x = torch.rand(20000, device='cuda'); {call}", message)
 
 
 def test_one_row_of_a_billion_samples():

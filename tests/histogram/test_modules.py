@@ -1,13 +1,9 @@
-"""HistogramLoss and HistogramMatching, and what can be stored."""
-
-import copy
-import pickle
-from pathlib import Path
+"""HistogramLoss and HistogramMatching."""
 
 import pytest
 import torch
 
-from highway_ext import Histogram, HistogramLoss, HistogramMatching, histogram, match_histograms
+from highway_ext import HistogramLoss, HistogramMatching, histogram, match_histograms
 
 from .reference import assert_same, draw_as
 
@@ -23,10 +19,19 @@ def test_the_loss_is_the_mean_squared_distance_to_a_matched_copy(device, bins):
     torch.testing.assert_close(x.grad, 2 * (x - target) / x.numel())
 
 
-def test_the_loss_leaves_out_masked_and_nan_samples(device):
-    loss = HistogramLoss(torch.tensor([[0.0, 10.0]])).to(device)
+@pytest.mark.parametrize("options", [{}, {"bins": 4}, {"nodata": 0}], ids=str)
+def test_the_loss_of_features_that_hold_nan_is_nan(device, options):
+    loss, x = HistogramLoss(torch.rand(3, 3), **options).to(device), torch.rand(4, 4, device=device)
+    x[1, 2] = torch.nan
+    assert loss(x).isnan() and loss(x * torch.nan).isnan()
+    assert loss(x, mask=torch.ones_like(x, dtype=torch.bool)).isnan()
+    assert loss(x, mask=~x.isnan()).isfinite()
+
+
+def test_the_loss_leaves_out_masked_samples_and_nodata(device):
+    loss = HistogramLoss(torch.tensor([[0.0, 10.0]]), nodata=torch.nan).to(device)
     x = torch.tensor([[1.0, torch.nan, 13.0, torch.inf]], device=device, requires_grad=True)
-    value = loss(x, mask=x < 100)
+    value = loss(x, mask=~x.isinf())
     value.backward()
     assert value.item() == 5 and x.grad.tolist() == [[1, 0, 3, 0]]
     assert loss(x, mask=torch.zeros_like(x, dtype=torch.bool)).item() == 0
@@ -52,28 +57,21 @@ def test_the_reference_follows_the_device_but_not_the_dtype(device):
     assert_same(match.to(device, torch.float16)(x.to(device)), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8], ids=str)
-def test_a_state_dict_brings_a_reference_of_any_size_and_form(dtype):
-    x, source = torch.randn(3, 8, 8), HistogramMatching(draw_as(dtype, 3, 30, 30))
-    other = HistogramMatching(torch.zeros(1, 1))
-    other.load_state_dict(source.state_dict())
-    for twin in other, copy.deepcopy(source), pickle.loads(pickle.dumps(source)):
-        assert_same(twin(x), source(x))
+@pytest.mark.parametrize("module", [HistogramMatching, HistogramLoss])
+@pytest.mark.parametrize("shape", [(30, 45, 3), (2, 8, 8, 1), (9, 9, 4), (120, 110, 13)], ids=str)
+def test_the_default_dim_is_refused_for_a_shape_that_is_plainly_channels_last(module, shape):
+    x, asks = torch.rand(shape), r"has shape .* looks channels-last, .* Pass dim=\(-3, -2\)"
+    with pytest.raises(ValueError, match=f"reference {asks}"):
+        module(x.numpy())
+    loaded = module(x, dim=(-2, -1))
+    for dim in (-2, -1), (-3, -2):
+        assert (module(x, dim=dim)(x) == (0 if module is HistogramLoss else x)).all()
+    loaded.load_state_dict(module(torch.rand(9, 9)).state_dict())
+    with pytest.raises(ValueError, match=f"x {asks}"):
+        loaded(x)
 
 
-def test_what_version_1_stored_still_gives_its_results():
-    stored = torch.load(Path(__file__).with_name("references_v1.pt"))
-    assert len(stored["references"]) == 4
-    for reference, expected in stored["references"]:
-        assert_same(match_histograms(stored["x"], reference, dim=-1), expected)
-    loss = HistogramLoss(torch.zeros(1), dim=-1)
-    loss.load_state_dict(stored["state_dict"])
-    torch.testing.assert_close(loss(stored["x"]), stored["loss"])
-
-
-def test_a_later_version_is_refused():
-    with pytest.raises(ValueError, match=r"format version 2, but this highway_ext reads version 1"):
-        Histogram([1], 0, 1).__setstate__({"version": 2})
-    loss = HistogramLoss(torch.zeros(2, 2))
-    with pytest.raises(ValueError, match="format version 2"):
-        loss.load_state_dict(loss.state_dict() | {"format": torch.tensor([2, 0])})
+@pytest.mark.parametrize("shape", [(3, 30, 3), (8, 512, 3, 3), (64, 8, 4), (64, 64, 8), (90, 3)])
+def test_the_default_dim_serves_narrow_features(shape):
+    x = torch.rand(shape)
+    assert_same(HistogramMatching(x)(x), x)

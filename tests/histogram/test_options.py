@@ -7,7 +7,7 @@ import torch
 
 from highway_ext import histogram, match_histograms, prepare_reference
 
-from .reference import assert_same, by_skimage, draw, draw_as
+from .reference import INTEGERS, assert_same, by_skimage, draw, draw_as
 
 MODES = {"exact": {}, "split": {"ties": "split"}, "binned": {"bins": 32}}
 modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -41,7 +41,9 @@ def test_absent_samples_take_no_part(everywhere, mode, count, dtype, nodata, mas
 
     (x, mask, present), (reference, reference_mask, reference_present) = spoiled(), spoiled()
     expected = x.clone()
-    expected[present] = match_histograms(x[present], reference[reference_present], **mode)
+    expected[present] = match_histograms(
+        x[present], reference[reference_present], nodata=nodata, **mode
+    )
     options = {"mask": mask, "reference_mask": reference_mask, "nodata": nodata, **mode}
     assert_same(match_histograms(x, reference, **options), expected)
 
@@ -57,7 +59,9 @@ def test_nodata_that_the_dtype_cannot_hold_matches_nothing():
 def test_a_row_with_nothing_to_match_passes_through(everywhere, mode, count):
     x, reference = torch.randn(2, 3, count, device=everywhere)
     rows = torch.tensor([[True], [False], [True]], device=everywhere)
-    found = match_histograms(x, reference, dim=1, mask=rows.roll(1), reference_mask=rows, **mode)
+    found = match_histograms(
+        x, reference, dim=1, mask=rows.roll(1), reference_mask=rows, empty="keep", **mode
+    )
     assert_same(found[1:], x[1:])
     assert_same(found[0], match_histograms(x[0], reference[0], **mode))
 
@@ -144,10 +148,10 @@ def test_strength_blends_with_the_input(everywhere, mode, count):
 
 
 def test_integers_are_rounded_to_nearest_and_saturated(device):
-    reference = torch.tensor([-1e10, -0.6, 0.5, 1.5, 2.6, 1e10], device=device)
     x = torch.tensor([0, 1, 2, 3, 4, 5, nan], device=device)
-    for dtype in torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32:
+    for dtype in INTEGERS:
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        reference = torch.tensor([1.5 * low - 9, -0.6, 0.5, 1.5, 2.6, 1.5 * high], device=device)
         found = match_histograms(x, reference, out=torch.empty_like(x, dtype=dtype))
         assert found.tolist() == [low, max(low, -1), 0, 2, 3, high, 0]
 

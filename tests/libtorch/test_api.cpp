@@ -227,6 +227,8 @@ TEST(a_histogram_counts_by_its_options) {
   EXPECT(close(low, x.amin(1).to(torch::kDouble)) && close(high, x.amax(1).to(torch::kDouble)));
   const auto options = highway_ext::HistogramOptions().bins(2).range({{0, 4}}).mask(x != 2);
   EXPECT(close(highway_ext::histogram(x, options).counts, torch::tensor({3, 1})));
+  const auto without_zeros = highway_ext::HistogramOptions().bins(1).nodata(0);
+  EXPECT(close(highway_ext::histogram(x, without_zeros).counts, torch::tensor({4})));
 }
 
 TEST(matching_follows_its_options) {
@@ -247,6 +249,18 @@ TEST(matching_follows_its_options) {
   const Tensor rows = highway_ext::match_histograms(floats({2, 1, 3, 4}).view({2, 2}),
                                                     reference.view({2, 2}), Options().dim({1}));
   EXPECT(close(rows.flatten(), floats({20, 10, 30, 40})));
+}
+
+TEST(matching_refuses_what_has_no_answer_unless_an_option_gives_one) {
+  using Options = highway_ext::MatchHistogramsOptions;
+  const Tensor x = torch::tensor({7, 3}, device);
+  const Tensor fractions = torch::tensor({0.25F, 0.5F}, device), blank = fractions * NAN;
+  EXPECT(close(highway_ext::match_histograms(x, fractions, Options().dtype(torch::kFloat)),
+               fractions.flip(0)));
+  EXPECT(close(highway_ext::match_histograms(x, blank, Options().empty("keep")), x));
+  EXPECT_ERROR("empty is 'drop'", highway_ext::match_histograms(x, x, Options().empty("drop")));
+  EXPECT_ERROR("dtype=", highway_ext::match_histograms(x.cpu(), fractions.cpu()));
+  EXPECT_ERROR("every sample of reference", highway_ext::match_histograms(x.cpu(), blank.cpu()));
 }
 
 TEST(long_rows_of_bytes_match_as_wider_integers_do) {

@@ -39,14 +39,18 @@ class RowCounter {
     const RowReader<Real> reader(args.input, row);
     const Bins bins = count(reader, rule);
     const BinMatcher matcher(args, rule, row, running());
-    tops_.resize(args.split ? 0 : slot_count(rule));
-    for (int slot = 0; slot < static_cast<int>(tops_.size()); ++slot) {
+    ramps_.resize(args.split ? 0 : slot_count(rule));
+    for (int slot = 0; slot < static_cast<int>(ramps_.size()); ++slot) {
       const bool empty = slot > 0 && running()[slot] == running()[slot - 1];
-      tops_[slot] = empty ? tops_[slot - 1] : matcher.top_of(slot);
+      ramps_[slot] =
+          empty ? Ramp::flat({ramps_[slot - 1].top, ramps_[slot - 1].edge}) : matcher.ramp_of(slot);
+      if (slot >= kFirstBinSlot && slot < kFirstBinSlot + rule.bins) {
+        matcher.add_slopes(bins, ramps_.data(), slot);
+      }
     }
     spans_.read(reader, [&](int64_t, const auto& batch) {
       args.split ? matcher.write<true>(bins, nullptr, batch)
-                 : matcher.write<false>(bins, tops_.data(), batch);
+                 : matcher.write<false>(bins, ramps_.data(), batch);
     });
   }
 
@@ -62,7 +66,7 @@ class RowCounter {
 
   Spans spans_;
   std::vector<std::vector<uint32_t>> counts_;  // for each part
-  std::vector<double> tops_;
+  std::vector<Ramp> ramps_;
 };
 
 }  // namespace
@@ -72,8 +76,7 @@ void count(const Samples& samples, const BinRule& rule, const Tally& tally) {
     for_each_row<RowCounter<decltype(real)>>(samples, [&](auto& counter, int64_t row) {
       const Bins bins = counter.count({samples, row}, rule);
       for (int i = 0; i <= rule.bins; ++i) store_tally(tally, rule, row, i, counter.running());
-      tally.summary[2 * row] = bins.low();
-      tally.summary[2 * row + 1] = bins.high();
+      store_summary(tally, rule, row, bins, counter.running());
     });
   });
 }

@@ -24,7 +24,12 @@ class RowMatcher {
     if (count < args.input.count) {
       sorter_.spans().read(reader, [&](int64_t, const auto& batch) {
         for (int i = 0; i < batch.size; ++i) {
-          if (count == 0 || !batch.takes_part(i)) writer.write(batch.position(i), batch.values[i]);
+          const double value = batch.values[i];
+          if (!batch.takes_part(i)) {
+            writer.write(batch.position(i), value);
+          } else if (count == 0) {
+            writer.write(batch.position(i), finished(args, value, value));
+          }
         }
       });
     }
@@ -32,7 +37,7 @@ class RowMatcher {
       while (at < end) {
         const uint32_t rank = end_of_run(at, count);
         const double matched = quantiles.at(rank, count, Order::kSplit);
-        const double result = writer.blend(Order::value(entries_[at]), matched);
+        const double result = finished(args, Order::value(entries_[at]), matched);
         for (; at < std::min<int64_t>(rank, end); ++at) {
           writer.write(Order::position(entries_[at]), result);
         }
@@ -73,14 +78,12 @@ void match_exactly(const MatchArgs& args) {
   });
 }
 
-bool any_takes_part(const Samples& samples) {
+bool any_takes_part(const Samples& samples, int64_t row) {
   bool found = false;
   dispatch_real(is_wide(samples.values.type), [&](auto real) {
-    for (int64_t row = 0; row < samples.rows && !found; ++row) {
-      const RowReader<decltype(real)> reader(samples, row);
-      for (int64_t at = 0; at < samples.count && !found; at += kBatchSize) {
-        found = reader.read(at, 1, samples.count).taking_part != 0;
-      }
+    const RowReader<decltype(real)> reader(samples, row);
+    for (int64_t at = 0; at < samples.count && !found; at += kBatchSize) {
+      found = reader.read(at, 1, samples.count).taking_part != 0;
     }
   });
   return found;

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int64_t kShortRow = 1 << 14;
-constexpr int kSlotBytes = sizeof(double) + sizeof(uint32_t);
+constexpr int kSlotBytes = sizeof(Ramp) + sizeof(uint32_t);
 constexpr int kMaxSharedSlots = 3500;
 // Long rows go in chunks whose tables take about this much.
 constexpr int64_t kChunkBytes = 1 << 22;
@@ -25,15 +25,16 @@ struct Job {
   Tally tally;
 
   HIGHWAY_INLINE bool matching() const { return args.output.data != nullptr; }
+  HIGHWAY_INLINE bool has_ramps() const { return matching() && !args.split; }
 };
 
-// The tables of a chunk of long rows. All but `tops` start as zeros.
+// The tables of a chunk of long rows. All but `ramps` start as zeros.
 struct Tables {
   bool local;  // whether a block's copy fits in shared memory
   int64_t span;
   unsigned long long* extremes;  // [rows, 2]: the largest complemented key, and the largest key
   uint32_t* counts;              // [rows, slots]
-  double* tops;                  // [rows, slots]
+  Ramp* ramps;                   // [rows, slots]
 
   __device__ Bins bins_of(const BinRule& rule, int64_t row) const {
     return {rule, from_ordered_bits<double>(~extremes[2 * row]),
@@ -41,9 +42,16 @@ struct Tables {
   }
 };
 
-__device__ double* shared_tops() { return dynamic_shared<double>(); }
-__device__ uint32_t* shared_counts(int slots) {
-  return dynamic_shared<uint32_t>(slots * sizeof(double));
+// A block's shared memory holds the counts, and then the ramps if the job has any.
+HIGHWAY_INLINE int count_bytes(int slots) {
+  return round_up<int>(slots * sizeof(uint32_t), alignof(Ramp));
+}
+__device__ uint32_t* shared_counts() { return dynamic_shared<uint32_t>(); }
+__device__ Ramp* shared_ramps(int slots) { return dynamic_shared<Ramp>(count_bytes(slots)); }
+
+int shared_bytes(const Job& job) {
+  const int slots = slot_count(job.rule);
+  return count_bytes(slots) + (job.has_ramps() ? slots * static_cast<int>(sizeof(Ramp)) : 0);
 }
 
 // Every thread gets the result.
@@ -74,7 +82,7 @@ __device__ __forceinline__ Extremes<Real> find_extremes(const Samples& samples, 
 template <typename Real>
 __device__ __forceinline__ void count_in_shared(const Job& job, int64_t row, const Span& span,
                                                 const Bins& bins) {
-  uint32_t* counts = shared_counts(slot_count(job.rule));
+  uint32_t* counts = shared_counts();
   for (int slot = threadIdx.x; slot < slot_count(job.rule); slot += blockDim.x) counts[slot] = 0;
   __syncthreads();
   span.read(RowReader<Real>(job.args.input, row), [&](const auto& batch) {
@@ -85,38 +93,43 @@ __device__ __forceinline__ void count_in_shared(const Job& job, int64_t row, con
   });
 }
 
-// Makes the counts running ones, and from those either the row's tally or its tops.
+// Makes the counts running ones, and from those either the row's tally or its ramps.
 __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins& bins,
-                                         uint32_t* counts, double* tops) {
+                                         uint32_t* counts, Ramp* ramps) {
   accumulate_in_place(counts, slot_count(job.rule));
   if (!job.matching()) {
     for (int i = threadIdx.x; i <= job.rule.bins; i += blockDim.x) {
       store_tally(job.tally, job.rule, row, i, counts);
     }
-    if (threadIdx.x < 2) {
-      job.tally.summary[2 * row + threadIdx.x] = threadIdx.x ? bins.high() : bins.low();
-    }
-  } else if (!job.args.split) {
-    const BinMatcher matcher(job.args, job.rule, row, counts);
-    const int last = slot_count(job.rule) - 1;
-    for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
-      // A top is read only by the samples in its slot and in the next.
-      const bool unused = counts[min(slot + 1, last)] == (slot > 0 ? counts[slot - 1] : 0);
-      tops[slot] = unused ? 0 : matcher.top_of(slot);
-    }
+    if (threadIdx.x == 0) store_summary(job.tally, job.rule, row, bins, counts);
+    return;
+  }
+  const BinMatcher matcher(job.args, job.rule, row, counts);
+  if (threadIdx.x == 0 && matcher.lacks_reference()) assert_may_keep(job.args, row);
+  if (job.args.split) return;
+  const int last = slot_count(job.rule) - 1;
+  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
+    // A ramp is read only for the samples in its slot and in the next.
+    const bool unused = counts[min(slot + 1, last)] == (slot > 0 ? counts[slot - 1] : 0);
+    ramps[slot] = unused ? Ramp{} : matcher.ramp_of(slot);
+  }
+  if (job.rule.levels) return;
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < job.rule.bins; bin += blockDim.x) {
+    matcher.add_slopes(bins, ramps, kFirstBinSlot + bin);
   }
 }
 
 template <typename Real>
 __device__ __forceinline__ void write(const Job& job, int64_t row, const Span& span,
                                       const Bins& bins, const uint32_t* running,
-                                      const double* tops) {
+                                      const Ramp* ramps) {
   const BinMatcher matcher(job.args, job.rule, row, running);
   const RowReader<Real> reader(job.args.input, row);
   if (job.args.split) {
-    span.read(reader, [&](const auto& batch) { matcher.write<true>(bins, tops, batch); });
+    span.read(reader, [&](const auto& batch) { matcher.write<true>(bins, ramps, batch); });
   } else {
-    span.read(reader, [&](const auto& batch) { matcher.write<false>(bins, tops, batch); });
+    span.read(reader, [&](const auto& batch) { matcher.write<false>(bins, ramps, batch); });
   }
 }
 
@@ -136,11 +149,12 @@ __global__ void __launch_bounds__(kThreads, 4) histogram_bin_rows(const HIGHWAY_
   const auto extremes =
       job.rule.given ? Extremes<Real>() : find_extremes<Real>(job.args.input, row, span);
   const Bins bins(job.rule, extremes.low, extremes.high);
-  uint32_t* counts = shared_counts(slot_count(job.rule));
+  uint32_t* counts = shared_counts();
   count_in_shared<Real>(job, row, span, bins);
-  tabulate(job, row, bins, counts, shared_tops());
+  Ramp* ramps = shared_ramps(slot_count(job.rule));
+  tabulate(job, row, bins, counts, ramps);
   __syncthreads();
-  if (job.matching()) write<Real>(job, row, span, bins, counts, shared_tops());
+  if (job.matching()) write<Real>(job, row, span, bins, counts, ramps);
 }
 
 template <typename Real>
@@ -165,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     count_in_shared<Real>(job, row, span, bins);
     __syncthreads();
     for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-      if (shared_counts(slots)[slot] != 0) atomicAdd(counts + slot, shared_counts(slots)[slot]);
+      if (shared_counts()[slot] != 0) atomicAdd(counts + slot, shared_counts()[slot]);
     }
     return;
   }
@@ -181,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 __global__ void __launch_bounds__(kMaxThreads)
     histogram_tabulate(const HIGHWAY_IN_PLACE Job job, Tables tables) {
   const int64_t row = blockIdx.x, first = row * slot_count(job.rule);
-  tabulate(job, row, tables.bins_of(job.rule, row), tables.counts + first, tables.tops + first);
+  tabulate(job, row, tables.bins_of(job.rule, row), tables.counts + first, tables.ramps + first);
 }
 
 template <typename Real>
@@ -190,17 +204,17 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int64_t row = blockIdx.y;
   const int slots = slot_count(job.rule);
   const uint32_t* running = tables.counts + row * slots;
-  const double* tops = tables.tops + row * slots;
+  const Ramp* ramps = tables.ramps + row * slots;
   if (tables.local) {
     for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-      shared_counts(slots)[slot] = running[slot];
-      if (!job.args.split) shared_tops()[slot] = tops[slot];
+      shared_counts()[slot] = running[slot];
+      if (job.has_ramps()) shared_ramps(slots)[slot] = ramps[slot];
     }
     __syncthreads();
-    running = shared_counts(slots), tops = shared_tops();
+    running = shared_counts(), ramps = shared_ramps(slots);
   }
   write<Real>(job, row, Span::of_block(tables.span, job.args.input.count),
-              tables.bins_of(job.rule, row), running, tops);
+              tables.bins_of(job.rule, row), running, ramps);
 }
 
 template <typename Real>
@@ -208,11 +222,11 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
   const Samples& input = job.args.input;
   const int64_t slots = slot_count(job.rule), zeroed = input.rows * (16 + 4 * slots);
   const auto memory = context.allocate<char>(zeroed);
-  const auto tops = context.allocate<double>(job.matching() ? input.rows * slots : 0);
+  const auto ramps = context.allocate<Ramp>(job.has_ramps() ? input.rows * slots : 0);
   check_cuda(cudaMemsetAsync(memory.get(), 0, zeroed, context.stream), "clearing the counts");
   const Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
                       reinterpret_cast<unsigned long long*>(memory.get()),
-                      reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), tops.get()};
+                      reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), ramps.get()};
 
   Launch pass(dim3((input.count - 1) / tables.span + 1, input.rows), kThreads, context.stream);
   const int channels = job.rule.levels ? channels_of(input) : 0;
@@ -223,7 +237,7 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
       context.stream);
 
   if (!job.rule.given) pass.run(histogram_find_extremes<Real>, input, tables);
-  pass.with_shared(local ? slots * kSlotBytes : 0);
+  pass.with_shared(local ? count_bytes(slots) : 0);
   if (channels == 0) pass.run(histogram_count_bins<Real>, job, tables);
   dispatch_channels(channels, [&](auto count) {
     byte_pass.run(histogram_count_bytes<count()>, input, job.rule, byte_span, tables.counts);
@@ -232,11 +246,12 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
       .run(histogram_tabulate, job, tables);
   if (!job.matching()) return;
   if (channels == 0 || !is_laid_out_alike(job.args.output, input.values)) {
-    return pass.run(histogram_write_bins<Real>, job, tables);
+    return pass.with_shared(local ? shared_bytes(job) : 0)
+        .run(histogram_write_bins<Real>, job, tables);
   }
   dispatch_channels(channels, [&](auto count) {
     byte_pass.run(histogram_write_bytes<count()>, job.args, job.rule, byte_span, tables.counts,
-                  tables.tops);
+                  tables.ramps);
   });
 }
 
@@ -249,7 +264,8 @@ int64_t rows_in_chunk(int slots) {
 void run(const Job& job, const Context& context) {
   const Samples& input = job.args.input;
   const int slots = slot_count(job.rule);
-  const bool local = slots <= kMaxSharedSlots && !context.cramped;
+  const bool local = slots <= kMaxSharedSlots && !context.cramped &&
+                     shared_bytes(job) <= context.device.shared_bytes - kFixedSharedBytes;
   const bool fused = local && input.count <= kShortRow;
   const int64_t most_rows = fused ? kMaxBlocks : rows_in_chunk(slots);
   dispatch_real(is_wide(input.values.type), [&](auto real) {
@@ -262,7 +278,7 @@ void run(const Job& job, const Context& context) {
         const int most = input.rows > 16 * context.device.multiprocessors ? kThreads / 2 : kThreads;
         Launch(chunk.args.input.rows, threads_for(std::max<int64_t>(input.count, slots), most),
                context.stream)
-            .with_shared(slots * kSlotBytes)
+            .with_shared(shared_bytes(job))
             .run(histogram_bin_rows<decltype(real)>, chunk);
       } else {
         run_long_rows<decltype(real)>(chunk, local, context);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
 #include "histogram/cuda/kernels.h"
@@ -28,6 +29,15 @@ template <typename T>
 __device__ T* dynamic_shared(size_t byte_offset = 0) {
   extern __shared__ __align__(16) char memory[];
   return reinterpret_cast<T*>(memory + byte_offset);
+}
+
+// For a row that has samples, and whose reference has none.
+__device__ __forceinline__ void assert_may_keep(const MatchArgs& args, int64_t row) {
+  HIGHWAY_DEVICE_CHECK(args.keep_empty,
+                       "match_histograms: every sample of reference is masked, NaN or nodata in a "
+                       "row where x has samples. Pass empty='keep' to leave such rows as they are.",
+                       "match_histograms: reference has no sample for row %lld of x\n",
+                       static_cast<long long>(args.input.first_row + row));
 }
 
 // The sum of `value` over the threads before this one.

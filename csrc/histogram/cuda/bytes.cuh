@@ -124,11 +124,11 @@ __global__ void __launch_bounds__(kByteThreads)
   }
 }
 
-// `running` and `tops` are [rows, slots].
+// `running` and `ramps` are [rows, slots].
 template <int kChannels>
 __global__ void __launch_bounds__(kByteThreads)
     histogram_write_bytes(const HIGHWAY_IN_PLACE MatchArgs args, BinRule rule, int64_t span,
-                          const uint32_t* running, const double* tops) {
+                          const uint32_t* running, const Ramp* ramps) {
   __shared__ uint8_t results[kChannels * kByteValues];
   const float value = value_of_byte(rule, threadIdx.x);
   for (int channel = 0; channel < kChannels; ++channel) {
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kByteThreads)
     const BinMatcher matcher(args, rule, row, running + first);
     const double result = value == args.input.nodata
                               ? value
-                              : matcher.match<false>({rule, 0, 0}, tops + first, value, 0);
+                              : matcher.match<false>({rule, 0, 0}, ramps + first, value, 0);
     uint8_t& place = results[channel * kByteValues + threadIdx.x];
     args.output.type == Element::kInt8 ? convert(result, reinterpret_cast<int8_t&>(place))
                                        : convert(result, place);

@@ -38,8 +38,7 @@ __device__ const Quantiles& prepare_lookups(const MatchArgs& args, int64_t row, 
 __device__ double result_for(const MatchArgs& args, int64_t row, double value, uint32_t rank,
                              uint32_t count) {
   const Quantiles quantiles(args, row);
-  if (quantiles.empty()) return value;
-  return between(value, quantiles.at(rank, count, args.split), args.strength);
+  return finished(args, value, quantiles.empty() ? value : quantiles.at(rank, count, args.split));
 }
 
 // Replaces each grouped entry with its result. `before` samples of the row's `count` are smaller
@@ -59,9 +58,9 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
   });
   __syncthreads();
 
-  const auto finish = [&](uint32_t place, double matched, double strength) {
-    ranker.result(place) =
-        strength == 1 ? matched : between(Order::value(ranker.entry(place)), matched, strength);
+  const auto original = [&](uint32_t place) -> double { return Order::value(ranker.entry(place)); };
+  const auto finish = [&](uint32_t place, double matched) {
+    ranker.result(place) = args.adjusts ? finished(args, original(place), matched) : matched;
   };
   // Even one tie in a hundred of the reference's samples would hold up most warps, so the lookups
   // that have to interpolate wait in a queue, and are then done side by side.
@@ -77,7 +76,7 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
       const uint32_t place = first + i * blockDim.x;
       if (place >= total) break;
       if (known >> i & 1) {
-        finish(place, matched[i], args.strength);
+        finish(place, matched[i]);
       } else {
         queue[atomicAdd(&queued, 1u)] = place << 16 | (ranks[round][i] - before);
       }
@@ -87,8 +86,7 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
   if (queued == 0) return;
   for (uint32_t i = threadIdx.x; i < queued; i += blockDim.x) {
     const uint32_t place = queue[i] >> 16, rank = before + (queue[i] & 0xffff);
-    quantiles.empty() ? finish(place, 0, 0)
-                      : finish(place, quantiles.at(rank, count, Order::kSplit), args.strength);
+    finish(place, quantiles.empty() ? original(place) : quantiles.at(rank, count, Order::kSplit));
   }
   __syncthreads();
 }
@@ -112,6 +110,9 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 2)
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i) {
     if (batch.takes_part(i)) writer.write(i * blockDim.x + threadIdx.x, ranker.result(places[i]));
+  }
+  if (quantiles.empty() && __syncthreads_or(batch.taking_part != 0) && threadIdx.x == 0) {
+    assert_may_keep(args, blockIdx.x);
   }
 }
 
@@ -148,6 +149,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     const double value = value_of_key<Order>(classes.splitters[row * classes.splitter_count + i]);
     slots.result(slots.of_row(args, row)[ends[2 * i]]) =
         result_for(args, row, value, ends[2 * i + 1], classes.taking_part(row));
+  }
+  if (threadIdx.x == 0 && Quantiles(args, row).empty() && classes.taking_part(row) > 0) {
+    assert_may_keep(args, row);
   }
 }
 

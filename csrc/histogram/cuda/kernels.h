@@ -1,4 +1,4 @@
-// How the host starts the histogram kernels. The functions are those of cpu/kernels.h.
+// How the host starts the histogram kernels. The first five are those of cpu/kernels.h.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -33,5 +33,12 @@ void match_by_bins(const MatchArgs& args, const BinRule& rule, const Context& co
 
 void accumulate(const double* counts, int64_t rows, int64_t bins, double* cumulative,
                 const Context& context);
+
+// These assert what the host checks in values.cpp. There is at least one item to check.
+void assert_int64(const Samples& samples, bool is_reference, const Context& context);
+void assert_counts(const double* counts, int64_t rows, int64_t bins, const double* summary,
+                   const Context& context);
+void assert_demands(const Reference& reference, int64_t rows, const Demands& demands,
+                    const Context& context);
 
 }  // namespace highway_ext::histogram::cuda

@@ -1,7 +1,7 @@
 // Histograms and histogram matching. They refuse a tensor that autograd would have to track.
 //
 // `dim` lists the dimensions that hold samples; by default all. Every other position is a row.
-// A mask is bool, is broadcast to its tensor, and is true where a sample takes part.
+// A mask is bool or uint8, is broadcast to its tensor, and is not zero where a sample takes part.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,6 +21,7 @@ struct HistogramOptions {
   TORCH_ARG(std::optional<Range>, range);  // by default, each row's own finite extremes
   TORCH_ARG(std::vector<int64_t>, dim);
   TORCH_ARG(at::Tensor, mask);
+  TORCH_ARG(std::optional<double>, nodata);  // a value that is not counted
 };
 
 struct Histogram {
@@ -44,10 +45,14 @@ struct MatchHistogramsOptions {
   TORCH_ARG(at::Tensor, reference_mask);
   TORCH_ARG(std::optional<double>, nodata);  // a value that takes no part, as NaN takes none
   TORCH_ARG(double, strength) = 1;           // from 0, which gives `x`, to 1
+  // Or "keep", which leaves a row as it is if its reference has no sample.
+  TORCH_ARG(std::string, empty) = "error";
+  TORCH_ARG(std::optional<at::ScalarType>, dtype);  // of the result; by default that of `x`
 };
 
 // Gives each row of `x` the distribution of the reference's row, keeping its samples' order.
-// The reference lines up from the right, and its rows are broadcast to those of `x`.
+// The reference lines up from the right, and its rows are broadcast to those of `x`. An integer
+// result that would flatten the reference is an error, which `dtype` avoids.
 at::Tensor match_histograms(const at::Tensor& x, const at::Tensor& reference,
                             const MatchHistogramsOptions& options = {});
 

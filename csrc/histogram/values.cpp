@@ -1,0 +1,159 @@
+#include "histogram/values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "histogram/backend.h"
+#include "histogram/verdicts.h"
+
+namespace highway_ext::histogram {
+namespace {
+
+// Such as "[1, 2]" for an item of a contiguous tensor, and nothing for a scalar.
+std::string index_text(int64_t item, at::IntArrayRef sizes) {
+  std::vector<int64_t> index(sizes.size());
+  for (size_t dim = sizes.size(); dim-- > 0; item /= sizes[dim]) index[dim] = item % sizes[dim];
+  return sizes.empty() ? "" : c10::str(at::IntArrayRef(index));
+}
+
+// As Python writes a float.
+std::string float_text(double value) {
+  const std::string text = c10::str(value);
+  return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+}
+
+// The functions below return what is wrong with a row, or null.
+
+template <typename Real>
+const char* damage_in_samples(const Real* samples, int64_t length, double count) {
+  if (!(count >= 0 && count <= static_cast<double>(length) && count == std::floor(count))) {
+    return "a number of samples that does not fit its table";
+  }
+  const Real* end = samples + static_cast<int64_t>(count);
+  const auto is_nan = [](Real value) { return std::isnan(value); };
+  if (std::any_of(samples, end, is_nan) || !std::all_of(end, samples + length, is_nan)) {
+    return "another number of samples than it says";
+  }
+  return std::is_sorted(samples, end) ? nullptr : "samples that are out of order";
+}
+
+const char* damage_in_bins(const double* running, int64_t length, Interval range, bool levels) {
+  const double* end = running + length;
+  if (!std::all_of(running, end, is_count) || !std::is_sorted(running, end)) {
+    return "a count that is negative or not finite";
+  }
+  if (!levels) {
+    const bool ordered = range.low <= range.high && is_finite(range.low) == is_finite(range.high);
+    return ordered && length > 1 && length - 1 <= kMaxBins ? nullptr : "no valid bins";
+  }
+  const bool whole = std::all_of(running, end, [](double count) {
+    return count == std::floor(count) && count <= static_cast<double>(kMaxCount);
+  });
+  const bool eight_bits = (range.low == 0 || range.low == -128) && range.high == range.low + 255;
+  return whole && eight_bits && length == 256 ? nullptr : "no valid counts of 8-bit values";
+}
+
+const char* damage_in_row(const Reference& reference, int64_t row) {
+  const double* summary = reference.summary + 2 * row;
+  const int64_t length = reference.length;
+  if (!reference.wide) {
+    const float* samples = static_cast<const float*>(reference.table) + row * length;
+    return damage_in_samples(samples, length, summary[0]);
+  }
+  const double* table = static_cast<const double*>(reference.table) + row * length;
+  if (reference.form == Form::kSorted) return damage_in_samples(table, length, summary[0]);
+  return damage_in_bins(table, length, {summary[0], summary[1]}, reference.form == Form::kLevels);
+}
+
+}  // namespace
+
+void check_samples(const char* caller, const char* name, const Samples& samples,
+                   at::Device device) {
+  const View& view = samples.values;
+  if (view.type != Element::kInt64 || samples.rows == 0 || samples.count == 0) return;
+  if (!device.is_cpu()) {
+    return backend_for<Backend>(device).assert_int64(samples, std::string_view(name) != "x");
+  }
+  for (int64_t row = 0; row < samples.rows; ++row) {
+    const int64_t* start = static_cast<const int64_t*>(view.data) + view.rows(row);
+    for (int64_t at = 0; at < samples.count; ++at) {
+      const int64_t sample = start[view.samples(at)];
+      TORCH_CHECK_VALUE(survives_double(sample), caller, ": ", name, " holds ", sample,
+                        ", which float64 would round, but integers within 2^53 are expected");
+    }
+  }
+}
+
+void check_counts(const at::Tensor& counts, const at::Tensor& summary) {
+  const double *values = counts.const_data_ptr<double>(),
+               *limits = summary.const_data_ptr<double>();
+  const int64_t rows = summary.numel() / 2, bins = counts.size(-1);
+  if (rows == 0) return;
+  if (!counts.is_cpu()) {
+    return backend_for<Backend>(counts.device()).assert_counts(values, rows, bins, limits);
+  }
+  for (int64_t item = 0; item < rows * bins; ++item) {
+    TORCH_CHECK_VALUE(is_count(values[item]), "Histogram: counts", index_text(item, counts.sizes()),
+                      " is ", values[item], ", but a finite count, at least 0 is expected");
+  }
+  const at::IntArrayRef shape = counts.sizes().slice(0, counts.dim() - 1);
+  for (int64_t item = 0; item < 2 * rows; ++item) {
+    const bool is_high = item % 2 == 1, finite = is_finite(limits[item]);
+    TORCH_CHECK_VALUE(finite && (!is_high || limits[item] >= limits[item - 1]),
+                      "Histogram: ", is_high ? "high" : "low", index_text(item / 2, shape), " is ",
+                      float_text(limits[item]), ", but ",
+                      finite ? "a value that is at least low" : "a finite value", " is expected");
+  }
+}
+
+void check_demands(const char* caller, const Reference& reference, int64_t rows,
+                   const Demands& demands, at::Device device) {
+  if (rows == 0 || (std::isnan(demands.integers.high) && std::isnan(demands.nodata))) return;
+  if (!device.is_cpu())
+    return backend_for<Backend>(device).assert_demands(reference, rows, demands);
+  for (int64_t row = 0; row < rows; ++row) {
+    const Quantiles quantiles(reference, row);
+    if (quantiles.empty()) continue;
+    TORCH_CHECK_VALUE(!holds_nodata(quantiles, demands), caller, ": nodata is ", demands.nodata,
+                      ", but reference was made without that, and ",
+                      quantiles.has_samples() ? "holds" : "may count",
+                      " it. Give nodata to prepare_reference or histogram too.");
+    const Interval reach = reach_of(quantiles);
+    TORCH_CHECK_VALUE(!flattens(reach, reference.whole, demands.integers), caller,
+                      ": reference has a row from ", reach.low, " to ", reach.high,
+                      ", which a result of integers from ", demands.integers.low, " to ",
+                      demands.integers.high,
+                      " would flatten. Pass a dtype= that holds those values, such as "
+                      "torch.float32, or scale the reference.");
+  }
+}
+
+void check_no_row_lacks_reference(const MatchArgs& args, int64_t reference_rows,
+                                  const std::function<bool(int64_t)>& is_empty) {
+  std::vector<int64_t> empty;
+  for (int64_t row = 0; row < reference_rows; ++row) {
+    if (is_empty(row)) empty.push_back(row);
+  }
+  for (int64_t row = 0; row < args.input.rows && !empty.empty(); ++row) {
+    const bool lacks = std::binary_search(empty.begin(), empty.end(), args.reference.rows(row));
+    TORCH_CHECK_VALUE(!lacks || !cpu::any_takes_part(args.input, row),
+                      "match_histograms: every sample of reference is masked, NaN or nodata for "
+                      "row ",
+                      row,
+                      " of x, but at least one must take part. Pass empty=\"keep\" to "
+                      "leave such rows as they are.");
+  }
+}
+
+void check_undamaged(const char* caller, const Reference& reference, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const char* damage = damage_in_row(reference, row);
+    TORCH_CHECK_VALUE(damage == nullptr, caller, ": the reference is damaged: row ", row, " has ",
+                      damage);
+  }
+}
+
+}  // namespace highway_ext::histogram
