@@ -23,6 +23,15 @@ SPARE = 2**28  # A call that is valid but enormous runs out of memory, and so en
 SECONDS_FOR_AN_OPERATOR = 1200  # Then a call is taken to hang.
 # Such an error means that a check is missing, though nothing has crashed.
 UNCHECKED = "CUDA error|CUBLAS_STATUS|INTERNAL ASSERT"
+# By operator, the errors that the GPU gives as an assertion, which would end the run.
+_MATCHING = "every sample of reference|would flatten|made without|float64 would round"
+ASSERTED = {
+    "histogram_match": _MATCHING,
+    "histogram_match_out": _MATCHING,
+    "histogram_count": "float64 would round",
+    "histogram_prepare": "float64 would round",
+    "histogram_accumulate": "a finite|at least low",
+}
 
 
 def is_plain(value):
@@ -48,12 +57,28 @@ def spoil(rng, schema, valid, count):
             continue  # PyTorch has no such tensor.
 
 
+def may_assert(name, operator, values):
+    """Asks the CPU. A call that is too large for that is not risked."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if name not in ASSERTED or any(tensor.is_nested for tensor in tensors):
+        return False
+    if not is_plain(values):
+        return True
+    try:
+        operator(*(v.cpu() if isinstance(v, torch.Tensor) else v for v in values))
+    except Exception as error:
+        return re.search(ASSERTED[name], str(error)) is not None
+    return False
+
+
 def try_operator(name, valid, device, seed, count):
     """Returns how many calls were accepted, how many refused, and the errors of missing checks."""
     operator, accepted, refused, faults = getattr(operators, name).default, 0, 0, []
     torch.manual_seed(seed)
     faulthandler.dump_traceback_later(SECONDS_FOR_AN_OPERATOR, exit=True)
     for label, values in spoil(random.Random(f"{name} {seed}"), operator._schema, valid, count):
+        if device == "cuda" and may_assert(name, operator, values):
+            continue
         print(f"{name}, {label}: {describe(values)}", flush=True)
         try:
             operator(*values)

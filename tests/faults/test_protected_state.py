@@ -154,10 +154,11 @@ def test_int8_layers_store_their_bounds_too(images, kind):
     if kind == "model":
         int8 = quantize_model(float_model, [images])
     else:
-        int8 = nn.Sequential(Int8Conv2d.from_float(float_model[0], images))
+        int8 = Int8Conv2d.from_float(float_model[0], images)
     model, other = (restrict_ranges(int8, images / n) for n in (2, 8))
     expected = model(images)
     assert not torch.equal(expected, other(images))
+    assert_same_bits(loaded(model, int8.state_dict())(images), expected)
     assert_same_bits(loaded(reloaded(model), other.state_dict())(images), other(images))
 
 
