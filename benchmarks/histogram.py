@@ -8,7 +8,7 @@ from skimage import data, exposure
 from torch import Tensor
 
 from highway_ext import match_histograms, prepare_reference
-from tests.histogram.reference import assert_same, draw
+from tests.matching.reference import assert_same, draw
 
 from . import measure
 from .suites import Suite, command

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from highway_ext import int8_conv2d, quantized_conv2d
-from highway_ext._int8 import paths
-from highway_ext._int8.prepared import PreparedConv2d
+from highway_ext.int8 import _paths
+from highway_ext.int8._prepared import PreparedConv2d
 from tests.int8 import reference
 
 from . import cudnn_int8, int8_models, measure
@@ -127,7 +127,7 @@ def variations(layers: Layers, device: str) -> Iterator[Table]:
         }
         times = {title: microseconds(work) for title, work in works.items()}
         for tier in "ampere", "basic":
-            with paths.force(tier):
+            with _paths.force(tier):
                 times[f"{tier} tier"] = microseconds(case.function())
         rows.append([name, *(f"{time:.0f}" for time in times.values())])
     yield Table("int8.variations", "The functions, with one thing changed", ["µs", *times], rows)

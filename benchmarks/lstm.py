@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from highway_ext.lstm import _paths
-from tests.lstm import harness, reference
+from highway_ext.rnn import _paths
+from tests.rnn import harness, reference
 
 from . import apart, measure
 from .measure import Work

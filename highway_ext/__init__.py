@@ -2,29 +2,39 @@
 
 from typing import TYPE_CHECKING
 
-from . import _locations, jit
-from ._locations import cmake_prefix_path, include_paths, library_paths
+from . import jit
+from ._core.locations import cmake_prefix_path, include_paths, library_paths
+from ._core.locations import is_built as _is_built
 
-if TYPE_CHECKING or _locations.is_built():
-    from . import faults
-    from ._conv.functions import conv2d
-    from ._conv.gradients import conv_backward_input, conv_backward_weight
-    from ._conv.instrument import instrument
-    from ._conv.linear import InstrumentableLinear
-    from ._conv.module import InstrumentableConv2d
-    from ._histogram.functions import histogram, match_histograms, prepare_reference
-    from ._histogram.modules import HistogramLoss, HistogramMatching
-    from ._histogram.references import Histogram, PreparedReference
-    from ._int8.functions import int8_conv2d, quantized_conv2d
-    from ._int8.module import Int8Conv2d
-    from ._loader import native
-    from ._quantize.functions import load_quantized, quantize_model
-    from .lstm import HighwayLSTM
+if TYPE_CHECKING or _is_built():
+    from . import faults, stored
+    from ._core.loader import native
+    from ._core.stored import publish as _publish
+    from .conv import (
+        InstrumentableConv2d,
+        InstrumentableLinear,
+        conv2d,
+        conv_backward_input,
+        conv_backward_weight,
+        instrument,
+    )
+    from .int8 import Int8Conv2d, int8_conv2d, quantized_conv2d
+    from .matching import (
+        Histogram,
+        HistogramLoss,
+        HistogramMatching,
+        PreparedReference,
+        histogram,
+        match_histograms,
+        prepare_reference,
+    )
+    from .quantize import load_quantized, quantize_model
+    from .rnn import HighwayLSTM
 else:  # In a checkout that has not been built, only the JIT works.
 
     def __getattr__(name: str) -> None:
         if name in __all__:
-            from ._loader import native  # noqa: F401  (it says how to build)
+            from ._core.loader import native  # noqa: F401  (it says how to build)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -54,4 +64,8 @@ __all__ = [
     "prepare_reference",
     "quantize_model",
     "quantized_conv2d",
+    "stored",
 ]
+
+if _is_built():
+    _publish(globals())

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import torch
 
-from ._arguments import FLOAT_DTYPES
-from ._loader import BUILT, FOLDER, native
-from .lstm import _paths
+from ._core.arguments import FLOAT_DTYPES
+from ._core.loader import BUILT, FOLDER, native
+from .rnn import _paths
 
 _BATCH = 32
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._array_types import Array
+from ._core.array_types import Array
 
 def backward(
     weight_size: Sequence[int],

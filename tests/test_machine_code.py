@@ -7,7 +7,7 @@ import pytest
 
 from highway_ext._build.graph import KERNELS
 from highway_ext._build.sources import CSRC
-from highway_ext._loader import BUILT, FOLDER
+from highway_ext._core.loader import BUILT, FOLDER
 
 from .binaries import output_of, tool
 

@@ -14,9 +14,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import highway_ext
-from highway_ext import _loader
 from highway_ext._build import sources
 from highway_ext._build.graph import KERNELS, MODULE
+from highway_ext._core import loader
 
 from .binaries import architectures_in, output_of, tool
 
@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 def test_the_report_names_versions_architectures_and_kernels():
     report = subprocess.check_output([sys.executable, "-m", "highway_ext"], cwd=ROOT, text=True)
     assert f"torch {torch.__version__}" in report
-    assert " ".join(_loader.BUILT["architectures"] or ["CPU only"]) in report
+    assert " ".join(loader.BUILT["architectures"] or ["CPU only"]) in report
     if torch.cuda.is_available():
         assert torch.cuda.get_device_name() in report and "HighwayLSTM, torch.float16" in report
     else:
@@ -34,7 +34,7 @@ def test_the_report_names_versions_architectures_and_kernels():
 
 
 def test_a_cpu_only_build_says_so_when_handed_a_cuda_tensor(monkeypatch):
-    monkeypatch.setitem(_loader.BUILT, "why_cpu_only", "nvcc was not found")
+    monkeypatch.setitem(loader.BUILT, "why_cpu_only", "nvcc was not found")
     lstm = highway_ext.HighwayLSTM(4, 6)
     message = "input is on cuda:0, but highway_ext was built for the CPU only, because nvcc was not"
     with FakeTensorMode(), pytest.raises(RuntimeError, match=message):
@@ -73,7 +73,7 @@ def test_an_unbuilt_checkout_offers_the_jit_and_says_how_to_build_the_rest(copy)
 )
 def test_a_rebuild_that_cannot_be_done_says_why(copy, monkeypatch, compiler, edited, advice):
     digest = "of other sources" if edited else sources.fingerprint_of_sources()
-    record = _loader.BUILT | {"torch": "1.0.0", "sources": digest}
+    record = loader.BUILT | {"torch": "1.0.0", "sources": digest}
     (copy / "_built.json").write_text(json.dumps(record))
     monkeypatch.setenv("CXX", compiler)
     message = failure_of("import highway_ext")
@@ -92,15 +92,15 @@ def test_a_module_that_does_not_load_is_rebuilt_though_the_versions_agree(copy, 
 
 def test_the_kernels_need_nothing_of_torch():
     needed = output_of(
-        tool("readelf"), "--dynamic", "--dyn-syms", "--wide", _loader.FOLDER / KERNELS
+        tool("readelf"), "--dynamic", "--dyn-syms", "--wide", loader.FOLDER / KERNELS
     )
     assert "libstdc++" in needed
     assert not re.findall(r"lib(?:torch|c10)\S*|UND _ZN\w?(?:2at|3c10|5torch)\S*", needed)
 
 
-@pytest.mark.skipif(not _loader.BUILT["architectures"], reason="needs a CUDA build")
+@pytest.mark.skipif(not loader.BUILT["architectures"], reason="needs a CUDA build")
 def test_the_kernels_hold_code_for_the_recorded_architectures():
-    assert architectures_in(_loader.FOLDER) == set(_loader.BUILT["architectures"])
+    assert architectures_in(loader.FOLDER) == set(loader.BUILT["architectures"])
 
 
 def test_the_import_neither_starts_cuda_nor_loads_the_slow_modules():

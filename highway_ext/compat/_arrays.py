@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import Checks
-from .._dlpack import is_array, is_on_gpu
-from .._dlpack_streams import cupy_of
+from .._core.arguments import Checks
+from .._core.dlpack import is_array, is_on_gpu
+from .._core.dlpack_streams import cupy_of
 
 
 def as_array(check: Checks, name: str, value: Any) -> Any:

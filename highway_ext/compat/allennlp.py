@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._arguments import Checks
-from ..lstm import _arguments, _weights
-from ..lstm._packing import Packing, packing_of
-from ..lstm._parts import apply_cell, joined_states, must_be_called, run_steps, states_at
-from ..lstm._rows import Rows
-from ..lstm._stack import Stack, State, draw_masks, variational_dropout
+from .._core.arguments import Checks
+from .._core.stored import Versioned, stored_as
+from ..rnn import _arguments, _weights
+from ..rnn._packing import Packing, packing_of
+from ..rnn._parts import apply_cell, joined_states, must_be_called, run_steps, states_at
+from ..rnn._rows import Rows
+from ..rnn._stack import Stack, State, draw_masks, variational_dropout
 
 __all__ = [
     "AlternatingHighwayLSTM",
@@ -25,7 +26,7 @@ __all__ = [
 ]
 
 
-class _Encoder(nn.Module):
+class _Encoder(Versioned, nn.Module):
     """What AllenNLP's encoder wrappers read from a module, and the checks of a call."""
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
@@ -123,7 +124,8 @@ class _Encoder(nn.Module):
         return tokens, joined_states(finals)
 
 
-class _Cell(nn.Module):
+@stored_as("AllenNLPCell")
+class _Cell(Versioned, nn.Module):
     """Holds an AugmentedLstm's parameters, under AllenNLP 2.10's names."""
 
     def __init__(self, input_size: int, hidden_size: int, highway: bool, bias: bool) -> None:
@@ -271,7 +273,8 @@ class StackedAlternatingLstm(_Encoder):
         return self._run(inputs, initial_state, [[layer] for layer in self.lstm_layers])
 
 
-class _LayerDropout(nn.Dropout):
+@stored_as("AllenNLPDropout")
+class _LayerDropout(Versioned, nn.Dropout):
     def forward(self, input: Tensor, rows: Rows) -> Tensor:  # type: ignore[override]
         return variational_dropout(input, rows, self.p) if self.training else input
 

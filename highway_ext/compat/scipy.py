@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import Checks
-from .._int8.arguments import BYTES
-from .._int8.functions import convolve
+from .._core.arguments import Checks
+from ..int8._arguments import BYTES
+from ..int8._functions import convolve
 from ._arrays import as_kind_of, as_tensor
 
 __all__ = ["convolve2d"]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import Checks, is_integer
-from .._histogram import functions
+from .._core.arguments import Checks, is_integer
+from ..matching import _functions
 from ._arrays import as_array, as_kind_of, as_tensor
 
 __all__ = ["match_histograms"]
@@ -58,7 +58,7 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         dim = [d for d in range(x.dim() + 1) if d != channel_axis % x.dim()]
 
     matched = torch.empty_like(x, dtype=x.dtype if x.dtype == torch.float32 else torch.float64)
-    functions.match_histograms(
+    _functions.match_histograms(
         x[..., None],
         target[..., None],
         dim=dim,

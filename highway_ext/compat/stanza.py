@@ -8,18 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._arguments import Checks
-from ..lstm import _arguments, _weights
-from ..lstm._packing import Packing, packing_for, packing_of
-from ..lstm._parts import apply_cell, has_hooks, joined_states, must_be_called, run_steps, states_at
-from ..lstm._stack import Direction, Stack, State, draw_masks
+from .._core.arguments import Checks
+from .._core.stored import Versioned, stored_as
+from ..rnn import _arguments, _weights
+from ..rnn._packing import Packing, packing_for, packing_of
+from ..rnn._parts import apply_cell, has_hooks, joined_states, must_be_called, run_steps, states_at
+from ..rnn._stack import Direction, Stack, State, draw_masks
 
 __all__ = ["HighwayLSTM"]
 
 _check = Checks("HighwayLSTM")
 
 
-class _Parameters(nn.Module):
+@stored_as("StanzaParameters")
+class _Parameters(Versioned, nn.Module):
     """Those of an `nn.LSTM` or an `nn.LSTMCell`: one set for each suffix."""
 
     def __init__(self, features: int, hidden: int, bias: bool, suffixes: list[str]) -> None:
@@ -55,7 +57,8 @@ class _Parameters(nn.Module):
         return f"{self.input_size}, {self.hidden_size}"
 
 
-class _Cells(nn.Module):
+@stored_as("StanzaCells")
+class _Cells(Versioned, nn.Module):
     """What Stanza has in place of an `nn.LSTM` when there is recurrent dropout."""
 
     def __init__(self, cells: list[_Parameters], dropout: float) -> None:
@@ -77,7 +80,8 @@ class _Cells(nn.Module):
         return input._replace(data=torch.cat(outputs, dim=1)), joined_states(finals)
 
 
-class _Layer(nn.Module):
+@stored_as("StanzaLayer")
+class _Layer(Versioned, nn.Module):
     """Holds a layer's recurrent parameters. Stanza names them one way with dropout, one without."""
 
     def __init__(self, features: int, hidden: int, bias: bool, ways: int, dropout: float) -> None:
@@ -89,11 +93,6 @@ class _Layer(nn.Module):
             )
         else:
             self.lstm = _Parameters(features, hidden, bias, ["_l0", "_l0_reverse"][:ways])
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if type(self.lstm) is nn.Module:  # The first release pickled the cells in a bare module.
-            self.lstm.__class__ = _Cells
 
     def forward(self, input: PackedSequence, lengths: object, hx: State | None = None) -> Any:
         return self.lstm(input, hx)
@@ -122,7 +121,7 @@ def _must_call(layer: Any) -> bool:
     )
 
 
-class HighwayLSTM(nn.Module):
+class HighwayLSTM(Versioned, nn.Module):
     """A stack whose layers each give `LSTM(x) + sigmoid(gate(x)) * highway_func(highway(x))`.
 
     Call it as `output, (h_n, c_n) = lstm(input, seqlens, hx=None)`:

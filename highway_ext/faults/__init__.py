@@ -1,15 +1,11 @@
 """Fault injection inside the convolution, and campaigns of it."""
 
-from .._conv.faults import Fault
-from ._campaign.campaign import Campaign, Replay
-from ._campaign.merge import merge
-from ._campaign.rates import Rates
-from ._campaign.results import Results
-from ._campaign.rows import Row
-from ._campaign.statistics import Rate, sample_size
+from .._core.stored import publish as _publish
+from .._sites.fault import Fault
 from ._inject import inject
-from ._nvbitfi.folder import write_nvbitfi_app
-from ._protections import add_checksums, detected, restrict_ranges
+from .campaign import Campaign, Rate, Rates, Replay, Results, Row, merge, sample_size
+from .nvbitfi import write_nvbitfi_app
+from .protections import add_checksums, detected, restrict_ranges
 
 __all__ = [
     "Campaign",
@@ -27,3 +23,5 @@ __all__ = [
     "sample_size",
     "write_nvbitfi_app",
 ]
+
+_publish(globals())

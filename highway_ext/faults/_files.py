@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from .._arguments import Checks
+from .._core.arguments import Checks
 
 PathLike = str | os.PathLike[str]
 

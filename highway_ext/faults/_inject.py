@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import numpy as np
 from torch import nn
 
-from .._arguments import Checks
-from .._conv.faults import STORED_SITES, Fault, listed
-from .._conv.instrument import uncalled_layers, why_unsuited
-from .._conv.places import Places
-from .._conv.subclasses import instrumented_view
-from .._conv.taps import Tappable
-from ._passes import Passes
+from .._core.arguments import Checks
+from .._sites.fault import STORED_SITES, Fault, listed
+from .._sites.hooks import Tappable
+from .._sites.places import Places
+from ..conv._instrument import uncalled_layers, why_unsuited
+from ..conv._subclasses import instrumented_view
+from ._forward_passes import Passes
 
 _check = Checks("inject")
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a name

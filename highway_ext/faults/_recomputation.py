@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_leaves
 
-from .._arguments import is_dense
+from .._core import torch_private
+from .._core.arguments import is_dense
 
 _REMEMBERED_CALLS = 4096  # of each layer, between its forward pass and its recomputation
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return torch_private.graph_task_id() != -1
 
 
 def is_checkpointed() -> bool:
     """Whether the backward pass may run the current code again."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = torch_private.saved_tensors_hooks(True)
     if hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__:
         return True
     # The reentrant kind is an autograd.Function, whose forward has both modes of autograd off.
-    is_on = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    is_on = torch.is_grad_enabled() or torch_private.is_forward_grad_enabled()
     return not is_on and not torch.is_inference_mode_enabled()
 
 
@@ -69,7 +69,9 @@ class Deadline:
     def watch(self, output: Any) -> None:
         """A reentrant checkpoint around the whole pass gives `output` its gradient only later."""
         self._hook_waiting()
-        self._waiting = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        self._waiting = [
+            leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, Tensor)
+        ]
 
     def expire(self) -> None:
         self._hook_waiting()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._conv.sites import Site
+from .._sites.sites import Site
 
 FAULT = np.dtype(
     [

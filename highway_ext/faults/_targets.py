@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._conv.faults import SITES, STORED_SITES, Fault, effect_of
-from .._conv.places import NO_ROWS, Places
-from .._conv.sites import Kind, Site
-from .._conv.taps import tapping
-from ._crashes import Misfit
+from .._sites.fault import SITES, STORED_SITES, Fault, effect_of
+from .._sites.hooks import tapping
+from .._sites.places import NO_ROWS, Places
+from .._sites.sites import Kind, Site
+from ._forward_passes import Passes
 from ._inject import sharers, takes_faults
-from ._passes import Passes
 from ._table import Target
+from .campaign._crashes import Misfit
 
 
 def survey(model: nn.Module, example: Tensor, others: Iterable[Tensor] = ()) -> list[Target]:

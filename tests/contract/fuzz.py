@@ -13,7 +13,7 @@ import warnings
 
 import torch
 
-from highway_ext._operators import operators
+from highway_ext._core.operators import operators
 
 from . import mutations
 from .memory import UNDER_ASAN, only_spare

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 import highway_ext as hx
 from highway_ext.faults import Fault
 
-from ..lstm.harness import tolerance
+from ..rnn.harness import tolerance
 from .arguments import BATCH, Argument, between, normal, whole
 
 # Public names that are not in the table, and why.
@@ -22,6 +22,7 @@ NOT_OPERATORS = {
     "faults": "a module, whose names are held to this rule too",
     "instrument": "it only swaps in InstrumentableConv2d and InstrumentableLinear",
     "load_quantized": "it returns what quantize_model does",
+    "stored": "the names that pickles use",
     "native": "other spellings of the table's operators",
     **dict.fromkeys(
         ["Campaign", "add_checksums", "detected", "inject", "restrict_ranges"],

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import highway_ext as hx
-from highway_ext._operators import operators
+from highway_ext._core.operators import operators
 
 from .calls import call, draw
 from .operators import OPERATORS

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from highway_ext._operators import operators
+from highway_ext._core.operators import operators
 
 from .mutations import resized
 from .recorded import record, registered

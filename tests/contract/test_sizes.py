@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from ..lstm.harness import assert_near
+from ..rnn.harness import assert_near
 from .calls import ROWS, assert_same, batch_with, call, draw, draw_expanded, every
 from .memory import only_spare, require, vast
 from .operators import OPERATORS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from highway_ext import conv2d
-from highway_ext._conv import paths
+from highway_ext.conv import _paths
 
 from ..cuda import require_memory
 from .cases import DTYPES, SEEDS, laid_out, name_of, random_case
@@ -13,9 +13,9 @@ from .reference import assert_same_bits
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=paths.KERNELS)
+@pytest.fixture(params=_paths.KERNELS)
 def kernel(request):
-    with paths.force(request.param):
+    with _paths.force(request.param):
         yield request.param
 
 
@@ -27,7 +27,7 @@ def assert_gpu_equals_cpu(input, weight, bias=None, **options):
 def test_each_kernel_runs_the_documented_chain(kernel):
     for case in map(random_case, SEEDS):
         assert_same_bits(conv2d(*case.tensors("cuda"), **case.options), case.expected)
-        assert paths.last_taken() == kernel or case.input.dtype == torch.float64
+        assert _paths.last_taken() == kernel or case.input.dtype == torch.float64
 
 
 @pytest.mark.sanitize
@@ -65,7 +65,7 @@ def test_a_sum_of_minus_zero_and_subnormal_sums_are_kept(kernel):
 )
 def test_the_rule_picks_a_kernel_that_suits_the_layer(shape, filter, groups, taken):
     assert_gpu_equals_cpu(torch.randn(shape), torch.randn(filter), padding=1, groups=groups)
-    assert paths.last_taken() == taken
+    assert _paths.last_taken() == taken
 
 
 def test_no_im2col_buffer_is_made():
@@ -99,4 +99,4 @@ def test_pixels_too_far_apart_for_a_tile_go_to_the_direct_kernel(strides):
     input.copy_(torch.randn(1, 2, 2, 8))
     weight = torch.randn(16, 2, 2, 3)
     assert_same_bits(conv2d(input, weight.cuda()), conv2d(input.cpu(), weight))
-    assert paths.last_taken() == "direct"
+    assert _paths.last_taken() == "direct"

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import highway_ext
 from highway_ext import conv2d
 from highway_ext._build.graph import KERNELS
-from highway_ext._loader import BUILT
+from highway_ext._core.loader import BUILT
 
 from ..binaries import output_of, tool
 

@@ -21,7 +21,7 @@ from highway_ext import (
     prepare_reference,
     quantized_conv2d,
 )
-from highway_ext._dlpack import borrow
+from highway_ext._core.dlpack import borrow
 from highway_ext.compat import scipy, skimage
 
 from .producers import (

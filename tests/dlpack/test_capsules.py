@@ -5,10 +5,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from highway_ext import (
-    histogram,
-    native,
-)
+from highway_ext import histogram, native
 
 from ..cuda import assert_host_does_not_wait
 from .producers import CASES, assert_same, contents, gpu, nap

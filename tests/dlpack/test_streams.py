@@ -8,11 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from highway_ext import (
-    histogram,
-    match_histograms,
-)
-from highway_ext._dlpack import borrow
+from highway_ext import histogram, match_histograms
+from highway_ext._core.dlpack import borrow
 
 from ..cuda import assert_host_does_not_wait, capture
 from .producers import NAP, Foreign, assert_same, eventually, gpu, jax_on, nap

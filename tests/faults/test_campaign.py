@@ -12,7 +12,7 @@ import torch
 
 from highway_ext import instrument, quantize_model
 from highway_ext.faults import add_checksums, detected, inject, restrict_ranges
-from highway_ext.faults._campaign.eager import eagerly
+from highway_ext.faults.campaign._eager import eagerly
 
 from .campaigns import (
     LABELS,

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 from highway_ext import conv2d, instrument
-from highway_ext._conv.sites import Kind, Site
+from highway_ext._sites.sites import Kind, Site
 from highway_ext.faults import Fault, inject
 from highway_ext.faults._table import FAULT
 from highway_ext.faults._targets import call_with_faults, fault_of, injected, survey

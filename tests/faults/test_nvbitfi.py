@@ -17,7 +17,7 @@ from torch import nn
 
 from highway_ext import instrument
 from highway_ext.faults import write_nvbitfi_app
-from highway_ext.faults._nvbitfi import folder as writer
+from highway_ext.faults.nvbitfi import _folder as writer
 
 from .campaigns import Around, images, small_cnn
 

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from highway_ext import Int8Conv2d, quantize_model
 from highway_ext.faults import Fault, add_checksums, detected, inject, restrict_ranges
-from highway_ext.faults._protections.bounds import in_format_1
+from highway_ext.faults.protections._bounds import in_format_1
 from tests.conv.reference import assert_same_bits
 
 from .test_protections import identity, reloaded

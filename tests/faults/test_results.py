@@ -13,9 +13,9 @@ from torch import nn
 
 from highway_ext import quantize_model
 from highway_ext.faults import Fault, Results, merge
-from highway_ext.faults._campaign import campaign as campaign_module
-from highway_ext.faults._campaign import store
-from highway_ext.faults._campaign.statistics import wilson
+from highway_ext.faults.campaign import _campaign as campaign_module
+from highway_ext.faults.campaign import _store
+from highway_ext.faults.campaign._statistics import wilson
 
 from .campaigns import LABELS, campaign, images, pattern, small_cnn
 from .reference import SITES
@@ -31,7 +31,7 @@ def results():
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(store, "ROWS_AT_ONCE", 64)
+    monkeypatch.setattr(_store, "ROWS_AT_ONCE", 64)
 
 
 def lines_of(path):
@@ -240,7 +240,7 @@ def test_a_missing_optional_library_is_named(results, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_number_of_faults(tmp_path, monkeypatch):
-    for module in store, campaign_module:
+    for module in _store, campaign_module:
         monkeypatch.setattr(module, "ROWS_AT_ONCE", 512)
 
     def peaks(samples):

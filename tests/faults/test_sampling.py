@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from highway_ext._conv.sites import Site
+from highway_ext._sites.sites import Site
 from highway_ext.faults import sample_size
-from highway_ext.faults._campaign.draws import Binomial, draw, key_of, permuted
-from highway_ext.faults._campaign.plan import Plan
-from highway_ext.faults._campaign.statistics import wilson
 from highway_ext.faults._table import Target
+from highway_ext.faults.campaign._draws import Binomial, draw, key_of, permuted
+from highway_ext.faults.campaign._plan import Plan
+from highway_ext.faults.campaign._statistics import wilson
 
 from .campaigns import campaign, images
 

@@ -18,9 +18,9 @@ from torch import nn
 
 from highway_ext import instrument, quantize_model
 from highway_ext.faults import Results, add_checksums, merge, restrict_ranges
-from highway_ext.faults._campaign import campaign as campaign_module
-from highway_ext.faults._campaign import fingerprints
-from highway_ext.faults._campaign.store import MAGIC, Store
+from highway_ext.faults.campaign import _campaign as campaign_module
+from highway_ext.faults.campaign import _fingerprints
+from highway_ext.faults.campaign._store import MAGIC, Store
 
 from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn, twice
 
@@ -277,9 +277,9 @@ def test_another_class_dim_is_refused(path):
 
 def test_a_digest_sees_any_byte_any_order_and_no_layout(monkeypatch, device):
     def digest(*tensors):
-        return fingerprints.digest(tensors, torch.device(device))
+        return _fingerprints.digest(tensors, torch.device(device))
 
-    monkeypatch.setattr(fingerprints, "_SLAB", 64)
+    monkeypatch.setattr(_fingerprints, "_SLAB", 64)
     x, odd = torch.randn(3, 5, 8), torch.arange(5, dtype=torch.uint8)
     variants = [x, -x, x.flip(0), x.flip(2), x.view(5, 3, 8), x.view(torch.int32)]
     for places in [*([n] for n in range(120)), [1, 3]]:
@@ -287,7 +287,7 @@ def test_a_digest_sees_any_byte_any_order_and_no_layout(monkeypatch, device):
         variants[-1].view(-1)[places] *= -1
     assert len({digest(odd, variant) for variant in variants}) == len(variants)
     strided = x.mT.contiguous().mT.to(device)
-    assert digest(odd, strided) == fingerprints.digest([odd, x], torch.device("cpu"))
+    assert digest(odd, strided) == _fingerprints.digest([odd, x], torch.device("cpu"))
 
 
 @pytest.mark.gpu
@@ -301,9 +301,9 @@ def test_the_gpu_finishes_what_the_cpu_began(path, quantized):
 
 def test_a_quantized_models_digest_does_not_depend_on_how_a_device_packs_its_weights():
     model = quantize_model(small_cnn(), [images()])
-    before = fingerprints.of_model(model, images(1))
+    before = _fingerprints.of_model(model, images(1))
     model.first.prepared[-1] ^= 1
-    assert fingerprints.of_model(model, images(1)) == before
+    assert _fingerprints.of_model(model, images(1)) == before
 
 
 def test_two_campaigns_cannot_write_one_file(path, monkeypatch):

@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from highway_ext import Int8Conv2d, instrument, quantize_model
-from highway_ext._conv.sites import Kind, Site
+from highway_ext._sites.sites import Kind, Site
 from highway_ext.faults import restrict_ranges
-from highway_ext.faults._sweep import Sweep, Unsuited, steps
 from highway_ext.faults._table import FAULT
 from highway_ext.faults._targets import injected, lasting_targets, survey
+from highway_ext.faults.campaign._sweep import Sweep, Unsuited, steps
 from tests.quantize.models import Branching, ResNet, UNet, settled
 
 pytestmark = pytest.mark.filterwarnings("ignore:instrument", "ignore:Using padding")

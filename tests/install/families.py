@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import highway_ext
-from highway_ext._loader import BUILT
+from highway_ext._core.loader import BUILT
 
 torch.manual_seed(0)
 for device in ["cpu", *(["cuda"] if torch.cuda.is_available() and BUILT["architectures"] else [])]:

@@ -7,11 +7,11 @@ TIERS = [pytest.param(tier, marks=pytest.mark.gpu) for tier in ("hopper", "amper
 
 
 def on_tier(tier):
-    from highway_ext._int8 import paths
+    from highway_ext.int8 import _paths
 
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(paths.force(tier))
+            stack.enter_context(_paths.force(tier))
         except NotImplementedError as error:
             pytest.skip(str(error))
         yield "cuda"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from highway_ext import int8_conv2d, quantized_conv2d
-from highway_ext._quantize.weights import rounded
+from highway_ext.quantize._weights import rounded
 
 from ..cuda import assert_device_refuses
 from . import reference

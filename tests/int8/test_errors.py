@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from highway_ext import int8_conv2d, quantized_conv2d
-from highway_ext._int8 import operators
-from highway_ext._int8.prepared import PreparedConv2d
+from highway_ext.int8 import _operators
+from highway_ext.int8._prepared import PreparedConv2d
 
 from ..cuda import assert_device_refuses
 
@@ -228,7 +228,7 @@ def test_convolve_refuses_a_block_that_does_not_fit(device):
         (ValueError, "block is on", block.cpu() if block.is_cuda else block.to("meta")),
     ]:
         with raises(kind, message):
-            operators.convolve(caller, x, bad, *others)
+            _operators.convolve(caller, x, bad, *others)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from highway_ext import int8_conv2d, quantized_conv2d
-from highway_ext._int8 import paths
+from highway_ext.int8 import _paths
 
 from ..cuda import capture, require_memory
 from .cases import KINDS, draw, to
@@ -15,12 +15,12 @@ pytestmark = pytest.mark.gpu
 
 
 def require(tier):
-    if paths.TIERS.index(tier) > paths.TIERS.index(paths.best_tier()):
+    if _paths.TIERS.index(tier) > _paths.TIERS.index(_paths.best_tier()):
         pytest.skip(f"needs a card of tier {tier}")
     return tier
 
 
-@pytest.fixture(params=paths.TIERS)
+@pytest.fixture(params=_paths.TIERS)
 def tier(request):
     return require(request.param)
 
@@ -76,33 +76,33 @@ def assert_gpu_equals_cpu(arguments):
     ],
 )
 def test_a_layer_takes_its_own_kernel_on_the_forced_tier(shape, kind, tier):
-    with paths.force(tier):
+    with _paths.force(tier):
         assert_gpu_equals_cpu(layer(*shape))
-    assert paths.last_taken() == (kind, "basic" if kind == "depthwise" else tier)
+    assert _paths.last_taken() == (kind, "basic" if kind == "depthwise" else tier)
 
 
 @pytest.mark.parametrize("changes", [{"stride": 9}, {"padding": 128}, {"dilation": 64}])
 def test_what_the_copy_engine_cannot_walk_goes_to_the_next_tier(hopper, changes):
     assert_gpu_equals_cpu(layer(1, 16, 130, 16, 3) | changes)
-    assert paths.last_taken() == ("dense", "ampere")
+    assert _paths.last_taken() == ("dense", "ampere")
 
 
 @pytest.mark.parametrize("right", [127, 128, 135])
 def test_spare_positions_stay_within_the_copy_engines_reach(hopper, right):
     assert_gpu_equals_cpu(layer(1, 16, 40, 16, 9) | {"padding": (0, 0, 0, right)})
-    assert paths.last_taken() == ("dense", "hopper")
+    assert _paths.last_taken() == ("dense", "hopper")
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cramped_card_gives_the_same_bits(kind, tier):
-    with paths.force(tier, cramped=True):
+    with _paths.force(tier, cramped=True):
         assert_cases_match("cuda", kind, range(40))
 
 
 @pytest.mark.parametrize("cramped", [False, True])
 @pytest.mark.parametrize("columns", [64, 128, 256])
 def test_every_tile_width_gives_the_same_bits(hopper, columns, cramped):
-    with paths.force("hopper", columns=columns, cramped=cramped):
+    with _paths.force("hopper", columns=columns, cramped=cramped):
         assert_cases_match("cuda", "dense", range(60))
         assert_cases_match("cuda", "grouped", range(20))
 
@@ -112,7 +112,7 @@ def test_every_tile_width_gives_the_same_bits(hopper, columns, cramped):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 @pytest.mark.parametrize("residual", [None, torch.int8, torch.uint8])
 def test_rings_wrap_with_resident_and_with_streamed_weights(hopper, columns, dtype, residual):
-    with paths.force("hopper", columns=columns, cramped=True):
+    with _paths.force("hopper", columns=columns, cramped=True):
         for shape in (3, 32, 15, 272, 1), (2, 384, 13, 256, 3):
             arguments = layer(*shape, residual=residual, dtype=dtype)
             assert_gpu_equals_cpu(arguments)

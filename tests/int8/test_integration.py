@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from highway_ext import Int8Conv2d, int8_conv2d, quantized_conv2d
-from highway_ext._int8 import operators
+from highway_ext.int8 import _operators
 
 from ..cuda import assert_host_does_not_wait, capture
 from .cases import draw
@@ -78,7 +78,16 @@ def test_operators_pass_opcheck(device, plain_float32, view):
     )
     if view == "contiguous" and device == "cpu":  # A GPU's block may have bytes that nothing sets.
         torch.library.opcheck(ops.int8_prepare, arguments)
-    others = operators.prepare(*arguments), None, None, None, [8, 8, 3, 3], *geometry, x.dtype, None
+    others = (
+        _operators.prepare(*arguments),
+        None,
+        None,
+        None,
+        [8, 8, 3, 3],
+        *geometry,
+        x.dtype,
+        None,
+    )
     arguments = x.requires_grad_(), weight, scales, "test", y, *others
     torch.library.opcheck(ops.int8_straight_through, arguments)
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from highway_ext import native
-from highway_ext._loader import BUILT
+from highway_ext._core.loader import BUILT
 
 pytestmark = pytest.mark.skipif(not BUILT["architectures"], reason="needs a CUDA build")
 

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from highway_ext._int8.prepared import PreparedConv2d
+from highway_ext.int8._prepared import PreparedConv2d
 
 from . import reference
 from .cases import KINDS, describe, draw, random_case, to

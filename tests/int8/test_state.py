@@ -12,8 +12,8 @@ from torch import nn
 from torch.func import functional_call
 
 from highway_ext import Int8Conv2d, int8_conv2d
-from highway_ext._int8 import operators
-from highway_ext._int8.prepared import PreparedConv2d
+from highway_ext.int8 import _operators
+from highway_ext.int8._prepared import PreparedConv2d
 
 from ..cuda import assert_device_refuses, assert_host_does_not_wait, capture
 from .cases import draw
@@ -34,8 +34,8 @@ def x(device):
 
 @pytest.fixture
 def preparations(monkeypatch):
-    calls, prepare = [], operators.prepare
-    monkeypatch.setattr(operators, "prepare", lambda *given: calls.append(1) or prepare(*given))
+    calls, prepare = [], _operators.prepare
+    monkeypatch.setattr(_operators, "prepare", lambda *given: calls.append(1) or prepare(*given))
     return calls
 
 

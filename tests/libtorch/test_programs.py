@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import highway_ext
-from highway_ext._loader import BUILT
+from highway_ext._core.loader import BUILT
 from highway_ext.faults import write_nvbitfi_app
 
 HERE = Path(__file__).parent

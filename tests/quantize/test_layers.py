@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from highway_ext._int8 import layers
-from highway_ext._int8.layers import Encoding
+from highway_ext.int8 import _layers
+from highway_ext.int8._layers import Encoding
 
 from ..cuda import require_memory
 from ..int8 import cases
@@ -69,9 +69,9 @@ def test_quantize_reads_any_layout(device, source, shape):
     for output in map(encoding, BYTES):
         expected = stored(x.float() / torch.tensor(output.scale), output)
         for view in layouts(x, device):
-            assert_same(layers.quantize(view, *output), expected)
+            assert_same(_layers.quantize(view, *output), expected)
         scale = torch.tensor(output.scale, device=device)
-        assert_same(layers.quantize(x.to(device), scale, *output[1:]), expected)
+        assert_same(_layers.quantize(x.to(device), scale, *output[1:]), expected)
 
 
 def test_quantize_divides_exactly_beside_every_tie(device):
@@ -83,12 +83,12 @@ def test_quantize_divides_exactly_beside_every_tie(device):
         )
         x = x.nan_to_num()[None, None]
         output = Encoding(scale.item(), 1, torch.int8)
-        assert_same(layers.quantize(x.to(device), *output), stored(x / scale, output))
+        assert_same(_layers.quantize(x.to(device), *output), stored(x / scale, output))
 
 
 def test_quantize_saturates_and_sends_nan_to_the_bottom(device):
     x = torch.tensor([torch.inf, 3e38, -torch.inf, -3e38, torch.nan, -0.0], device=device)
-    found = layers.quantize(x.view(1, 1, 1, -1), 1e-3, 5, torch.int8)
+    found = _layers.quantize(x.view(1, 1, 1, -1), 1e-3, 5, torch.int8)
     assert found.flatten().tolist() == [127, 127, -128, -128, -128, 5]
 
 
@@ -102,7 +102,7 @@ def test_dequantize_writes_either_layout(device, dtype, shape):
         layout = torch.channels_last if channels_last else torch.contiguous_format
         for view in layouts(x, device):
             assert_same(
-                layers.dequantize(view, *source[:2], dtype, channels_last), expected, layout
+                _layers.dequantize(view, *source[:2], dtype, channels_last), expected, layout
             )
 
 
@@ -118,13 +118,13 @@ def test_requantize_rounds_a_sum_once(device, channels, activation):
         if activation:
             top = torch.tensor(6.0) / torch.tensor(output.scale)
             total = total.clamp(0, top.item() if activation == "relu6" else None)
-        found = layers.requantize([x.to(device) for x in tensors], sources, output, activation)
+        found = _layers.requantize([x.to(device) for x in tensors], sources, output, activation)
         assert_same(found, stored(total, output))
 
 
 def test_an_activation_applies_even_if_the_encoding_stays(device):
     x, same = draw(torch.int8, 1, 16, 4, 4), Encoding(0.1, 0, torch.int8)
-    assert_same(layers.requantize([x.to(device)], [same], same, "relu"), x.relu())
+    assert_same(_layers.requantize([x.to(device)], [same], same, "relu"), x.relu())
 
 
 @sanitize
@@ -134,7 +134,7 @@ def test_cat_copies_or_rescales_each_input(device, channels):
     tensors = [draw(s.dtype, 2, count, 5, 3) for s, count in zip(sources, channels, strict=True)]
     for output in sources[0], sources[1], Encoding(1.0, 0, torch.float16):
         parts = [rescaled(x, s, output) for x, s in zip(tensors, sources, strict=True)]
-        found = layers.cat([x.to(device) for x in tensors], sources, output)
+        found = _layers.cat([x.to(device) for x in tensors], sources, output)
         assert_same(found, stored(torch.cat(parts, 1), output))
 
 
@@ -155,7 +155,7 @@ def test_max_pooling_equals_pytorchs(device, dtype, channels):
     for window, dilation, ceil_mode in itertools.product(WINDOWS, [(1, 1), (2, 3)], [False, True]):
         expected = F.max_pool2d(x.float(), *window, dilation, ceil_mode).to(dtype)
         for view in layouts(x, device):
-            assert_same(layers.max_pool2d(view, *window, dilation, ceil_mode), expected)
+            assert_same(_layers.max_pool2d(view, *window, dilation, ceil_mode), expected)
 
 
 def averaged(sums, counts, source, output):
@@ -174,7 +174,7 @@ def test_average_pooling_has_pytorchs_windows_and_divisors(device, dtype, channe
         ones = torch.ones_like(x, dtype=torch.float64)
         counts = F.avg_pool2d(ones, *options, True, 1) / F.avg_pool2d(ones, *options, *counting)
         sums = F.avg_pool2d(x.double() - source.zero_point, *options, True, 1)
-        found = layers.avg_pool2d(x.to(device), source, output, *options, *counting)
+        found = _layers.avg_pool2d(x.to(device), source, output, *options, *counting)
         assert_same(found, averaged(sums, counts, source, output))
 
 
@@ -190,7 +190,7 @@ def test_adaptive_pooling_has_pytorchs_windows(device, channels, size):
     for source, dtype in itertools.product(map(encoding, BYTES), BYTES + FLOATS):
         x, output = draw(source.dtype, 2, channels, 7, 11), encoding(dtype, 0.2)
         sums = (F.adaptive_avg_pool2d(x.double() - source.zero_point, size) * counts).round()
-        found = layers.adaptive_avg_pool2d(x.to(device), source, output, size)
+        found = _layers.adaptive_avg_pool2d(x.to(device), source, output, size)
         assert_same(found, averaged(sums, counts, source, output))
 
 
@@ -201,7 +201,7 @@ def test_upsampling_picks_pytorchs_pixels(device, channels, mode):
     x = draw(torch.int8, 2, channels, 5, 7)
     for size, factor in [((10, 14), None), ((13, 4), None), (None, (2.0, 3.0)), (None, (1.7, 2.5))]:
         expected = F.interpolate(x.float(), size, factor, mode).to(x.dtype)
-        found = layers.upsample_nearest2d(
+        found = _layers.upsample_nearest2d(
             x.to(device), expected.shape[2:], factor, mode != "nearest"
         )
         assert_same(found, expected)
@@ -240,9 +240,9 @@ def test_an_empty_batch_gives_an_empty_result(device):
 def test_a_batch_may_pass_two_billion_elements():
     require_memory(8e9)
     x = torch.randn(9, 16, 1, 4096, device="cuda")
-    small = layers.quantize(x, 0.05, 0, torch.int8)
-    large = layers.quantize(x.expand(-1, -1, 4096, -1), 0.05, 0, torch.int8)
-    pooled = layers.max_pool2d(large, (2, 1), (2048, 1), (0, 0), (1, 1), False)
+    small = _layers.quantize(x, 0.05, 0, torch.int8)
+    large = _layers.quantize(x.expand(-1, -1, 4096, -1), 0.05, 0, torch.int8)
+    pooled = _layers.max_pool2d(large, (2, 1), (2048, 1), (0, 0), (1, 1), False)
     assert large.numel() > 2**31 and torch.equal(pooled, small.expand_as(pooled))
 
 
@@ -253,24 +253,28 @@ ONE = (1, 1)
 @pytest.mark.parametrize(
     ("function", "arguments", "message"),
     [
-        (layers.quantize, (X, 0.0, 0, torch.int8), "scale is 0, but a positive"),
-        (layers.quantize, (X, torch.inf, 0, torch.int8), "scale is inf"),
-        (layers.quantize, (X, torch.tensor(-1.0), 0, torch.int8), "scale is -1"),
-        (layers.quantize, (X, torch.ones(2), 0, torch.int8), r"float32\[2\], but one float32"),
-        (layers.quantize, (X, 1.0, -1, torch.uint8), "zero_point is -1, but a value from 0 to 255"),
-        (layers.quantize, (X, 1.0, 0, torch.int32), "dtype is torch.int32, but torch.int8"),
-        (layers.quantize, (X.double(), *E), "x's dtype is torch.float64, but float16"),
-        (layers.quantize, (X[0], *E), r"x has shape \[2, 3, 3\], but \[batch"),
-        (layers.quantize, (X[:, :, :1, :1].expand(1, 2, 1 << 15, 1 << 15), *E), "elements an"),
-        (layers.dequantize, (X, 1.0, 0, torch.float32), "x's dtype is torch.float32, but"),
-        (layers.requantize, ([Y, Y[:, :1]], [E, E], E), r"residual has shape \[1, 1, 3, 3\]"),
-        (layers.cat, ([Y, Y[:, :, :1]], [E, E], E), r"tensors\[1\] has shape \[1, 2, 1, 3\]"),
-        (layers.cat, ([Y, Y], [E], E), "2 tensors, 1 scales"),
-        (layers.max_pool2d, (Y, (4, 4), ONE, (0, 0), ONE, False), "the window spans 4 pixels"),
-        (layers.max_pool2d, (Y, ONE, (0, 1), (0, 0), ONE, False), r"stride is \[0, 1\]"),
-        (layers.avg_pool2d, (Y, E, E, ONE, ONE, ONE), "at most half of kernel_size"),
-        (layers.adaptive_avg_pool2d, (Y[:, :, :0], E, E, ONE), "at least one pixel"),
-        (layers.upsample_nearest2d, (Y, (6, 6), (2.0, 3.0)), r"scale_factor is \[2, 3\]"),
+        (_layers.quantize, (X, 0.0, 0, torch.int8), "scale is 0, but a positive"),
+        (_layers.quantize, (X, torch.inf, 0, torch.int8), "scale is inf"),
+        (_layers.quantize, (X, torch.tensor(-1.0), 0, torch.int8), "scale is -1"),
+        (_layers.quantize, (X, torch.ones(2), 0, torch.int8), r"float32\[2\], but one float32"),
+        (
+            _layers.quantize,
+            (X, 1.0, -1, torch.uint8),
+            "zero_point is -1, but a value from 0 to 255",
+        ),
+        (_layers.quantize, (X, 1.0, 0, torch.int32), "dtype is torch.int32, but torch.int8"),
+        (_layers.quantize, (X.double(), *E), "x's dtype is torch.float64, but float16"),
+        (_layers.quantize, (X[0], *E), r"x has shape \[2, 3, 3\], but \[batch"),
+        (_layers.quantize, (X[:, :, :1, :1].expand(1, 2, 1 << 15, 1 << 15), *E), "elements an"),
+        (_layers.dequantize, (X, 1.0, 0, torch.float32), "x's dtype is torch.float32, but"),
+        (_layers.requantize, ([Y, Y[:, :1]], [E, E], E), r"residual has shape \[1, 1, 3, 3\]"),
+        (_layers.cat, ([Y, Y[:, :, :1]], [E, E], E), r"tensors\[1\] has shape \[1, 2, 1, 3\]"),
+        (_layers.cat, ([Y, Y], [E], E), "2 tensors, 1 scales"),
+        (_layers.max_pool2d, (Y, (4, 4), ONE, (0, 0), ONE, False), "the window spans 4 pixels"),
+        (_layers.max_pool2d, (Y, ONE, (0, 1), (0, 0), ONE, False), r"stride is \[0, 1\]"),
+        (_layers.avg_pool2d, (Y, E, E, ONE, ONE, ONE), "at most half of kernel_size"),
+        (_layers.adaptive_avg_pool2d, (Y[:, :, :0], E, E, ONE), "at least one pixel"),
+        (_layers.upsample_nearest2d, (Y, (6, 6), (2.0, 3.0)), r"scale_factor is \[2, 3\]"),
     ],
 )
 def test_bad_input_is_refused(function, arguments, message):

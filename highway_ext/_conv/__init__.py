@@ -1,1 +1,0 @@
-"""The instrumentable convolution, and the gradients of any convolution."""

@@ -1,0 +1,1 @@
+"""What every family needs: the loader, argument checks, DLPack and stored formats."""

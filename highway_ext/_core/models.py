@@ -1,0 +1,62 @@
+"""What the tools that convert whole models need."""
+
+import copy
+import itertools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from . import torch_private
+from .arguments import Checks
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def copy_of(model: Model) -> Model:
+    # A tensor that a hook or a forward has computed from the parameters would refuse to be copied.
+    held = (
+        v
+        for m in model.modules()
+        for v in torch_private.tree_leaves(vars(m))
+        if isinstance(v, Tensor)
+    )
+    return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
+
+
+def modules_named(
+    check: Checks, name: str, model: nn.Module, selection: Any, prefix: str = ""
+) -> list[nn.Module]:
+    """`selection` is a module's name, with or without `prefix`, or its class, or many of them."""
+    named = dict(model.named_modules(remove_duplicate=False))
+    prefixed = dict(model.named_modules(prefix=prefix, remove_duplicate=False))
+    found = []
+    many = isinstance(selection, Iterable) and not isinstance(selection, (str, type))
+    for entry in selection if many else [selection]:
+        if isinstance(entry, type) and issubclass(entry, nn.Module):
+            found += [module for module in named.values() if isinstance(module, entry)]
+        elif not isinstance(entry, str):
+            raise TypeError(
+                check.complaint(f"an entry of {name}", entry, "a module's name or class")
+            )
+        elif (module := named.get(entry, prefixed.get(entry))) is not None:
+            found.append(module)
+        else:
+            expected = "a name from model.named_modules()"
+            raise ValueError(check.complaint(f"an entry of {name}", entry, expected))
+    return found
+
+
+def device_of(model: nn.Module, otherwise: torch.device) -> torch.device:
+    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), otherwise)
+
+
+def require_eval(check: Checks, model: nn.Module) -> None:
+    check.module("model", model)
+    for name, module in model.named_modules():
+        if module.training:
+            which = f"the model's module {name!r}" if name else "the model"
+            raise ValueError(
+                f"{check.caller}: {which} is in training mode: call model.eval() first"
+            )

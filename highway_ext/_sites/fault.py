@@ -1,0 +1,166 @@
+"""Fault."""
+
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .._core.arguments import Checks
+from .._core.stored import Versioned
+from .sites import Kind, Site
+
+SITES = tuple(site.name.lower() for site in Site)
+KINDS = tuple(kind.name.lower() for kind in Kind)
+STORED_SITES = ("weight", "bias")  # whose values outlast a call
+_check = Checks("Fault")
+
+
+def _default_call(site: str) -> int | None:
+    return None if site in STORED_SITES else 0
+
+
+def _natural(name: str, value: Any) -> int:
+    if getattr(value, "ndim", None) == 0:
+        value = value.tolist()
+    if (number := _check.integer(name, value)) < 0:
+        raise ValueError(_check.complaint(name, value, "0 or more"))
+    return number
+
+
+def _naturals(name: str, value: Any) -> tuple[int, ...]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, (str, bytes)) or not isinstance(value, Iterable):
+        return (_natural(name, value),)
+    return tuple(_natural(f"{name}[{i}]", item) for i, item in enumerate(value))
+
+
+def _literal(value: float) -> str:
+    sign = "-" if math.copysign(1, value) < 0 else ""
+    return repr(value) if math.isfinite(value) else f"float('{sign}{abs(value)}')"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fault(Versioned):
+    """One corruption of one value in one layer.
+
+    Args:
+        layer: a name from `model.named_modules()`. `conv2d` ignores it, so there it may be None.
+        site: "weight", "bias", "input", "output", "accumulator", "input_operand" or
+            "weight_operand". The last three are in the sum behind one output.
+        index: of the value, without the batch. For the last three sites it is the output's.
+        bits: one or several, counted from the least significant, 0.
+        kind: "flip", "stuck_at_0", "stuck_at_1", or "value", which `value` implies.
+        value: what replaces the value, in place of `bits`.
+        step: the multiply, from 0, whose operand or whose result is struck.
+        image: its place in the batch, or None for every image.
+        call: which of the layer's calls in a forward pass, from 0, or None for every call. The
+            default is None for a weight or a bias, and 0 for any other site.
+
+    Example:
+        >>> Fault("conv1", "accumulator", (5, 0, 3), bits=30, step=17)
+        Fault('conv1', 'accumulator', (5, 0, 3), bits=(30,), step=17)
+    """
+
+    layer: str | None
+    site: str
+    index: Any
+    _: KW_ONLY
+    bits: Any = None
+    kind: str = "flip"
+    value: float | None = None
+    step: int | None = None
+    image: int | None = None
+    call: Any = ...
+
+    def __post_init__(self) -> None:
+        if self.layer is not None and not isinstance(self.layer, str):
+            raise TypeError(_check.complaint("layer's type", type(self.layer), "a module's name"))
+        site, kind = (
+            _check.choice("site", self.site, SITES),
+            _check.choice("kind", self.kind, KINDS),
+        )
+        bits = () if self.bits is None else tuple(sorted(_naturals("bits", self.bits)))
+        if self.value is not None and kind == "flip" and not bits:
+            kind = "value"
+        self._check_effect(kind, bits)
+        if site.endswith("operand") and self.step is None:
+            raise ValueError(_check.complaint("step", None, f"a number, for site {site!r},"))
+        if Site[site.upper()] < Site.ACCUMULATOR and self.step is not None:
+            raise ValueError(_check.complaint("step", self.step, f"None, for site {site!r},"))
+        call = _default_call(site) if self.call is ... else self.call
+        vars(self).update(
+            layer=None if self.layer is None else str(self.layer),
+            site=site,
+            index=_naturals("index", self.index),
+            bits=bits,
+            kind=kind,
+            value=None if self.value is None else _check.number("value", self.value),
+            step=None if self.step is None else _natural("step", self.step),
+            image=None if self.image is None else _natural("image", self.image),
+            call=None if call is None else _natural("call", call),
+        )
+
+    def _check_effect(self, kind: str, bits: tuple[int, ...]) -> None:
+        if kind == "value":
+            if bits:
+                raise ValueError(_check.complaint("bits", self.bits, "None, for kind 'value',"))
+            if self.value is None:
+                raise ValueError(_check.complaint("value", None, "a number, for kind 'value',"))
+        elif self.value is not None:
+            raise ValueError(_check.complaint("value", self.value, f"None, for kind {kind!r},"))
+        elif not bits or bits[-1] > 63 or len(set(bits)) < len(bits):
+            raise ValueError(
+                _check.complaint("bits", self.bits, "one bit from 0 to 63, or several distinct")
+            )
+
+    def _key(self) -> tuple[Any, ...]:
+        """A value counts by its bits, so NaN equals itself, and -0 differs from 0."""
+        where = self.layer, self.call, self.site, self.index, self.step, self.image
+        return *where, self.kind, operand_of(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Fault) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        parts = [repr(self.layer), repr(self.site), repr(self.index)]
+        parts += [f"bits={self.bits}"] if self.bits else []
+        parts += [f"kind={self.kind!r}"] if self.kind != "flip" else []
+        parts += [f"value={_literal(self.value)}"] if self.value is not None else []
+        parts += [f"step={self.step}"] if self.step is not None else []
+        parts += [f"image={self.image}"] if self.image is not None else []
+        parts += [f"call={self.call}"] if self.call != _default_call(self.site) else []
+        return f"Fault({', '.join(parts)})"
+
+
+def operand_of(fault: Fault) -> int:
+    """The mask of its bits, or the bits of its value as a float64, in a signed 64-bit integer."""
+    if fault.value is not None:
+        packed = struct.pack("d", fault.value)
+    else:
+        packed = struct.pack("Q", sum(1 << bit for bit in fault.bits))
+    return struct.unpack("q", packed)[0]
+
+
+def effect_of(kind: Kind, operand: int) -> dict[str, Any]:
+    """The keywords of the Fault that has this operand."""
+    if kind == Kind.VALUE:
+        return {"kind": "value", "value": struct.unpack("d", struct.pack("q", operand))[0]}
+    return {"kind": KINDS[kind], "bits": [bit for bit in range(64) if operand >> bit & 1]}
+
+
+def listed(check: Checks, faults: Any) -> Sequence[Fault]:
+    if isinstance(faults, Fault):
+        return [faults]
+    if isinstance(faults, (str, bytes)) or not isinstance(faults, Iterable):
+        expected = "a Fault, or an iterable of them,"
+        raise TypeError(check.complaint("faults's type", type(faults), expected))
+    found = list(faults)
+    for number, fault in enumerate(found):
+        if not isinstance(fault, Fault):
+            raise TypeError(check.complaint(f"faults[{number}]'s type", type(fault), "a Fault"))
+    return found

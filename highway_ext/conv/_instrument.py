@@ -1,0 +1,86 @@
+"""instrument."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from .._core import torch_private
+from .._core.arguments import Checks
+from .._core.models import Model, copy_of
+from .._sites.forwards import has_foreign_forward
+from .._sites.hooks import Tappable
+from ._linear import why_weight_unsuited
+from ._subclasses import swap
+
+
+def uncalled_layers(model: nn.Module) -> set[nn.Module]:
+    """The Linear layers of which PyTorch's own code reads only the weights."""
+    return {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+
+
+def why_unsuited(module: nn.Module) -> str | None:
+    """Why a Linear will not run on our kernel, whatever its input."""
+    weight = module._parameters.get("weight")
+    if isinstance(module, nn.Linear) and weight is not None and not nn.parameter.is_lazy(weight):
+        return why_weight_unsuited(weight)
+    return None
+
+
+def _why_doubtful(module: nn.Module) -> str | None:
+    """Why the module may still run a convolution or a product that is not ours."""
+    if isinstance(module, Tappable) and has_foreign_forward(module):
+        return "its forward was replaced on the instance"
+    if isinstance(module, (Tappable, nn.Linear)):
+        return why_unsuited(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript"
+    kind = type(module).__name__
+    is_leaf = next(module.children(), None) is None
+    return (
+        kind if isinstance(module, torch_private.ConvNd) or (is_leaf and "Conv" in kind) else None
+    )
+
+
+def instrumented_copy(check: Checks, model: Model) -> Model:
+    """For a public function, whose caller gets the warnings."""
+    check.module("model", model)
+    twin = copy_of(model)
+    uncalled = uncalled_layers(twin)
+    refusals: dict[nn.Module, str] = {}
+    for module in twin.modules():
+        if isinstance(module, (nn.Conv2d, nn.Linear)):
+            try:
+                if module not in uncalled and not why_unsuited(module):
+                    swap(module)
+            except TypeError as error:
+                refusals[module] = f"its class cannot be extended: {error}"
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            # This turns off a fused path, which would not call the layer's two Linears.
+            module.activation_relu_or_gelu = 0
+
+    doubts = [
+        f"{name or 'the model'} ({reason})"
+        for name, module in twin.named_modules()
+        if (reason := refusals.get(module) or _why_doubtful(module))
+    ]
+    if doubts:
+        message = f"these were not instrumented: {', '.join(doubts)}"
+        warnings.warn(f"{check.caller}: {message}", stacklevel=3)
+    elif not any(isinstance(module, Tappable) for module in twin.modules()):
+        warnings.warn(f"{check.caller}: the model has no nn.Conv2d or nn.Linear", stacklevel=3)
+    return twin
+
+
+def instrument(model: Model) -> Model:
+    """Returns a copy of `model` whose `nn.Conv2d` and `nn.Linear` layers run on `conv2d`.
+
+    The copy has the same state dict, hooks, sharing and modes. A subclass keeps its own code, whose
+    calls of `F.conv2d` or `F.linear` become calls of `conv2d`. A warning names any other kind of
+    convolution layer, which is left as it is.
+
+    Example:
+        >>> instrument(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3)))[0]
+        InstrumentableConv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
+    """
+    return instrumented_copy(Checks("instrument"), model)

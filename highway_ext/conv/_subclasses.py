@@ -1,0 +1,146 @@
+"""Gives any subclass of nn.Conv2d or nn.Linear a counterpart that keeps its behaviour."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from .._core.operators import operators
+from .._core.stored import stored_as
+from ._functions import OPERATOR, conv2d
+from ._layer import PADDED, InstrumentableLayer
+from ._linear import InstrumentableLinear, linear, linear_in
+from ._module import InstrumentableConv2d
+from ._strikes import Padded
+
+_COUNTERPARTS: dict[type, type] = {nn.Conv2d: InstrumentableConv2d, nn.Linear: InstrumentableLinear}
+
+
+class _Redirection(TorchFunctionMode):
+    """Sends this thread's calls of F.conv2d, or of F.linear, to the layer's own."""
+
+    def __init__(
+        self, layer: InstrumentableLayer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        input: Any = next(iter((*args, *kwargs.values())), None)
+        self.layer, self.input, self.has_convolved = layer, input, False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        layer, kwargs = self.layer, kwargs or {}
+        if func is torch.conv2d and isinstance(layer, nn.Conv2d):
+            self.has_convolved = True
+            return layer._run_chains(*args, **kwargs)
+        if func is F.linear and isinstance(layer, nn.Linear):
+            self.has_convolved = True
+            return linear_in(layer, *args, **kwargs)
+        if func is conv2d or func is linear or func is OPERATOR:
+            self.has_convolved = True
+        result = func(*args, **kwargs)
+        if layer._tap is not None:
+            self.has_convolved |= func is operators.conv2d_with_faults
+            if func is F.pad and args[0] is self.input and result is not self.input:
+                setattr(result, PADDED, Padded(args[0], lambda x: func(x, *args[1:], **kwargs)))
+        return result
+
+
+def _redirected(original: Any) -> Callable[..., Any]:
+    function = "F.conv2d" if issubclass(original, nn.Conv2d) else "F.linear"
+
+    @functools.wraps(original.forward)
+    def forward(self: InstrumentableLayer, *args: Any, **kwargs: Any) -> Any:
+        redirection = _Redirection(self, args, kwargs)
+        with redirection:
+            output = original.forward(self, *args, **kwargs)
+        if not redirection.has_convolved:
+            warnings.warn(
+                f"instrument: {original.__name__}.forward did not call {function}, so what it "
+                "computed was not instrumented",
+                stacklevel=2,
+            )
+        return output
+
+    return forward
+
+
+@stored_as("new_instrumented_layer")
+def _new_instance(original: type) -> nn.Module:
+    return object.__new__(counterpart_of(original))
+
+
+@functools.cache
+def counterpart_of(original: Any) -> type[nn.Module]:
+    """A subclass of both `original` and InstrumentableConv2d or InstrumentableLinear."""
+    if original in _COUNTERPARTS:
+        return _COUNTERPARTS[original]
+    if issubclass(original, InstrumentableLayer):
+        return original
+    base = nn.Conv2d if issubclass(original, nn.Conv2d) else nn.Linear
+    members: dict[str, Any] = {
+        "__module__": __name__,
+        # No module holds the new class under its name, where pickle would look for it.
+        "__reduce_ex__": lambda self, _: (_new_instance, (original,), self.__getstate__()),
+    }
+    methods = "forward", "_conv_forward"
+    if any(getattr(original, name, None) is not getattr(base, name, None) for name in methods):
+        members |= {"forward": _redirected(original), "_is_redirected": True}
+    # A lazy module changes its class at its first call.
+    eventual: Any = getattr(original, "cls_to_become", None)
+    if eventual is not None:
+        members["cls_to_become"] = counterpart_of(eventual)
+    return type(f"Instrumentable{original.__name__}", (original, _COUNTERPARTS[base]), members)
+
+
+def _original_of(counterpart: type) -> type:
+    if counterpart in _COUNTERPARTS.values():
+        return counterpart.__bases__[-1]
+    return counterpart.__bases__[0] if counterpart.__module__ == __name__ else counterpart
+
+
+def _change_class(layer: nn.Module, change: Callable[[Any], type]) -> None:
+    """Changes only the class, so parameters, hooks and references to the layer all stay."""
+    current: type = type(layer)
+    if not parametrize.is_parametrized(layer):
+        layer.__class__ = change(current)
+        return
+    # PyTorch keeps the parametrized tensors on a class of their own, just above the real one.
+    base = change(current.__bases__[0])
+    layer.__class__ = type(f"Parametrized{base.__name__}", (base,), dict(vars(current)))
+
+
+def swap(layer: nn.Module) -> None:
+    _change_class(layer, counterpart_of)
+
+
+def swap_back(layer: nn.Module) -> None:
+    _change_class(layer, _original_of)
+
+
+def instrumented_view(layer: nn.Module) -> Any:
+    """An instrumented layer that shares all its attributes with this one, which keeps its class."""
+    view = object.__new__(type(layer))
+    object.__setattr__(view, "__dict__", vars(layer))
+    swap(view)
+    return view
+
+
+def forward_on_our_kernel(
+    layer: nn.Module,
+    replaced: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """One call of a plain layer's forward, or of what has `replaced` it on the instance."""
+    view = instrumented_view(layer)
+    if replaced is None:
+        return type(view).forward(view, *args, **kwargs)
+    with _Redirection(view, args, kwargs):
+        return replaced(*args, **kwargs)

@@ -1,1 +1,0 @@
-"""Campaigns: from a plan of trials, through a runner and a file, to rates."""

@@ -1,0 +1,167 @@
+"""Tells which of a layer's calls in a forward pass is under way.
+
+A pass lasts from the outermost entry into the model, or into a module of it, to the return. Hooks
+would miss `model.forward(x)`, so for a while each module's `forward` is replaced on the instance.
+To any other thread, the replacement is the module's own forward.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._core.torch_private import never_compiled
+from .._sites.forwards import Forward
+from .._sites.hooks import Attachment, Tappable, tapping
+from .._sites.places import NO_ROWS, Places
+from ..conv._subclasses import forward_on_our_kernel
+from ._recomputation import (
+    Deadline,
+    History,
+    backward_in_this_thread,
+    bits_of,
+    is_checkpointed,
+    is_in_backward,
+)
+
+__all__ = ["Passes", "bits_of"]
+
+# Gives the ROWs for a layer's call, from its number and its places.
+Aim = Callable[[nn.Module, int, Places], np.ndarray]
+
+
+class _Watched(Attachment, Forward):
+    """A module's forward, whose entries are the Passes that watch it."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.thread.entries:
+            return self._call_watched(args, kwargs)
+        return Forward.__call__(self, *args, **kwargs)
+
+    @never_compiled
+    def _call_watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, watchers = self.module, tuple(self.thread.entries)
+        if not isinstance(module, Tappable) and any(module in each.layers for each in watchers):
+            run = functools.partial(forward_on_our_kernel, module, self.replaced, args, kwargs)
+        else:
+            run = functools.partial(Forward.__call__, self, *args, **kwargs)
+        for passes in watchers:
+            run = functools.partial(passes.enter, module, (*args, *kwargs.values()), run)
+        return run()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model has no faults."""
+        return Forward, (self.module, self.replaced)
+
+
+def _holders(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
+    """The layers, and every module that holds one under any name."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found = {model}
+    for name, module in modules.items():
+        if module in layers:
+            while name:
+                found.add(modules[name])
+                name = name.rpartition(".")[0]
+    return found
+
+
+class Passes:
+    """Asks `aim` for the faults of each call of the layers, in the thread that installs it.
+
+    Args:
+        layers: a plain Conv2d or Linear among them runs on our convolution, in that thread.
+        finished: gets the number of each layer's calls, after each whole pass of the model.
+        numbered: the layers whose faults differ from call to call; by default, all. When
+            checkpointing repeats a call of any other, `aim` is told that it is call 0.
+    """
+
+    def __init__(
+        self,
+        caller: str,
+        model: nn.Module,
+        layers: Collection[nn.Module],
+        aim: Aim,
+        finished: Callable[[Counter[nn.Module]], None] | None = None,
+        numbered: Collection[nn.Module] | None = None,
+    ) -> None:
+        self.caller, self.model, self.layers = caller, model, layers
+        self.aim, self.finished = aim, finished
+        self.numbered = layers if numbered is None else numbered
+        self.has_run = False
+        self._history, self._deadline = History(caller), Deadline(caller)
+        self._called: set[nn.Module] = set()  # in any forward pass
+        # The rest describes the pass that is under way.
+        self._depth = 0
+        self._in_backward = self._is_whole = self._may_be_recomputed = self._is_checkpointed = False
+        self._counts: Counter[nn.Module] = Counter()
+        self._under_way: dict[nn.Module, int] = {}  # the calls that have not yet had their faults
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(backward_in_this_thread())
+            for module in _holders(self.model, self.layers):
+                if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+                    raise ValueError(
+                        f"{self.caller}: the model is a DataParallel over {module.device_ids}, but "
+                        "one on a single device is expected: pass and call its `module`"
+                    )
+                stack.enter_context(_Watched.holding(module, "forward", self))
+            for layer in self.layers:
+                source = functools.partial(self._rows, layer)
+                stack.enter_context(tapping(layer, source))  # type: ignore[arg-type]
+            self._deadline = Deadline(self.caller)
+            stack.callback(self._deadline.expire)
+            yield
+
+    def _rows(self, layer: nn.Module, places: Places) -> np.ndarray:
+        """Only the first convolution in a layer's call takes faults."""
+        call = self._under_way.pop(layer, None)
+        return NO_ROWS if call is None else self.aim(layer, call, places)
+
+    def enter(self, module: nn.Module, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        """`run` is the module's forward on those arguments."""
+        if not self._depth:
+            self._begin(module)
+        # A forward pass from before the block had no faults, so its recomputation has none.
+        if module in self.layers and (module in self._called or not self._in_backward):
+            self._under_way[module] = self._number(module, arguments)
+        self._depth += 1
+        try:
+            output = run()
+        finally:
+            self._depth -= 1
+            self._under_way.pop(module, None)
+        if not self._depth and not self._in_backward:
+            self._end(output)
+        return output
+
+    def _begin(self, module: nn.Module) -> None:
+        torch.autograd.set_multithreading_enabled(False)  # inference_mode(False) turns it on again.
+        self._counts, self._is_checkpointed = Counter(), False
+        self._in_backward, self._is_whole = is_in_backward(), module is self.model
+        self._may_be_recomputed = torch.is_grad_enabled() or not self._is_whole
+
+    def _end(self, output: Any) -> None:
+        self.has_run = True
+        if self._is_checkpointed:
+            self._deadline.watch(output)
+        if self._is_whole and self.finished is not None:
+            self.finished(self._counts)
+
+    def _number(self, layer: nn.Module, arguments: tuple[Any, ...]) -> int:
+        if self._in_backward and not self._is_whole:
+            return self._history.recall(layer, arguments)
+        call = self._counts[layer]
+        self._counts[layer] += 1
+        self._called.add(layer)
+        self._is_checkpointed = self._is_checkpointed or is_checkpointed()
+        if self._may_be_recomputed and layer in self.numbered:
+            self._history.note(layer, call, arguments)
+        return call

@@ -1,1 +1,0 @@
-"""Folders for NVBitFI, which injects faults into the instructions of a whole program."""

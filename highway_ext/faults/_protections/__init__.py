@@ -1,6 +1,0 @@
-"""Two defences against faults, for campaigns to evaluate."""
-
-from .checksums import add_checksums, detected, has_checksums
-from .ranges import restrict_ranges
-
-__all__ = ["add_checksums", "detected", "has_checksums", "restrict_ranges"]

@@ -1,0 +1,10 @@
+"""Campaigns: from a plan of trials, through a runner and a file, to rates."""
+
+from ._campaign import Campaign, Replay
+from ._merge import merge
+from ._rates import Rates
+from ._results import Results
+from ._rows import Row
+from ._statistics import Rate, sample_size
+
+__all__ = ["Campaign", "Rate", "Rates", "Replay", "Results", "Row", "merge", "sample_size"]

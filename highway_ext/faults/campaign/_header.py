@@ -1,0 +1,86 @@
+"""What a results file says about its campaign."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ._plan import Plan, Shard, Trials
+from ._scope import Scope
+
+_DIFFERENCES = {
+    "weights": "another model, with other weights",
+    "code": "another model, with other code or precision",
+    "targets": "another model, with other layers",
+    "inputs": "other inputs",
+    "labels": "other labels",
+    "critical": "another critical function",
+    "layers": "other layers",
+    "lasting": "weight or bias faults that last for other calls",
+    "model_definition": "another model, with other code, or other values that its code reads",
+    "critical_definition": "another critical function, or other values that it reads",
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    """The defaults are for version 1, which stored neither."""
+
+    fingerprints: dict[str, str | None]  # by the names in _DIFFERENCES
+    has_checksums: bool
+    plan: Plan
+    shard: Shard
+    class_dim: int | None = 1  # as in Judge
+    scope: Scope | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        scope = self.scope and vars(self.scope)
+        return vars(self) | {"plan": self.plan.to_json(), "shard": list(self.shard), "scope": scope}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Header":
+        found = dict(stored)
+        found.update(plan=Plan.from_json(stored["plan"]), shard=tuple(stored["shard"]))
+        if stored.get("scope"):
+            found["scope"] = Scope(**stored["scope"])
+        return cls(**found)
+
+    @property
+    def is_of_version_1(self) -> bool:
+        return self.plan.lasting is None
+
+    @property
+    def has_labels(self) -> bool:
+        return self.fingerprints["labels"] is not None
+
+    @property
+    def total(self) -> int:
+        return sum(len(span) for _, span in self.plan.spans(self.shard))
+
+    def spans_of(self, rows: range) -> Iterator[tuple[Trials, range, range]]:
+        """Cuts some of the shard's rows by site, and gives each part's trials and its rows."""
+        first = 0
+        for trials, span in self.plan.spans(self.shard):
+            if own := range(max(first, rows.start), min(first + len(span), rows.stop)):
+                yield trials, span[own.start - first : own.stop - first], own
+            first += len(span)
+
+    def difference(self, wanted: "Header") -> str | None:
+        """The first way in which this campaign is not the wanted one, by what both have stored.
+
+        Shards do not count.
+        """
+        own, other = (
+            {**h.fingerprints, **h.plan.to_json(), "class_dim": h.class_dim} for h in (self, wanted)
+        )
+        if self.is_of_version_1 != wanted.is_of_version_1 and not (
+            self.plan.repeats_a_weight or wanted.plan.repeats_a_weight
+        ):
+            del own["lasting"]  # Both versions draw the same faults.
+        # A definition differs whenever anything else does, and says the least.
+        for name in sorted(other, key=lambda name: name.endswith("definition")):
+            if name in own and own[name] != other[name]:
+                values = [own[name], other[name]]
+                if name == "value":
+                    values = [float.fromhex(value) for value in values]
+                return _DIFFERENCES.get(name, f"{name}={values[0]!r}, not {values[1]!r}")
+        return None

@@ -1,0 +1,89 @@
+"""merge."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..._core.arguments import Checks
+from .._files import PathLike, path_of
+from ._header import Header
+from ._plan import WHOLE
+from ._results import Results
+from ._shards import shard_paths
+from ._store import Store
+
+_check = Checks("merge")
+
+
+def _store_of(shard: Any) -> Store:
+    if isinstance(shard, Results):
+        return shard._store
+    return Store.reading("merge", path_of(_check, shard, "an item of shards"))
+
+
+def _listed(shards: Any) -> list[Any]:
+    if isinstance(shards, (str, os.PathLike)):
+        path = path_of(_check, shards, "shards")
+        return shard_paths(path) or [path]
+    if isinstance(shards, Results):
+        return [shards]
+    if not isinstance(shards, Iterable):
+        raise TypeError(_check.complaint("shards", shards, "a list of paths or of Results"))
+    return list(shards)
+
+
+def _in_order(shards: list[Any]) -> tuple[Header, list[Any]]:
+    """Checks that the shards make one whole campaign. It holds few files open at a time."""
+    if not shards:
+        raise ValueError(_check.complaint("shards", shards, "at least one"))
+    first = _store_of(shards[0])
+    count = first.header.shard[1]
+    known = {first.header.is_of_version_1: first.header}  # the first header of each version
+    indices: list[int] = []
+    for store in map(_store_of, shards):
+        header, name = store.header, store.path or f"shards[{len(indices)}]"
+        alike = known.setdefault(header.is_of_version_1, header)
+        difference = header.difference(first.header) or header.difference(alike)
+        if difference is None and header.shard[1] != count:
+            difference = f"{header.shard[1]} shards, not {count}"
+        if difference:
+            raise ValueError(f"merge: unlike the first, {name!r} has {difference}")
+        if store.rows < header.total:
+            raise ValueError(
+                f"merge: {name!r} holds {store.rows} of its {header.total} trials. Run shard "
+                f"{header.shard} again to finish it."
+            )
+        indices.append(header.shard[0])
+    repeated = sorted(index for index, times in Counter(indices).items() if times > 1)
+    missing = sorted(set(range(count)).difference(indices))
+    problems = {"repeated": repeated, "missing": missing}
+    if repeated or missing:
+        found = " and ".join(f"{own} are {what}" for what, own in problems.items() if own)
+        raise ValueError(f"merge: of {count} shards, {found}")
+    by_index = dict(zip(indices, shards, strict=True))
+    return known.get(True, first.header), [by_index[index] for index in range(count)]
+
+
+def merge(shards: PathLike | Iterable[PathLike | Results], path: PathLike | None = None) -> Results:
+    """Joins every shard of a campaign into the results that one process would have given.
+
+    `shards` lists their files or Results, in any order, or is the path that `Campaign.run` was
+    given under torchrun. The result goes to `path`, or to a temporary file.
+    """
+    file = None if path is None else path_of(_check, path)
+    header, ordered = _in_order(_listed(shards))
+    parts = []  # of a shard: where it starts in the campaign, the shard, and its rows there
+    for index, shard in enumerate(ordered):
+        first = 0
+        for trials, span in header.plan.spans((index, len(ordered))):
+            parts.append((trials.first_row + span.start, shard, range(first, first + len(span))))
+            first += len(span)
+    with Store.writing("merge", file, replace(header, shard=WHOLE)) as merged:
+        for start, shard, rows in sorted(parts, key=lambda part: part[0]):
+            for gap in merged.missing():  # An earlier merge may have written some.
+                if left := rows[max(gap.start - start, 0) : max(gap.stop - start, 0)]:
+                    for piece in _store_of(shard).read(left):
+                        merged.append(piece)
+    return Results._of(merged)

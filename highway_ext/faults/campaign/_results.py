@@ -1,0 +1,208 @@
+"""Results."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core.arguments import Checks, is_integer
+from .._files import PathLike, path_of, whole
+from . import _tables
+from ._plan import WHOLE, Shard
+from ._plot import figure_of
+from ._rates import Piece, Rates, rates_by
+from ._records import MAGIC, ROW
+from ._rows import Row, categories, columns, row_of
+from ._statistics import Rate, open_fraction
+from ._store import OUTCOMES, Store
+
+_check = Checks("Results")
+_FAULTS_AT_ONCE = 1 << 12
+
+Grouping = str | Sequence[str]
+
+
+class Results:
+    """The trials in a results file, as it was when opened. It needs neither model nor inputs.
+
+    It is a sequence of `Row`s. They stay on disk, and are read a piece at a time.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self._store = Store.reading("Results", path_of(_check, path))
+
+    @classmethod
+    def _of(cls, store: Store) -> "Results":
+        results = cls.__new__(cls)
+        results._store = store
+        return results
+
+    @property
+    def path(self) -> str | None:
+        """None for a temporary file."""
+        return self._store.path
+
+    @property
+    def shard(self) -> Shard:
+        return self._store.header.shard
+
+    @property
+    def complete(self) -> bool:
+        """Whether every trial of this shard has been run."""
+        return len(self) == self._store.header.total
+
+    @property
+    def parameter_share(self) -> float | None:
+        """The share of the model's parameters that is in the layers that took faults.
+
+        None for a file of version 1, which did not store it.
+        """
+        scope = self._store.header.scope
+        return None if scope is None else scope.share
+
+    @property
+    def left_out(self) -> dict[str, int] | None:
+        """The other parameters' names, with the number of values in each. None as above."""
+        scope = self._store.header.scope
+        return None if scope is None else dict(scope.left_out)
+
+    def __len__(self) -> int:
+        return self._store.rows
+
+    def __getitem__(self, index: int) -> Row:
+        if not is_integer(index):
+            raise TypeError(_check.complaint("the index", index, "an integer"))
+        if not -len(self) <= index < len(self):
+            raise IndexError(_check.complaint("the index", index, f"one of {len(self)} rows"))
+        place = int(index) % len(self)
+        for run in self._store.held():
+            if place < len(run):
+                break
+            place -= len(run)
+        return next(self._rows([run[place : place + 1]]))
+
+    def __iter__(self) -> Iterator[Row]:
+        return self._rows(self._store.held())
+
+    def rates(self, by: Grouping = "site", *, confidence: float | None = None) -> dict[Any, Rates]:
+        """The rates of each site, or of each "layer" or "bit" of a site, or of both.
+
+        Sites are never pooled, so the keys are like `"weight"`, `("weight", "conv1")`,
+        `("weight", 30)` and `("weight", "conv1", 30)`. A site has intervals only if all of its
+        trials are here, and so not in a shard.
+        """
+        groups = self._groups(self._grouping(by), confidence)
+        return {key[0] if len(key) == 1 else key: rates for key, rates in groups.items()}
+
+    def to_csv(self, path: PathLike, by: Grouping | None = None) -> None:
+        """Writes a line for each trial, or with `by`, for each group of `rates`."""
+        _tables.write_csv(self._destination(path), self._table(by), self._texts())
+
+    def to_pandas(self, by: Grouping | None = None) -> Any:
+        """A DataFrame with the columns of `to_csv`. Its `attrs` has `left_out` too."""
+        frame = _tables.frame(self._table(by), self._texts())
+        frame.attrs.update(parameter_share=self.parameter_share, left_out=self.left_out)
+        return frame
+
+    def plot(self, path: PathLike | None = None, rate: str = "harmful") -> Any:
+        """A matplotlib Figure of one of `Rates`, by layer and bit. It is saved if given a path."""
+        file = None if path is None else self._destination(path)
+        groups = {by: self._groups(["site", *by]) for by in self._groupings()}
+        if not groups[()]:
+            raise ValueError("Results: there are no trials to plot")
+        some = vars(next(iter(groups[()].values())))
+        known = tuple(name for name, each in some.items() if isinstance(each, Rate))
+        figure = figure_of(_check.choice("rate", rate, known), groups)
+        if (scope := self._store.header.scope) is not None:
+            figure.supxlabel(str(scope).partition("\n")[0], size=8)
+        if file is not None:
+            with whole(file) as scratch:
+                figure.savefig(scratch, format=os.path.splitext(file)[1][1:].lower() or "png")
+        return figure
+
+    def __repr__(self) -> str:
+        header = self._store.header
+        count = f"{len(self):,}" + ("" if self.complete else f" of {header.total:,}")
+        shard = "" if self.shard == WHOLE else f" in shard {self.shard}"
+        return f"<Results of {count} trials{shard}>"
+
+    def __str__(self) -> str:
+        header, groups = self._store.header, self.rates()
+        has_intervals = [rates.harmful.low is not None for rates in groups.values()]
+        lines = [repr(self)[1:-1]]
+        if any(has_intervals):
+            lines[0] += f", with {100 * header.plan.confidence:g}% intervals"
+        for site, rates in groups.items():
+            lines.append(f"{site}: {rates.trials:,} trials")
+            for name in *OUTCOMES, "accuracy", "clean_accuracy", "detected", "coverage":
+                if getattr(rates, name) is not None:
+                    lines.append(f"  {name:15}{getattr(rates, name)}")
+        if not all(has_intervals):
+            lines.append("A rate with no interval is of some images only, and not the campaign's.")
+        if header.is_of_version_1 and header.plan.repeats_a_weight:
+            lines.append("In this file of version 1, a weight or bias fault lasts for one call.")
+        lines.append(str(header.scope or "This file does not say which layers were left out."))
+        return "\n".join(lines)
+
+    def _pieces(self, wanted: list[range]) -> Iterator[Piece]:
+        for run in wanted:
+            for trials, left, own in self._store.header.spans_of(run):
+                for rows in self._store.read(own):
+                    yield trials, left[: len(rows)], rows
+                    left = left[len(rows) :]
+
+    def _rows(self, wanted: list[range]) -> Iterator[Row]:
+        header = self._store.header
+        flags = header.has_labels, header.has_checksums
+        for trials, span, rows in self._pieces(wanted):
+            step = max(1, _FAULTS_AT_ONCE // trials.most_faults)
+            for first in range(0, len(span), step):
+                part = span[first : first + step]
+                ends = np.cumsum(trials.fault_counts(part))
+                faults = np.split(trials.faults(part), ends[:-1])
+                for each in zip(part, trials.images(part), faults, rows[first:], strict=False):
+                    yield row_of(header.plan, trials, *each, *flags)
+
+    def _groupings(self) -> list[tuple[str, ...]]:
+        """A trial at a bit error rate has no one layer or bit, and a given value has no bit."""
+        plan = self._store.header.plan
+        if plan.bit_error_rate is not None:
+            return [()]
+        return [(), ("layer",)] + ([("bit",), ("layer", "bit")] if plan.value is None else [])
+
+    def _grouping(self, by: Any) -> list[str]:
+        known = "site", *self._groupings()[-1]
+        names = by if isinstance(by, (tuple, list)) else [by]
+        return list(dict.fromkeys(["site", *(_check.choice("by", name, known) for name in names)]))
+
+    def _groups(self, by: list[str], confidence: float | None = None) -> dict[Any, Rates]:
+        header = self._store.header
+        confidence = header.plan.confidence if confidence is None else confidence
+        confidence = open_fraction(_check, "confidence", confidence)
+        return rates_by(header, self._pieces(self._store.held()), by, confidence)
+
+    def _texts(self) -> dict[str, list[str]]:
+        return categories(self._store.header)
+
+    def _table(self, by: Grouping | None) -> Iterator[_tables.Columns]:
+        header = self._store.header
+        if by is not None:
+            names = self._grouping(by)
+            yield _tables.rate_columns(names, self._groups(names), self._texts(), header.scope)
+        elif len(self) > 0:
+            yield from (columns(header, *piece) for piece in self._pieces(self._store.held()))
+        else:
+            one = columns(header, header.plan.trials[0], range(1), np.zeros(1, ROW))
+            yield {name: values[:0] for name, values in one.items()}
+
+    @staticmethod
+    def _destination(path: PathLike) -> str:
+        file = path_of(_check, path)
+        if os.path.exists(file):
+            if not os.path.isfile(file):
+                raise ValueError(_check.complaint("path", file, "a regular file, or a new one,"))
+            with open(file, "rb") as existing:
+                if existing.read(len(MAGIC)) == MAGIC:
+                    raise ValueError(f"Results: {file!r} holds results. Choose another path.")
+        return file

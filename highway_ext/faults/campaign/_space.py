@@ -1,0 +1,75 @@
+"""Numbers every fault that one site can take on one image."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._sites.places import IN_CHAIN
+from ..._sites.sites import Kind, Site
+from .._table import FAULT, Target
+
+
+class Space:
+    """A number counts layers first, then places, then steps, then choices of bits.
+
+    `chosen` are places in `targets`, `bits` is sorted, and a fault takes `bits_per_fault` of those
+    that its layer's format has. For a given value, that is none.
+    """
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        chosen: Sequence[int],
+        site: Site,
+        bits: Sequence[int],
+        bits_per_fault: int,
+    ) -> None:
+        self.site, self._bits_per_fault = site, bits_per_fault
+        self._masks = np.array([1 << bit for bit in bits], np.uint64).view(np.int64)
+        self._layers: list[tuple[int, int, int, int]] = []  # first number, target, steps, choices
+        self.size = 0
+        for number in chosen:
+            target = targets[number]
+            if site in target.shapes:
+                steps = target.steps if site in IN_CHAIN else 0
+                choices = math.comb(sum(bit < target.widths[site] for bit in bits), bits_per_fault)
+                size = math.prod(target.shapes[site]) * max(steps, 1) * choices
+                if size:
+                    self._layers.append((self.size, number, steps, choices))
+                    self.size += size
+
+    @property
+    def targets(self) -> list[int]:
+        """The chosen ones that have any fault."""
+        return [layer[1] for layer in self._layers]
+
+    def first_of_each_layer(self) -> np.ndarray:
+        return np.array([layer[0] for layer in self._layers])
+
+    def _masks_of(self, ranks: np.ndarray) -> np.ndarray:
+        """By the combinatorial number system, whose low ranks use only the low bits."""
+        if self._bits_per_fault == 1:
+            return self._masks[ranks]
+        masks = np.zeros_like(ranks)
+        for left in range(self._bits_per_fault, 0, -1):
+            below = np.array([math.comb(n, left) for n in range(len(self._masks))])
+            highest = np.searchsorted(below, ranks, side="right") - 1
+            masks |= self._masks[highest]
+            ranks = ranks - below[highest]
+        return masks
+
+    def faults(self, numbers: np.ndarray, kind: Kind, value: float | None) -> np.ndarray:
+        """FAULT rows, of trial 0 and for all images."""
+        firsts, targets, steps, choices = np.array(self._layers, np.int64).T
+        layer = np.searchsorted(firsts, numbers, side="right") - 1
+        rest, ranks = np.divmod(numbers - firsts[layer], choices[layer])
+        table = np.zeros(len(numbers), FAULT)
+        table["target"], table["site"], table["kind"] = targets[layer], self.site, kind
+        table["image"] = -1
+        table["place"], step = np.divmod(rest, np.maximum(steps, 1)[layer])
+        table["step"] = np.where(steps[layer] > 0, step, -1)
+        table["operand"] = (
+            self._masks_of(ranks) if value is None else np.array(value, np.float64).view(np.int64)
+        )
+        return table

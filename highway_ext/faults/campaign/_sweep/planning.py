@@ -1,0 +1,148 @@
+"""Picks, for each activation, the quickest step that gives the bits of one image run alone."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from ...._graph import in_place, operations
+from ....conv._module import InstrumentableConv2d
+from ....quantize._layers import Layer
+from ..._table import FAULT, Target
+from ...protections._bounds import Bounds
+from .._crashes import may_be_a_crash
+from .graph import Graph
+from .steps import Call, Convolution, MaxPool, Pointwise, Step, Whole, is_planar, pooling_window
+from .versions import Clean, Patches, bytes_of
+
+# Pointwise operations, by their names in lower case and without underscores.
+_ACTIVATIONS = {"relu", "relu6", "leakyrelu", "prelu", "hardtanh", "hardswish", "hardsigmoid"}
+_ACTIVATIONS |= {"clamp", "clip", "clampmin", "clampmax"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "abs", "maximum", "minimum"}
+# On a CPU these round differently at the ragged end of a tensor, so where a pixel lies matters.
+_TRANSCENDENTAL = {"silu", "gelu", "elu", "selu", "celu", "mish", "softplus", "sigmoid", "tanh"}
+
+_MOST_ROWS = 1024  # in a chunk of whole images
+_CHUNK_VALUES = {"cuda": 2**24, "cpu": 2**18}
+
+
+def _recognised(graph: Graph, node: fx.Node) -> operations.Operation:
+    with contextlib.suppress(operations.Unsupported):
+        return operations.recognise(node, graph.root)
+    return operations.Operation("", [])
+
+
+def _is_plain_convolution(module: nn.Module | None) -> bool:
+    return type(module) is InstrumentableConv2d and module.padding_mode == "zeros"
+
+
+def _has_only_pointwise_hooks(module: nn.Module | None) -> bool:
+    if module is None:
+        return True
+    hooks = module._forward_hooks.values()
+    return not module._forward_pre_hooks and all(isinstance(hook, Bounds) for hook in hooks)
+
+
+def _is_same_at_every_pixel(graph: Graph, node: fx.Node) -> bool:
+    """For an argument that is not an activation."""
+    value = graph.samples[node]
+    varies = isinstance(value, Tensor) and any(size != 1 for size in value.shape[-2:])
+    return not graph.sources[node] and not varies
+
+
+def _pointwise_name(graph: Graph, node: fx.Node) -> str | None:
+    module = graph.module_of(node)
+    origin = getattr(node.target if module is None else type(module), "__module__", None) or "torch"
+    is_torchs = origin.split(".")[0] in ("torch", "_operator") or origin == in_place.__name__
+    others = (each for each in node.all_input_nodes if each not in graph.activations)
+    if not is_torchs or not all(_is_same_at_every_pixel(graph, each) for each in others):
+        return None
+    return operations.label_of(node, graph.root).lower().replace("_", "")
+
+
+def _patch_step(graph: Graph, node: fx.Node, target: Target | None) -> Step | None:
+    module: Any = graph.module_of(node)
+    samples = [graph.activations[each] for each in (node, *graph.sources[node])]
+    if not all(map(is_planar, samples)) or not _has_only_pointwise_hooks(module):
+        return None
+    if target is not None:
+        return Convolution(graph, node, module, target) if _is_plain_convolution(module) else None
+
+    operation = _recognised(graph, node)
+    takes_only_activations = set(operation.inputs) == set(graph.sources[node])
+    if operation.kind == "max_pool" and node.all_input_nodes == graph.sources[node]:
+        return MaxPool(graph, node, True, pooling_window(operation.options))
+    if any(sample.shape[2:] != samples[0].shape[2:] for sample in samples):
+        return None
+    if operation.kind in ("batch_norm", "cat") and takes_only_activations:
+        return Pointwise(graph, node, may_mask=False)
+    name = _pointwise_name(graph, node)
+    masking = _ACTIVATIONS | _TRANSCENDENTAL if samples[0].is_cuda else _ACTIVATIONS
+    return Pointwise(graph, node, name in masking) if name in masking | _ARITHMETIC else None
+
+
+def _candidates(graph: Graph, node: fx.Node, target: Target | None, most: int) -> Iterator[Step]:
+    if (step := _patch_step(graph, node, target)) is not None:
+        yield step
+    sample = graph.activations[node]
+    is_known = target or isinstance(graph.module_of(node), Layer) or _recognised(graph, node).kind
+    values = max(graph.activations[each].numel() for each in (node, *graph.sources[node]))
+    chunk = min(_CHUNK_VALUES[sample.device.type] // values, _MOST_ROWS, most)
+    if chunk > 1 and (sample.is_cuda or is_known):
+        yield Whole(graph, node, chunk, target)
+
+
+def _varied(sample: Tensor, count: int) -> Tensor:
+    """A batch whose images differ in scale. One is NaN, to show any leak into the others."""
+    batch = torch.cat([sample] * count)
+    if batch.is_floating_point():
+        scales = torch.linspace(1, 3, count, device=sample.device)
+        scales[1] = torch.nan
+        batch *= scales.view(-1, *[1] * (sample.dim() - 1))
+    return batch
+
+
+def _keeps_every_bit(step: Step) -> bool:
+    count = step.chunk if isinstance(step, Whole) else 3
+    batches = [_varied(step.graph.activations[source], count) for source in step.sources]
+    tried = sorted({0, count // 2, count - 1} - {1})
+    results = [step.on_batch(batches)]
+    if not isinstance(step, Whole):
+        faults = np.arange(count)
+        sources: Any = [Patches.of_batch(Clean(each, faults), faults, each) for each in batches]
+        call = Call(
+            sources, Clean(results[0], faults), faults[:0], np.empty(0, FAULT), 2**62, False
+        )
+        results.append(step.run(call).whole(faults))
+    alone = torch.cat([step.evaluate([each[i : i + 1].clone() for each in batches]) for i in tried])
+    return all(torch.equal(bytes_of(result[tried]), bytes_of(alone)) for result in results)
+
+
+def plan(graph: Graph, target_at: dict[fx.Node, Target], most_faults: int) -> list[Step]:
+    verdicts: dict[Any, bool] = {}
+
+    def is_exact(step: Step) -> bool:
+        if isinstance(step, Convolution):
+            return True
+        # Pointwise steps are many, and alike wherever the operation and the shapes are.
+        shapes = tuple(graph.activations[source].shape for source in step.sources)
+        label = operations.label_of(step.node, graph.root)
+        key = (label, shapes) if isinstance(step, Pointwise) else step
+        if key not in verdicts:
+            try:
+                verdicts[key] = _keeps_every_bit(step)
+            except Exception as error:
+                if not may_be_a_crash(error, step.sample.device):
+                    raise
+                verdicts[key] = False  # It refuses such values.
+        return verdicts[key]
+
+    steps = []
+    for node in list(graph.activations)[1:]:
+        target = target_at.get(node)
+        exact = filter(is_exact, _candidates(graph, node, target, most_faults))
+        steps.append(next(exact, None) or Whole(graph, node, 1, target))
+    return steps

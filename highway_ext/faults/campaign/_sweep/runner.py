@@ -1,0 +1,183 @@
+"""The sweep: one walk through the graph, in which each fault joins at the layer that it strikes.
+
+A fault in a weight or a bias strikes again at each later call that reads it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from ...._core import torch_private
+from ...._sites.sites import Site
+from ..._table import Target
+from .._runner import RAISED
+from .graph import Graph, Unsuited
+from .planning import plan
+from .steps import Call, Crowded, Raised, require_room, versions_of
+from .versions import Clean, Versions, bytes_of, united
+
+_MOST_FAULTS = 2**15  # in a sweep
+_MOST_IMAGES = 2**12
+# A comparison makes the host wait for a GPU. Once one has saved next to nothing, the faults have
+# spread for good, and this many are left out unless new faults strike.
+_IDLE_COMPARISONS = 3
+
+
+def _memory_for(device: torch.device) -> tuple[int, int]:
+    """The most values in a tensor of versions, and the most bytes of clean activations."""
+    if device.type != "cuda":
+        return 2**23, 2**30
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    return min(2**29, free // 128), min(2**34, free // 4)
+
+
+@dataclass
+class _Front:
+    """How far the faults from `first` to `end` have come."""
+
+    step: int
+    first: int
+    end: int
+    versions: dict[fx.Node, Versions]  # of the activations that are still to be read
+    to_leave_out: int = 0  # comparisons
+
+    def unmasked(self, versions: Versions) -> Versions:
+        if self.to_leave_out:
+            self.to_leave_out -= 1
+            return versions
+        rest = versions.unmasked()
+        if rest.clean.tensor.is_cuda and rest.extent() > 0.98 * versions.extent():
+            self.to_leave_out = _IDLE_COMPARISONS
+        return rest
+
+    def part(self, first: int, end: int) -> "_Front":
+        chosen = {
+            node: each.only((each.faults >= first) & (each.faults < end))
+            for node, each in self.versions.items()
+        }
+        return _Front(self.step, first, end, {n: v for n, v in chosen.items() if len(v.faults)})
+
+
+class Sweep:
+    """A Runner for trials of one fault each."""
+
+    @torch.no_grad()
+    def __init__(
+        self, model: nn.Module, targets: list[Target], example: Tensor, *, batch_size: int | None
+    ) -> None:
+        image = example[:1]
+        for target in targets:
+            if target.call is None and target.is_also_unbatched:
+                raise Unsuited(f"{target.layer} is also given an input that is not the batch")
+        self._batch_size = min(batch_size or _MOST_FAULTS, _MOST_FAULTS)
+        self._graph = graph = Graph(model, image)
+        nodes = graph.nodes_of(targets)
+        calls = {n[0]: t for n, t in zip(nodes, targets, strict=True) if Site.OUTPUT in t.shapes}
+        self.steps = plan(graph, calls, self._batch_size)
+        number_of = {step.node: number for number, step in enumerate(self.steps)}
+        numbers = [sorted(number_of[node] for node in own) for own in nodes]
+        self._step_of_target = np.array([own[0] for own in numbers])
+        self._striking_again: dict[int, list[int]] = {}  # the weights and biases, for each step
+        for place, (_, *later) in enumerate(numbers):
+            for number in later:
+                self._striking_again.setdefault(number, []).append(place)
+        self._last_reader = {source: n for n, s in enumerate(self.steps) for source in s.sources}
+        self._last_reader |= dict.fromkeys(graph.sources[graph.output], len(self.steps))
+
+        self._room, clean_bytes = _memory_for(image.device)
+        image_bytes = sum(each.numel() * each.element_size() for each in graph.activations.values())
+        self.images_at_once = min(max(clean_bytes // image_bytes, 1), _MOST_IMAGES)
+
+        self._clean: dict[fx.Node, Tensor] = {}
+        ours, own = (
+            [
+                bytes_of(leaf)
+                for leaf in torch_private.tree_leaves(output)
+                if isinstance(leaf, Tensor)
+            ]
+            for output in (self.load(image), model(image.clone()))
+        )
+        if len(ours) != len(own) or not all(map(torch.equal, ours, own)):
+            raise Unsuited("its traced graph does not give its own output")
+
+    @torch.no_grad()
+    def load(self, images: Tensor) -> Any:
+        self._clean = clean = {self._graph.input: images}
+        for step in self.steps:
+            clean[step.node] = step.on_batch([clean[source] for source in step.sources])
+        return self._graph.evaluate(self._graph.output, dict(clean))
+
+    @torch.no_grad()
+    def run(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        # In the order in which they strike.
+        faults = faults[np.argsort(self._step_of_target[faults["target"]], kind="stable")]
+        for first in range(0, len(faults), self._batch_size):
+            yield from self._sweep(faults[first : first + self._batch_size])
+
+    def _sweep(self, table: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        strikes_at = self._step_of_target[table["target"]]
+        firsts = np.searchsorted(strikes_at, np.arange(len(self.steps) + 1)).tolist()
+        images = table["image"].astype(np.int32)
+        clean = {node: Clean(tensor, images) for node, tensor in self._clean.items()}
+        # Depth first, so that only one half of a crowded front grows at a time.
+        fronts = [_Front(0, 0, len(table), {})]
+        while fronts:
+            front = fronts.pop()
+            try:
+                while front.step < len(self.steps):
+                    first, end = firsts[front.step : front.step + 2]
+                    struck = np.arange(max(first, front.first), min(end, front.end))
+                    if again := self._striking_again.get(front.step):
+                        earlier = table["target"][front.first : min(first, front.end)]
+                        struck = np.r_[
+                            front.first + np.flatnonzero(np.isin(earlier, again)), struck
+                        ]
+                    self._advance(front, struck, table, clean)
+                if front.versions:
+                    survivors, output = self._outputs(front, clean)
+                    yield table["trial"][survivors], output
+            except Crowded as crowded:
+                fronts += [front.part(crowded.cut, front.end), front.part(front.first, crowded.cut)]
+            except Raised as raised:
+                if len(raised.faults) > 1:
+                    end = start = raised.faults[len(raised.faults) // 2]
+                else:
+                    yield table["trial"][raised.faults], RAISED
+                    end, start = raised.faults[0], raised.faults[0] + 1
+                fronts += [front.part(start, front.end), front.part(front.first, end)]
+
+    def _versions(self, front: _Front, node: fx.Node, clean: Clean) -> Versions:
+        if node in front.versions:
+            return front.versions[node]
+        return versions_of(clean, self._graph.activations[node], np.arange(0), clean.tensor[:0])
+
+    def _advance(
+        self, front: _Front, struck: np.ndarray, table: np.ndarray, clean: dict[fx.Node, Clean]
+    ) -> None:
+        step = self.steps[front.step]
+        if len(struck) or any(source in front.versions for source in step.sources):
+            finished = [node for node in step.sources if self._last_reader[node] == front.step]
+            sources = [self._versions(front, node, clean[node]) for node in step.sources]
+            is_last = len(finished) == len(sources)
+            result = step.run(Call(sources, clean[step.node], struck, table, self._room, is_last))
+            for node in finished:
+                front.versions.pop(node, None)
+            if len(struck):
+                front.to_leave_out = 0
+            if step.may_mask and len(result.faults):
+                result = front.unmasked(result)
+            if len(result.faults) and step.node in self._last_reader:
+                front.versions[step.node] = result
+        front.step += 1
+
+    def _outputs(self, front: _Front, clean: dict[fx.Node, Clean]) -> tuple[np.ndarray, Any]:
+        nodes = self._graph.sources[self._graph.output]
+        faults = united([each.faults for each in front.versions.values()])
+        require_room(self._room, faults, max(self._graph.activations[n].numel() for n in nodes))
+        values = {node: self._versions(front, node, clean[node]).whole(faults) for node in nodes}
+        return faults, self._graph.evaluate(self._graph.output, values)

@@ -1,0 +1,213 @@
+"""The faulty versions of one activation. A fault that has no version there has left it clean.
+
+Faults are numbered within a sweep, and always kept in rising order.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...._core.operators import operators
+from . import boxes
+from .boxes import Window
+
+_PLAIN = Window()
+
+
+def bytes_of(rows: Tensor) -> Tensor:
+    return rows.reshape(len(rows), -1).contiguous().view(torch.uint8)
+
+
+def memory_order(batch: Tensor) -> list[int]:
+    return [0, *sorted(range(1, batch.dim()), key=lambda dim: -batch.stride()[dim])]
+
+
+def _index(numbers: np.ndarray, beside: Tensor) -> Tensor:
+    return torch.from_numpy(numbers).to(beside.device, non_blocking=True)
+
+
+def _find(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the faults that are in both lists lie in each."""
+    if held is wanted:
+        return (np.arange(len(held)),) * 2
+    places = np.searchsorted(wanted, held)
+    shared = np.flatnonzero(wanted.take(places, mode="clip") == held)
+    return shared, places[shared]
+
+
+@dataclass(frozen=True)
+class Clean:
+    """An activation without faults, and the image that each fault strikes."""
+
+    tensor: Tensor
+    images: np.ndarray
+
+    @property
+    def block(self) -> int:
+        """The pixels in a block of its patches. cuDNN's batch norm is slow on short ones."""
+        return 512 if self.tensor.is_cuda else 64
+
+    def rows(self, faults: np.ndarray) -> Tensor:
+        """Each fault's image, with the dimensions in the same order in memory."""
+        tensor, order = self.tensor, memory_order(self.tensor)
+        rows = tensor.permute(order).index_select(0, _index(self.images[faults], tensor))
+        return rows.permute(np.argsort(order).tolist())
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Whole versions, for an activation that is not a contiguous batch of float images."""
+
+    clean: Clean
+    faults: np.ndarray
+    rows: Tensor
+
+    def extent(self) -> int:
+        return len(self.faults)
+
+    def only(self, chosen: np.ndarray) -> "Rows":
+        kept = np.flatnonzero(chosen)
+        return Rows(self.clean, self.faults[kept], self.rows[_index(kept, self.rows)])
+
+    def whole(self, faults: np.ndarray) -> Tensor:
+        """A new batch, with each of these faults' version."""
+        here, there = _find(self.faults, faults)
+        own = self.rows if len(here) == len(self.faults) else self.rows[_index(here, self.rows)]
+        return self.clean.rows(faults).index_copy_(0, _index(there, own), own)
+
+    def unmasked(self) -> "Rows":
+        """Waits for the device, to drop the faults whose version is clean."""
+        differs = bytes_of(self.rows) != bytes_of(self.clean.rows(self.faults))
+        chosen = differs.any(1).cpu().numpy()
+        return self if chosen.all() else self.only(chosen)
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Versions that are clean outside a box each. csrc/conv/patches/args.h has the layout."""
+
+    clean: Clean
+    faults: np.ndarray
+    dirty: np.ndarray  # the boxes
+    held: np.ndarray  # where they lie in `pixels`, perhaps inside larger ones: `boxes.laid_out`
+    pixels: Tensor
+    is_shared: bool = False  # with other Patches, so that `pixels` must not be written
+
+    @staticmethod
+    def of_boxes(clean: Clean, faults: np.ndarray, dirty: np.ndarray, pixels: Tensor) -> "Patches":
+        return Patches(clean, faults, dirty, boxes.laid_out(dirty), pixels)
+
+    @staticmethod
+    def of_batch(clean: Clean, faults: np.ndarray, batch: Tensor) -> "Patches":
+        dirty = boxes.whole(len(faults), *clean.tensor.shape[2:])
+        return Patches.of_boxes(clean, faults, dirty, batch.flatten(2)[:, :, None])
+
+    @staticmethod
+    def none(clean: Clean) -> "Patches":
+        return Patches.of_batch(clean, np.empty(0, np.int64), clean.tensor[:0])
+
+    def extent(self) -> int:
+        return int(boxes.areas(self.dirty).sum())
+
+    def only(self, chosen: np.ndarray) -> "Patches":
+        parts = self.faults[chosen], self.dirty[:, chosen], self.held[:, chosen]
+        return Patches(self.clean, *parts, self.pixels, is_shared=True)
+
+    def whole(self, faults: np.ndarray) -> Tensor:
+        """A new batch, with each of these faults' version."""
+        shape = self.clean.tensor.shape
+        wanted = boxes.whole(len(faults), *shape[2:])
+        return self.gather(faults, wanted, block=shape[2] * shape[3]).view(-1, *shape[1:])
+
+    def unmasked(self) -> "Patches":
+        """Waits for the device, to drop the faults whose version is clean and shrink the rest."""
+        found = operators.patches_compare(*self._arguments(self.faults, self.dirty))
+        reaches = found.cpu().numpy().T
+        kept = np.flatnonzero(reaches[0])
+        reaches = reaches[:, kept]
+        sides = np.array(self.clean.tensor.shape[2:])[:, None]
+        dirty = np.concatenate([sides - reaches[:2], reaches[2:]])
+        return replace(self, faults=self.faults[kept], dirty=dirty, held=self.held[:, kept])
+
+    def gather(
+        self,
+        faults: np.ndarray,
+        wanted: np.ndarray,
+        window: Window = _PLAIN,
+        outside: float = 0.0,
+        block: int | None = None,
+    ) -> Tensor:
+        """What the window sees of each fault's version, at the positions in its wanted box."""
+        numbers = [int(number) for pair in window for number in pair]
+        arguments = self._arguments(faults, wanted)
+        return operators.patches_gather(*arguments, numbers, outside, block or self.clean.block)
+
+    def repacked(self) -> "Patches":
+        pixels = self.gather(self.faults, self.dirty)
+        return Patches.of_boxes(self.clean, self.faults, self.dirty, pixels)
+
+    def is_packed(self) -> bool:
+        """Whether `pixels` can be worked on as it is, and wastes less than repacking would cost."""
+        blocks, _, _, block = self.pixels.shape
+        used = self.extent() + block
+        return not self.is_shared and block == self.clean.block and used >= 0.9 * blocks * block
+
+    def holds_just(self, faults: np.ndarray, wanted: np.ndarray) -> bool:
+        """Whether `gather` would only copy `pixels`."""
+        block = self.clean.block
+        return (
+            not self.is_shared
+            and self.pixels.shape[::3] == (-(-boxes.areas(wanted).sum() // block), block)
+            and np.array_equal(self.faults, faults)
+            and np.array_equal(self.held, boxes.laid_out(wanted))
+        )
+
+    def joined(self, later: "Patches") -> "Patches":
+        """Both are in blocks, and have no fault in common."""
+        held = later.held + np.array([[0]] * 4 + [[len(self.pixels) * self.clean.block]], np.int32)
+        faults = np.concatenate([self.faults, later.faults])
+        order = np.argsort(faults, kind="stable")
+        return Patches(
+            self.clean,
+            faults[order],
+            np.hstack([self.dirty, later.dirty])[:, order],
+            np.hstack([self.held, held])[:, order],
+            torch.cat([self.pixels, later.pixels]),
+        )
+
+    def _arguments(self, faults: np.ndarray, wanted: np.ndarray) -> tuple[Any, ...]:
+        table = np.zeros((11, len(faults)), np.int32)
+        table[0], table[6:] = self.clean.images[faults], boxes.laid_out(wanted)
+        if faults is self.faults:
+            table[1:6] = self.held
+        else:
+            here, there = _find(self.faults, faults)
+            table[1:6, there] = self.held[:, here]
+        return self.clean.tensor, self.pixels, torch.from_numpy(table.T.copy())
+
+
+Versions = Rows | Patches
+
+
+def united(lists: list[np.ndarray]) -> np.ndarray:
+    """Every fault that is in any of the lists."""
+    lists = [faults for faults in lists if len(faults)]
+    if len(lists) == 1:
+        return lists[0]
+    present = np.zeros(max(faults[-1] for faults in lists) + 1, bool)
+    for faults in lists:
+        present[faults] = True
+    return np.flatnonzero(present)
+
+
+def boxes_round(patches: list[Patches], faults: np.ndarray) -> np.ndarray:
+    """For each fault, the smallest box that holds all of its boxes. It has at least one."""
+    hull = np.repeat([[2**30], [2**30], [0], [0]], len(faults), axis=1)
+    for each in patches:
+        _, there = _find(each.faults, faults)
+        hull[:2, there] = np.minimum(hull[:2, there], each.dirty[:2])
+        hull[2:, there] = np.maximum(hull[2:, there], each.dirty[2:])
+    return hull

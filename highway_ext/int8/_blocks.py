@@ -1,0 +1,71 @@
+"""The prepared blocks that a layer keeps between calls. csrc/int8/kept_block.h has more."""
+
+from collections.abc import Callable
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import torch_private
+from .._core.loader import native
+
+Buffers = dict[str, Any]
+Names = tuple[str | None, ...]
+
+
+class Block(NamedTuple):
+    bytes: Tensor
+    watch: Any = None  # None if it serves one call alone
+    format: list[int] | None = None
+    late_format: Tensor | None = None  # on its way to the host, until `watch` has settled
+
+    def known_format(self) -> list[int] | None:
+        if self.late_format is None:
+            return self.format
+        return self.late_format.tolist() if self.watch.has_settled() else None
+
+
+def are_plain(buffers: Buffers) -> bool:
+    """Whether they hold values, unlike fake and meta tensors, and a new tensor would too."""
+    with torch_private.without_function_modes():
+        tensors = *buffers.values(), torch.empty(0, device="cpu")
+    return all(tensor is None or native._int8_is_plain(tensor) for tensor in tensors)
+
+
+class Blocks:
+    """The block of the latest buffers, and those of any others that a CUDA graph still reads.
+
+    `names` are those of the buffers that a block depends on, in the order of Sources.
+    """
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.latest: Block | None = None
+        self._kept: list[Block] = []
+        self._lock = Lock()
+
+    def renew(
+        self, buffers: Buffers, settings: Any, prepare: Callable[[], Tensor], wait: bool
+    ) -> Block:
+        """For plain buffers. The same memory keeps its block's address, for a graph's sake."""
+        # A TorchFunctionMode sees the same calls whether or not the block was current.
+        with self._lock, torch_private.without_function_modes():
+            storages = [t.untyped_storage() for t in buffers.values() if t is not None]
+            watch = native._int8_watch(buffers, self.names, storages, settings)
+            prepared, format = prepare(), buffers["format"]
+            if prepared.is_cuda and torch.cuda.is_current_stream_capturing():
+                return Block(prepared)
+            late = format.to("cpu", non_blocking=True) if format.is_cuda and not wait else None
+            earlier = next((b for b in self._kept if b.watch.is_of(buffers, self.names)), None)
+            filled = watch.fill(prepared, earlier and earlier.watch)
+            if filled is None:
+                return Block(prepared)
+            block = Block(filled, watch, format.tolist() if late is None else None, late)
+            others = (b for b in self._kept if b is not earlier and b.watch.is_in_a_graph())
+            self.latest, self._kept = block, [block, *others]
+            return block
+
+    def forget(self) -> None:
+        with self._lock:
+            self.latest, self._kept = None, [b for b in self._kept if b.watch.is_in_a_graph()]

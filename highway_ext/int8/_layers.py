@@ -1,0 +1,175 @@
+"""The layers between int8 convolutions, and their fake kernels. csrc/int8/layers/ops.h has more.
+
+Tensors are [batch, channels, height, width] in any layout, and results are channels-last.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.operators import call_untracked, operators, require_one_device
+from .._core.stored import stored_as
+
+_quantize = operators.int8_quantize.default
+_dequantize = operators.int8_dequantize.default
+_requantize = operators.int8_requantize.default
+_cat = operators.int8_cat.default
+_max_pool = operators.int8_max_pool2d.default
+_avg_pool = operators.int8_avg_pool2d.default
+_adaptive_avg_pool = operators.int8_adaptive_avg_pool2d.default
+_upsample = operators.int8_upsample_nearest2d.default
+
+_ACTIVATIONS = (None, "relu", "relu6")  # Activation in csrc/int8/args.h
+
+Pair = Sequence[int]
+
+
+@stored_as("Encoding")
+class Encoding(NamedTuple):
+    """A value of `dtype` stands for (value - zero_point) * scale."""
+
+    scale: float
+    zero_point: int
+    dtype: torch.dtype
+
+
+def quantize(x: Tensor, scale: float | Tensor, zero_point: int, dtype: torch.dtype) -> Tensor:
+    """ONNX's QuantizeLinear. A tensor `scale` is one float32 on the device of `x`."""
+    if isinstance(scale, Tensor):
+        return call_untracked(_quantize, x, 1.0, scale, zero_point, dtype)
+    return call_untracked(_quantize, x, scale, None, zero_point, dtype)
+
+
+def dequantize(
+    x: Tensor, scale: float, zero_point: int, dtype: torch.dtype, channels_last: bool = True
+) -> Tensor:
+    """ONNX's DequantizeLinear. The result is contiguous unless `channels_last`."""
+    return call_untracked(_dequantize, x, scale, zero_point, dtype, channels_last)
+
+
+def requantize(
+    tensors: Sequence[Tensor],
+    encodings: Sequence[Encoding],
+    output: Encoding,
+    activation: str | None = None,
+) -> Tensor:
+    """The activation of one tensor, or of the sum of two, rounded once."""
+    residual = (tensors[1], *encodings[1][:2]) if len(tensors) > 1 else (None, 1.0, 0)
+    number = _ACTIVATIONS.index(activation)
+    return call_untracked(_requantize, tensors[0], *encodings[0][:2], *residual, number, *output)
+
+
+def cat(tensors: Sequence[Tensor], encodings: Sequence[Encoding], output: Encoding) -> Tensor:
+    """Joins tensors along their channels. Those that are encoded as the output is are copied."""
+    scales, zero_points = [e.scale for e in encodings], [e.zero_point for e in encodings]
+    return call_untracked(_cat, list(tensors), scales, zero_points, *output)
+
+
+def max_pool2d(
+    x: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool
+) -> Tensor:
+    return call_untracked(_max_pool, x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def avg_pool2d(
+    x: Tensor,
+    encoding: Encoding,
+    output: Encoding,
+    kernel_size: Pair,
+    stride: Pair,
+    padding: Pair,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return call_untracked(_avg_pool, x, *encoding[:2], *window, *output)
+
+
+def adaptive_avg_pool2d(x: Tensor, encoding: Encoding, output: Encoding, size: Pair) -> Tensor:
+    return call_untracked(_adaptive_avg_pool, x, *encoding[:2], size, *output)
+
+
+def upsample_nearest2d(
+    x: Tensor, size: Pair, scale_factor: Sequence[float] | None = None, exact: bool = False
+) -> Tensor:
+    """With `scale_factor`, it and not the ratio of the sizes picks the pixels, as in PyTorch."""
+    return call_untracked(_upsample, x, size, scale_factor, exact)
+
+
+def _images(
+    beside: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True
+) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=beside.device, memory_format=layout)
+
+
+def _pooled_shape(
+    x: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool
+) -> list[int]:
+    shape = list(x.shape[:2])
+    for inputs, size, step, pad, gap in zip(
+        x.shape[2:], kernel_size, stride, padding, dilation, strict=True
+    ):
+        last_start: Any = inputs + 2 * pad - (size - 1) * gap - 1
+        if ceil_mode:
+            last_start = torch.sym_min(last_start + step - 1, inputs + pad - 1)
+        shape.append(last_start // step + 1)
+    return shape
+
+
+@torch.library.register_fake(_quantize)
+def _fake_quantize(
+    x: Tensor, scale: float, scales: Tensor | None, zero_point: int, dtype: torch.dtype
+) -> Tensor:
+    require_one_device("quantize", "x", x, scale=scales)
+    return _images(x, x.shape, dtype)
+
+
+@torch.library.register_fake(_dequantize)
+def _fake_dequantize(
+    x: Tensor, scale: float, zero_point: int, dtype: torch.dtype, channels_last: bool
+) -> Tensor:
+    return _images(x, x.shape, dtype, channels_last)
+
+
+@torch.library.register_fake(_requantize)
+def _fake_requantize(
+    x: Tensor, scale: float, zero_point: int, residual: Tensor | None, *others: Any
+) -> Tensor:
+    require_one_device("requantize", "x", x, residual=residual)
+    return _images(x, x.shape, others[-1])
+
+
+@torch.library.register_fake(_cat)
+def _fake_cat(tensors: list[Tensor], *others: Any) -> Tensor:
+    first = tensors[0]
+    named = {f"tensors[{i}]": tensor for i, tensor in enumerate(tensors)}
+    require_one_device("cat", "tensors[0]", first, **named)
+    channels = sum(tensor.shape[1] for tensor in tensors)
+    return _images(first, [first.shape[0], channels, *first.shape[2:]], others[-1])
+
+
+@torch.library.register_fake(_max_pool)
+def _fake_max_pool(x: Tensor, *window: Any) -> Tensor:
+    return _images(x, _pooled_shape(x, *window), x.dtype)
+
+
+@torch.library.register_fake(_avg_pool)
+def _fake_avg_pool(x: Tensor, scale: float, zero_point: int, *others: Any) -> Tensor:
+    kernel_size, stride, padding, ceil_mode = others[:4]
+    return _images(x, _pooled_shape(x, kernel_size, stride, padding, (1, 1), ceil_mode), others[-1])
+
+
+@torch.library.register_fake(_adaptive_avg_pool)
+def _fake_adaptive_avg_pool(
+    x: Tensor, scale: float, zero_point: int, size: Pair, *others: Any
+) -> Tensor:
+    return _images(x, [*x.shape[:2], *size], others[-1])
+
+
+@torch.library.register_fake(_upsample)
+def _fake_upsample(x: Tensor, size: Pair, *others: Any) -> Tensor:
+    return _images(x, [*x.shape[:2], *size], x.dtype)

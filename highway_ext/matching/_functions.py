@@ -1,0 +1,252 @@
+"""histogram, prepare_reference and match_histograms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.arguments import ARRAY, Checks
+from .._core.dlpack import Array, apart_from, is_array, write_into
+from .._core.operators import is_tracked, untraced
+from . import _dims, _operators
+from ._dims import Dim
+from ._references import Histogram, PreparedReference
+from ._samples import with_mask
+
+Reference = Array | Histogram | PreparedReference
+REFERENCE = "a DLPack array, a Tensor, a Histogram or a PreparedReference"
+
+TIES = ("keep", "split")
+EMPTY = ("error", "keep")
+# From this many samples on, an 8-bit row's 256 counts take less room than the row would, sorted.
+_FEWEST_FOR_LEVELS = 512
+
+_histogram_check = Checks("histogram")
+_prepare_check = Checks("prepare_reference")
+_match_check = Checks("match_histograms")
+
+
+def optional_bins(check: Checks, bins: int | None) -> int | None:
+    return None if bins is None else check.count("bins", bins, _operators.MAX_BINS)
+
+
+def optional_nodata(check: Checks, nodata: float | None) -> float | None:
+    return None if nodata is None else check.number("nodata", nodata)
+
+
+def _form_for(reference: Tensor, sample_dims: list[int] | None, bins: int | None) -> int:
+    if bins is not None:
+        return _operators.BINNED
+    eight_bits = reference.dtype in (torch.uint8, torch.int8)
+    if eight_bits and _dims.sample_count(reference, sample_dims) >= _FEWEST_FOR_LEVELS:
+        return _operators.LEVELS
+    return _operators.SORTED
+
+
+def _limits(check: Checks, given: Any) -> list[float]:
+    pair = given
+    if not isinstance(given, (tuple, list, np.ndarray)):
+        pair = check.array("range", given) if is_array(given) else ()
+    if getattr(pair, "ndim", 1) == 0 or len(pair) != 2:
+        raise TypeError(check.complaint("range", given, "a pair of numbers (low, high)"))
+    return [check.number("range's low", pair[0]), check.number("range's high", pair[1])]
+
+
+def histogram(
+    x: Array,
+    bins: int = 256,
+    *,
+    range: Sequence[float] | Array | None = None,
+    dim: Dim = None,
+    mask: Array | None = None,
+    nodata: float | None = None,
+) -> Histogram:
+    """Counts each row of `x` in equal bins, of which the last is closed.
+
+    Args:
+        x: the samples, as a tensor, any DLPack array or a `numpy.ma` array.
+        bins: how many.
+        range: `(low, high)`; by default each row's own finite extremes. What lies outside is not
+            counted.
+        dim: the dimensions that hold samples; by default all. Every other position is a row.
+        mask: bool or uint8, broadcast to `x`. What is not zero takes part.
+        nodata: a value that is not counted. Nor is NaN.
+
+    Example:
+        >>> histogram(torch.tensor([1.0, 2.0, 3.0]), bins=4).counts
+        tensor([1, 0, 1, 1])
+    """
+    check = _histogram_check
+    limits = None if range is None else _limits(check, range)
+    (x, mask), nodata = with_mask(check, "x", x, "mask", mask), optional_nodata(check, nodata)
+    counts, summary = _operators.count(
+        x.detach(),
+        mask,
+        _dims.listed(check, dim),
+        check.count("bins", bins, _operators.MAX_BINS),
+        limits,
+        nodata,
+    )
+    return Histogram._unchecked(
+        counts=counts,
+        low=summary[..., 0],
+        high=summary[..., 1],
+        _dtype=x.dtype,
+        _nodata=nodata,
+        _trusted=mask is not None,
+    )
+
+
+def prepare_reference(
+    reference: Array,
+    *,
+    dim: Dim = None,
+    mask: Array | None = None,
+    bins: int | None = None,
+    nodata: float | None = None,
+) -> PreparedReference:
+    """Does a reference's share of `match_histograms` once, for many calls.
+
+    `dim`, `mask`, `bins` and `nodata` mean what they do there. A reference prepared with `bins` has
+    the input binned likewise, unless that call gives its own.
+
+    Example:
+        >>> prepared = prepare_reference(torch.tensor([[0.0, 10.0], [5.0, 6.0]]), dim=-1)
+        >>> match_histograms(torch.tensor([[2.0, 1.0], [1.0, 2.0]]), prepared, dim=-1)
+        tensor([[10.,  0.],
+                [ 5.,  6.]])
+    """
+    check = _prepare_check
+    reference, mask = with_mask(check, "reference", reference, "mask", mask)
+    sample_dims, bins = _dims.listed(check, dim), optional_bins(check, bins)
+    form, nodata = _form_for(reference, sample_dims, bins), optional_nodata(check, nodata)
+    table, summary = _operators.prepare(reference.detach(), mask, sample_dims, form, bins, nodata)
+    return PreparedReference._unchecked(
+        _table=table,
+        _summary=summary,
+        _form=form,
+        _bins=bins,
+        _dtype=reference.dtype,
+        _nodata=nodata,
+        _trusted=mask is not None,
+    )
+
+
+def match_histograms(
+    x: Array,
+    reference: Reference,
+    *,
+    dim: Dim = None,
+    bins: int | None = None,
+    ties: str = "keep",
+    mask: Array | None = None,
+    reference_mask: Array | None = None,
+    nodata: float | None = None,
+    strength: float = 1.0,
+    empty: str = "error",
+    dtype: torch.dtype | None = None,
+    out: Array | None = None,
+) -> Tensor:
+    """Gives each row of `x` the distribution of the reference's row, keeping its samples' order.
+
+    The gradient passes straight through to `x`.
+
+    Args:
+        x: the samples. Here and below, any DLPack array can stand for a tensor. The mask of a
+            `numpy.ma` array is honoured.
+        reference: a tensor, a `Histogram`, or the result of `prepare_reference`.
+        dim: the dimensions of `x` that hold samples; by default all. Every other position is a row.
+            A reference lines up from the right, and rows broadcast.
+        bins: by default the result is exact. With a number, quantiles come from that many bins.
+        ties: `"keep"` sends equal values to one value, as scikit-image does. `"split"` ranks them
+            apart, so that the result takes the reference's distribution.
+        mask, reference_mask: bool or uint8, broadcast to their tensor. What is not zero takes part.
+        nodata: a value that takes no part, in `x` or in the reference. Nor does NaN. Samples that
+            take no part are left as they are, and no other comes out as `nodata`.
+        strength: from 0, which gives `x`, to 1.
+        empty: a row whose reference has no sample is an error. `"keep"` leaves it as it is.
+        dtype: the result's; by default that of `x`. An integer one that would flatten the
+            reference, as uint8 does values from 0 to 1, is an error.
+        out: where to write the result, in any supported dtype. It may be `x`.
+
+    Example:
+        >>> match_histograms(torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.tensor([0.0, 10.0]))
+        tensor([ 0.,  0.,  5., 10.])
+    """
+    check = _match_check
+    borrowed = out is not None and not all(
+        given is None or isinstance(given, (Tensor, Histogram, PreparedReference))
+        for given in (x, reference, mask, reference_mask)
+    )
+    if out is x and isinstance(x, np.ma.MaskedArray):
+        out = x.data
+    x, mask = with_mask(check, "x", x, "mask", mask)
+    nodata = optional_nodata(check, nodata)
+    sample_dims, bins = _dims.listed(check, dim), optional_bins(check, bins)
+    reference_dims = _dims.from_right(sample_dims, x.dim())
+    if isinstance(reference, Histogram):
+        reference = reference._prepared()
+    if isinstance(reference, PreparedReference):
+        if reference_mask is not None:
+            raise ValueError(
+                "match_histograms: reference_mask is given, but the reference is not a tensor. "
+                "Give the mask to prepare_reference or histogram."
+            )
+        table, summary, form = reference._table, reference._summary, reference._form
+        rows, bins = list(table.shape[:-1]), bins or reference._bins
+        sample_dtype, screening = reference._dtype, reference._screening(nodata)
+    else:
+        table, reference_mask = with_mask(
+            check, "reference", reference, "reference_mask", reference_mask, REFERENCE
+        )
+        table, summary = table.detach(), None
+        sample_dtype, screening = table.dtype, _operators.SCREENED
+        rows, form = _dims.row_shape(table, reference_dims), _form_for(table, reference_dims, bins)
+    expanded = _dims.with_rows(x, sample_dims, rows)
+
+    arguments = (
+        expanded,
+        table,
+        summary,
+        form,
+        sample_dtype,
+        screening,
+        sample_dims if expanded is x else reference_dims,
+        bins,
+        check.choice("ties", ties, TIES) == "split",
+        mask,
+        reference_mask,
+        nodata,
+        check.fraction("strength", strength),
+        check.choice("empty", empty, EMPTY) == "keep",
+    )
+    dtype = None if dtype is None else check.dtype("dtype", dtype)
+    if out is None:
+        return _operators.match(*arguments, dtype)
+    if isinstance(out, Tensor) or not is_array(out):
+        out = check.tensor("out", out, ARRAY)
+        return (untraced(_match_borrowed) if borrowed else _match_into)(out, dtype, *arguments)
+    return untraced(write_into)(
+        f"{check.caller}: out", out, lambda tensor: _match_borrowed(tensor, dtype, *arguments)
+    )
+
+
+def _match_borrowed(out: Tensor, dtype: torch.dtype | None, x: Tensor, *others: Any) -> Tensor:
+    apart = [apart_from(out, t, in_place=False) if isinstance(t, Tensor) else t for t in others]
+    return _match_into(out, dtype, apart_from(out, x, in_place=True), *apart)
+
+
+def _match_into(out: Tensor, dtype: torch.dtype | None, x: Tensor, *others: Any) -> Tensor:
+    if dtype not in (None, out.dtype):
+        raise TypeError(_match_check.complaint("dtype", dtype, f"out's {out.dtype}"))
+    if is_tracked(x, out) and out.is_floating_point():
+        # Autograd has to see the write, so the result is made apart and then copied.
+        result = torch.empty_like(out)
+        _operators.match_out(x.detach(), *others, result)
+        return out.copy_(_operators.PassGradient.apply(x, result))
+    _operators.match_out(x.detach(), *others, out)
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(out)
+    return out

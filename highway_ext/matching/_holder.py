@@ -1,0 +1,217 @@
+"""What the two modules share: a reference and options, which are all in the state dict."""
+
+import json
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._core.arguments import Checks
+from .._core.dlpack import Array
+from .._core.stored import FixedDtypes
+from . import _dims, _formats, _migrations, _operators
+from ._dims import Dim
+from ._functions import (
+    EMPTY,
+    REFERENCE,
+    TIES,
+    Reference,
+    match_histograms,
+    optional_bins,
+    optional_nodata,
+    prepare_reference,
+)
+from ._references import Histogram, PreparedReference, refusing_damage
+from ._samples import with_mask
+
+
+class _Default(tuple[int, int]):
+    """Tells a default from an equal tuple that the caller gave."""
+
+
+LAST_TWO = _Default((-2, -1))
+
+
+def _optional_dtype(check: Checks, value: Any) -> torch.dtype | None:
+    """JSON holds a dtype as its name."""
+    for dtype in None, *_operators.DTYPES:
+        if value in (dtype, str(dtype)):
+            return dtype
+    raise TypeError(check.complaint("dtype", value, f"None or one of {_operators.DTYPES}"))
+
+
+_OPTION_CHECKS: dict[str, Callable[[Checks, Any], Any]] = {
+    "dim": _dims.listed,
+    "dim_is_default": lambda check, value: check.flag("dim_is_default", value),
+    "bins": optional_bins,
+    "ties": lambda check, value: check.choice("ties", value, TIES),
+    "nodata": optional_nodata,
+    "empty": lambda check, value: check.choice("empty", value, EMPTY),
+    "strength": lambda check, value: check.fraction("strength", value),
+    "dtype": _optional_dtype,
+}
+
+
+def _checked(check: Checks, options: dict[str, Any]) -> dict[str, Any]:
+    return {name: _OPTION_CHECKS[name](check, value) for name, value in options.items()}
+
+
+class HoldsReference(FixedDtypes):
+    """Keeps a prepared reference in buffers, and matches to it."""
+
+    _OPTIONS: ClassVar[tuple[str, ...]] = (
+        "dim",
+        "dim_is_default",
+        "bins",
+        "ties",
+        "nodata",
+        "empty",
+    )
+
+    table: Tensor
+    summary: Tensor
+    format: Tensor  # See formats.py.
+    dim: list[int] | None
+    dim_is_default: bool
+    bins: int | None
+    ties: str
+    nodata: float | None
+    empty: str
+
+    def __init__(self, reference: Reference, mask: Array | None, dim: Dim, **options: Any) -> None:
+        super().__init__()
+        check = self._check
+        self._set(_checked(check, {"dim": dim, "dim_is_default": dim is LAST_TWO, **options}))
+        prepared = self._prepare(reference, mask)
+        counts = (
+            prepared._summary[..., 0] if prepared._form == _operators.SORTED else prepared._table
+        )
+        if self.empty != "keep" and not counts.is_meta and not counts.any():
+            raise ValueError(
+                f"{check.caller}: every sample of reference is masked, NaN or nodata, "
+                "but at least one must take part"
+            )
+
+        self.bins = self.bins or prepared._bins
+        # Copies, since loading a state dict writes into them.
+        self.register_buffer("table", prepared._table.clone())
+        self.register_buffer("summary", prepared._summary.clone())
+        format = _formats.encode(prepared._form, prepared._dtype, self.table.device)
+        self.register_buffer("format", format)
+
+    @property
+    def _check(self) -> Checks:
+        return Checks(type(self).__name__)
+
+    def _prepare(self, reference: Reference, mask: Array | None) -> PreparedReference:
+        check = self._check
+        if not isinstance(reference, (Histogram, PreparedReference)):
+            tensor, mask = with_mask(
+                check, "reference", reference, "reference_mask", mask, REFERENCE
+            )
+            self._require_dim("reference", tensor)
+            self.dim = _dims.from_right(self.dim, tensor.dim())
+            return prepare_reference(
+                tensor, dim=self.dim, mask=mask, bins=self.bins, nodata=self.nodata
+            )
+        if mask is not None:
+            raise ValueError(
+                f"{check.caller}: reference_mask is given, but the reference is not a tensor"
+            )
+        prepared = reference._prepared() if isinstance(reference, Histogram) else reference
+        if prepared._screening(self.nodata) != _operators.SCREENED:
+            prepared._verify(check, self.nodata)
+        return prepared
+
+    def _require_dim(self, name: str, tensor: Tensor) -> None:
+        is_default = self.dim_is_default and self.dim == [-2, -1]
+        if is_default and _dims.is_plainly_channels_last(tensor.shape):
+            raise ValueError(
+                f"{type(self).__name__}: {name} has shape {list(tensor.shape)}, which looks "
+                "channels-last, but the default dim=(-2, -1) is for channels first. Pass "
+                "dim=(-3, -2) for [..., height, width, channels], or else dim=(-2, -1)."
+            )
+
+    def _input(self, x: Array, mask: Array | None) -> tuple[Tensor, Tensor | None]:
+        if mask is not None or not isinstance(x, Tensor) or x.is_nested:
+            x, mask = with_mask(self._check, "x", x, "mask", mask)
+        self._require_dim("x", x)
+        return x, mask
+
+    def _match(self, x: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+        buffers: dict[str, Any] = self._buffers
+        reference = self._reference(buffers["table"], buffers["summary"], buffers["format"])
+        return match_histograms(
+            x, reference, dim=self.dim, ties=self.ties, mask=mask, empty=self.empty, **options
+        )
+
+    def _reference(self, table: Tensor, summary: Tensor, format: Tensor) -> PreparedReference:
+        form, dtype = _formats.decode(_migrations.of_format(format, table, summary))
+        return PreparedReference._unchecked(
+            _table=table,
+            _summary=summary,
+            _form=form,
+            _bins=self.bins,
+            _dtype=dtype,
+            _nodata=self.nodata,
+            _trusted=True,
+        )
+
+    @property
+    def options(self) -> Tensor:
+        """The options as the bytes of a JSON object, since a state dict holds tensors."""
+        options = _checked(self._check, {name: getattr(self, name) for name in self._OPTIONS})
+        text = json.dumps(options, default=str)
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    @options.setter
+    def options(self, encoded: Tensor) -> None:
+        self._set(self._decoded_options(encoded))
+
+    def _decoded_options(self, encoded: Tensor) -> dict[str, Any]:
+        try:
+            options = json.loads(bytes(encoded.tolist()))
+        except ValueError as error:
+            raise ValueError(f"{type(self).__name__}: options is damaged: {error}") from None
+        return _checked(self._check, options)
+
+    def _set(self, options: dict[str, Any]) -> None:
+        for name in options.keys() & self._OPTIONS:
+            setattr(self, name, options[name])
+
+    def _verify(self, table: Tensor, summary: Tensor, format: Tensor) -> None:
+        if not format.is_meta:
+            _formats.verify(type(self).__name__, format)
+            self._reference(table, summary, format)._verify(self._check)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with refusing_damage(type(self).__name__):
+            super().__setstate__(_migrations.of_module(state))
+            self.options = self.options  # Which checks them.
+            self._verify(self.table, self.summary, self.format)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "options"] = self.options
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Takes the stored reference whatever its size and form, or nothing if it is damaged."""
+        given = {name: state[prefix + name] for name in self._buffers if prefix + name in state}
+        buffers: dict[str, Any] = self._buffers | given
+        key = prefix + "options"
+        with refusing_damage(type(self).__name__):
+            options = self._decoded_options(state.pop(key)) if key in state else {}
+            if given:
+                buffers["format"] = _migrations.of_format(**buffers)
+                self._verify(**buffers)
+        for name in given:
+            state[prefix + name], own = buffers[name], getattr(self, name)
+            setattr(self, name, torch.empty_like(buffers[name], device=own.device))
+        super()._load_from_state_dict(state, prefix, *others)
+        self._set(options)
+
+    def extra_repr(self) -> str:
+        shown = [name for name in self._OPTIONS if name != "dim_is_default"]
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        return f"rows={list(self.table.shape[:-1])}, {options}"

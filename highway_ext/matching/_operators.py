@@ -1,0 +1,125 @@
+"""The operators' derivative and fake kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.operators import call_untracked, is_tracked, operators, require_one_device
+from ._dims import row_shape, sample_count
+
+count = operators.histogram_count.default
+prepare = operators.histogram_prepare.default
+accumulate = operators.histogram_accumulate.default
+match_out = operators.histogram_match_out.default
+_match = operators.histogram_match.default
+
+FORMS = SORTED, BINNED, LEVELS = range(3)  # Form in csrc/histogram/args.h
+SCREENED, TRUSTED, UNSCREENED = range(3)  # Screening in csrc/histogram/references.h
+MAX_BINS = 2**24
+# Stored references hold a dtype as its place here.
+DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES += (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
+
+
+class _Match(torch.autograd.Function):
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        return call_untracked(_match, *inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class PassGradient(torch.autograd.Function):
+    """Gives a result that was made from `x` without autograd the gradient that matching has."""
+
+    @staticmethod
+    def forward(x: Tensor, result: Tensor) -> Tensor:
+        return result.view_as(result)
+
+    setup_context = staticmethod(_Match.setup_context)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def match(x: Tensor, *others: Any) -> Tensor:
+    return (_Match.apply if is_tracked(x) else _Match.forward)(x, *others)
+
+
+torch.library.register_autograd(_match, _Match.backward, setup_context=_Match.setup_context)
+
+
+def _summary(tensor: Tensor, rows: list[int]) -> Tensor:
+    return tensor.new_empty([*rows, 2], dtype=torch.float64)
+
+
+@torch.library.register_fake(count)
+def _fake_count(
+    x: Tensor, mask: Tensor | None, dim: list[int] | None, bins: int, range: object, nodata: object
+) -> tuple[Tensor, Tensor]:
+    require_one_device("histogram", "x", x, mask=mask)
+    rows = row_shape(x, dim)
+    return x.new_empty([*rows, bins], dtype=torch.int64), _summary(x, rows)
+
+
+@torch.library.register_fake(prepare)
+def _fake_prepare(
+    reference: Tensor,
+    mask: Tensor | None,
+    dim: list[int] | None,
+    form: int,
+    bins: int | None,
+    nodata: object,
+) -> tuple[Tensor, Tensor]:
+    require_one_device("prepare_reference", "reference", reference, mask=mask)
+    rows = row_shape(reference, dim)
+    length = sample_count(reference, dim) if form == SORTED else (bins or 255) + 1
+    wide = form != SORTED or reference.dtype in (torch.float64, torch.int32, torch.int64)
+    table = reference.new_empty([*rows, length], dtype=torch.float64 if wide else torch.float32)
+    return table, _summary(reference, rows)
+
+
+@torch.library.register_fake(accumulate)
+def _fake_accumulate(counts: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    require_one_device("Histogram", "counts", counts, low=low, high=high)
+    *rows, bins = counts.shape
+    return counts.new_empty([*rows, bins + 1], dtype=torch.float64), _summary(counts, rows)
+
+
+@torch.library.register_fake(_match)
+def _fake_match(
+    x: Tensor,
+    reference: Tensor,
+    summary: Tensor | None,
+    form: int,
+    sample_dtype: torch.dtype,
+    screening: int,
+    dim: list[int] | None,
+    bins: int | None,
+    split: bool,
+    mask: Tensor | None,
+    reference_mask: Tensor | None,
+    nodata: float | None,
+    strength: float,
+    keep_empty: bool,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    if not (summary is not None and form == BINNED and reference.device.type == "cpu"):
+        require_one_device("match_histograms", "x", x, reference=reference)
+    require_one_device("match_histograms", "x", x, mask=mask, reference_mask=reference_mask)
+    return torch.empty_like(x, dtype=dtype)
+
+
+@torch.library.register_fake(match_out)
+def _fake_match_out(x: Tensor, *others: Any) -> None:
+    *options, out = others
+    require_one_device("match_histograms", "x", x, out=out)
+    _fake_match(x, *options, out.dtype)

@@ -1,0 +1,218 @@
+"""The HighwayLSTM module."""
+
+from collections.abc import Sequence
+from typing import TypeVar, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .._core.loader import require_support
+from .._core.stored import Versioned
+from . import _arguments, _weights
+from ._conversion import describe
+from ._operators import prepare_lengths
+from ._packing import packing_of
+from ._rows import Rows
+from ._stack import Stack, State, draw_masks, variational_dropout
+
+Lengths = Tensor | Sequence[int] | int
+Self = TypeVar("Self", bound="HighwayLSTM")
+
+
+class HighwayLSTM(Versioned, nn.Module):
+    """A stack of LSTM layers with highway connections and recurrent dropout, on fused kernels.
+
+    Args:
+        input_size: features of each token.
+        hidden_size: features of each direction's state and output.
+        num_layers: layers in the stack.
+        direction: `"forward"`, `"backward"`, `"alternating"` (even layers run forward) or
+            `"bidirectional"`. A backward pass starts at each row's own last token.
+        highway: if false, the cell and the parameters are those of `nn.LSTM`.
+        bias: if false, there are no `bias_ih` and `bias_hh`.
+        batch_first: whether padded input and output are [batch, steps, ...].
+        dropout: probability of dropping each output of each layer but the last.
+        recurrent_dropout: probability of dropping a unit of the state that is fed back. There is
+            one mask for each row, layer and direction, held over time.
+        variational_dropout: if true, `dropout` too has one mask for each row, held over time.
+        mask_output: if true, the recurrent dropout's mask also multiplies the layer's output.
+
+    Call it as `output, (h_n, c_n) = lstm(input, hx=None, lengths=None)`, where D is 2 when
+    bidirectional and 1 otherwise:
+        input: [steps, batch, input_size], [steps, input_size] or a `PackedSequence`.
+        hx: `(h_0, c_0)`, each [num_layers * D, batch, hidden_size]; zeros by default.
+        lengths: the number of tokens in each row of padded input, in any order.
+        output: like the input, with D * hidden_size features, and zero past a row's length.
+        h_n, c_n: the state after each row's last step, shaped like `h_0`.
+
+    Example:
+        >>> lstm = HighwayLSTM(8, 16, 4, direction="alternating", recurrent_dropout=0.1)
+        >>> output, (h_n, c_n) = lstm(torch.randn(5, 3, 8), lengths=[2, 5, 3])
+        >>> output.shape, h_n.shape
+        (torch.Size([5, 3, 16]), torch.Size([4, 3, 16]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        direction: str = "forward",
+        highway: bool = True,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        variational_dropout: bool = False,
+        mask_output: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_size = _arguments.size("input_size", input_size)
+        self.hidden_size = _arguments.size("hidden_size", hidden_size)
+        self.num_layers = _arguments.size("num_layers", num_layers)
+        self.direction = _arguments.check.choice("direction", direction, _arguments.DIRECTIONS)
+        self.highway = _arguments.check.flag("highway", highway)
+        self.bias = _arguments.check.flag("bias", bias)
+        self.batch_first = _arguments.check.flag("batch_first", batch_first)
+        self.dropout = _arguments.probability("dropout", dropout)
+        self.recurrent_dropout = _arguments.probability("recurrent_dropout", recurrent_dropout)
+        self.variational_dropout = _arguments.check.flag("variational_dropout", variational_dropout)
+        self.mask_output = _arguments.check.flag("mask_output", mask_output)
+        self.bidirectional = self.direction == "bidirectional"
+        _arguments.dtype(dtype)
+
+        hidden = self.hidden_size
+        input_rows, recurrent_rows = (6 * hidden, 5 * hidden) if highway else (4 * hidden,) * 2
+        for layer in range(self.num_layers):
+            features = self._directions * hidden if layer else self.input_size
+            shapes = [(input_rows, features), (recurrent_rows, hidden)]
+            for suffix, _ in self._passes(layer):
+                _weights.register_direction(self, suffix, shapes, bias, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    @classmethod
+    def from_module(cls: type[Self], module: nn.Module) -> Self:
+        """Converts an `nn.LSTM`, or one of AllenNLP's highway LSTMs or its drop-in.
+
+        The result has copies of the parameters, with their device, dtype and `requires_grad`, and
+        the module's dropout and mode. From AllenNLP's classes it is batch-first, and where they
+        have no input bias it has one that is zero and frozen.
+        """
+        options, directions = describe(module)
+        sizes = directions[0].weight_ih.shape[1], directions[0].weight_hh.shape[1]
+        layers = len(directions) // (2 if options["direction"] == "bidirectional" else 1)
+        lstm = cls(*sizes, layers, device="meta", **options)
+        suffixes = [suffix for layer in range(layers) for suffix, _ in lstm._passes(layer)]
+        for suffix, direction in zip(suffixes, directions, strict=True):
+            for name, parameter in zip(_weights.NAMES, direction, strict=False):
+                if isinstance(parameter, Tensor):
+                    setattr(lstm, name + suffix, parameter)
+        return lstm.train(module.training)
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.direction == "bidirectional" else 1
+
+    def _passes(self, layer: int) -> list[tuple[str, bool]]:
+        """For each direction of a layer: its parameters' suffix, and whether it runs backward."""
+        if self.direction == "bidirectional":
+            return [(f"_l{layer}", False), (f"_l{layer}_reverse", True)]
+        odd = layer % 2 == 1
+        return [
+            (f"_l{layer}", odd if self.direction == "alternating" else self.direction != "forward")
+        ]
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Makes each gate's weights orthogonal, and biases zero but for a forget bias of one."""
+        for name, parameter in self.named_parameters(recurse=False):
+            if name.startswith("weight"):
+                _weights.make_orthogonal(parameter, self.hidden_size)
+            elif name.startswith("bias_hh"):
+                _weights.open_forget_gate(parameter, self.hidden_size)
+            else:
+                parameter.zero_()
+
+    def flatten_parameters(self) -> None:
+        """Does nothing, so that code written for `nn.LSTM` can go on calling it."""
+
+    @overload
+    def forward(
+        self, input: Tensor, hx: State | None = None, lengths: Lengths | None = None
+    ) -> tuple[Tensor, State]: ...
+
+    @overload
+    def forward(
+        self, input: PackedSequence, hx: State | None = None, lengths: None = None
+    ) -> tuple[PackedSequence, State]: ...
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: State | None = None,
+        lengths: Lengths | None = None,
+    ) -> tuple[Tensor | PackedSequence, State]:
+        _arguments.input(input, lengths)
+        states = self.num_layers * self._directions
+        if isinstance(input, PackedSequence):
+            packing = packing_of(_arguments.check, input)
+            _arguments.state(hx, (states, packing.batch, self.hidden_size))
+            output, state = self._run_stack(packing.join(input.data), hx, packing.rows)
+            return packing.sequence(packing.tokens(output)), state
+
+        require_support("HighwayLSTM: input", input)
+        batched = input.dim() == 3
+        if batched:
+            input = input.transpose(0, 1) if self.batch_first else input
+            _arguments.state(hx, (states, input.shape[1], self.hidden_size))
+        else:
+            _arguments.state(hx, (states, self.hidden_size))
+            input = input.unsqueeze(1)
+            hx = None if hx is None else (hx[0].unsqueeze(1), hx[1].unsqueeze(1))
+        if lengths is not None:
+            lengths = _arguments.lengths(lengths)
+            lengths = prepare_lengths(lengths if batched else lengths.flatten(), input.detach())
+        output, (h_n, c_n) = self._run_stack(input, hx, Rows(lengths))
+        if not batched:
+            return output.squeeze(1), (h_n.squeeze(1), c_n.squeeze(1))
+        return output.transpose(0, 1) if self.batch_first else output, (h_n, c_n)
+
+    def _run_stack(self, input: Tensor, hx: State | None, rows: Rows) -> tuple[Tensor, State]:
+        masks = self._draw_masks(input, rows.count(input))
+        stack = Stack(rows, hx, masks, highway=self.highway, mask_output=self.mask_output)
+        for layer in range(self.num_layers):
+            if layer and self.training and self.dropout:
+                if self.variational_dropout:
+                    input = variational_dropout(input, rows, self.dropout)
+                else:
+                    input = F.dropout(input, self.dropout)
+            directions = [_weights.named_direction(self, *way) for way in self._passes(layer)]
+            input = stack.run_layer(input, directions)
+        return input, stack.final_state()
+
+    def _draw_masks(self, like: Tensor, batch: int) -> Tensor | None:
+        if not (self.training and self.recurrent_dropout):
+            return None
+        dropouts = [self.recurrent_dropout] * (self.num_layers * self._directions)
+        return draw_masks(like, batch, self.hidden_size, dropouts)
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "num_layers": 1,
+            "direction": "forward",
+            "highway": True,
+            "bias": True,
+            "batch_first": False,
+            "dropout": 0.0,
+            "recurrent_dropout": 0.0,
+            "variational_dropout": False,
+            "mask_output": False,
+        }
+        changed = (name for name, default in defaults.items() if getattr(self, name) != default)
+        options = (f", {name}={getattr(self, name)!r}" for name in changed)
+        return f"{self.input_size}, {self.hidden_size}{''.join(options)}"

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from highway_ext.rnn import _paths
+
+from .harness import tf32
+
+GPU_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in _paths.PATHS]
+
+
+def on_path(path, value):
+    """float32 uses TF32 on the persistent paths, which need it, and not on the stepwise one."""
+    if _paths.plan(16, 1, torch.float16, path=path) is None:
+        pytest.skip(f"this card has no {path} path")
+    with _paths.force(path), tf32(path != "stepwise"):
+        yield value
+        assert _paths.last_taken("forward") == path
+
+
+@pytest.fixture(params=GPU_PATHS)
+def gpu_path(request):
+    """Runs the test on each GPU path, and gives the path."""
+    yield from on_path(request.param, request.param)
+
+
+@pytest.fixture(params=["cpu", *GPU_PATHS])
+def everywhere(request):
+    """Runs the test on the CPU and on each GPU path, and gives the device."""
+    yield from ["cpu"] if request.param == "cpu" else on_path(request.param, "cuda")

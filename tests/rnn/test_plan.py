@@ -1,0 +1,99 @@
+"""The rule that picks a path and cuts a layer up, on described cards. It needs no GPU."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from highway_ext import native
+from highway_ext._core.loader import BUILT
+from highway_ext.rnn import _paths
+
+from .harness import make_inputs, make_lstm, tf32
+
+pytestmark = pytest.mark.skipif(not BUILT["architectures"], reason="needs a CUDA build")
+
+CLUSTERS = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7]
+CARDS = {
+    "H100": ("hopper", 132, 232448, CLUSTERS),
+    "a slice of an H100": ("hopper", 14, 232448, [0, 14, 7, 4, 3, 2, 2, 2] + [1] * 7 + [0] * 2),
+    "A100": ("ampere", 108, 166912, [0] * 17),
+    "RTX 3060": ("ampere", 28, 101376, [0] * 17),
+    "T4": ("basic", 40, 65536, [0] * 17),
+}
+
+
+def card(name):
+    tier, multiprocessors, shared_bytes, clusters = CARDS[name]
+    return native._Device(
+        getattr(native._Tier, tier), multiprocessors, shared_bytes, True, clusters
+    )
+
+
+@pytest.mark.parametrize("pass_", _paths.PASSES)
+@pytest.mark.parametrize(
+    ("name", "hidden", "batch", "dtype", "path"),
+    [
+        ("H100", 1, 1, torch.float16, "cluster"),
+        ("H100", 512, 64, torch.bfloat16, "cluster"),
+        ("H100", 512, 512, torch.bfloat16, "bulk"),
+        ("H100", 513, 8, torch.float16, "grid"),
+        ("H100", 1024, 64, torch.float16, "grid"),
+        ("H100", 1024, 256, torch.float16, "bulk"),
+        ("H100", 2048, 1, torch.float16, "grid"),
+        ("H100", 2048, 1024, torch.float16, "stepwise"),
+        ("H100", 4097, 2, torch.float16, "stepwise"),
+        ("H100", 2**24, 1, torch.float16, "stepwise"),
+        ("H100", 256, 32, torch.float32, "cluster"),
+        ("H100", 512, 64, torch.float32, "grid"),
+        ("H100", 64, 8, torch.float64, "stepwise"),
+        ("a slice of an H100", 512, 8, torch.float16, "stepwise"),
+        ("A100", 256, 32, torch.float16, "grid"),
+        ("RTX 3060", 512, 32, torch.float16, "stepwise"),
+        ("T4", 256, 32, torch.float16, "stepwise"),
+    ],
+)
+def test_a_layer_takes_the_path_that_suits_the_card(pass_, name, hidden, batch, dtype, path):
+    assert _paths.plan(hidden, batch, dtype, pass_=pass_, device=card(name)).path.name == path
+
+
+def test_float32_without_tf32_stays_off_the_tensor_cores():
+    with tf32(False):
+        assert _paths.plan(256, 32, torch.float32, device=card("H100")).path.name == "stepwise"
+
+
+@settings(max_examples=1000)
+@given(
+    name=st.sampled_from(list(CARDS)),
+    path=st.sampled_from(["cluster", "grid", "bulk"]),
+    pass_=st.sampled_from(_paths.PASSES),
+    hidden=st.integers(1, 600) | st.integers(1, 5000),
+    batch=st.integers(1, 1000) | st.integers(1, 2**31 - 1),
+    dtype=st.sampled_from([torch.float16, torch.float32]),
+    highway=st.booleans(),
+)
+def test_a_plan_covers_the_layer_and_fits_the_card(
+    name, path, pass_, hidden, batch, dtype, highway
+):
+    device = card(name)
+    plan = _paths.plan(hidden, batch, dtype, pass_=pass_, path=path, highway=highway, device=device)
+    if plan is None:
+        return
+    rows, holders = (64, plan.groups) if path == "bulk" else (8, plan.multipliers)
+    assert batch <= rows * plan.tiles * plan.teams * plan.rounds < 2**31
+    held = plan.blocks * holders * plan.height * plan.slices * 512
+    assert held >= (5 if highway else 4) * hidden**2 * dtype.itemsize
+    assert plan.multipliers <= 8
+    assert plan.shared_bytes <= device.shared_bytes
+    if path == "cluster":
+        assert 2 <= plan.blocks <= 16
+    else:
+        assert plan.tiles <= (2 // plan.groups if path == "bulk" else 4)
+        assert plan.teams * plan.blocks <= device.multiprocessors
+
+
+@pytest.mark.gpu
+def test_a_forced_path_never_falls_back():
+    lstm = make_lstm(4, 6, device="cuda", dtype=torch.float64)
+    with _paths.force("grid"), pytest.raises(NotImplementedError, match="forced path cannot run"):
+        lstm(*make_inputs(lstm, 5, 3))
