@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from .._core import torch_private
 from . import in_place
+from .marks import Leaf
 from .operations import is_known_layer
 
 # `math` and the functions under `fx.wrap` are replaced during a trace, by ones that act alike
@@ -33,7 +34,9 @@ class Untraceable(Exception):
 
 
 def is_leaf(module: nn.Module) -> bool:
-    return is_known_layer(module) or fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
+    if isinstance(module, Leaf) or is_known_layer(module):
+        return True
+    return fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
 
 
 class _Proxy(fx.Proxy):

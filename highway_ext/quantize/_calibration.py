@@ -1,12 +1,10 @@
-"""Reads the calibration data, once, and gathers the ranges of the tensors that become 8-bit."""
+"""Gathers the ranges of the tensors that become 8-bit."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from .._core.arguments import Checks
 from ._plan import WEIGHTED, RegionPlan
 from ._regions import Region
 from ._watching import Watcher
@@ -15,32 +13,6 @@ METHODS = ("minmax", "percentile")
 # The share of a tensor's values, zeros aside, that method="percentile" keeps within range.
 PERCENTILE = 99.999
 _BINS = 1 << 15  # one for each bfloat16 magnitude
-
-
-def batches(check: Checks, data: Any, model: nn.Module) -> Iterator[Tensor]:
-    """Each input as a copy that suits the model's device and dtype."""
-    if isinstance(data, (Tensor, str, bytes)) or not (
-        isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    ):
-        expected = "an iterable of batches, such as [batch] or a DataLoader,"
-        raise TypeError(check.complaint("calibration_data's type", type(data), expected))
-    like = next((p for p in model.parameters() if p.is_floating_point()), None)
-    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
-    for index, item in enumerate(data):
-        name = f"calibration_data[{index}]"
-        item = item[0] if isinstance(item, (tuple, list)) and item else item
-        batch = check.tensor(name, item, "a Tensor or an (input, label) pair").detach()
-        # A data set gives single images, which most layers would take, and none would convert.
-        if batch.dim() == 3 and first is not None and len(batch) == first.in_channels:
-            expected = "a batch, [batch, channels, height, width],"
-            raise ValueError(check.complaint(f"{name}'s shape", list(batch.shape), expected))
-        if not batch.isfinite().all():
-            value = batch[~batch.isfinite()][0].item()
-            raise ValueError(check.complaint(f"a value in {name}", value, "a finite one"))
-        if like is not None:
-            batch = batch.to(like.device, like.dtype if batch.is_floating_point() else None)
-        if batch.numel() > 0:
-            yield batch.clone()  # A loader may use its buffer again.
 
 
 class Statistics:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import Checks
+from .._core.batches import batches
 from .._core.models import copy_of, modules_named
 from .._graph.operations import is_known_layer
 from .._graph.tracer import Untraceable
 from ..conv._linear import InstrumentableLinear
 from ..conv._subclasses import swap_back
 from ._assembly import install
-from ._calibration import METHODS, batches
+from ._calibration import METHODS
 from ._conversion import convert
 from ._model import QuantizedModel
 from ._plan import KEY, Plan, RegionPlan

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.loader import require_support
 from .._core.stored import Versioned, stored_as
+from .._graph.marks import Leaf
 from ..int8 import _layers
 from ..int8._layers import Encoding
 
@@ -22,7 +23,7 @@ def _pair(value: Any) -> list[Any]:
     return list(value) * (2 // len(value)) if isinstance(value, (list, tuple)) else [value, value]
 
 
-class Layer(Versioned, nn.Module):
+class Layer(Versioned, Leaf):
     """With no `output` encoding, a layer writes the float type that its call names."""
 
     def __init__(

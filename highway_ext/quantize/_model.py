@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from .._core import torch_private
 from .._core.operators import untraced
 from .._core.stored import Versioned, stored_as
+from .._graph.marks import Wrapper
 from ..int8._prepared import PreparedLayer
 from ._plan import KEY, Plan
 from ._report import format_report
 
 
 @stored_as("QuantizedModel")
-class QuantizedModel(Versioned, nn.Module):
+class QuantizedModel(Versioned, Wrapper):
     """Adds the plan to the converted model's state dict.
 
     It shares the body's tables of children and tensors, so that their names gain no prefix.
@@ -47,6 +48,10 @@ class QuantizedModel(Versioned, nn.Module):
     def report(self) -> str:
         """Two tables: the 8-bit layers with their errors, and the float layers with the reasons."""
         return format_report(vars(self)["_plan"])
+
+    def _traced_body(self) -> nn.Module:
+        body: nn.Module = vars(self)["_body"]
+        return body
 
     @cached_property
     def _plan_bytes(self) -> bytes:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.arguments import Checks
+from ..._core.batches import batches
 from ..._core.models import Model, modules_named
 from ...conv._instrument import instrumented_copy
-from ...quantize._calibration import batches
 from .._inject import takes_faults
 from ._bounds import guard_loading, is_float, restrict
 

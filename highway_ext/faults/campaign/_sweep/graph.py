@@ -13,8 +13,7 @@ from torch import Tensor, fx, nn
 
 from ...._core import torch_private
 from ...._graph import operations, tracing
-from ....quantize._layers import Layer
-from ....quantize._model import QuantizedModel
+from ...._graph.marks import body_of
 from ..._inject import takes_faults
 from ..._table import Target
 
@@ -44,11 +43,9 @@ class Graph:
     def __init__(self, model: nn.Module, image: Tensor) -> None:
         if _has_hooks(model):
             raise Unsuited("the model has hooks of its own")
-        self.root: nn.Module = vars(model)["_body"] if isinstance(model, QuantizedModel) else model
+        self.root = body_of(model)
         closed = {
-            module
-            for module in self.root.modules()
-            if takes_faults(module) or isinstance(module, Layer) or _has_hooks(module)
+            module for module in self.root.modules() if takes_faults(module) or _has_hooks(module)
         }
         try:
             traced = tracing.trace(self.root, 1, closed)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...._graph import in_place, operations
+from ...._graph.marks import Leaf
 from ....conv._module import InstrumentableConv2d
-from ....quantize._layers import Layer
 from ..._table import FAULT, Target
 from ...protections._bounds import Bounds
 from .._crashes import may_be_a_crash
@@ -88,7 +88,7 @@ def _candidates(graph: Graph, node: fx.Node, target: Target | None, most: int) -
     if (step := _patch_step(graph, node, target)) is not None:
         yield step
     sample = graph.activations[node]
-    is_known = target or isinstance(graph.module_of(node), Layer) or _recognised(graph, node).kind
+    is_known = target or isinstance(graph.module_of(node), Leaf) or _recognised(graph, node).kind
     values = max(graph.activations[each].numel() for each in (node, *graph.sources[node]))
     chunk = min(_CHUNK_VALUES[sample.device.type] // values, _MOST_ROWS, most)
     if chunk > 1 and (sample.is_cuda or is_known):
