@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.utils import parametrize
 
 from .._core.stored import Versioned
 from .._core.torch_private import never_compiled
@@ -70,3 +71,14 @@ class InstrumentableLayer(Versioned, Tappable):
             ends = (inputs * layer.groups, None, None), (outputs, None, None)
         has_bias = layer._parameters.get("bias", True) is not None
         return Places.of_chain(weight.shape, has_bias, ends[0], ends[1], weight.dtype, None)
+
+
+def change_class(layer: nn.Module, change: Callable[[Any], type]) -> None:
+    """Changes only the class, so parameters, hooks and references to the layer all stay."""
+    current: type = type(layer)
+    if not parametrize.is_parametrized(layer):
+        layer.__class__ = change(current)
+        return
+    # PyTorch keeps the parametrized tensors on a class of their own, just above the real one.
+    base = change(current.__bases__[0])
+    layer.__class__ = type(f"Parametrized{base.__name__}", (base,), dict(vars(current)))

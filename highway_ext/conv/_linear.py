@@ -14,7 +14,7 @@ from .._core import torch_private
 from .._core.arguments import FLOAT_DTYPES, is_dense
 from .._core.loader import BUILT
 from .._core.stored import stored_as
-from ._layer import UNTRACEABLE, InstrumentableLayer
+from ._layer import UNTRACEABLE, InstrumentableLayer, change_class
 
 # The limits of csrc/common/images.h.
 _MAX_CHANNELS, _MAX_WEIGHTS, _MAX_PIXELS = 2**20, 2**30, 2**30
@@ -103,5 +103,14 @@ class InstrumentableLinear(InstrumentableLayer, nn.Linear):
         True
     """
 
+    _computes_as = nn.Linear  # the torch.nn class whose function this layer computes
+    _original_class = nn.Linear  # the class that `instrument` replaces with this one
+
     def forward(self, input: Tensor) -> Tensor:
         return linear_in(self, input, self.weight, self.bias)
+
+    def _uninstrumented(self) -> nn.Module:
+        """Gives the layer back the class that it had before `instrument`, and returns it."""
+        # A user's own subclass inherits `_original_class`, but has replaced nothing.
+        change_class(self, lambda current: vars(current).get("_original_class", current))
+        return self

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .._core.operators import operators
 from .._core.stored import stored_as
 from ._functions import OPERATOR, conv2d
-from ._layer import PADDED, InstrumentableLayer
+from ._layer import PADDED, InstrumentableLayer, change_class
 from ._linear import InstrumentableLinear, linear, linear_in
 from ._module import InstrumentableConv2d
 from ._strikes import Padded
@@ -86,6 +85,7 @@ def counterpart_of(original: Any) -> type[nn.Module]:
     base = nn.Conv2d if issubclass(original, nn.Conv2d) else nn.Linear
     members: dict[str, Any] = {
         "__module__": __name__,
+        "_original_class": original,
         # No module holds the new class under its name, where pickle would look for it.
         "__reduce_ex__": lambda self, _: (_new_instance, (original,), self.__getstate__()),
     }
@@ -99,29 +99,12 @@ def counterpart_of(original: Any) -> type[nn.Module]:
     return type(f"Instrumentable{original.__name__}", (original, _COUNTERPARTS[base]), members)
 
 
-def _original_of(counterpart: type) -> type:
-    if counterpart in _COUNTERPARTS.values():
-        return counterpart.__bases__[-1]
-    return counterpart.__bases__[0] if counterpart.__module__ == __name__ else counterpart
-
-
-def _change_class(layer: nn.Module, change: Callable[[Any], type]) -> None:
-    """Changes only the class, so parameters, hooks and references to the layer all stay."""
-    current: type = type(layer)
-    if not parametrize.is_parametrized(layer):
-        layer.__class__ = change(current)
-        return
-    # PyTorch keeps the parametrized tensors on a class of their own, just above the real one.
-    base = change(current.__bases__[0])
-    layer.__class__ = type(f"Parametrized{base.__name__}", (base,), dict(vars(current)))
-
-
 def swap(layer: nn.Module) -> None:
-    _change_class(layer, counterpart_of)
+    change_class(layer, counterpart_of)
 
 
 def swap_back(layer: nn.Module) -> None:
-    _change_class(layer, _original_of)
+    layer._uninstrumented()  # type: ignore[operator]
 
 
 def instrumented_view(layer: nn.Module) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from highway_ext import instrument, quantize_model
-from highway_ext.faults import Results, _targets, add_checksums
+from highway_ext.faults import Results, _inject_table, add_checksums
 from highway_ext.faults.campaign import _crashes
 
 from .campaigns import LABELS, Around, Unwell, assert_as_by_hand, campaign, images, small_cnn
@@ -123,7 +123,7 @@ def test_a_model_that_raises_with_no_fault_has_not_crashed():
 @pytest.mark.parametrize("shortcuts", [True, False])
 def test_an_error_in_the_injection_is_no_crash(monkeypatch, shortcuts):
     made = campaign(sites="output", layers="last", shortcuts=shortcuts)
-    monkeypatch.setattr(_targets, "_fitting", None)
+    monkeypatch.setattr(_inject_table, "_fitting", None)
     with pytest.raises(TypeError, match="not callable"):
         made.run()
 

@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from highway_ext import conv2d, instrument
 from highway_ext._sites.sites import Kind, Site
 from highway_ext.faults import Fault, inject
+from highway_ext.faults._inject_table import call_with_faults, fault_of, injected
+from highway_ext.faults._survey import survey
 from highway_ext.faults._table import FAULT
-from highway_ext.faults._targets import call_with_faults, fault_of, injected, survey
 from tests.conv.reference import assert_same_bits
 from tests.cuda import assert_host_does_not_wait
 

@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 from highway_ext import Int8Conv2d, instrument, quantize_model
 from highway_ext._sites.sites import Kind, Site
 from highway_ext.faults import restrict_ranges
+from highway_ext.faults._inject_table import injected
+from highway_ext.faults._survey import lasting_targets, survey
 from highway_ext.faults._table import FAULT
-from highway_ext.faults._targets import injected, lasting_targets, survey
 from highway_ext.faults.campaign._sweep import Sweep, Unsuited, steps
 from tests.quantize.models import Branching, ResNet, UNet, settled
 

@@ -18,8 +18,9 @@ from ..._core.models import device_of, require_eval
 from ...conv._instrument import instrumented_copy
 from .._files import PathLike, path_of
 from .._inject import takes_faults
+from .._inject_table import fault_of, require_valid
+from .._survey import survey
 from .._table import Target
-from .._targets import fault_of, require_valid, survey
 from ..protections import has_checksums
 from ..protections._bounds import in_format_1
 from . import _fingerprints

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..._core import torch_private
 from ..._sites.sites import Kind, Site
+from .._inject_table import injected
 from .._table import FAULT, Target
-from .._targets import injected
 from ..protections import detected, has_checksums
 from ._crashes import Misfit, may_be_a_crash
 from ._outcomes import Crash, Watched, on_device, rows_of, same_bits

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..._core.arguments import Checks
 from ..._sites.fault import KINDS, SITES, STORED_SITES
 from ..._sites.sites import Site
+from .._survey import lasting_targets
 from .._table import Target
-from .._targets import lasting_targets
 from ._plan import Plan
 from ._statistics import open_fraction, sample_size
 

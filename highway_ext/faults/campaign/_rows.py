@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._sites.fault import Fault
 from ..._sites.sites import Site
-from .._targets import fault_of
+from .._inject_table import fault_of
 from ._header import Header
 from ._plan import Plan, Trials
 from ._store import CLEAN_CORRECT, CORRECT, DETECTED, OUTCOMES, outcomes_of

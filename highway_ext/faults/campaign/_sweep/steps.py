@@ -13,8 +13,8 @@ from ...._core.arguments import FLOAT_DTYPES
 from ...._core.operators import operators
 from ...._sites.sites import Site
 from ....conv._functions import conv2d
+from ..._inject_table import call_with_faults
 from ..._table import Target
-from ..._targets import call_with_faults
 from .._crashes import may_be_a_crash
 from . import boxes
 from .boxes import Window

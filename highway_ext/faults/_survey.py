@@ -1,0 +1,75 @@
+"""Finds the layers that a campaign can aim at."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._sites.fault import SITES, STORED_SITES
+from .._sites.places import NO_ROWS, Places
+from .._sites.sites import Site
+from ._forward_passes import Passes
+from ._inject import sharers, takes_faults
+from ._table import Target
+
+
+def survey(model: nn.Module, example: Tensor, others: Iterable[Tensor] = ()) -> list[Target]:
+    """Every call of a layer that takes faults, in order of execution, for a batch `example`.
+
+    After them come the calls that only the `others` make, which are batches of the same size.
+    """
+    names = {module: name for name, module in model.named_modules() if takes_faults(module)}
+    targets: dict[tuple[nn.Module, int], Target] = {}
+    unbatched: dict[nn.Module, str] = {}
+
+    def note(layer: nn.Module, call: int, places: Places) -> np.ndarray:
+        if places.images != len(example):
+            unbatched[layer] = names[layer]
+        elif (layer, call) not in targets:
+            widths = {site: 8 * dtype.itemsize for site, dtype in places.dtypes.items()}
+            targets[layer, call] = Target(names[layer], call, places.shapes, widths, places.steps)
+        return NO_ROWS
+
+    with Passes("Campaign", model, names, note).installed(), torch.no_grad():
+        for images in itertools.chain([example], others):
+            model(images.clone())
+    if unbatched:
+        warnings.warn(
+            f"Campaign: {list(unbatched.values())} take no faults, since the first dimension of "
+            "their input is not the batch",
+            stacklevel=2,
+        )
+    folded = set(unbatched).union(*(sharers(model, m, s) for m in unbatched for s in STORED_SITES))
+    return [
+        replace(target, is_also_unbatched=True) if layer in folded else target
+        for (layer, _), target in targets.items()
+    ]
+
+
+def lasting_targets(model: nn.Module, calls: Sequence[Target], site: Site) -> list[Target]:
+    """Each weight, or each bias, that the calls read, once, under the first layer to read it."""
+    name = SITES[site]
+    holders: dict[int, list[str]] = {}
+    identities = {}
+    for path, layer in model.named_modules():
+        if takes_faults(layer):
+            stored = layer._parameters.get(name)
+            identities[path] = id(layer if stored is None else stored)
+            holders.setdefault(identities[path], []).append(path)
+    readers: dict[int, list[Target]] = {}
+    for call in calls:
+        if site in call.shapes:
+            own = replace(call, shapes={site: call.shapes[site]}, widths={site: call.widths[site]})
+            readers.setdefault(identities[call.layer], []).append(own)
+    found = []
+    for identity, (first, *others) in readers.items():
+        if all((other.shapes, other.widths) == (first.shapes, first.widths) for other in others):
+            tied = tuple(path for path in holders[identity] if path != first.layer)
+            found.append(replace(first, call=None, tied=tied))
+        else:  # Each call makes its own from the parameter, and they have no place in common.
+            found += [first, *others]
+    return found
