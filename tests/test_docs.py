@@ -3,6 +3,7 @@
 import doctest
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,17 +13,23 @@ import torch
 from PIL import Image
 
 import highway_ext
-from highway_ext import faults
+from highway_ext import faults, jit
 from highway_ext.compat import allennlp, scipy, skimage, stanza
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-del BLOCKS["install.md"]  # Its examples compile, so scripts/installs runs them.
-PUBLIC = [getattr(highway_ext, name) for name in highway_ext.__all__]
-PUBLIC += [getattr(faults, name) for name in faults.__all__]
-PUBLIC += [scipy.convolve2d, skimage.match_histograms, allennlp.AugmentedLstm, stanza.HighwayLSTM]
-DOCUMENTED = [item for item in PUBLIC if ">>>" in (item.__doc__ or "")]
+DOCS = ROOT / "docs"
+PAGES = {
+    str(page.relative_to(ROOT)): page.read_text()
+    for page in sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")])
+}
+BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.S) for page, text in PAGES.items()}
+del BLOCKS["docs/guide/extensions.md"]  # Its examples compile, so scripts/installs runs them.
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (highway_ext, faults, jit, allennlp, scipy, skimage, stanza)
+    for name in module.__all__
+}
+DOCUMENTED = {name: item for name, item in PUBLIC.items() if ">>>" in (item.__doc__ or "")}
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
@@ -32,11 +39,11 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     exec("\n".join(BLOCKS[page]), {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / (path or page.name)
+        target = (ROOT / page).parent / (path or Path(page).name)
         assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
@@ -44,16 +51,26 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    table = PAGES[0].read_text().split("## Docs")[1]
-    assert sorted(re.findall(r"\(docs/(\w+\.md)\)", table)) == [page.name for page in PAGES[1:]]
+    listed = re.findall(r"\((docs/[\w/]+\.md)\)", PAGES["README.md"].split("## Docs")[1])
+    assert {*listed, "docs/index.md"} == {page for page in PAGES if page.startswith("docs/")}
 
 
-@pytest.mark.parametrize(
-    "item", DOCUMENTED, ids=lambda item: "stanza" if item is stanza.HighwayLSTM else item.__name__
-)
-def test_a_docstrings_example_holds(item):
-    names = vars(highway_ext) | vars(faults) | {"np": np, "torch": torch, item.__name__: item}
-    example = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, None)
+def test_the_site_builds_with_an_entry_for_every_public_name(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    html = "".join(page.read_text() for page in (tmp_path / "reference").glob("*.html"))
+    assert [name for name in PUBLIC if html.count(f'id="{name}"') != 1] == []
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_docstrings_example_holds(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    item = DOCUMENTED[name]
+    names = vars(highway_ext) | vars(faults) | {"np": np, "torch": torch, "nn": torch.nn}
+    names[item.__name__] = item
+    example = doctest.DocTestParser().get_doctest(item.__doc__, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
 

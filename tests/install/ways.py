@@ -21,8 +21,8 @@ from ..binaries import architectures_in
 from .environment import NEWEST, NO_NVCC, OLDEST, UV, Environment, micromamba
 
 ROOT = Path(__file__).parents[2]
-MANUAL = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "install.md").read_text(), re.S)
-JIT_EXAMPLE, LOAD_EXAMPLE, EXTENSION_EXAMPLE = MANUAL
+GUIDE = (ROOT / "docs" / "guide" / "extensions.md").read_text()
+JIT_EXAMPLE, LOAD_EXAMPLE, EXTENSION_EXAMPLE = re.findall(r"```python\n(.*?)```", GUIDE, re.S)
 NVCC = Nvcc.find()
 CARD = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
 # With the cards of the build in the checkout, the compiler's cache serves these builds too.

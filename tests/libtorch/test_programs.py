@@ -77,7 +77,7 @@ def test_a_program_loads_our_library_and_torch_but_no_python(built, program):
 def test_the_manuals_examples_are_excerpts_of_what_is_compiled():
     compiled = [*EXAMPLE.glob("*.cpp"), EXAMPLE / "CMakeLists.txt", HERE / "test_api.cpp"]
     text = " ".join("".join(path.read_text() for path in compiled).split())
-    manual = (ROOT / "docs" / "libtorch.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     blocks = re.findall(r"```(?:cpp|cmake)\n(.*?)```", manual, re.S)
     assert blocks
     for block in blocks:
