@@ -25,7 +25,11 @@ SECONDS_FOR_AN_OPERATOR = 1200  # Then a call is taken to hang.
 UNCHECKED = "CUDA error|CUBLAS_STATUS|INTERNAL ASSERT"
 # By operator, the errors that the GPU gives as an assertion, which would end the run.
 _MATCHING = "every sample of reference|would flatten|made without|float64 would round"
+_INT8 = "positive and finite|0 is expected unless|a whole number from|sums that fit int32"
 ASSERTED = {
+    "lstm_lengths": r"lengths\[",
+    "int8_conv2d": _INT8,
+    "int8_prepare": _INT8,
     "histogram_match": _MATCHING,
     "histogram_match_out": _MATCHING,
     "histogram_count": "float64 would round",
