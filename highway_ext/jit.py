@@ -30,7 +30,7 @@ def _chosen(caller: str, families: tuple[str, ...]) -> list[str]:
 
 
 def _architectures(torch: Torch) -> tuple[list[str], str | None]:
-    """Or none, and the reason."""
+    """Returns the architectures to compile for, or an empty list and the reason for that."""
     nvcc = Nvcc.find()
     why_none = tools.why_cpu_only(torch, nvcc)
     if why_none or nvcc is None:
@@ -88,9 +88,17 @@ def _prepare_to_compile(torch: Torch, why_cpu_only: str | None) -> None:
 
 
 def arguments(*families: str) -> dict[str, Any]:
-    """The keyword arguments of `torch.utils.cpp_extension.load`, other than `name`.
+    """Gives the keyword arguments of `torch.utils.cpp_extension.load`, other than `name`.
 
-    `families` are among "conv", "histogram", "int8" and "lstm". By default, all are built.
+    Args:
+        families: any of "conv", "histogram", "int8" and "lstm". By default, all are built.
+
+    Returns:
+        The sources and flags, to be passed with `**`.
+
+    Example:
+        >>> "sources" in jit.arguments("histogram")
+        True
     """
     torch, chosen = Torch.imported(), _chosen("jit.arguments", families)
     architectures, why_cpu_only = _architectures(torch)
@@ -102,7 +110,17 @@ def load(*families: str, verbose: bool = False) -> ModuleType:
     """Builds the module that `arguments` describes, unless that has been done, and returns it.
 
     Processes that call this together build once, and a build that was killed does not hold up the
-    next. `verbose` shows the compilers' commands and output.
+    next.
+
+    Args:
+        families: as for `arguments`.
+        verbose: whether to show the compilers' commands and output.
+
+    Returns:
+        The module, which has those families' functions of `highway_ext.native`.
+
+    Example:
+        >>> cpp = jit.load("histogram")  # doctest: +SKIP
     """
     torch, chosen = Torch.imported(), _chosen("jit.load", families)
     architectures, why_cpu_only = _architectures(torch)

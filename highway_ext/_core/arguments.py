@@ -34,7 +34,7 @@ class Checks:
         return f"{self.caller}: {name} is {value!r}, but {expected} is expected"
 
     def integer(self, name: str, value: Any) -> int:
-        """For an operator, which checks its value."""
+        """Checks only the type, for an argument whose value the operator checks."""
         if not is_integer(value):
             raise TypeError(self.complaint(name, value, "an integer"))
         if not -(2**63) <= value < 2**63:

@@ -8,6 +8,7 @@ from .._build.sources import CSRC
 _PACKAGE = Path(__file__).parents[1]
 
 cmake_prefix_path = str(_PACKAGE / "share" / "cmake")
+"""The folder to put in `CMAKE_PREFIX_PATH`, for `find_package(highway_ext)`."""
 
 
 def is_built() -> bool:
@@ -15,12 +16,30 @@ def is_built() -> bool:
 
 
 def include_paths() -> list[str]:
-    """The folders to search for `<highway_ext/highway_ext.h>`, as well as torch's own."""
+    """Finds the C++ headers, for building an extension of your own.
+
+    Returns:
+        The folders to search for `<highway_ext/highway_ext.h>`, besides torch's own.
+
+    Example:
+        >>> import os
+        >>> os.listdir(include_paths()[0])
+        ['highway_ext']
+    """
     return [str((_PACKAGE if is_built() else CSRC) / "include")]
 
 
 def library_paths() -> list[str]:
-    """The folders to search for `-lhighway_ext`. The library there suits the running torch."""
+    """Finds the C++ library that suits the running torch, for linking an extension of your own.
+
+    Returns:
+        The folders to search for `-lhighway_ext`.
+
+    Example:
+        >>> import os
+        >>> "libhighway_ext.so" in os.listdir(library_paths()[0])
+        True
+    """
     from .loader import FOLDER
 
     return [str(FOLDER / LIBRARY.parent)]

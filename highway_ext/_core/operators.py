@@ -6,10 +6,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from . import (
-    loader,  # noqa: F401  (it registers the operators)
-    torch_private,
-)
+from . import torch_private
+from .loader import native  # noqa: F401  (loading it registers the operators)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -17,16 +15,16 @@ operators = torch.ops.highway_ext
 
 
 def is_tracked(*tensors: Tensor | None) -> bool:
-    """Whether a call must go through its Function. In forward mode, that refuses it."""
+    """Whether a call must go through its autograd Function, which also refuses forward mode."""
     if torch_private.is_forward_mode():
         return True
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def call_untracked(operator: Any, *inputs: Any) -> Any:
-    """Calls an operator whose derivative is not wanted, or is a Function's business.
+    """Calls an operator without its autograd kernel, when no derivative is wanted from that.
 
-    Its own autograd kernel would do nothing then, but being Python it costs as much as a launch.
+    The kernel would do nothing, but it is written in Python, and costs as much as a launch.
     """
     if torch.compiler.is_compiling():
         return operator(*inputs)
@@ -35,14 +33,14 @@ def call_untracked(operator: Any, *inputs: Any) -> Any:
 
 
 def untraced(function: _Function) -> _Function:
-    """Keeps torch.compile out. As a decorator, `disable` would import the whole compiler."""
+    """Hides a function from torch.compile, without importing the compiler unless it is running."""
     if torch.compiler.is_dynamo_compiling():
         return cast(_Function, torch.compiler.disable(function))
     return function
 
 
 def require_one_device(caller: str, name: str, tensor: Tensor, **others: Tensor | None) -> None:
-    """For fake kernels, to which one meta tensor among real ones is enough to send a call."""
+    """Refuses mixed devices in a fake kernel, which gets any call that has one meta tensor."""
     for other_name, other in others.items():
         if other is not None and other.device != tensor.device:
             raise ValueError(

@@ -156,6 +156,14 @@ class AugmentedLstm(_Encoder):
     Call it as `output, (h_n, c_n) = lstm(inputs, initial_state=None)`, with states of
     [1, batch, hidden_size]. The state may also be passed as `states`, its name in AllenNLP 2.10.
 
+    Args:
+        input_size: features of each token.
+        hidden_size: features of each direction's state and output.
+        go_forward: if false, each row is read from its last token to its first.
+        recurrent_dropout_probability: of dropping a unit of the state that is fed back.
+        use_highway: if false, the cell is a plain LSTM's.
+        use_input_projection_bias: whether the input's projection has a bias.
+
     Example:
         >>> inputs = torch.nn.utils.rnn.pack_sequence([torch.randn(5, 8), torch.randn(2, 8)])
         >>> output, (h_n, c_n) = AugmentedLstm(8, 16, go_forward=False)(inputs)
@@ -220,14 +228,14 @@ class AugmentedLstm(_Encoder):
         mask = None if masks is None else masks[0]
         return run_steps(self.cell, inputs, state, self.hidden_size, mask, not self.go_forward)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Moves AllenNLP 0.9's keys under `cell.`, in `load_state_dict`'s own copy of the dict."""
         old = f"{prefix}input_linearity.", f"{prefix}state_linearity."
         for key in [key for key in state_dict if key.startswith(old)]:
             moved = f"{prefix}cell.{key.removeprefix(prefix)}"
             if moved not in state_dict:
                 state_dict[moved] = state_dict.pop(key)
-        super()._load_from_state_dict(state_dict, prefix, *others)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         dropout = self.recurrent_dropout_probability
@@ -239,6 +247,20 @@ class StackedAlternatingLstm(_Encoder):
 
     Call it as `output, (h_n, c_n) = lstm(inputs, initial_state=None)`, with states of
     [num_layers, batch, hidden_size].
+
+    Args:
+        input_size: features of each token.
+        hidden_size: features of each direction's state and output.
+        num_layers: layers in the stack.
+        recurrent_dropout_probability: of dropping a unit of the state that is fed back.
+        use_highway: if false, the cell is a plain LSTM's.
+        use_input_projection_bias: whether the input's projection has a bias.
+
+    Example:
+        >>> inputs = torch.nn.utils.rnn.pack_sequence([torch.randn(5, 8), torch.randn(2, 8)])
+        >>> output, state = StackedAlternatingLstm(8, 16, 4)(inputs)
+        >>> output.data.shape, state[0].shape
+        (torch.Size([7, 16]), torch.Size([4, 2, 16]))
     """
 
     def __init__(
@@ -285,6 +307,20 @@ class StackedBidirectionalLstm(_Encoder):
     Call it as `output, (h_n, c_n) = lstm(inputs, initial_state=None)`. The two directions share an
     initial state of [num_layers, batch, hidden_size]. The final one has twice as many entries:
     forward 0, backward 0, forward 1, and so on.
+
+    Args:
+        input_size: features of each token.
+        hidden_size: features of each direction's state and output.
+        num_layers: layers in the stack.
+        recurrent_dropout_probability: of dropping a unit of the state that is fed back.
+        layer_dropout_probability: of dropping a feature between layers, for a whole row.
+        use_highway: if false, the cell is a plain LSTM's.
+
+    Example:
+        >>> inputs = torch.nn.utils.rnn.pack_sequence([torch.randn(5, 8), torch.randn(2, 8)])
+        >>> output, state = StackedBidirectionalLstm(8, 16, 3)(inputs)
+        >>> output.data.shape, state[0].shape
+        (torch.Size([7, 32]), torch.Size([6, 2, 16]))
     """
 
     def __init__(
@@ -329,6 +365,18 @@ class AlternatingHighwayLSTM(_Encoder):
 
     Call it as `output, _ = lstm(inputs)`. It ignores an initial state and returns no final one.
     Its dropout mask multiplies each layer's output as well as the state that is fed back.
+
+    Args:
+        input_size: features of each token.
+        hidden_size: features of each direction's state and output.
+        num_layers: layers in the stack.
+        recurrent_dropout_probability: of dropping a unit of the state that is fed back.
+
+    Example:
+        >>> inputs = torch.nn.utils.rnn.pack_sequence([torch.randn(5, 8), torch.randn(2, 8)])
+        >>> output, state = AlternatingHighwayLSTM(8, 16, 4)(inputs)
+        >>> output.data.shape, state
+        (torch.Size([7, 16]), None)
     """
 
     def __init__(

@@ -131,6 +131,18 @@ class HighwayLSTM(Versioned, nn.Module):
         output: a `PackedSequence`, or with `pad=True` a batch padded to its longest row.
         h_n, c_n: the plain LSTMs' final states, before the highway.
 
+    Args:
+        input_size: features of each token.
+        hidden_size: features of each direction's state and output.
+        num_layers: layers in the stack.
+        bias: whether the LSTMs have biases.
+        batch_first: whether padded input and output are [batch, steps, ...].
+        dropout: probability of dropping each input of each layer but the first.
+        bidirectional: whether each layer also has a backward LSTM.
+        rec_dropout: probability of dropping a unit of the state that is fed back.
+        highway_func: applied to the highway's projection. None leaves that as it is.
+        pad: whether the output is a padded batch.
+
     Example:
         >>> lstm = HighwayLSTM(8, 16, 2, batch_first=True, bidirectional=True, pad=True)
         >>> output, (h_n, c_n) = lstm(torch.randn(3, 5, 8), [4, 2, 1])

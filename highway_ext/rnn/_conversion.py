@@ -21,7 +21,7 @@ Description = tuple[dict[str, Any], list[Direction]]
 
 
 def describe(module: Any) -> Description:
-    """What a HighwayLSTM must be to do what `module` does. Its parameters are fresh copies."""
+    """Returns the options and copies of the parameters with which a HighwayLSTM equals `module`."""
     if not isinstance(module, nn.Module):
         raise TypeError(_check.complaint("module's type", type(module), _KINDS))
     _refuse_computed_weights(module)

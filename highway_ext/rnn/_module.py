@@ -38,14 +38,8 @@ class HighwayLSTM(Versioned, nn.Module):
             one mask for each row, layer and direction, held over time.
         variational_dropout: if true, `dropout` too has one mask for each row, held over time.
         mask_output: if true, the recurrent dropout's mask also multiplies the layer's output.
-
-    Call it as `output, (h_n, c_n) = lstm(input, hx=None, lengths=None)`, where D is 2 when
-    bidirectional and 1 otherwise:
-        input: [steps, batch, input_size], [steps, input_size] or a `PackedSequence`.
-        hx: `(h_0, c_0)`, each [num_layers * D, batch, hidden_size]; zeros by default.
-        lengths: the number of tokens in each row of padded input, in any order.
-        output: like the input, with D * hidden_size features, and zero past a row's length.
-        h_n, c_n: the state after each row's last step, shaped like `h_0`.
+        device: where the parameters are made.
+        dtype: of the parameters: float16, bfloat16, float32 or float64.
 
     Example:
         >>> lstm = HighwayLSTM(8, 16, 4, direction="alternating", recurrent_dropout=0.1)
@@ -99,9 +93,17 @@ class HighwayLSTM(Versioned, nn.Module):
     def from_module(cls: type[Self], module: nn.Module) -> Self:
         """Converts an `nn.LSTM`, or one of AllenNLP's highway LSTMs or its drop-in.
 
-        The result has copies of the parameters, with their device, dtype and `requires_grad`, and
-        the module's dropout and mode. From AllenNLP's classes it is batch-first, and where they
-        have no input bias it has one that is zero and frozen.
+        Args:
+            module: the module to copy, which is left as it was.
+
+        Returns:
+            A HighwayLSTM with copies of the parameters, on their device and with their dtype and
+            `requires_grad`, and with the module's dropout and mode. From AllenNLP's classes it is
+            batch-first, and where they have no input bias it has one that is zero and frozen.
+
+        Example:
+            >>> HighwayLSTM.from_module(torch.nn.LSTM(8, 16))
+            HighwayLSTM(8, 16, highway=False)
         """
         options, directions = describe(module)
         sizes = directions[0].weight_ih.shape[1], directions[0].weight_hh.shape[1]
@@ -157,6 +159,22 @@ class HighwayLSTM(Versioned, nn.Module):
         hx: State | None = None,
         lengths: Lengths | None = None,
     ) -> tuple[Tensor | PackedSequence, State]:
+        """Runs the stack. Below, D is 2 when it is bidirectional, and otherwise 1.
+
+        Args:
+            input: [steps, batch, input_size], [steps, input_size] or a `PackedSequence`.
+            hx: `(h_0, c_0)`, each [num_layers * D, batch, hidden_size]; zeros by default.
+            lengths: the number of tokens in each row of padded input, in any order.
+
+        Returns:
+            `output, (h_n, c_n)`. The output is like the input, with D * hidden_size features, and
+            zero past a row's length. The states are those after each row's last step.
+
+        Example:
+            >>> output, _ = HighwayLSTM(8, 16)(torch.randn(5, 2, 8), lengths=[5, 3])
+            >>> bool(output[3:, 1].any())
+            False
+        """
         _arguments.input(input, lengths)
         states = self.num_layers * self._directions
         if isinstance(input, PackedSequence):

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from itertools import zip_longest
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,8 +18,66 @@ _backward = operators.lstm_backward.default
 prepare_lengths = operators.lstm_lengths.default
 plan_joining = operators.lstm_joining.default
 
-_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "h_0", "c_0", "lengths", "mask"
 _ALIGNMENT = 16  # kAlignment in csrc/lstm/args.h
+
+
+class ForwardArguments(NamedTuple):
+    """What `lstm_forward` takes, for one direction of one layer. csrc/rnn/ops.h has the shapes."""
+
+    input: Tensor
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+    h_0: Tensor | None
+    c_0: Tensor | None
+    lengths: Tensor | None
+    mask: Tensor | None
+    highway: bool
+    reverse: bool
+    save: bool = False
+    starts: Tensor | None = None
+    longest: int = 0
+
+
+class _Results(NamedTuple):
+    """What `lstm_forward` returns. The last two are only for the backward pass."""
+
+    output: Tensor
+    h_n: Tensor
+    c_n: Tensor
+    gates: Tensor
+    cells: Tensor
+
+
+class _BackwardArguments(NamedTuple):
+    """What `lstm_backward` takes."""
+
+    grad_output: Tensor | None
+    grad_h_n: Tensor | None
+    grad_c_n: Tensor | None
+    input: Tensor
+    weight_ih: Tensor
+    weight_hh: Tensor
+    lengths: Tensor | None
+    mask: Tensor | None
+    output: Tensor
+    gates: Tensor
+    cells: Tensor
+    highway: bool
+    reverse: bool
+    wanted: list[bool]  # the gradients of the input, weight_ih, weight_hh and the biases
+    starts: Tensor | None = None
+    longest: int = 0
+
+
+class _Options(NamedTuple):
+    """The values other than tensors that a backward pass needs."""
+
+    highway: bool
+    reverse: bool
+    saved: bool
+    longest: int
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -51,7 +110,7 @@ def _refuse_onnx() -> None:
 
 
 class _Gradients(torch.autograd.Function):
-    """The backward pass, when that is itself being recorded."""
+    """The backward pass as a Function, for when autograd records the backward pass too."""
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
@@ -70,31 +129,55 @@ class _Gradients(torch.autograd.Function):
         return _map_slices(_Gradients.apply, *arguments)
 
 
-def _keep(inputs: Sequence[Any], output: Sequence[Tensor]) -> tuple[list[Any], tuple[Any, ...]]:
-    """The tensors, and the other values, that the backward pass of a call needs."""
-    input, weight_ih, weight_hh, *_, lengths, mask, highway, reverse, saved, starts, longest = (
-        inputs
-    )
-    sequence, _, _, gates, cells = output
-    tensors = [input, weight_ih, weight_hh, lengths, mask, sequence, gates, cells, starts]
-    return tensors, (highway, reverse, saved, longest)
+def _keep(inputs: Sequence[Any], output: Sequence[Tensor]) -> tuple[list[Any], _Options]:
+    """Returns the tensors and the options that the backward pass of a call needs."""
+    call, results = ForwardArguments(*inputs), _Results(*output)
+    tensors = [call.input, call.weight_ih, call.weight_hh, call.lengths, call.mask, call.starts]
+    tensors += results.output, results.gates, results.cells
+    return tensors, _Options(call.highway, call.reverse, call.save, call.longest)
 
 
 def _gradients(
-    tensors: Sequence[Any], options: tuple[Any, ...], needed: Sequence[bool], grads: Sequence[Any]
+    tensors: Sequence[Any], options: _Options, needs_grad: Sequence[Any], grads: Sequence[Any]
 ) -> tuple[Tensor | None, ...]:
-    """One for each of the call's inputs, from what `_keep` gave."""
-    highway, reverse, saved, longest = options
-    if not saved:
+    """Returns a gradient or None for each of a call's arguments, given what `_keep` returned."""
+    if not options.saved:
         raise RuntimeError(
             "HighwayLSTM: this graph was traced without gradients, so it saved nothing for a "
             "backward pass. Trace or export it again with gradients enabled."
         )
-    wanted = [needed[0], needed[1], needed[2], needed[3] or needed[4]]
-    inputs = *grads[:3], *tensors[:-1], highway, reverse, wanted, tensors[-1], longest
-    results = (_Gradients.apply if torch.is_grad_enabled() else _Gradients.forward)(*inputs)
-    others = [None] * (len(needed) - len(results))
-    return *(grad if needed[i] else None for i, grad in enumerate(results)), *others
+    input, weight_ih, weight_hh, lengths, mask, starts, output, gates, cells = tensors
+    needed: Any = ForwardArguments(*needs_grad)
+    incoming = _Results(*grads)
+    arguments = _BackwardArguments(
+        grad_output=incoming.output,
+        grad_h_n=incoming.h_n,
+        grad_c_n=incoming.c_n,
+        input=input,
+        weight_ih=weight_ih,
+        weight_hh=weight_hh,
+        lengths=lengths,
+        mask=mask,
+        output=output,
+        gates=gates,
+        cells=cells,
+        highway=options.highway,
+        reverse=options.reverse,
+        wanted=[needed.input, needed.weight_ih, needed.weight_hh, needed.bias_ih or needed.bias_hh],
+        starts=starts,
+        longest=options.longest,
+    )
+    results = (_Gradients.apply if torch.is_grad_enabled() else _Gradients.forward)(*arguments)
+    return tuple(
+        grad if is_needed else None for grad, is_needed in zip_longest(results, needs_grad)
+    )
+
+
+def _mark_saved(ctx: Any, *outputs: Sequence[Tensor]) -> None:
+    """Tells autograd that the saved gates and cells have no gradient."""
+    results = [_Results(*output) for output in outputs]
+    ctx.mark_non_differentiable(*(saved for each in results for saved in (each.gates, each.cells)))
+    ctx.set_materialize_grads(False)
 
 
 class _Layer(torch.autograd.Function):
@@ -106,8 +189,7 @@ class _Layer(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         tensors, ctx.options = _keep(inputs, output)
         ctx.save_for_backward(*tensors)
-        ctx.mark_non_differentiable(*output[3:])
-        ctx.set_materialize_grads(False)
+        _mark_saved(ctx, output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -123,7 +205,7 @@ class _Layer(torch.autograd.Function):
 
 
 class _EagerLayer(torch.autograd.Function):
-    """_Layer outside torch.func. With a `setup_context`, each `apply` would inspect a signature."""
+    """A quicker _Layer for use outside torch.func, since a `setup_context` slows each call down."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
@@ -151,8 +233,7 @@ class _EagerPair(torch.autograd.Function):
         output = _forward_pair(*inputs)
         tensors, ctx.options = zip(*map(_keep, _halves(inputs), _halves(output)), strict=True)
         ctx.save_for_backward(*tensors[0], *tensors[1])
-        ctx.mark_non_differentiable(*(saved for half in _halves(output) for saved in half[3:]))
-        ctx.set_materialize_grads(False)
+        _mark_saved(ctx, *_halves(output))
         return output
 
     @staticmethod
@@ -167,34 +248,32 @@ class _EagerPair(torch.autograd.Function):
 
 
 def run_directions(
-    calls: list[tuple[list[Any], Tensor | None, bool]], rows: Rows, highway: bool
-) -> list[Sequence[Tensor]]:
-    """Runs a layer's one or two directions, and returns each one's output, h_n and c_n.
+    calls: list[ForwardArguments], rows: Rows
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Runs a layer's one or two directions, and returns each one's output, h_n and c_n."""
+    return [(output, h_n, c_n) for output, h_n, c_n, _, _ in _run(calls, rows)]
 
-    A call is a list of input, weight_ih, weight_hh, bias_ih, bias_hh, h_0 and c_0; a mask; and
-    whether it runs backward.
-    """
-    saves = [is_tracked(*tensors) for tensors, _, _ in calls]
-    is_transformed = torch_private.are_transforms_active()
-    if is_transformed and torch.is_grad_enabled():
-        # Under vmap, a tensor does not tell whether the one behind it requires gradients.
-        saves = [True] * len(calls)
-    inputs = [
-        (*tensors, rows.lengths, mask, highway, reverse, save, rows.starts, rows.longest)
-        for (tensors, mask, reverse), save in zip(calls, saves, strict=True)
-    ]
-    if is_transformed:  # Here the compiler would give gradients of zero.
-        return [untraced(_Layer.apply)(*each)[:3] for each in inputs]
+
+def needs_saving(*tensors: Tensor | None) -> bool:
+    """Whether a call on these tensors must save its gates for a backward pass."""
+    # Under vmap, a tensor does not tell whether the one behind it requires gradients.
+    return is_tracked(*tensors) or (
+        torch_private.are_transforms_active() and torch.is_grad_enabled()
+    )
+
+
+def _run(calls: list[ForwardArguments], rows: Rows) -> Sequence[Sequence[Tensor]]:
+    if torch_private.are_transforms_active():  # Here the compiler would give gradients of zero.
+        return [untraced(_Layer.apply)(*call) for call in calls]
     if torch.compiler.is_compiling():  # A strict export would keep only a Function's forward pass.
-        return [_forward(*each)[:3] for each in inputs]
-    input, _, weight_hh = calls[0][0][:3]
+        return [_forward(*call) for call in calls]
+    first, last = calls[0], calls[-1]
+    is_pair = len(calls) == 2 and first.save == last.save
     if torch.jit.is_tracing():
         _refuse_onnx()
-    elif saves in ([True] * 2, [False] * 2) and fit_side_by_side(input, weight_hh, rows, highway):
-        both = (_EagerPair.apply if saves[0] else _forward_pair)(*inputs[0], *inputs[1])
-        return [half[:3] for half in _halves(both)]
-    runs = (_EagerLayer.apply if save else _Layer.forward for save in saves)
-    return [run(*each)[:3] for run, each in zip(runs, inputs, strict=True)]
+    elif is_pair and fit_side_by_side(first.input, first.weight_hh, rows, first.highway):
+        return _halves((_EagerPair.apply if first.save else _forward_pair)(*first, *last))
+    return [(_EagerLayer.apply if call.save else _Layer.forward)(*call) for call in calls]
 
 
 torch.library.register_autograd(_forward, _Layer.backward, setup_context=_Layer.setup_context)
@@ -210,36 +289,39 @@ def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
 
 
 @torch.library.register_fake(_forward)
-def _fake_forward(
-    input: Tensor, weight_ih: Tensor, weight_hh: Tensor, *others: Any
-) -> tuple[Tensor, ...]:
+def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
     _refuse_onnx()  # The exporter tries several ways to trace, and each of them comes here.
-    *optional, highway, _, save = others[:9]
-    tensors = dict(zip(_NAMES, (weight_ih, weight_hh, *optional), strict=True))
+    call = ForwardArguments(*inputs)
+    input = call.input
+    tensors = {name: value for name, value in call._asdict().items() if isinstance(value, Tensor)}
     require_one_device("HighwayLSTM", "the input", input, **tensors)
-    (steps, width, _), hidden = input.shape, weight_hh.shape[1]
-    batch = Rows(None, *others[9:10]).count(input)
+    (steps, width, _), hidden = input.shape, call.weight_hh.shape[1]
+    batch = Rows(starts=call.starts).count(input)
     padded = (hidden + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-    tokens = steps * width if save else 0
+    tokens = steps * width if call.save else 0
     wide = wide_dtype(input.dtype)
     computed = wide if input.device.type == "cpu" else input.dtype
     return (
         input.new_empty(steps, width, hidden),
         input.new_empty(batch, hidden),
         input.new_empty(batch, hidden),
-        input.new_empty(tokens, (6 if highway else 5) * padded, dtype=computed),
+        input.new_empty(tokens, (6 if call.highway else 5) * padded, dtype=computed),
         input.new_empty(tokens, padded, dtype=wide),
     )
 
 
 @torch.library.register_fake(_backward)
 def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
-    input, weight_ih, weight_hh = inputs[3:6]
-    wanted = inputs[13]
-    shapes = input.shape, weight_ih.shape, weight_hh.shape, weight_ih.shape[:1], weight_hh.shape[:1]
-    state = Rows(None, *inputs[14:15]).count(input), weight_hh.shape[1]
-    return (
-        *(input.new_empty(shape if wanted[min(i, 3)] else 0) for i, shape in enumerate(shapes)),
-        input.new_empty(state),
-        input.new_empty(state),
+    call = _BackwardArguments(*inputs)
+    wants_input, wants_weight_ih, wants_weight_hh, wants_biases = call.wanted
+    state = Rows(starts=call.starts).count(call.input), call.weight_hh.shape[1]
+    shapes = (
+        call.input.shape if wants_input else 0,
+        call.weight_ih.shape if wants_weight_ih else 0,
+        call.weight_hh.shape if wants_weight_hh else 0,
+        call.weight_ih.shape[:1] if wants_biases else 0,
+        call.weight_hh.shape[:1] if wants_biases else 0,
+        state,
+        state,
     )
+    return tuple(call.input.new_empty(shape) for shape in shapes)

@@ -43,7 +43,7 @@ def _beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
 
 
 def side_by_side(like: Tensor, first: Work, second: Work) -> tuple[Any, ...]:
-    """Both results, one after the other. To the caller it is all in the current stream."""
+    """Runs the two in separate streams, and returns their results joined, in the current stream."""
     main = torch.cuda.current_stream(like.device)
     side = _beside(main)
     side.wait_stream(main)

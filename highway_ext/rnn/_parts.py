@@ -15,7 +15,7 @@ from ._weights import WEIGHT_HOOKS
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Or a forward of its own. Hooks that only compute a weight do not count."""
+    """Whether it has hooks, other than those that compute a weight, or a replaced forward."""
     if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
     early = module._forward_pre_hooks.values()

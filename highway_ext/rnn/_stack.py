@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._operators import run_directions, wide_dtype
+from ._operators import ForwardArguments, needs_saving, run_directions, wide_dtype
 from ._rows import Rows
 
 State = tuple[Tensor, Tensor]
@@ -24,7 +24,7 @@ class Direction(NamedTuple):
 
 
 class Stack:
-    """One call of a stack. It deals out the initial states and masks, and keeps the final states.
+    """One call of a stack. It gives each layer its state and mask, and keeps the final states.
 
     Args:
         rows: how each layer's input and output are laid out.
@@ -43,7 +43,7 @@ class Stack:
         mask_output: bool = False,
     ) -> None:
         self._rows = rows
-        # The gradient of one unbind is one launch. That of each index would be three.
+        # The gradient of one unbind takes one launch, where each index would take three.
         self._initial = (
             None if hx is None else list(zip(hx[0].unbind(), hx[1].unbind(), strict=True))
         )
@@ -58,19 +58,26 @@ class Stack:
         autocast = _autocast_dtype(input)
         if autocast is not None:
             input = _cast(input, autocast)
-        calls, masks = [], []
+        rows, calls = self._rows, []
         for index, (*parameters, reverse) in enumerate(directions, len(self._final_h)):
             state = (None, None) if self._initial is None else self._initial[index]
-            masks.append(None if self._masks is None else self._masks[index])
-            tensors = [input, *parameters, *state]
+            tensors: list[Any] = [input, *parameters, *state]
             if autocast is not None:
                 tensors = [_cast(tensor, autocast) for tensor in tensors]
-            calls.append((tensors, masks[-1], reverse))
+            call = ForwardArguments(  # type: ignore[misc]
+                *tensors,
+                lengths=rows.lengths,
+                mask=None if self._masks is None else self._masks[index],
+                highway=self._highway,
+                reverse=reverse,
+                save=needs_saving(*tensors),
+                starts=rows.starts,
+                longest=rows.longest,
+            )
+            calls.append(call)
         outputs = []
-        for (output, h_n, c_n), mask in zip(
-            run_directions(calls, self._rows, self._highway), masks, strict=True
-        ):
-            outputs.append(self._rows.masked(output, mask) if self._mask_output else output)
+        for (output, h_n, c_n), call in zip(run_directions(calls, rows), calls, strict=True):
+            outputs.append(rows.masked(output, call.mask) if self._mask_output else output)
             self._final_h.append(h_n)
             self._final_c.append(c_n)
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]

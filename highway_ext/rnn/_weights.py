@@ -16,7 +16,7 @@ WEIGHT_HOOKS = WeightNorm, SpectralNorm, BasePruningMethod
 
 
 def refreshed(holder: Any) -> Any:
-    """A module that only holds parameters, with them as a call of it would find them.
+    """Brings the weights of a module that is never called up to date, and returns the module.
 
     The older `weight_norm`, `spectral_norm` and pruning compute a weight in a hook, on each call.
     """
