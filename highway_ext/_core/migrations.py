@@ -1,21 +1,38 @@
 """Opens what the first release stored. No other code exists for the sake of the past.
 
-It knows today's classes by their public paths alone, so it imports no family.
+It works on plain data and knows today's classes by their public paths alone, so it imports no
+family. Its parts are the paths that pickles name, the hooks that they hold, their state, histogram
+matching's references, and campaigns' results files. "Version 1" is always that release's format.
 """
 
+import dataclasses
 import importlib
+import os
 import pkgutil
 import sys
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .models import copy_of, device_of
+
+State = dict[str, Any]
+
+
+def _stored(name: str) -> Any:
+    return pkgutil.resolve_name(f"highway_ext.stored:{name}")
+
 
 # Pickles: the private paths
 
-# Whatever a pickle names in these modules is now in `_HOMES`, under its own name or `_RENAMED`'s.
+# Whatever a pickle names in these modules is now in `_REPLACED`, or else in one of `_HOMES`, under
+# its own name or the one that `_RENAMED` gives.
 _MOVED = (
     *("_conv.faults", "_conv.functions", "_conv.gradients", "_conv.instrument", "_conv.linear"),
     *("_conv.module", "_conv.subclasses", "_histogram.functions", "_histogram.modules"),
@@ -29,14 +46,9 @@ _HOMES = "highway_ext.stored", "highway_ext.faults", "highway_ext"
 _RENAMED = {"_new_instance": "new_instrumented_layer", "_Code": "Code"}
 
 
-def _own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A model that was pickled inside an `inject` block has this as its forward."""
-    return type(module).forward(module, *args, **kwargs)
-
-
 def _moved(name: str) -> Any:
-    if name == "_own_forward":
-        return _own_forward
+    if name in _REPLACED:
+        return _REPLACED[name]
     for home in _HOMES:
         found = getattr(importlib.import_module(home), _RENAMED.get(name, name), None)
         if callable(found) and not name.startswith("__"):
@@ -60,6 +72,55 @@ class _OldModules:
 
 
 sys.meta_path.append(_OldModules())  # type: ignore[arg-type]
+
+
+# Pickles: the hooks
+
+
+def _own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A model that was pickled inside an `inject` block has this as its forward."""
+    return type(module).forward(module, *args, **kwargs)
+
+
+class _Bounds:
+    """The forward hook of `restrict_ranges`, which held the bounds as two numbers.
+
+    An instrumented layer exchanges it for buffers when it is unpickled. Other layers keep it.
+    """
+
+    _clamps_each_value = True  # A campaign may apply it to patches of the output.
+
+    def __init__(self, low: float, high: float) -> None:
+        self.low, self.high = low, high
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        if not (isinstance(output, Tensor) and output.is_floating_point()):
+            return output
+        most = torch.finfo(output.dtype).max
+        low, high = (min(max(bound, -most), most) for bound in (self.low, self.high))
+        return output.nan_to_num().clamp_(low, high)
+
+
+class _AlarmHooks:
+    """A model from `add_checksums` marked each pass with two hooks, which were these methods."""
+
+    def __init__(self) -> None:
+        self.alarms = _stored("Alarms")()
+
+    def begin(self, *_: Any) -> None:
+        self.alarms.begin()
+
+    def end(self, *_: Any) -> None:
+        self.alarms.end()
+
+
+def _checksum(hooks: _AlarmHooks, tolerance: float) -> Any:
+    return _stored("Checksum")(hooks.alarms, tolerance)
+
+
+_REPLACED: State = {"_own_forward": _own_forward, "Alarms": _AlarmHooks, "Checksum": _checksum}
+# A model keeps these after it is loaded, so they need names in `highway_ext.stored` to be saved by.
+KEPT: State = {"own_forward": _own_forward, "Bounds": _Bounds, "AlarmHooks": _AlarmHooks}
 
 
 # Pickles: the state, which had no version
@@ -91,15 +152,39 @@ def _of_instrumented_layer(layer: Any) -> None:
     """The bounds of `restrict_ranges` were in its hook, and are now the layer's buffers."""
     hooks = layer._forward_hooks
     for key, hook in hooks.items():
-        if hasattr(type(hook), "_upgraded_for"):
-            hooks[key] = hook._upgraded_for(layer)
+        if isinstance(hook, _Bounds):
+            dtype = next((p.dtype for p in layer.parameters()), torch.float32)
+            device = device_of(layer, torch.device("cpu"))
+            bounds = _stored("BufferBounds")(hook.low, hook.high)
+            bounds.add_buffers(layer, dtype, device)
+            bounds.handle = RemovableHandle.__new__(RemovableHandle)
+            bounds.handle.__setstate__((hooks, key))
+            hooks[key] = bounds
+
+
+def _of_matching_module(module: Any) -> None:
+    """It had fewer options. Its `dim` counts as given, since it may have been."""
+    vars(module).update(nodata=None, empty="error", dtype=None, dim_is_default=False)
+
+
+def _of_rates(rates: Any) -> None:
+    """No trial could crash. The new rate gets an interval of the same confidence as the others."""
+    known, trials = rates.harmful, rates.trials
+    end = known.high if known.count < trials else known.low
+    # Wilson's interval ends where the observed share is z standard errors away.
+    z_squared = trials * (known.value - end) ** 2 / (end * (1 - end))
+    high = z_squared / (trials + z_squared)
+    vars(rates)["crashed"] = dataclasses.replace(known, count=0, low=0.0, high=high)
 
 
 _UPGRADES: dict[str, Callable[[Any], None]] = {
     "highway_ext:HighwayLSTM": _of_lstm,
+    "highway_ext:HistogramLoss": _of_matching_module,
+    "highway_ext:HistogramMatching": _of_matching_module,
     "highway_ext:InstrumentableConv2d": _of_instrumented_layer,
     "highway_ext:InstrumentableLinear": _of_instrumented_layer,
     "highway_ext:Int8Conv2d": _of_int8_layer,
+    "highway_ext.faults:Rates": _of_rates,
     "highway_ext.stored:PreparedConv2d": _of_int8_layer,
     "highway_ext.stored:StanzaLayer": _of_stanza_layer,
 }
@@ -110,3 +195,134 @@ def upgrade(unpickled: object) -> None:
     for kind in type(unpickled).__mro__:
         if step := _UPGRADES.get(f"{kind.__module__}:{kind.__qualname__}"):
             step(unpickled)
+
+
+# Histogram matching: version 1 did not record the dtype of a reference's samples
+
+_SORTED, _BINNED, _LEVELS = _FORMS = range(3)
+
+
+def _sample_dtype(table: Tensor, summary: Tensor, form: int) -> torch.dtype:
+    """Guesses it from the values. Samples that are all whole numbers are taken for integers."""
+    if table.is_meta:
+        return table.dtype
+    if form == _LEVELS:
+        return torch.int8 if (summary < 0).any() else torch.uint8
+    if form == _SORTED and not table.frac().nan_to_num(0).any():
+        return torch.int32
+    return table.dtype
+
+
+def matching_reference(state: State) -> State:
+    """Returns the state of a pickled Histogram or PreparedReference, brought up to date."""
+    if state.get("version") != 1:
+        return state
+    dtype = torch.float64
+    if "counts" not in state:
+        dtype = _sample_dtype(state["_table"], state["_summary"], state["_form"])
+    return state | {"version": 2, "_dtype": dtype, "_nodata": None, "_trusted": True}
+
+
+def matching_format(
+    table: Tensor, summary: Tensor, format: Tensor, encode: Callable[..., Tensor]
+) -> Tensor:
+    """Returns a matching module's `format` buffer, brought up to date. It was `[1, form]`."""
+    if format.shape != (2,):
+        return format
+    version, form = (1, _SORTED) if format.is_meta else format.tolist()
+    if version != 1 or form not in _FORMS:
+        return format
+    return encode(int(form), _sample_dtype(table, summary, form), format.device)
+
+
+# Campaigns: in version 1, a weight or bias fault lasted for one call, and rows were in frames
+
+_ROW_BYTES, _FRAME_BYTES = 9, 12
+
+
+def campaign_header(stored: State) -> State:
+    """Returns a results file's header, as JSON, brought up to date."""
+    if "lasting" in stored["plan"]:
+        return stored
+    return stored | {"plan": stored["plan"] | {"lasting": []}, "class_dim": 1, "version": 1}
+
+
+def campaign_frames(
+    header: State, file: int, offset: int, frame_at: Callable[[int, int], tuple[bytes | None, int]]
+) -> Iterator[State]:
+    """Yields the fields of a record for each sound frame of rows. Resuming adds records after them.
+
+    Frames do not number their rows, so none can be placed after one whose length is lost.
+    """
+    first = 0
+    while header.get("version") == 1:
+        payload, end = frame_at(file, offset)
+        if end == offset:
+            return
+        rows = range(first, first + (end - offset - _FRAME_BYTES) // _ROW_BYTES)
+        if payload is not None:
+            checksum = zlib.crc32(os.pread(file, end - offset, offset))
+            place = {"start": offset, "end": end, "checksum": checksum}
+            yield {"rows": rows, "are_suspects": False, **place}
+        first, offset = rows.stop, end
+
+
+def _repeats_a_weight(plan: State) -> bool:
+    """Whether a weight or bias that takes faults is read by more than one call."""
+    layers = [plan["targets"][number]["layer"] for number in plan["layers"]]
+    is_repeated = len(set(layers)) < len(layers) and bool({"weight", "bias"} & {*plan["sites"]})
+    return is_repeated or any("tied" in target for target in plan["lasting"])
+
+
+def campaign_harmless_differences(first: State, second: State) -> set[str]:
+    """Returns the entries in which two headers may differ and still draw the same faults."""
+    plans = first["plan"], second["plan"]
+    is_harmless = first["version"] != second["version"] and not any(map(_repeats_a_weight, plans))
+    return {"lasting"} if is_harmless else set()
+
+
+def campaign_notes(header: State) -> list[str]:
+    """Returns what the reader of a file's results must be told about its version."""
+    if header["version"] == 1 and _repeats_a_weight(header["plan"]):
+        return ["In this file of version 1, a weight or bias fault lasts for one call."]
+    return []
+
+
+def _are_as_calibrated(bounds: Any, layer: nn.Module) -> bool:
+    now = torch.stack([layer.get_buffer("range_low"), layer.get_buffer("range_high")]).cpu()
+    first = torch.tensor([bounds.low, bounds.high], dtype=torch.float64, device="cpu").nan_to_num()
+    return now.equal(first.to(now.dtype)) or now.equal(first.float().to(now.dtype))
+
+
+def _with_bounds_in_hooks(model: nn.Module) -> nn.Module:
+    """Returns the model as version 1 fingerprinted it. Changed bounds stay in their buffers."""
+    kind = _stored("BufferBounds")
+    if not any(isinstance(h, kind) for m in model.modules() for h in m._forward_hooks.values()):
+        return model
+    twin = copy_of(model)
+    for layer in twin.modules():
+        for key, hook in layer._forward_hooks.items():
+            if isinstance(hook, kind) and _are_as_calibrated(hook, layer):
+                layer._forward_hooks[key] = _Bounds(hook.low, hook.high)
+                del layer.range_low, layer.range_high
+    return twin
+
+
+class EarlierCampaign(NamedTuple):
+    """Says what version 1 would have stored for a campaign, so that its files can be resumed."""
+
+    model: nn.Module
+    first_targets: list[Any]  # the calls that the first input makes; version 1 surveyed no other
+    plan_of: Callable[..., Any]  # the campaign's planner, with its options filled in
+    fingerprints_of: Callable[[nn.Module], dict[str, str]]
+
+    def plan(self) -> Any:
+        """Version 1 knew a layer by its first name alone, and gave each call weights of its own."""
+        return self.plan_of(self.first_targets, aliases={}, lasting_of=lambda calls, site: [])
+
+    def header(self, todays: Any, stored: Any) -> Any:
+        """Returns the header that the campaign has in the version of the `stored` one."""
+        if stored.version != 1:
+            return todays
+        found = todays.fingerprints | self.fingerprints_of(_with_bounds_in_hooks(self.model))
+        return dataclasses.replace(todays, fingerprints=found, plan=self.plan(), version=1)

@@ -4,17 +4,21 @@ A pickle names a class or a function by its module. So each one that a pickle ca
 path: its public name, or else a name in `highway_ext.stored`. Then files can move freely.
 """
 
+import inspect
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
-from . import migrations
+from . import migrations, torch_private
+from .operators import untraced
 
 _Named = TypeVar("_Named", bound=Callable[..., Any])
 
 PARTS: dict[str, Any] = {}  # what `highway_ext.stored` holds
 _VERSION_KEY = "pickle_version"
+_UNREAD = "_unread_state"
 
 
 def publish(names: dict[str, Any]) -> None:
@@ -35,6 +39,23 @@ def stored_as(name: str) -> Callable[[_Named], _Named]:
     return register
 
 
+for _name, _part in migrations.KEPT.items():
+    stored_as(_name)(_part)
+
+
+def are_tensors_unread() -> bool:
+    """Whether the tensors that `__setstate__` is given have yet to receive their values.
+
+    In the format of `_use_new_zipfile_serialization=False`, `torch.load` reads the values after it
+    has built every object. Whatever needs them must then wait for the object's first use. A tensor
+    does not show this on every device, so the call stack is asked.
+    """
+    frame, legacy_load = inspect.currentframe(), torch_private.legacy_load.__code__
+    while frame is not None and frame.f_code is not legacy_load:
+        frame = frame.f_back
+    return frame is not None
+
+
 def require_version(what: str, found: object, known: int) -> None:
     if found != known:
         raise ValueError(
@@ -46,7 +67,7 @@ def require_version(what: str, found: object, known: int) -> None:
 class Versioned:
     """Pickles its attributes with a version. List it ahead of `nn.Module` among the bases."""
 
-    _PICKLE_VERSION: ClassVar[int] = 2  # Version 1 is the first release's, which has no such entry.
+    _PICKLE_VERSION: ClassVar[int] = 2  # A pickle that has no such entry is of version 1.
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() if isinstance(self, nn.Module) else vars(self)  # type: ignore[misc]
@@ -63,6 +84,39 @@ class Versioned:
             vars(self).update(attributes)
         if version == 1:
             migrations.upgrade(self)
+
+
+class RestoredFromValues:
+    """An object, other than a module, whose `_restore` reads the values of its pickled tensors.
+
+    If they have none yet, it sets the state aside until any attribute is first used.
+    """
+
+    @abstractmethod
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Checks `state`, and sets the attributes from it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if are_tensors_unread():
+            vars(self)[_UNREAD] = state
+        else:
+            self._restore(state)
+
+    def _attributes(self) -> dict[str, Any]:
+        """Returns `vars(self)`, once any state that was set aside has been restored."""
+        if (state := vars(self).get(_UNREAD)) is not None:
+            restored = object.__new__(type(self))  # If the state is damaged, `self` stays unusable.
+            restored._restore(state)
+            vars(self).update(vars(restored))
+            vars(self).pop(_UNREAD, None)
+        return vars(self)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("__"):
+                untraced(self._attributes)()
+            return object.__getattribute__(self, name)
 
 
 class FixedDtypes(Versioned, nn.Module):

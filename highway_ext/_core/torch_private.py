@@ -45,6 +45,7 @@ NAMES = {
     "without_dispatch_modes": Name(
         "torch.utils._python_dispatch:_disable_current_modes", _INT8_TRACING
     ),
+    "legacy_load": Name("torch.serialization:_legacy_load", "unpickling checked tensors"),
     "ConvNd": Name("torch.nn.modules.conv:_ConvNd", "instrument"),
     "pad": Name("torch._C:_nn.pad", _TRACING),
     "Patcher": Name("torch.fx._symbolic_trace:_Patcher", _TRACING),

@@ -7,6 +7,7 @@ follow buffers that were swapped, as by `functional_call`, without waiting for t
 import torch
 from torch import Tensor
 
+from .._core import migrations
 from .._core.stored import require_version
 from ._operators import DTYPES
 
@@ -17,6 +18,11 @@ _NUMBERS = 3
 def encode(form: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     numbers = [VERSION, form, DTYPES.index(dtype)]
     return torch.tensor(numbers + [0] * (form * len(DTYPES) + DTYPES.index(dtype)), device=device)
+
+
+def current(table: Tensor, summary: Tensor, format: Tensor) -> Tensor:
+    """Returns `format` in today's version. A state dict or `functional_call` may bring another."""
+    return migrations.matching_format(table, summary, format, encode)
 
 
 def decode(format: Tensor) -> tuple[int, torch.dtype]:

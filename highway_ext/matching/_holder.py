@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._core.arguments import Checks
 from .._core.dlpack import Array
-from .._core.stored import FixedDtypes
-from . import _dims, _formats, _migrations, _operators
+from .._core.operators import untraced
+from .._core.stored import FixedDtypes, are_tensors_unread
+from . import _dims, _formats, _operators
 from ._dims import Dim
 from ._functions import (
     EMPTY,
@@ -71,13 +72,14 @@ class HoldsReference(FixedDtypes):
 
     table: Tensor
     summary: Tensor
-    format: Tensor  # See formats.py.
+    format: Tensor  # See _formats.py.
     dim: list[int] | None
     dim_is_default: bool
     bins: int | None
     ties: str
     nodata: float | None
     empty: str
+    _is_unverified = False  # It was unpickled, and its buffers have not been checked yet.
 
     def __init__(self, reference: Reference, mask: Array | None, dim: Dim, **options: Any) -> None:
         super().__init__()
@@ -140,6 +142,8 @@ class HoldsReference(FixedDtypes):
         return x, mask
 
     def _match(self, x: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+        if self._is_unverified:
+            untraced(self._verify_unpickled)()
         buffers: dict[str, Any] = self._buffers
         reference = self._reference(buffers["table"], buffers["summary"], buffers["format"])
         return match_histograms(
@@ -147,7 +151,7 @@ class HoldsReference(FixedDtypes):
         )
 
     def _reference(self, table: Tensor, summary: Tensor, format: Tensor) -> PreparedReference:
-        form, dtype = _formats.decode(_migrations.of_format(format, table, summary))
+        form, dtype = _formats.decode(_formats.current(table, summary, format))
         return PreparedReference._unchecked(
             _table=table,
             _summary=summary,
@@ -185,13 +189,32 @@ class HoldsReference(FixedDtypes):
             _formats.verify(type(self).__name__, format)
             self._reference(table, summary, format)._verify(self._check)
 
+    def _verify_unpickled(self) -> None:
+        if self._is_unverified:
+            with refusing_damage(type(self).__name__):
+                format = _formats.current(self.table, self.summary, self.format)
+                self._verify(self.table, self.summary, format)
+            self.format = format
+            vars(self).pop("_is_unverified", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._verify_unpickled()
+        return super().__getstate__()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         with refusing_damage(type(self).__name__):
-            super().__setstate__(_migrations.of_module(state))
-            self.options = self.options  # Which checks them.
-            self._verify(self.table, self.summary, self.format)
+            super().__setstate__(state)
+            self.options = self.options  # The setter checks them.
+        self._is_unverified = True
+        if not are_tensors_unread():
+            self._verify_unpickled()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._verify_unpickled()
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._verify_unpickled()
         super()._save_to_state_dict(state, prefix, keep_vars)
         state[prefix + "options"] = self.options
 
@@ -203,7 +226,7 @@ class HoldsReference(FixedDtypes):
         with refusing_damage(type(self).__name__):
             options = self._decoded_options(state.pop(key)) if key in state else {}
             if given:
-                buffers["format"] = _migrations.of_format(**buffers)
+                buffers["format"] = _formats.current(**buffers)
                 self._verify(**buffers)
         for name in given:
             state[prefix + name], own = buffers[name], getattr(self, name)

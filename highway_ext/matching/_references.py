@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import migrations
 from .._core.arguments import Checks
 from .._core.dlpack import is_array
 from .._core.loader import native
-from .._core.stored import require_version
-from . import _formats, _migrations, _operators
+from .._core.stored import RestoredFromValues, require_version
+from . import _formats, _operators
 
 _check = Checks("Histogram")
 
 
-class _Stored:
+class _Stored(RestoredFromValues):
     """Pickles its attributes with a version, and checks them when they come back."""
 
     _dtype: torch.dtype  # of the samples that it was made from
@@ -25,12 +26,12 @@ class _Stored:
     _trusted: bool  # whether any other nodata may have been left out too, as by a mask
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _formats.VERSION, **vars(self)}
+        return {"version": _formats.VERSION, **self._attributes()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         name = type(self).__name__
         with refusing_damage(name):
-            state = _migrations.of_reference(state)
+            state = migrations.matching_reference(state)
         require_version(name, state.get("version"), _formats.VERSION)
         vars(self).update({key: value for key, value in state.items() if key != "version"})
         with refusing_damage(name):
@@ -54,8 +55,9 @@ class _Stored:
         return made
 
     def _moved(self, device: torch.device | str | int) -> Any:
-        moved = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
-        return self._unchecked(**vars(self) | moved)
+        own = self._attributes()
+        moved = {name: t.to(device) for name, t in own.items() if isinstance(t, Tensor)}
+        return self._unchecked(**own | moved)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
 
 from highway_ext import Int8Conv2d, quantize_model
+from highway_ext._core.migrations import _with_bounds_in_hooks as in_format_1
 from highway_ext.faults import Fault, add_checksums, detected, inject, restrict_ranges
-from highway_ext.faults.protections._bounds import in_format_1
 from tests.conv.reference import assert_same_bits
 
 from .test_protections import identity, reloaded

@@ -37,7 +37,9 @@ UNLIKELY = 1e-4  # The seeds are fixed, so this is the chance that a sound sampl
 
 
 def plan(samples, images=1, **changes):
-    base = Plan(TARGETS, images, 0, ["accumulator"], [0, 1, 2], "flip", None, [], 1, None, 0.95, [])
+    drawn = {"seed": 0, "sites": ["accumulator"], "layers": [0, 1, 2], "samples": [], "lasting": []}
+    effect = {"kind": "flip", "value": None, "bits": [], "bits_per_fault": 1}
+    base = Plan(TARGETS, images, bit_error_rate=None, confidence=0.95, **drawn, **effect)
     return replace(base, **{"samples": [samples], "bits": list(range(64))} | changes)
 
 

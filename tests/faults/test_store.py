@@ -76,7 +76,7 @@ def test_a_file_cut_at_any_byte_resumes_with_nothing_lost_or_run_twice(path, app
 def test_a_killed_process_leaves_results_that_another_batch_size_finishes(path):
     program = """
 import os, signal
-from highway_ext.faults._campaign.store import Store
+from highway_ext.faults.campaign._store import Store
 append = Store.append
 def die_later(store, rows):
     append(store, rows)

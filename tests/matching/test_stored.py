@@ -1,6 +1,7 @@
 """State dicts and pickles: they hold all that decides an output, and damage is refused."""
 
 import copy
+import io
 import pickle
 from math import nan
 from pathlib import Path
@@ -129,6 +130,48 @@ def test_a_damaged_histogram_is_refused_when_it_is_loaded_or_used(name, value, m
         pickle.loads(pickle.dumps(damaged))
     with pytest.raises(ValueError, match=message):
         match_histograms(image(), damaged)
+
+
+def unzipped(value):
+    """A round trip in the format whose tensors get their values after every object is built."""
+    torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source code")
+@pytest.mark.parametrize("damage", ["out of order", "NaN"])
+def test_damage_in_an_unzipped_file_is_refused_at_every_use(device, damage):
+    x, prepared = image().to(device), PREPARED["sorted"]().to(device)
+    module = HistogramLoss(prepared)
+    sound, expected = copy.deepcopy(module.state_dict()), module(x)
+    module.table = prepared._table = DAMAGE[damage](module.table)
+    module, prepared = unzipped((module, prepared))
+    for use in (
+        lambda: module(x),
+        module.state_dict,
+        module.cpu,
+        lambda: copy.deepcopy(module),
+        lambda: match_histograms(x, prepared, dim=(1, 2)),
+        lambda: prepared.to("cpu"),
+        lambda: copy.deepcopy(prepared),
+    ):
+        with pytest.raises(ValueError, match="damaged"):
+            use()
+    module.load_state_dict(sound)
+    assert module(x) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source code")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_may_be_the_first_to_use_an_unzipped_file(device):
+    x, prepared = image().to(device), PREPARED["sorted"]().to(device)
+    expected, module = match_histograms(x, prepared, dim=(1, 2)), HistogramMatching(prepared)
+    module, prepared = unzipped((module, prepared))
+    for run in module, lambda x: match_histograms(x, prepared, dim=(1, 2)):
+        assert_same(torch.compile(run, backend="eager")(x), expected)
+        torch.compiler.reset()
+        assert_same(torch.compile(run, backend="eager", fullgraph=True)(x), expected)
 
 
 @pytest.mark.parametrize("version", [1, 2])

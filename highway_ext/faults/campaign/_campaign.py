@@ -6,29 +6,29 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..._core import migrations
 from ..._core.arguments import is_integer
 from ..._core.models import device_of, require_eval
+from ..._core.stored import RestoredFromValues, require_version
 from ...conv._instrument import instrumented_copy
 from .._files import PathLike, path_of
 from .._inject import takes_faults
 from .._inject_table import fault_of, require_valid
-from .._survey import survey
+from .._survey import lasting_targets, survey
 from .._table import Target
 from ..protections import has_checksums
-from ..protections._bounds import in_format_1
 from . import _fingerprints
 from ._crashes import has_asserted, wait_for
 from ._eager import eagerly
 from ._full_passes import FullPasses, lone_pass, one_pass
 from ._header import Header
-from ._options import check, checked_inputs, checked_labels, lasting_copy, plan_of
+from ._options import aliases_in, check, checked_inputs, checked_labels, lasting_copy, plan_of
 from ._outcomes import Crash, Critical, Judge, copies, unwatched
 from ._plan import WHOLE, Plan, Shard, Trials
 from ._recording import Reads, Recording
@@ -40,6 +40,7 @@ from ._shards import checked_shard, shard_path, torchrun_shard
 from ._store import ROWS_AT_ONCE, Store
 from ._sweep import Sweep, Unsuited
 
+_PICKLE_VERSION = 2
 _SECONDS_A_BLOCK = 2.0  # about as much work as a kill can undo
 _FAULTS_A_BLOCK = 1 << 20
 _MOST_IN_A_BATCH = 1 << 16
@@ -64,6 +65,12 @@ class Replay(NamedTuple):
     row: Row
     output: Any
     clean_output: Any
+
+    def __getstate__(self) -> dict[str, int]:
+        return {"version": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        require_version("Replay", state.get("version"), _PICKLE_VERSION)
 
 
 def _runner_for(
@@ -105,7 +112,7 @@ def _make_contiguous(model: nn.Module) -> None:
             tensor.data = tensor.data.to(memory_format=torch.contiguous_format)
 
 
-class Campaign:
+class Campaign(RestoredFromValues):
     """Faults drawn at random, one trial at a time, and what each does to the model's output.
 
     A trial's outcome is that of `instrument(model)` on one image under `inject`. The model is
@@ -191,30 +198,56 @@ class Campaign:
                 targets = survey(self._model, example, others)
             if not targets:
                 raise ValueError("Campaign: the model calls no layer that takes faults")
-            plan_for = functools.partial(
-                plan_of,
-                images=len(self._inputs),
-                sites=lasting_copy(sites),
-                samples=samples,
-                seed=seed,
-                margin=margin,
-                confidence=confidence,
-                exhaustive=exhaustive,
-                bit_error_rate=bit_error_rate,
-                layers=lasting_copy(layers),
-                bits=lasting_copy(bits),
-                bits_per_fault=bits_per_fault,
-                kind=kind,
-                value=value,
+            drawing = {
+                "sites": lasting_copy(sites),
+                "samples": samples,
+                "seed": seed,
+                "margin": margin,
+                "confidence": confidence,
+                "exhaustive": exhaustive,
+                "bit_error_rate": bit_error_rate,
+                "layers": lasting_copy(layers),
+                "bits": lasting_copy(bits),
+                "bits_per_fault": bits_per_fault,
+                "kind": kind,
+                "value": value,
+            }
+            self._options = drawing | {"class_dim": class_dim}
+            plan_for = functools.partial(plan_of, images=len(self._inputs), **drawing)
+            lasting_of = functools.partial(lasting_targets, self._model)
+            self._plan = plan_for(targets, aliases=aliases_in(self._model), lasting_of=lasting_of)
+            self._latest_plan = self._plan
+            fingerprints_of = functools.partial(_fingerprints.of_model, example=self._images([0]))
+            self._earlier = migrations.EarlierCampaign(
+                self._model, first_inputs_targets, plan_for, fingerprints_of
             )
-            self._plan = self._latest_plan = plan_for(self._model, targets)
-            self._plan_in_version_1 = functools.partial(plan_for, None, first_inputs_targets)
             self._judge = Judge(self._clean, critical, self._labels, class_dim)
             if value is not None:  # Only the layer knows whether its format can hold the value.
                 self._require_valid_value()
-            self._runner_options = batch_size, shortcuts
+            self._batch_size, self._shortcuts = batch_size, shortcuts
             self._definitions = self._definitions_to_check()
             self._make_runner()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the arguments, from which the campaign is made again."""
+        arguments = self._options | {
+            "model": self._model,
+            "inputs": self._inputs,
+            "labels": None if self._labels is None else self._labels.tolist(),
+            "critical": self._critical,
+            "shard": self._shard,
+            "batch_size": self._batch_size,
+            "shortcuts": self._shortcuts,
+            "progress": self._progress,
+        }
+        return {"version": _PICKLE_VERSION, "arguments": arguments, "autocast": self._autocast}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        require_version("Campaign", state.get("version"), _PICKLE_VERSION)
+        arguments, autocast = state["arguments"], state["autocast"]
+        device = device_of(arguments["model"], arguments["inputs"].device)
+        with torch.autocast(device.type, autocast, enabled=autocast is not None):
+            Campaign.__init__(self, **arguments)
 
     @property
     def samples(self) -> dict[str, int]:
@@ -244,8 +277,8 @@ class Campaign:
             header = self._header(shard or WHOLE)
             for definition in self._definitions.values():
                 stack.callback(definition.forgive_changes)
-            in_version_1 = functools.partial(self._in_version_1, header)
-            store = stack.enter_context(Store.writing("Campaign", file, header, in_version_1))
+            in_version_of = functools.partial(self._earlier.header, header)
+            store = stack.enter_context(Store.writing("Campaign", file, header, in_version_of))
             self._latest_plan = store.header.plan
             if header.fingerprints[_MODEL] != self._made_for and store.missing():
                 self._make_runner()  # A traced graph holds the globals of its time.
@@ -266,7 +299,7 @@ class Campaign:
             raise TypeError(check.complaint("row", row, "a Row or its number"))
         plan = self._latest_plan
         if isinstance(row, Row):
-            plan = self._plan if _draws(self._plan, row) else self._plan_in_version_1()
+            plan = self._plan if _draws(self._plan, row) else self._earlier.plan()
         if not 0 <= number < (total := sum(plan.samples)):
             raise IndexError(check.complaint("row", number, f"a number from 0 to {total - 1}"))
         trials, span = plan.trial_of(number)
@@ -327,7 +360,9 @@ class Campaign:
     def _make_runner(self) -> None:
         try:
             example = self._images([0])
-            self._runner = _runner_for(self._model, self._plan, example, *self._runner_options)
+            self._runner = _runner_for(
+                self._model, self._plan, example, self._batch_size, self._shortcuts
+            )
         except Exception as error:
             if has_asserted(self._device):
                 raise RuntimeError(_ASSERTED_IN_A_CHECK) from error
@@ -346,7 +381,7 @@ class Campaign:
 
     def _header(self, shard: Shard) -> Header:
         found: dict[str, str | None] = {"labels": None, "critical": None}
-        found["weights"], found["code"] = _fingerprints.of_model(self._model, self._images([0]))
+        found |= _fingerprints.of_model(self._model, self._images([0]))
         found["inputs"] = _fingerprints.digest([self._inputs], self._device)
         if self._labels is not None:
             labels = torch.from_numpy(self._labels)
@@ -356,12 +391,6 @@ class Campaign:
         found |= {name: definition.digest() for name, definition in self._definitions.items()}
         scope, class_dim = scope_of(self._model, self._plan), self._judge.class_dim
         return Header(found, has_checksums(self._model), self._plan, shard, class_dim, scope)
-
-    def _in_version_1(self, header: Header) -> Header:
-        """What the first release would have stored for this campaign."""
-        weights, code = _fingerprints.of_model(in_format_1(self._model), self._images([0]))
-        found = header.fingerprints | {"weights": weights, "code": code}
-        return replace(header, fingerprints=found, plan=self._plan_in_version_1())
 
     def _fill(self, store: Store, trials: Trials, left: range, done: Callable[[int], Any]) -> None:
         """Stores the rows of `left`, in blocks as large as can be run in a few seconds."""

@@ -61,8 +61,8 @@ def digest(tensors: Iterable[Tensor], device: torch.device, *notes: object) -> s
     return hashlib.sha256(repr((notes, forms, torch.stack(sums).tolist())).encode()).hexdigest()
 
 
-def of_model(model: nn.Module, example: Tensor) -> tuple[str, str]:
-    """Digests of its weights, and of what it does to `example`."""
+def of_model(model: nn.Module, example: Tensor) -> dict[str, str]:
+    """Returns the digests of its "weights", and of its "code": what it does to `example`."""
     if has_checksums(model):  # They make their filters in their first pass.
         model(example.clone())
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
@@ -74,7 +74,8 @@ def of_model(model: nn.Module, example: Tensor) -> tuple[str, str]:
             scripts.append(getattr(module, "code", None))
     weights = digest(state.values(), example.device, *state)
     run = Recording(model, example.clone(), known=known)
-    return weights, digest(run.constants, example.device, *run.steps, *scripts)
+    code = digest(run.constants, example.device, *run.steps, *scripts)
+    return {"weights": weights, "code": code}
 
 
 def of_critical(function: Callable[..., Any], clean: Any, device: torch.device) -> str:

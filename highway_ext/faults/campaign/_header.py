@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..._core import migrations
 from ._plan import Plan, Shard, Trials
+from ._records import VERSION
 from ._scope import Scope
 
 _DIFFERENCES = {
@@ -23,14 +25,15 @@ _DIFFERENCES = {
 
 @dataclass(frozen=True)
 class Header:
-    """The defaults are for version 1, which stored neither."""
+    """All that decides a campaign's trials and their outcomes."""
 
     fingerprints: dict[str, str | None]  # by the names in _DIFFERENCES
     has_checksums: bool
     plan: Plan
     shard: Shard
-    class_dim: int | None = 1  # as in Judge
-    scope: Scope | None = None
+    class_dim: int | None  # as in Judge
+    scope: Scope | None = None  # None if the file does not say
+    version: int = VERSION  # of the format in which the campaign was begun
 
     def to_json(self) -> dict[str, Any]:
         scope = self.scope and vars(self.scope)
@@ -43,10 +46,6 @@ class Header:
         if stored.get("scope"):
             found["scope"] = Scope(**stored["scope"])
         return cls(**found)
-
-    @property
-    def is_of_version_1(self) -> bool:
-        return self.plan.lasting is None
 
     @property
     def has_labels(self) -> bool:
@@ -65,17 +64,16 @@ class Header:
             first += len(span)
 
     def difference(self, wanted: "Header") -> str | None:
-        """The first way in which this campaign is not the wanted one, by what both have stored.
+        """Names the first way in which this campaign is not the wanted one, or returns None.
 
-        Shards do not count.
+        It compares only what both have stored, and ignores the shards.
         """
+        headers = self.to_json(), wanted.to_json()
         own, other = (
-            {**h.fingerprints, **h.plan.to_json(), "class_dim": h.class_dim} for h in (self, wanted)
+            {**h["fingerprints"], **h["plan"], "class_dim": h["class_dim"]} for h in headers
         )
-        if self.is_of_version_1 != wanted.is_of_version_1 and not (
-            self.plan.repeats_a_weight or wanted.plan.repeats_a_weight
-        ):
-            del own["lasting"]  # Both versions draw the same faults.
+        for name in migrations.campaign_harmless_differences(*headers):
+            del own[name]
         # A definition differs whenever anything else does, and says the least.
         for name in sorted(other, key=lambda name: name.endswith("definition")):
             if name in own and own[name] != other[name]:

@@ -40,11 +40,11 @@ def _in_order(shards: list[Any]) -> tuple[Header, list[Any]]:
         raise ValueError(_check.complaint("shards", shards, "at least one"))
     first = _store_of(shards[0])
     count = first.header.shard[1]
-    known = {first.header.is_of_version_1: first.header}  # the first header of each version
+    known = {first.header.version: first.header}  # the first header of each version
     indices: list[int] = []
     for store in map(_store_of, shards):
         header, name = store.header, store.path or f"shards[{len(indices)}]"
-        alike = known.setdefault(header.is_of_version_1, header)
+        alike = known.setdefault(header.version, header)
         difference = header.difference(first.header) or header.difference(alike)
         if difference is None and header.shard[1] != count:
             difference = f"{header.shard[1]} shards, not {count}"
@@ -63,7 +63,7 @@ def _in_order(shards: list[Any]) -> tuple[Header, list[Any]]:
         found = " and ".join(f"{own} are {what}" for what, own in problems.items() if own)
         raise ValueError(f"merge: of {count} shards, {found}")
     by_index = dict(zip(indices, shards, strict=True))
-    return known.get(True, first.header), [by_index[index] for index in range(count)]
+    return known[min(known)], [by_index[index] for index in range(count)]
 
 
 def merge(shards: PathLike | Iterable[PathLike | Results], path: PathLike | None = None) -> Results:

@@ -1,7 +1,7 @@
 """Checks a campaign's options, and turns them into a plan."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ..._core.arguments import Checks
 from ..._sites.fault import KINDS, SITES, STORED_SITES
 from ..._sites.sites import Site
-from .._survey import lasting_targets
 from .._table import Target
 from ._plan import Plan
 from ._statistics import open_fraction, sample_size
@@ -61,15 +60,20 @@ def _listed(name: str, value: Any) -> list[Any]:
     return items
 
 
-def _layers(names: Any, targets: list[Target], model: nn.Module | None) -> list[int]:
-    """With the model, a shared layer goes by any of its names, and not by its first alone."""
+def aliases_in(model: nn.Module) -> dict[str, list[str]]:
+    """Maps each module's first name to all of its names. A shared module has several."""
+    first_names = {module: name for name, module in model.named_modules()}
+    aliases: dict[str, list[str]] = {}
+    for alias, module in model.named_modules(remove_duplicate=False):
+        aliases.setdefault(first_names[module], []).append(alias)
+    return aliases
+
+
+def _layers(names: Any, targets: list[Target], aliases: dict[str, list[str]]) -> list[int]:
+    """Returns the places in `targets` of the calls made by, or inside, the named modules."""
     if names is None:
         return list(range(len(targets)))
-    aliases = {target.layer: [target.layer] for target in targets}
-    if model is not None:
-        first_names = {module: name for name, module in model.named_modules()}
-        for alias, module in model.named_modules(remove_duplicate=False):
-            aliases.get(first_names[module], []).append(alias)
+    aliases = {target.layer: aliases.get(target.layer, [target.layer]) for target in targets}
     chosen = set()
     for name in _listed("layers", names):
         if not isinstance(name, str):
@@ -132,10 +136,11 @@ def _samples(plan: Plan, site: str, samples: int | None, margin: float, exhausti
 
 
 def plan_of(
-    model: nn.Module | None,
     targets: list[Target],
-    images: int,
     *,
+    aliases: dict[str, list[str]],
+    lasting_of: Callable[[list[Target], Site], list[Target]],
+    images: int,
     sites: Any,
     samples: Any,
     seed: Any,
@@ -149,7 +154,10 @@ def plan_of(
     kind: Any,
     value: Any,
 ) -> Plan:
-    """With no model it is the plan of version 1, which knew nothing of what layers share."""
+    """Plans a campaign over the calls in `targets`. The unchecked options are those of `Campaign`.
+
+    `lasting_of(calls, site)` lists the weights or the biases that the calls read, each once.
+    """
     named = {check.choice("a site in sites", site, SITES) for site in _listed("sites", sites)}
     kind, exhaustive = check.choice("kind", kind, KINDS), check.flag("exhaustive", exhaustive)
     bits_per_fault = check.count("bits_per_fault", bits_per_fault, 64)
@@ -165,17 +173,15 @@ def plan_of(
     samples = None if samples is None else check.count("samples", samples, MOST_TRIALS)
     margin = 0.01 if margin is None else open_fraction(check, "margin", margin)
 
-    chosen = _layers(layers, targets, model)
+    chosen = _layers(layers, targets, aliases)
     widths = [(s.name.lower(), w) for n in chosen for s, w in targets[n].widths.items()]
     present = tuple(site for site in SITES if site in dict(widths))
     for site in sorted(named.difference(present)):
         expected = f"one that the chosen layers have, {present},"
         raise ValueError(check.complaint("a site in sites", site, expected))
-    lasting = None
-    if model is not None:
-        calls = [targets[number] for number in chosen]
-        stored = [Site[site.upper()] for site in STORED_SITES if site in named]
-        lasting = [target for site in stored for target in lasting_targets(model, calls, site)]
+    calls = [targets[number] for number in chosen]
+    stored = [Site[site.upper()] for site in STORED_SITES if site in named]
+    lasting = [target for site in stored for target in lasting_of(calls, site)]
     plan = Plan(
         targets=targets,
         images=images,

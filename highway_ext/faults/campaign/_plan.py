@@ -50,25 +50,17 @@ class Plan:
     bit_error_rate: float | None
     confidence: float
     samples: list[int]  # for each site
-    # The weights and biases that take faults. None in version 1, where each call had its own.
-    lasting: list[Target] | None = None
+    # The weights and biases that take faults, each once. If there are none, each call has its own.
+    lasting: list[Target]
 
     @cached_property
     def all_targets(self) -> list[Target]:
-        """What a FAULT row's `target` counts in."""
-        return self.targets + (self.lasting or [])
-
-    @property
-    def repeats_a_weight(self) -> bool:
-        """Whether a weight or bias that takes faults is read by more than one call."""
-        calls = [self.targets[number] for number in self.layers]
-        is_repeated = len({call.layer for call in calls}) < len(calls)
-        is_tied = any(target.tied for target in self.lasting or ())
-        return is_tied or (is_repeated and not set(self.sites).isdisjoint(STORED_SITES))
+        """The list that a FAULT row's `target` is an index of."""
+        return self.targets + self.lasting
 
     def space(self, site: str) -> Space:
         chosen: Sequence[int] = self.layers
-        if site in STORED_SITES and self.lasting is not None:
+        if site in STORED_SITES and self.lasting:
             chosen = range(len(self.targets), len(self.all_targets))
         return Space(self.all_targets, chosen, Site[site.upper()], self.bits, self.bits_per_fault)
 
@@ -96,13 +88,13 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self)} | {
             "targets": list(map(_to_json, self.targets)),
-            "lasting": None if self.lasting is None else list(map(_to_json, self.lasting)),
+            "lasting": list(map(_to_json, self.lasting)),
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
         found = dict(stored)
-        for name in filter(stored.get, ["targets", "lasting"]):
+        for name in "targets", "lasting":
             found[name] = [_target(**each) for each in stored[name]]
         return cls(**found)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.stored import Versioned
 from ._header import Header
 from ._plan import Trials
 from ._rows import highest_bits, layer_names
@@ -16,7 +17,7 @@ Piece = tuple[Trials, range, np.ndarray]  # a run of trials, with their stored r
 
 
 @dataclass(frozen=True)
-class Rates:
+class Rates(Versioned):
     """Of one group of trials. The first five rates add up to 1."""
 
     trials: int

@@ -9,8 +9,6 @@ A file is `MAGIC`, a 32-bit version, a frame that holds the header in JSON, and 
 
 The tag is a digest of the header. It marks a record as this campaign's, and lets a reader find the
 next one after damage. Since a record numbers its rows, lost ones are added again at the end.
-
-Version 1 has frames of rows in place of records. Resuming it adds records after them.
 """
 
 import hashlib
@@ -66,17 +64,6 @@ def frame_at(file: int, offset: int) -> tuple[bytes | None, int]:
         return None, offset
     payload = os.pread(file, length, offset + _FRAME.size)
     return payload if zlib.crc32(payload) == checksum else None, end
-
-
-def frames_of_version_1(file: int, offset: int) -> Iterator[Record]:
-    """They do not number their rows, so none can be placed after one whose length is lost."""
-    first = 0
-    while (frame := frame_at(file, offset))[1] > offset:
-        payload, end = frame
-        rows = range(first, first + (end - offset - _FRAME.size) // ROW.itemsize)
-        if payload is not None:
-            yield Record(rows, False, offset, end, zlib.crc32(os.pread(file, end - offset, offset)))
-        first, offset = rows.stop, end
 
 
 def packed(tag: bytes, rows: range, payload: bytes) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core import migrations
 from ..._core.arguments import Checks, is_integer
 from .._files import PathLike, path_of, whole
 from . import _tables
@@ -56,7 +57,7 @@ class Results:
     def parameter_share(self) -> float | None:
         """The share of the model's parameters that is in the layers that took faults.
 
-        None for a file of version 1, which did not store it.
+        It is None if the file does not say.
         """
         scope = self._store.header.scope
         return None if scope is None else scope.share
@@ -140,8 +141,7 @@ class Results:
                     lines.append(f"  {name:15}{getattr(rates, name)}")
         if not all(has_intervals):
             lines.append("A rate with no interval is of some images only, and not the campaign's.")
-        if header.is_of_version_1 and header.plan.repeats_a_weight:
-            lines.append("In this file of version 1, a weight or bias fault lasts for one call.")
+        lines += migrations.campaign_notes(header.to_json())
         lines.append(str(header.scope or "This file does not say which layers were left out."))
         return "\n".join(lines)
 

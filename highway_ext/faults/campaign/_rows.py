@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.stored import Versioned
 from ..._sites.fault import Fault
 from ..._sites.sites import Site
 from .._inject_table import fault_of
@@ -16,7 +17,7 @@ _FEWEST_DIMENSIONS = 4  # of an index, in a table
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(Versioned):
     """One trial: `faults` struck together while the model ran on `inputs[image]`."""
 
     number: int  # in the whole campaign

@@ -6,6 +6,7 @@ from statistics import NormalDist
 from typing import Any
 
 from ..._core.arguments import Checks, is_integer
+from ..._core.stored import Versioned
 
 
 def open_fraction(check: Checks, name: str, value: Any) -> float:
@@ -44,7 +45,7 @@ def sample_size(
 
 
 @dataclass(frozen=True)
-class Rate:
+class Rate(Versioned):
     """`count` of `total` trials, and Wilson's interval around that share.
 
     `low` and `high` are None unless the results hold all of the site's trials. A shard or an

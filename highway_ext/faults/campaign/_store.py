@@ -1,4 +1,4 @@
-"""The results file: which rows it holds, and how more are added. `records.py` has its bytes."""
+"""The results file: which rows it holds, and how more are added. `_records.py` has its bytes."""
 
 import bisect
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core import migrations
 from .._files import sync, sync_folder_of
 from . import _records
 from ._header import Header
@@ -85,11 +86,11 @@ class Store:
         caller: str,
         path: str | None,
         header: Header,
-        in_version_1: Callable[[], Header] | None = None,
+        in_version_of: Callable[[Header], Header] | None = None,
     ) -> Iterator["Store"]:
         """Starts the file, or checks that it is this shard's. Until then it changes nothing.
 
-        `in_version_1` gives the same campaign's header in that version, if it is not `header`.
+        `in_version_of(stored)` gives the same campaign's header in the stored one's version.
         """
         store = cls(caller, path, os.O_RDWR | os.O_CREAT)
         with store._locked():
@@ -98,8 +99,7 @@ class Store:
             if needs_start:
                 store._write(0, _records.start_of(text))
             store._scan()
-            is_old = store.header.is_of_version_1
-            store._require(in_version_1() if is_old and in_version_1 else header)
+            store._require(in_version_of(store.header) if in_version_of else header)
             if store._missing and not needs_start:
                 os.ftruncate(store._file, store._end)
                 store._write(0, OPENING)
@@ -227,9 +227,10 @@ class Store:
         text, first = _records.frame_at(self._file, len(OPENING))
         if text is None:
             raise self._error("has a damaged header. Only the campaign that wrote it can mend it.")
-        self.header, self._tag = Header.from_json(json.loads(text)), _records.tag_of(text)
-        is_old = self.header.is_of_version_1
-        found = [*_records.frames_of_version_1(self._file, first)] if is_old else []
+        stored = migrations.campaign_header(json.loads(text))
+        self.header, self._tag = Header.from_json(stored), _records.tag_of(text)
+        frames = migrations.campaign_frames(stored, self._file, first, _records.frame_at)
+        found = [Record(**fields) for fields in frames]
         found += _records.records(self._file, self._tag, found[-1].end if found else first)
         self._end = found[-1].end if found else first
         self._lost_bytes = self._size() - first - sum(each.end - each.start for each in found)

@@ -12,7 +12,6 @@ from ...._graph import in_place, operations
 from ...._graph.marks import Leaf
 from ....conv._module import InstrumentableConv2d
 from ..._table import FAULT, Target
-from ...protections._bounds import Bounds
 from .._crashes import may_be_a_crash
 from .graph import Graph
 from .steps import Call, Convolution, MaxPool, Pointwise, Step, Whole, is_planar, pooling_window
@@ -42,8 +41,8 @@ def _is_plain_convolution(module: nn.Module | None) -> bool:
 def _has_only_pointwise_hooks(module: nn.Module | None) -> bool:
     if module is None:
         return True
-    hooks = module._forward_hooks.values()
-    return not module._forward_pre_hooks and all(isinstance(hook, Bounds) for hook in hooks)
+    marks = (hasattr(type(hook), "_clamps_each_value") for hook in module._forward_hooks.values())
+    return not module._forward_pre_hooks and all(marks)
 
 
 def _is_same_at_every_pixel(graph: Graph, node: fx.Node) -> bool:
