@@ -18,11 +18,14 @@ from ._build.tools import Nvcc, Torch
 
 __all__ = ["arguments", "load"]
 
+# Each family's folder in csrc. The one for faults has only operators, so the JIT never builds it.
+_FOLDERS = {"conv": "conv", "histogram": "histogram", "int8": "int8", "lstm": "rnn"}
+
 _loaded: dict[str, ModuleType] = {}
 
 
 def _chosen(caller: str, families: tuple[str, ...]) -> list[str]:
-    known = sources.families()
+    known = list(_FOLDERS)
     for family in families:
         if not isinstance(family, str) or family.lower() not in known:
             raise ValueError(f"{caller}: a family is {family!r}, but one of {known} is expected")
@@ -41,7 +44,7 @@ def _architectures(torch: Torch) -> tuple[list[str], str | None]:
 
 
 def _write_units(families: list[str], with_cuda: bool) -> list[str]:
-    left_out = {"libtorch", *sources.families()} - set(families)
+    left_out = {"libtorch", *sources.families()} - {_FOLDERS[name] for name in families}
     units = sources.units(
         path
         for path in sources.compiled(with_cuda)

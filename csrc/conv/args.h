@@ -14,7 +14,7 @@
 namespace highway_ext::conv {
 
 // No tensor is empty, and all have the one dtype.
-struct Args {
+struct ConvolveArgs {
   Dtype dtype;
   Images input;
   Images weight;          // [output channels, input channels / groups, height, width]

@@ -7,7 +7,7 @@
 namespace highway_ext::conv {
 
 struct Backend {
-  void (*convolve)(const Args&);
+  void (*convolve)(const ConvolveArgs&);
 
   static const Backend& on_cuda();
   static const Backend& on_cpu() {

@@ -12,7 +12,7 @@ namespace {
 std::atomic<std::optional<cuda::Kernel>> forced{std::nullopt};
 std::atomic<std::optional<cuda::Kernel>> latest{std::nullopt};
 
-void convolve_on_cuda(const Args& args) {
+void convolve_on_cuda(const ConvolveArgs& args) {
   latest = cuda::convolve(
       args, {current_stream(), current_device().multiprocessors, forced, allocate_scratch});
 }

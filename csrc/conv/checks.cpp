@@ -5,6 +5,12 @@
 
 namespace highway_ext::conv {
 
+at::OptionalIntArrayRef padding_named(const char* caller, std::string_view name) {
+  static constexpr int64_t kNone[]{0};
+  const bool same = checked_choice(caller, "padding", name, {"same", "valid"}) == "same";
+  return same ? at::OptionalIntArrayRef() : at::IntArrayRef(kNone);
+}
+
 void Checks::alike(const char* name, const at::Tensor& tensor, const char* other_name,
                    const at::Tensor& other) const {
   check_dense(caller_, name, tensor);

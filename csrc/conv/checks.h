@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <string_view>
+
 namespace highway_ext::conv {
 
 // As the caller gave them: one value, or one for each spatial dimension.
@@ -12,6 +14,9 @@ struct Options {
   at::IntArrayRef dilation;
   int64_t groups;
 };
+
+// Turns "same" or "valid" into Options::padding, and refuses any other name.
+at::OptionalIntArrayRef padding_named(const char* caller, std::string_view name);
 
 // Checked, with one value for each spatial dimension.
 struct Geometry {

@@ -1,10 +1,9 @@
 // Registers the convolution's operators. Their derivatives are in autograd.cpp.
-#include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
 #include <string>
 
-#include "conv/faults/ops.h"
+#include "conv/autocast.h"
 #include "conv/gradients.h"
 #include "conv/ops.h"
 
@@ -13,18 +12,6 @@ namespace {
 
 using Flag = std::optional<bool>;
 
-// Calls `convolve(input, weight, bias)` with the tensors as autocast wants them.
-template <c10::DeviceType kDevice, typename Convolve>
-at::Tensor with_autocast(const at::Tensor& input, const at::Tensor& weight,
-                         const std::optional<at::Tensor>& bias, Convolve convolve) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(
-      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const auto cast = [](const auto& tensor) {
-    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
-  };
-  return convolve(cast(input), cast(weight), cast(bias));
-}
-
 template <c10::DeviceType kDevice>
 at::Tensor autocast_conv2d(const at::Tensor& input, const at::Tensor& weight,
                            const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
@@ -32,16 +19,6 @@ at::Tensor autocast_conv2d(const at::Tensor& input, const at::Tensor& weight,
                            int64_t groups) {
   return with_autocast<kDevice>(input, weight, bias, [&](const auto&... tensors) {
     return dispatch_conv2d(tensors..., stride, padding, dilation, groups);
-  });
-}
-
-template <c10::DeviceType kDevice>
-at::Tensor autocast_with_faults(std::string_view caller, const at::Tensor& input,
-                                const at::Tensor& weight, const std::optional<at::Tensor>& bias,
-                                at::IntArrayRef stride, at::OptionalIntArrayRef padding,
-                                at::IntArrayRef dilation, int64_t groups, const at::Tensor& table) {
-  return with_autocast<kDevice>(input, weight, bias, [&](const auto&... tensors) {
-    return faults::conv2d_with_faults(caller, tensors..., stride, padding, dilation, groups, table);
   });
 }
 
@@ -70,10 +47,6 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
       "conv2d(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[]? padding, "
       "int[] dilation, int groups) -> Tensor",
       {at::Tag::pt2_compliant_tag});
-  library.def(
-      "conv2d_with_faults(str caller, Tensor input, Tensor weight, Tensor? bias, int[] stride, "
-      "int[]? padding, int[] dilation, int groups, Tensor faults) -> Tensor");
-  library.def("corrupt(str caller, Tensor tensor, Tensor faults) -> Tensor");
   const auto define_gradient = [&](const std::string& start) {
     library.def((start + ", int[] dilation, int groups, bool? benchmark, bool? deterministic, "
                          "bool? allow_tf32) -> Tensor")
@@ -100,8 +73,6 @@ TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
 TORCH_LIBRARY_IMPL(highway_ext, CompositeImplicitAutograd, library) {
   library.impl("conv_backward_weight", &backward_weight_operator);
   library.impl("conv_backward_input", &backward_input_operator);
-  library.impl("conv2d_with_faults", &faults::conv2d_with_faults);
-  library.impl("corrupt", &faults::corrupt);
 }
 
 TORCH_LIBRARY_IMPL(highway_ext, Meta, library) {
@@ -111,12 +82,10 @@ TORCH_LIBRARY_IMPL(highway_ext, Meta, library) {
 
 TORCH_LIBRARY_IMPL(highway_ext, AutocastCPU, library) {
   library.impl("conv2d", &autocast_conv2d<at::kCPU>);
-  library.impl("conv2d_with_faults", &autocast_with_faults<at::kCPU>);
 }
 
 TORCH_LIBRARY_IMPL(highway_ext, Autocast, library) {
   library.impl("conv2d", &autocast_conv2d<at::kCUDA>);
-  library.impl("conv2d_with_faults", &autocast_with_faults<at::kCUDA>);
 }
 
 }  // namespace highway_ext::conv

@@ -8,8 +8,9 @@
 namespace highway_ext::conv {
 
 // `bias` is contiguous, or undefined.
-inline Args args_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                    const at::Tensor& output, const Geometry& geometry) {
+inline ConvolveArgs args_of(const at::Tensor& input, const at::Tensor& weight,
+                            const at::Tensor& bias, const at::Tensor& output,
+                            const Geometry& geometry) {
   return {dtype_of(input),          images_of(input),
           images_of(weight),        bias.defined() ? bytes_of(bias) : nullptr,
           images_of(output),        static_cast<int>(geometry.groups),

@@ -1,7 +1,7 @@
 #include "include/highway_ext/lstm.h"
 
 #include "libtorch/arguments.h"
-#include "lstm/ops.h"
+#include "rnn/ops.h"
 
 namespace highway_ext {
 
@@ -12,8 +12,8 @@ HighwayLSTMResult highway_lstm(const at::Tensor& input, const at::Tensor& weight
   const bool reverse = checked_choice(check.caller, "direction", options.direction(),
                                       {"forward", "backward"}) == "backward";
   std::optional<at::Tensor> lengths = check.optional_tensor("lengths", options.lengths());
-  if (lengths) lengths = lstm::prepare_lengths(*lengths, tokens);
-  const auto [output, h_n, c_n, gates, cells] = lstm::forward(
+  if (lengths) lengths = rnn::prepare_lengths(*lengths, tokens);
+  const auto [output, h_n, c_n, gates, cells] = rnn::forward(
       tokens, check.tensor("weight_ih", weight_ih), check.tensor("weight_hh", weight_hh),
       check.optional_tensor("bias_ih", options.bias_ih()),
       check.optional_tensor("bias_hh", options.bias_hh()),

@@ -16,6 +16,6 @@ namespace highway_ext {
 [[gnu::weak]] void bind_histogram(pybind11::module_& module);
 [[gnu::weak]] void bind_histogram_paths(pybind11::module_& module);
 [[gnu::weak]] void bind_int8_paths(pybind11::module_& module);
-[[gnu::weak]] void bind_lstm_paths(pybind11::module_& module);
+[[gnu::weak]] void bind_rnn_paths(pybind11::module_& module);
 
 }  // namespace highway_ext

@@ -10,6 +10,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 
 _SHARED_FOLDERS = "common", "include", "libtorch", "python"
+# These two include the same headers of torch, so one unit saves compiling them twice.
+_UNIT_OF_FOLDER = {"faults": "conv"}
 
 
 def _files(*suffixes: str) -> list[Path]:
@@ -59,7 +61,8 @@ def units(paths: Iterable[Path]) -> dict[str, str]:
     """
     texts: dict[str, str] = {}
     for path in paths:
-        name = "-".join(path.parts) if is_kernel(path) else f"{path.parts[0]}.cpp"
+        unit = _UNIT_OF_FOLDER.get(path.parts[0], path.parts[0])
+        name = "-".join(path.parts) if is_kernel(path) else f"{unit}.cpp"
         texts[name] = texts.get(name, "") + f'#include "{path.as_posix()}"\n'
     return texts
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._core.arguments import FLOAT_DTYPES, Checks, is_integer
 
 DIRECTIONS = ("forward", "backward", "alternating", "bidirectional")
-_MAX_SIZE = 2**24  # kMaxSize in csrc/lstm/checks.h
+_MAX_SIZE = 2**24  # kMaxSize in csrc/rnn/checks.h
 
 check = Checks("HighwayLSTM")
 

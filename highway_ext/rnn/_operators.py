@@ -18,7 +18,7 @@ _backward = operators.lstm_backward.default
 prepare_lengths = operators.lstm_lengths.default
 plan_joining = operators.lstm_joining.default
 
-_ALIGNMENT = 16  # kAlignment in csrc/lstm/args.h
+_ALIGNMENT = 16  # kAlignment in csrc/rnn/args.h
 
 
 class ForwardArguments(NamedTuple):

@@ -17,7 +17,7 @@ namespace {
 constexpr double kStepsForAThread = 1 << 17;
 
 template <typename Target, typename T>
-void run_tasks(const Args& args) {
+void run_tasks(const ConvolveArgs& args) {
   using Thread = Worker<Target, T>;
   const Images& output = args.output;
   const double steps =
@@ -36,7 +36,7 @@ void run_tasks(const Args& args) {
 
 }  // namespace
 
-void convolve(const Args& args) {
+void convolve(const ConvolveArgs& args) {
   with_instruction_set(instruction_set(), [&](auto target) {
     dispatch_dtype(args.dtype,
                    [&](auto element) { run_tasks<decltype(target), decltype(element)>(args); });

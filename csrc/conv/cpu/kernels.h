@@ -5,6 +5,6 @@
 
 namespace highway_ext::conv::cpu {
 
-void convolve(const Args& args);
+void convolve(const ConvolveArgs& args);
 
 }  // namespace highway_ext::conv::cpu

@@ -8,7 +8,7 @@ namespace highway_ext::conv::cpu {
 template <typename T, typename Sum>
 class Operands {
  public:
-  explicit Operands(const Args& args)
+  explicit Operands(const ConvolveArgs& args)
       : args_(args),
         taps_(args.weight.height * args.weight.width),
         pixel_stride_(args.input.column_stride * args.stride.x) {}
@@ -135,7 +135,7 @@ class Operands {
 
   Row<Sum> rows_[kChunkSteps];
   Line lines_[kTilePixels<Sum>];
-  const Args& args_;
+  const ConvolveArgs& args_;
   int taps_;
   int64_t pixel_stride_;
   int line_count_ = 0;

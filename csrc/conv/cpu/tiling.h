@@ -33,7 +33,7 @@ struct Task {
 class Tiling {
  public:
   // All tiles but the last hold a multiple of `pixel_unit` pixels, which divides `most_pixels`.
-  Tiling(const Args& args, int most_pixels, int pixel_unit, int threads)
+  Tiling(const ConvolveArgs& args, int most_pixels, int pixel_unit, int threads)
       : pixels_(args.output.batch * args.output.height * args.output.width),
         channels_(args.output.channels),
         tile_pixels_(even_share(pixels_, ceil_div(pixels_, most_pixels), pixel_unit)),

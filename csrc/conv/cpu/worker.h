@@ -14,7 +14,7 @@ class Worker {
   using Sum = Wide<T>;
   static constexpr int kPixelUnit = Accumulate<Target, Sum>::kPixels;
 
-  explicit Worker(const Args& args) : operands_(args), args_(args) {}
+  explicit Worker(const ConvolveArgs& args) : operands_(args), args_(args) {}
 
   void run(const Task& task) {
     const int steps = args_.steps(), group_channels = args_.output.channels / args_.groups;
@@ -125,7 +125,7 @@ class Worker {
   Operands<T, Sum> operands_;
   Row<Sum> sums_[kTileChannels];
   Sum weights_[kBlockChannels * kChunkSteps];
-  const Args& args_;
+  const ConvolveArgs& args_;
 };
 
 }  // namespace highway_ext::conv::cpu

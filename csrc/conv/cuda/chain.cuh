@@ -11,7 +11,7 @@ namespace highway_ext::conv::cuda {
 
 // Adding -0 changes nothing, so it stands in for a bias that is absent.
 template <typename T>
-__device__ Wide<T> bias_of(const Args& args, int channel) {
+__device__ Wide<T> bias_of(const ConvolveArgs& args, int channel) {
   return args.bias ? to_wide(reinterpret_cast<const T*>(args.bias)[channel]) : Wide<T>(-0.0);
 }
 

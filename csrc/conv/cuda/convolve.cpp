@@ -5,7 +5,7 @@ namespace highway_ext::conv::cuda {
 namespace {
 
 // A warp loads one channel of 32 pixels at a time, which is slow if they are far apart.
-bool is_worth_copying(const Args& args) {
+bool is_worth_copying(const ConvolveArgs& args) {
   constexpr int kFarBytes = 32;
   const Images& input = args.input;
   return input.channel_stride == 1 && input.channels > 1 && input.height * input.width > 1 &&
@@ -22,9 +22,9 @@ Images as_planes(Images images) {
 
 }  // namespace
 
-Kernel convolve(const Args& args, const Context& context) {
+Kernel convolve(const ConvolveArgs& args, const Context& context) {
   const bool copies = is_worth_copying(args);
-  Args tiled = args;
+  ConvolveArgs tiled = args;
   if (copies) tiled.input = as_planes(args.input);
   const Kernel kernel = context.kernel && can_run(*context.kernel, tiled)
                             ? *context.kernel

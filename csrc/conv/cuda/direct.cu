@@ -10,7 +10,7 @@ constexpr int kDirectRows = 4;
 
 // A block has a few `lines` of the output's slow dimension, and `lanes` of its fast one.
 struct DirectParams {
-  Args args;
+  ConvolveArgs args;
   bool channels_last, has_huge_planes;
   Divisor blocks_across, width, bands, group_outputs;
 };
@@ -29,8 +29,8 @@ struct Coordinate {
 
 // kWidth is the filter's width if it is known, or else 0. An Offset spans a plane of the input.
 template <typename T, int kWidth, typename Offset>
-__device__ void run_chains(const Args& args, const T* input, const T* weight, int top, int left,
-                           Wide<T> (&sums)[kDirectRows]) {
+__device__ void run_chains(const ConvolveArgs& args, const T* input, const T* weight, int top,
+                           int left, Wide<T> (&sums)[kDirectRows]) {
   const Images &images = args.input, &filter = args.weight;
 #pragma unroll 1
   for (int channel = 0; channel < filter.channels; ++channel) {
@@ -59,7 +59,7 @@ __device__ void run_chains(const Args& args, const T* input, const T* weight, in
 
 template <typename T>
 __device__ void convolve_rows(const DirectParams& params) {
-  const Args& args = params.args;
+  const ConvolveArgs& args = params.args;
   const auto [down, across] = params.blocks_across.divide(blockIdx.x);
   const int fast = across * blockDim.x + threadIdx.x, slow = down * blockDim.y + threadIdx.y;
   const int channel = params.channels_last ? fast : slow;
@@ -97,7 +97,7 @@ __device__ void convolve_rows(const DirectParams& params) {
   }
 HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_DEFINE)
 
-void convolve_directly(const Args& args, cudaStream_t stream) {
+void convolve_directly(const ConvolveArgs& args, cudaStream_t stream) {
 #define HIGHWAY_LIST(name, T) highway_conv_##name##_direct,
   const KernelFunction<DirectParams> kernels[]{HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_LIST)};
   const Images& output = args.output;

@@ -21,7 +21,7 @@ struct Context {
 };
 
 // Returns the kernel that ran.
-Kernel convolve(const Args& args, const Context& context);
+Kernel convolve(const ConvolveArgs& args, const Context& context);
 
 // Where a step's input lies from the window's first pixel, and which of the window's rows and
 // columns must be inside the image for it to exist: one bit for each.
@@ -41,10 +41,10 @@ struct PackedFilter {
   int steps, channels;
 };
 
-void pack_filter(const Args& args, const PackedFilter& packed, cudaStream_t stream);
+void pack_filter(const ConvolveArgs& args, const PackedFilter& packed, cudaStream_t stream);
 void copy_to_planes(Dtype dtype, const Images& from, const Images& to, cudaStream_t stream);
-void convolve_tiled(const Args& args, const PackedFilter& packed, Kernel kernel,
+void convolve_tiled(const ConvolveArgs& args, const PackedFilter& packed, Kernel kernel,
                     cudaStream_t stream);
-void convolve_directly(const Args& args, cudaStream_t stream);
+void convolve_directly(const ConvolveArgs& args, cudaStream_t stream);
 
 }  // namespace highway_ext::conv::cuda

@@ -8,7 +8,7 @@ constexpr int kSide = 32;
 constexpr int kRowsAtOnce = 8;
 
 struct PackParams {
-  Args args;
+  ConvolveArgs args;
   PackedFilter packed;
   Divisor step_squares, channel_squares, width, height;
 };
@@ -37,7 +37,7 @@ __device__ void turn_square(Read read, Write write) {
 
 template <typename T>
 __device__ void pack(const PackParams& params) {
-  const Args& args = params.args;
+  const ConvolveArgs& args = params.args;
   const Images& weight = args.weight;
   const PackedFilter& packed = params.packed;
   const auto [rest, step_square] = params.step_squares.divide(blockIdx.x);
@@ -102,7 +102,7 @@ __device__ void copy_planes(const PlanesParams& params) {
   }
 HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_DEFINE)
 
-void pack_filter(const Args& args, const PackedFilter& packed, cudaStream_t stream) {
+void pack_filter(const ConvolveArgs& args, const PackedFilter& packed, cudaStream_t stream) {
 #define HIGHWAY_LIST_PACK(name, T) highway_pack_##name,
   const KernelFunction<PackParams> kernels[]{HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_LIST_PACK)};
   const int step_squares = ceil_div(packed.steps, kSide), channel_squares = packed.channels / kSide;

@@ -10,7 +10,7 @@ namespace {
 constexpr int kFewestChannels = 8;
 
 // Roughly, the busiest multiprocessor's time.
-double cost_of(Kernel kernel, const Args& args, int multiprocessors) {
+double cost_of(Kernel kernel, const ConvolveArgs& args, int multiprocessors) {
   const Tile tile = tile_of(kernel);
   const Images& output = args.output;
   const int64_t blocks =
@@ -24,7 +24,7 @@ double cost_of(Kernel kernel, const Args& args, int multiprocessors) {
 
 }  // namespace
 
-bool can_run(Kernel kernel, const Args& args) {
+bool can_run(Kernel kernel, const ConvolveArgs& args) {
   if (kernel == Kernel::kDirect) return true;
   const Images& weight = args.weight;
   const int64_t farthest =
@@ -35,7 +35,7 @@ bool can_run(Kernel kernel, const Args& args) {
          (args.dtype != Dtype::kFloat64 || kernel == Kernel::k64x64);
 }
 
-Kernel fastest_kernel(const Args& args, int multiprocessors) {
+Kernel fastest_kernel(const ConvolveArgs& args, int multiprocessors) {
   Kernel best = Kernel::kDirect;
   if (args.output.channels / args.groups < kFewestChannels) return best;
   double least = INFINITY;

@@ -20,7 +20,7 @@ inline constexpr int kStageSteps = 16;
 // A tiled kernel keeps one bit for each row and each column of the filter.
 inline constexpr int kMaxRowsAndColumns = 31;
 
-bool can_run(Kernel kernel, const Args& args);
-Kernel fastest_kernel(const Args& args, int multiprocessors);
+bool can_run(Kernel kernel, const ConvolveArgs& args);
+Kernel fastest_kernel(const ConvolveArgs& args, int multiprocessors);
 
 }  // namespace highway_ext::conv::cuda

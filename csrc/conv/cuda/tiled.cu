@@ -14,7 +14,7 @@ constexpr int kWarps = 4;
 constexpr int kTiledThreads = kWarps * kWarpSize;
 
 struct TiledParams {
-  Args args;
+  ConvolveArgs args;
   PackedFilter packed;
   Divisor tiles, group_tiles, width, height, plane;
   int group_outputs;
@@ -64,7 +64,7 @@ class Gatherer {
       : table_(reinterpret_cast<const Steps*>(params.packed.table + first_step())),
         steps_(*table_),
         weight_stride_(params.packed.channels) {
-    const Args& args = params.args;
+    const ConvolveArgs& args = params.args;
     const Images& input = args.input;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
@@ -316,7 +316,7 @@ __device__ void convolve_tile(const TiledParams& params) {
   }
 HIGHWAY_FOR_EACH_KERNEL(HIGHWAY_DEFINE)
 
-void convolve_tiled(const Args& args, const PackedFilter& packed, Kernel kernel,
+void convolve_tiled(const ConvolveArgs& args, const PackedFilter& packed, Kernel kernel,
                     cudaStream_t stream) {
   KernelFunction<TiledParams> function = nullptr;
   dispatch_dtype(args.dtype, [&](auto element) {

@@ -87,7 +87,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Patches:
-    """Versions that are clean outside a box each. csrc/conv/patches/args.h has the layout."""
+    """Versions that are clean outside a box each. csrc/faults/patches/args.h has the layout."""
 
     clean: Clean
     faults: np.ndarray

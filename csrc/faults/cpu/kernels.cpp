@@ -1,0 +1,31 @@
+#include "faults/cpu/kernels.h"
+
+#include "common/cpu/runtime.h"
+#include "conv/cpu/arithmetic.h"
+#include "faults/replay.h"
+
+namespace highway_ext::faults::cpu {
+namespace {
+
+// Multiply-adds that are worth waking a thread for.
+constexpr int kGrain = 1 << 14;
+
+}  // namespace
+
+void strike(const StrikeArgs& args) {
+  for (int64_t i = 0; i < args.strikes.count; ++i) args.strike(i);
+}
+
+void replay(const ReplayArgs& args) {
+  const int grain = ceil_div(kGrain, args.args.steps());
+  dispatch_dtype(args.args.dtype, [&](auto element) {
+    parallel_for(0, args.replays(), grain, [&](int64_t begin, int64_t end) {
+      const conv::cpu::DefaultArithmetic arithmetic;
+      for (int64_t i = begin; i < end; ++i) {
+        replay_chain<decltype(element)>(args, args.chain_of(i));
+      }
+    });
+  });
+}
+
+}  // namespace highway_ext::faults::cpu

@@ -1,0 +1,114 @@
+#include "faults/ops.h"
+
+#include <set>
+
+#include "common/checks.h"
+#include "common/tensors.h"
+#include "conv/ops.h"
+#include "faults/apply.h"
+
+namespace highway_ext::faults {
+namespace {
+
+// When each fault of a convolution is applied.
+struct Schedule {
+  Faults input, weight, bias;  // to copies, before it
+  Faults replayed;
+  Faults output;
+};
+
+std::array<int64_t, 5> value_named_by(const Row& row) {
+  const auto& at = row.index;
+  if (row.where() == Site::kBias) return {row.site, at[0]};
+  return {row.site, at[0], at[1], at[2], at[3]};
+}
+
+Schedule schedule_of(const Table& table, const at::Tensor& input, const at::Tensor& weight,
+                     const at::Tensor& bias, const conv::Geometry& geometry) {
+  const at::IntArrayRef output = C10_AS_INTARRAYREF_SLOW(geometry.output_shape);
+  const at::IntArrayRef pixel = output.slice(output.size() - 3);
+  const int64_t images = geometry.batched ? output[0] : 1, steps = weight.numel() / weight.size(0);
+  const at::ScalarType format = input.scalar_type();
+  const at::ScalarType sum_format = format == at::kDouble ? at::kDouble : at::kFloat;
+  const Space spaces[]{{weight.sizes(), images, 0, format},
+                       {weight.sizes().slice(0, 1), images, 0, format},
+                       {input.sizes().slice(input.dim() - 3), images, 0, format},
+                       {pixel, images, 0, format},
+                       {pixel, images, steps, sum_format},
+                       {pixel, images, steps, format},
+                       {pixel, images, steps, format}};
+
+  // One copy of a weight or a bias serves all images, unless some image has a fault of its own.
+  std::set<std::array<int64_t, 5>> unshared;
+  for (const Row& row : table.rows()) {
+    if (row.is_in_filter() && row.image != kAbsent && images > 1) {
+      unshared.insert(value_named_by(row));
+    }
+  }
+
+  Schedule schedule;
+  for (const Row& row : table.rows()) {
+    TORCH_CHECK_VALUE(row.where() != Site::kBias || bias.defined(), table.about(row), "index is [",
+                      row.index[0], "], but there is no bias");
+    const Checked fault{row, table.effect(row, spaces[row.site])};
+    if (row.where() == Site::kInput) {
+      schedule.input.push_back(fault);
+    } else if (row.where() == Site::kOutput) {
+      schedule.output.push_back(fault);
+    } else if (row.is_in_filter() && unshared.count(value_named_by(row)) == 0) {
+      (row.where() == Site::kWeight ? schedule.weight : schedule.bias).push_back(fault);
+    } else {
+      schedule.replayed.push_back(fault);
+    }
+  }
+  return schedule;
+}
+
+}  // namespace
+
+at::Tensor conv2d_with_faults(std::string_view caller, const at::Tensor& input,
+                              const at::Tensor& weight, const std::optional<at::Tensor>& bias,
+                              at::IntArrayRef stride, at::OptionalIntArrayRef padding,
+                              at::IntArrayRef dilation, int64_t groups, const at::Tensor& faults) {
+  const std::string name(caller);
+  const conv::Checks check(name.c_str());
+  const at::Tensor clean_bias = bias.value_or(at::Tensor());
+  const conv::Geometry geometry =
+      check.conv2d(input, weight, clean_bias, {stride, padding, dilation, groups});
+  check.limits(input, weight, geometry);
+  const Schedule schedule = schedule_of(Table(caller, faults), input, weight, clean_bias, geometry);
+
+  const at::Tensor inputs = struck(input, schedule.input);
+  const at::Tensor weights = struck(weight, schedule.weight);
+  const at::Tensor biases = struck(clean_bias, schedule.bias);
+  at::Tensor output =
+      conv::dispatch_conv2d(inputs, weights, bias ? std::optional(biases) : std::nullopt, stride,
+                            padding, dilation, groups);
+  replay_in_place(inputs, weights, biases, output, geometry, schedule.replayed);
+  strike_in_place(output, schedule.output);
+  return output;
+}
+
+at::Tensor corrupt(std::string_view caller, const at::Tensor& tensor, const at::Tensor& faults) {
+  const std::string name(caller);
+  check_dense(name.c_str(), "the tensor", tensor);
+  check_device(name.c_str(), "the tensor", tensor);
+  const at::ScalarType format = tensor.scalar_type();
+  const std::array formats{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble,
+                           at::kChar, at::kByte,     at::kInt};
+  TORCH_CHECK_TYPE(std::count(formats.begin(), formats.end(), format) > 0, caller,
+                   ": the tensor's dtype is ", name_of(format),
+                   ", but a float type, int8, uint8 or int32 is expected");
+
+  const Table table(caller, faults);
+  Faults checked;
+  for (const Row& row : table.rows()) {
+    const bool batched = !row.is_in_filter() && tensor.dim() == 4;
+    const Space space{tensor.sizes().slice(batched ? 1 : 0), batched ? tensor.size(0) : 1, 0,
+                      format};
+    checked.push_back({row, table.effect(row, space)});
+  }
+  return checked.empty() ? tensor.clone() : struck(tensor, checked);
+}
+
+}  // namespace highway_ext::faults

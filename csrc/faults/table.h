@@ -1,0 +1,63 @@
+// Faults as the operators take them: the rows of an int64 tensor on the CPU.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+#include "faults/args.h"
+#include "include/highway_ext/fault.h"
+
+namespace highway_ext::faults {
+
+using Site = Fault::Site;
+
+inline constexpr int64_t kAbsent = -1;
+
+struct Row {
+  int64_t site, kind;
+  int64_t image, step;  // or kAbsent
+  int64_t index[4];     // as many as the site has, and then zeros
+  int64_t operand;      // a mask of bits, or the bits of a float64 value
+
+  Site where() const { return static_cast<Site>(site); }
+  bool is_in_filter() const { return where() == Site::kWeight || where() == Site::kBias; }
+  size_t rank() const { return where() == Site::kWeight ? 4 : where() == Site::kBias ? 1 : 3; }
+};
+
+inline constexpr int64_t kColumns = sizeof(Row) / sizeof(int64_t);
+inline constexpr int64_t kMaxFaults = INT32_MAX;
+
+// Where the faults of one site may lie.
+struct Space {
+  at::IntArrayRef shape;  // of an index
+  int64_t images;
+  int64_t steps;  // 0 if a fault names none
+  at::ScalarType format;
+};
+
+class Table {
+ public:
+  // Checks each row's site and kind.
+  Table(std::string_view caller, const at::Tensor& faults);
+
+  const std::vector<Row>& rows() const { return rows_; }
+
+  // Checks the rest of a row, and returns what it does, with no place yet.
+  Strike effect(const Row& row, const Space& space) const;
+
+  // The start of a message, such as "conv2d: a weight fault's ".
+  std::string about(const Row& row) const;
+
+ private:
+  uint64_t bits_of_value(const Row& row, at::ScalarType format) const;
+
+  std::string caller_;
+  std::vector<Row> rows_;
+};
+
+// Checks what a Row has no room for.
+at::Tensor table_of(const std::vector<Fault>& faults);
+
+}  // namespace highway_ext::faults

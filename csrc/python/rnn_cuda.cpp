@@ -1,0 +1,51 @@
+#include "python/bindings.h"
+#include "rnn/paths_cuda.h"
+
+namespace highway_ext {
+namespace {
+
+namespace py = pybind11;
+using rnn::cuda::Pass;
+using rnn::cuda::Path;
+using rnn::cuda::Plan;
+
+std::optional<Plan> plan(std::optional<Path> path, Pass pass, const Device& device, Dtype dtype,
+                         int hidden, int batch, bool highway, bool tf32) {
+  rnn::Layer layer{};
+  layer.dtype = dtype;
+  layer.highway = highway;
+  layer.batch = batch;
+  layer.hidden = hidden;
+  return path ? rnn::cuda::plan_path(*path, pass, layer, device, tf32)
+              : rnn::cuda::plan_fastest(pass, layer, device, tf32);
+}
+
+}  // namespace
+
+void bind_rnn_paths(py::module_& module) {
+  py::enum_<Pass>(module, "_LstmPass", py::module_local())
+      .value("forward", Pass::kForward)
+      .value("backward", Pass::kBackward);
+  py::enum_<Path>(module, "_LstmPath", py::module_local())
+      .value("cluster", Path::kCluster)
+      .value("grid", Path::kGrid)
+      .value("bulk", Path::kBulk)
+      .value("stepwise", Path::kStepwise);
+  py::class_<Plan>(module, "_LstmPlan", py::module_local())
+      .def_readonly("path", &Plan::path)
+      .def_readonly("teams", &Plan::teams)
+      .def_readonly("blocks", &Plan::blocks)
+      .def_readonly("tiles", &Plan::tiles)
+      .def_readonly("rounds", &Plan::rounds)
+      .def_readonly("multipliers", &Plan::multipliers)
+      .def_readonly("groups", &Plan::groups)
+      .def_readonly("height", &Plan::height)
+      .def_readonly("slices", &Plan::slices)
+      .def_property_readonly("shared_bytes", &Plan::shared_bytes);
+  module.def("_lstm_plan", &plan);
+  module.def("_lstm_allows_tf32", &rnn::allows_tf32);
+  module.def("_lstm_force_path", &rnn::force_path);
+  module.def("_lstm_last_path", &rnn::last_path);
+}
+
+}  // namespace highway_ext

@@ -1,0 +1,142 @@
+// The backward recurrence. A tile multiplies the gate gradients of its rows' next step by its slice
+// of the weights, which gives the gradient of h, and takes that back through the cell.
+//
+// The product reads grad_gates itself, and the gradient of c lives in grad_c_0 throughout, so
+// there is no other state. Step -1 has no cell: its gradient of h is grad_h_0.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "rnn/args.h"
+#include "rnn/cells/lstm.h"
+#include "rnn/cpu/activations.h"
+#include "rnn/cpu/matrix.h"
+#include "rnn/cpu/product.h"
+#include "rnn/cpu/schedule.h"
+#include "rnn/cpu/simd.h"
+
+namespace highway_ext::rnn::cpu {
+
+template <typename Config>
+class Backward {
+  using Scalar = typename Config::Scalar;
+  using Vector = typename Config::Vector;
+  using Product = RecurrentProduct<Config>;
+  static constexpr int kGates = Config::kGates;
+  static constexpr int kProjections = Config::kProjections;
+
+ public:
+  explicit Backward(const BackwardArgs& args)
+      : layer_(args.layer),
+        grad_output_(args.grad_output),
+        mask_(layer_.mask, layer_.hidden),
+        gates_(args.gates, layer_.padded, Config::kSaved),
+        cells_(args.cells, layer_.padded),
+        output_(args.output, layer_.hidden),
+        grad_h_n_(args.grad_h_n, layer_.hidden),
+        grad_c_n_(args.grad_c_n, layer_.hidden),
+        grad_gates_(args.grad_gates, layer_.padded, kProjections),
+        grad_h_0_(args.grad_h_0, layer_.hidden),
+        grad_c_(args.grad_c_0, layer_.hidden),
+        product_(layer_, Pass::kBackward) {}
+
+  void run() const {
+    const int64_t steps_to_clear = layer_.has_padding() ? layer_.steps : 0;
+    for_each_row(layer_, (steps_to_clear * kProjections + 1) * layer_.hidden,
+                 [&](int row) { start_row(row); });
+    for_each_tile(layer_, Pass::kBackward, {Config::kTileRows, Config::kSliceUnits},
+                  [&](const Tile& tile) { Config::Target::run(*this, tile); });
+  }
+
+  HIGHWAY_INLINE void operator()(const Tile& tile) const {
+    const Slice<Config> slice(layer_, tile.slice);
+    // Rows at their last token have no next step. Being the shortest, they come last.
+    typename Product::Operands operands{{}, /*gate_stride=*/layer_.padded, /*count=*/0, tile.slice};
+    for (int i = 0; i < tile.count; ++i) {
+      const int row = tile.rows[i];
+      if (tile.step + 1 < layer_.length_of(row)) {
+        operands.rows[operands.count++] = grad_gates_(token_of(row, tile.step + 1));
+      }
+      if (tile.step >= 0) prefetch(token_of(row, tile.step), slice);
+    }
+    typename Product::Sums sums;
+    product_.multiply(operands, sums);
+    for (int i = 0; i < tile.count; ++i) {
+      const int row = tile.rows[i];
+      for (int offset = 0; offset < slice.width; offset += Config::kLanes) {
+        const Units<Config> units(layer_, slice.first + offset);
+        Vector grad_h{};
+        if (i < operands.count) {
+          for (int gate = 0; gate < kGates; ++gate) grad_h += sums.at(i, gate, offset);
+          if (mask_) grad_h *= units.load(mask_(row));
+        } else if (grad_h_n_) {
+          grad_h = units.load(grad_h_n_(row));
+        }
+        if (tile.step >= 0) {
+          undo_cell(row, token_of(row, tile.step), units, grad_h);
+        } else {
+          units.store(grad_h_0_(row), grad_h);
+        }
+      }
+    }
+  }
+
+ private:
+  HIGHWAY_INLINE int token_of(int row, int step) const {
+    return layer_.token_of(layer_.track_of(row), step);
+  }
+
+  HIGHWAY_INLINE const Scalar* grad_output_of(int token) const {
+    return static_cast<const Scalar*>(grad_output_.data) + token * grad_output_.token_stride;
+  }
+
+  void start_row(int row) const {
+    grad_c_.copy_row(row, grad_c_n_);
+    if (!layer_.has_padding()) return;
+    for (int step = layer_.length_of(row); step < layer_.steps; ++step) {
+      for (int block = 0; block < kProjections; ++block) {
+        grad_gates_.clear(layer_.padding_of(row, step), block);
+      }
+    }
+  }
+
+  HIGHWAY_INLINE void prefetch(int token, const Slice<Config>& slice) const {
+    for (int gate = 0; gate < kGates; ++gate) slice.prefetch(gates_(token, gate));
+    for (int block = 0; block < kProjections; ++block) {
+      slice.prefetch(grad_gates_(token, block));
+    }
+    slice.prefetch(cells_(token));
+    slice.prefetch(output_(token));
+    if (grad_output_.data != nullptr) {
+      slice.prefetch(grad_output_of(token), grad_output_.unit_stride);
+    }
+  }
+
+  HIGHWAY_INLINE void undo_cell(int row, int token, const Units<Config>& units,
+                                Vector grad_h) const {
+    if (grad_output_.data != nullptr) {
+      grad_h += units.load(grad_output_of(token), grad_output_.unit_stride);
+    }
+    Vector gates[kGates];
+    for (int gate = 0; gate < kGates; ++gate) gates[gate] = units.load_padded(gates_(token, gate));
+    const auto slopes = slopes_of<Activations<Config>, Config::kHighway>(
+        gates, units.load_padded(cells_(token)), units.load(output_(token)));
+    Vector grad_c = units.load(grad_c_(row));
+    Vector grad_z[kProjections];
+    backpropagate_cell(slopes, grad_h, grad_c, grad_z);
+
+    units.store(grad_c_(row), grad_c);
+    for (int block = 0; block < kProjections; ++block) {
+      units.store_padded(grad_gates_(token, block), grad_z[block]);
+    }
+  }
+
+  Layer layer_;
+  StridedMatrix grad_output_;
+  Matrix<const Scalar> mask_, gates_, cells_, output_, grad_h_n_, grad_c_n_;
+  Matrix<Scalar> grad_gates_, grad_h_0_, grad_c_;
+  Product product_;
+};
+
+}  // namespace highway_ext::rnn::cpu

@@ -1,0 +1,140 @@
+// The forward recurrence. A tile multiplies its rows' fed states by its slice of the weights, and
+// applies the cell to the sums while they are still in the nearest cache.
+//
+// c lives in c_n throughout. The fed state, mask * h, is double-buffered by the step's parity,
+// since one slice writes the next step's while another still reads this step's.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "rnn/args.h"
+#include "rnn/cells/lstm.h"
+#include "rnn/cpu/activations.h"
+#include "rnn/cpu/matrix.h"
+#include "rnn/cpu/product.h"
+#include "rnn/cpu/schedule.h"
+#include "rnn/cpu/simd.h"
+
+namespace highway_ext::rnn::cpu {
+
+template <typename Config>
+class Forward {
+  using Scalar = typename Config::Scalar;
+  using Vector = typename Config::Vector;
+  using Product = RecurrentProduct<Config>;
+  static constexpr int kGates = Config::kGates;
+  static constexpr int kProjections = Config::kProjections;
+  static constexpr int kFedBlock = Config::kSaved - 1;
+
+ public:
+  explicit Forward(const ForwardArgs& args)
+      : layer_(args.layer),
+        mask_(layer_.mask, layer_.hidden),
+        h_0_(args.h_0, layer_.hidden),
+        c_0_(args.c_0, layer_.hidden),
+        gates_(args.gates, layer_.padded, Config::kSaved),
+        cells_(args.cells, layer_.padded),
+        output_(args.output, layer_.hidden),
+        h_n_(args.h_n, layer_.hidden),
+        c_(args.c_n, layer_.hidden),
+        fed_(layer_.batch, layer_.padded, 2),
+        bias_(kProjections, layer_.padded),
+        product_(layer_, Pass::kForward) {
+    for (int block = 0; block < kProjections; ++block) bias_.clear(block);
+    add_bias(args.bias_ih, kProjections);
+    add_bias(args.bias_hh, kGates);
+  }
+
+  void run() const {
+    const int64_t steps_to_clear = layer_.has_padding() ? layer_.steps : 0;
+    for_each_row(layer_, (steps_to_clear + 1) * layer_.hidden, [&](int row) { start_row(row); });
+    for_each_tile(layer_, Pass::kForward, {Config::kTileRows, Config::kSliceUnits},
+                  [&](const Tile& tile) { Config::Target::run(*this, tile); });
+  }
+
+  HIGHWAY_INLINE void operator()(const Tile& tile) const {
+    const Slice<Config> slice(layer_, tile.slice);
+    typename Product::Operands operands{{}, /*gate_stride=*/0, tile.count, tile.slice};
+    for (int i = 0; i < tile.count; ++i) {
+      operands.rows[i] = fed_(tile.rows[i], tile.step % 2);
+      prefetch(tile.rows[i], tile.step, slice);
+    }
+    typename Product::Sums sums;
+    product_.multiply(operands, sums);
+    for (int i = 0; i < tile.count; ++i) {
+      for (int offset = 0; offset < slice.width; offset += Config::kLanes) {
+        Vector recurrent[kGates];
+        for (int gate = 0; gate < kGates; ++gate) recurrent[gate] = sums.at(i, gate, offset);
+        apply_cell(tile.rows[i], tile.step, {layer_, slice.first + offset}, recurrent);
+      }
+    }
+  }
+
+ private:
+  bool saving() const { return static_cast<bool>(cells_); }
+
+  void add_bias(const void* bias, int blocks) const {
+    if (bias == nullptr) return;
+    const Matrix<const Scalar> values(bias, layer_.hidden);
+    for (int block = 0; block < blocks; ++block) {
+      for (int unit = 0; unit < layer_.hidden; ++unit) bias_(block)[unit] += values(block)[unit];
+    }
+  }
+
+  void start_row(int row) const {
+    h_n_.copy_row(row, h_0_);
+    c_.copy_row(row, c_0_);
+    for (int unit = 0; unit < layer_.hidden; ++unit) {
+      fed_(row)[unit] = mask_ ? mask_(row)[unit] * h_n_(row)[unit] : h_n_(row)[unit];
+    }
+    if (!layer_.has_padding()) return;
+    for (int step = layer_.length_of(row); step < layer_.steps; ++step) {
+      const int token = layer_.padding_of(row, step);
+      output_.clear(token);
+      if (saving()) gates_.clear(token, kFedBlock);
+    }
+  }
+
+  HIGHWAY_INLINE void prefetch(int row, int step, const Slice<Config>& slice) const {
+    const int token = layer_.token_of(layer_.track_of(row), step);
+    for (int block = 0; block < kProjections; ++block) {
+      slice.prefetch(gates_(token, block));
+    }
+    slice.prefetch(output_(token));
+    if (saving()) slice.prefetch(cells_(token));
+  }
+
+  HIGHWAY_INLINE void apply_cell(int row, int step, const Units<Config>& units,
+                                 const Vector (&recurrent)[kGates]) const {
+    const Track track = layer_.track_of(row);
+    const int token = layer_.token_of(track, step);
+    Vector z[kProjections];
+    for (int block = 0; block < kProjections; ++block) {
+      z[block] = units.load_padded(gates_(token, block)) + units.load_padded(bias_(block));
+      if (block < kGates) z[block] += recurrent[block];
+    }
+    const Vector previous_c = units.load(c_(row));
+    Vector c = previous_c;
+    const Vector h = advance_cell<Activations<Config>, Config::kHighway>(z, c);
+
+    units.store(c_(row), c);
+    units.store(output_(token), h);
+    units.store(fed_(row, (step + 1) % 2), mask_ ? units.load(mask_(row)) * h : h);
+    if (step == track.length - 1) units.store(h_n_(row), h);
+    if (saving()) {
+      for (int gate = 0; gate < kGates; ++gate) units.store_padded(gates_(token, gate), z[gate]);
+      units.store_padded(gates_(token, kFedBlock), units.load(fed_(row, step % 2)));
+      units.store_padded(cells_(token), previous_c);
+    }
+  }
+
+  Layer layer_;
+  Matrix<const Scalar> mask_, h_0_, c_0_;
+  Matrix<Scalar> gates_, cells_, output_, h_n_, c_;
+  Scratch<Scalar> fed_;   // [batch, 2, padded]
+  Scratch<Scalar> bias_;  // [projections, padded]: both biases, summed
+  Product product_;
+};
+
+}  // namespace highway_ext::rnn::cpu

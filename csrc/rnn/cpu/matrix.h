@@ -1,0 +1,59 @@
+// Typed rows over the untyped buffers of args.h, and over the kernels' own scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+#include "common/cpu/runtime.h"
+
+namespace highway_ext::rnn::cpu {
+
+// A view of contiguous [rows, blocks, width] memory, which may be absent.
+template <typename Scalar>
+class Matrix {
+ public:
+  using Pointer = std::conditional_t<std::is_const_v<Scalar>, const void*, void*>;
+
+  Matrix(Pointer data, int64_t width, int blocks = 1)
+      : data_(static_cast<Scalar*>(data)), width_(width), blocks_(blocks) {}
+
+  explicit operator bool() const { return data_ != nullptr; }
+
+  Scalar* operator()(int64_t row, int block = 0) const {
+    return data_ + (row * blocks_ + block) * width_;
+  }
+
+  void clear(int64_t row, int block = 0) const {
+    std::fill_n((*this)(row, block), width_, Scalar{0});
+  }
+
+  // Copies a row of a matrix that is as wide. An absent one counts as zeros.
+  void copy_row(int64_t row, const Matrix<const Scalar>& source) const {
+    if (!source) return clear(row);
+    std::copy_n(source(row), width_, (*this)(row));
+  }
+
+ private:
+  Scalar* data_;
+  int64_t width_;
+  int blocks_;
+};
+
+// A matrix that owns its memory, which starts on a cache line and is not initialised.
+template <typename Scalar>
+class Scratch : public Matrix<Scalar> {
+ public:
+  Scratch(int64_t rows, int64_t width, int blocks = 1)
+      : Scratch(runtime.allocate(rows * blocks * width * sizeof(Scalar)), width, blocks) {}
+
+ private:
+  Scratch(std::shared_ptr<void> memory, int64_t width, int blocks)
+      : Matrix<Scalar>(memory.get(), width, blocks), memory_(std::move(memory)) {}
+
+  std::shared_ptr<void> memory_;
+};
+
+}  // namespace highway_ext::rnn::cpu

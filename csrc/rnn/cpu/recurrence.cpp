@@ -1,0 +1,35 @@
+// Picks the instance of the kernels for this processor, and for a layer's dtype and cell.
+#include "common/cpu/choice.h"
+#include "rnn/cpu/backward.h"
+#include "rnn/cpu/forward.h"
+#include "rnn/cpu/kernels.h"
+#include "rnn/cpu/simd.h"
+
+namespace highway_ext::rnn::cpu {
+namespace {
+
+template <template <typename> class Kernel, typename Target, typename Scalar, typename Args>
+void dispatch_cell(const Args& args) {
+  if (args.layer.highway) return Kernel<KernelConfig<Target, Scalar, true>>(args).run();
+  Kernel<KernelConfig<Target, Scalar, false>>(args).run();
+}
+
+template <template <typename> class Kernel, typename Target, typename Args>
+void dispatch(const Args& args) {
+  if (args.layer.dtype == Dtype::kFloat64) return dispatch_cell<Kernel, Target, double>(args);
+  dispatch_cell<Kernel, Target, float>(args);
+}
+
+}  // namespace
+
+void recur_forward(const ForwardArgs& args) {
+  with_instruction_set(instruction_set(),
+                       [&](auto target) { dispatch<Forward, decltype(target)>(args); });
+}
+
+void recur_backward(const BackwardArgs& args) {
+  with_instruction_set(instruction_set(),
+                       [&](auto target) { dispatch<Backward, decltype(target)>(args); });
+}
+
+}  // namespace highway_ext::rnn::cpu

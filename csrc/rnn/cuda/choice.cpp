@@ -1,0 +1,65 @@
+// Picks the path by an estimate of each one's time for a step.
+//
+// The rates are in microseconds. They are a least-squares fit to an H200's times at 464 sizes, from
+// hidden 64 to 2048 and batch 1 to 1024, over which the choice loses 0.3% to the best path.
+#include <algorithm>
+
+#include "rnn/cuda/plan.h"
+
+namespace highway_ext::rnn::cuda {
+namespace {
+
+// A persistent path's time for one round, with h's row in KB.
+struct PersistentRates {
+  double fixed, by_row, by_tile, by_row_and_tile;
+};
+
+// For each pass, and for the cluster, grid and bulk paths.
+constexpr PersistentRates kPersistent[2][3]{
+    {{0.09, 0.70, 0.51, 0.14}, {1.82, 0.53, 0.07, 0.00}, {1.51, 0.46, 0.23, 0.86}},
+    {{0.07, 0.64, 0.48, 0.32}, {2.61, 0.50, 0.20, 0.02}, {2.41, 1.00, 1.04, 1.02}}};
+
+// With one gate's weights and the whole of h in MB.
+struct StepwiseRates {
+  double fixed, by_weights, by_states, by_product;
+};
+
+constexpr StepwiseRates kStepwise[2]{{4.81, 0.69, 8.49, 5.92}, {5.55, 0.93, 11.46, 5.68}};
+constexpr double kFittedMultiprocessors = 132;
+// Outside a CUDA graph, the host takes this long over a step's two launches.
+constexpr double kLaunches = 10;
+
+double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
+  const double row = layer.hidden / 1024.0 * size_of(layer.dtype);
+  if (plan.path == Path::kStepwise) {
+    const StepwiseRates& rates = kStepwise[static_cast<int>(pass)];
+    const double weights = row * layer.hidden / 1024, states = row * layer.batch / 1024;
+    const double work = rates.by_weights * weights + rates.by_states * states +
+                        rates.by_product * weights * layer.batch / 1024;
+    return std::max(rates.fixed + work * kFittedMultiprocessors / device.multiprocessors,
+                    kLaunches);
+  }
+  const PersistentRates& rates = kPersistent[static_cast<int>(pass)][static_cast<int>(plan.path)];
+  const int rounds = plan.path == Path::kCluster
+                         ? ceil_div(plan.teams, device.resident_clusters[plan.blocks])
+                         : plan.rounds;
+  const int tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
+  return rounds *
+         (rates.fixed + rates.by_row * row + tiles * (rates.by_tile + rates.by_row_and_tile * row));
+}
+
+}  // namespace
+
+Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32) {
+  Plan best{};
+  best.path = Path::kStepwise;
+  for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk}) {
+    const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);
+    if (plan && cost_of(*plan, pass, layer, device) < cost_of(best, pass, layer, device)) {
+      best = *plan;
+    }
+  }
+  return best;
+}
+
+}  // namespace highway_ext::rnn::cuda

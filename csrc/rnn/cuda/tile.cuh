@@ -1,0 +1,155 @@
+// A tile's shared memory, and where each thread finds its values in it.
+//
+// An operand is [slices, kTileRows, kSliceBytes]. A multiplier's lane takes the 8 bytes at
+// 8 * lane of a slice as its share of the mma's B matrix. That permutes the summed dimension, which
+// is harmless, as the weights' fragments are permuted alike.
+//
+// A partial is one mma's result: a float4 for each pair of units and pair of rows, swizzled so that
+// neither the multiplier's stores nor the cell threads' loads meet a bank conflict.
+#pragma once
+
+#include "common/cuda/ptx.cuh"
+#include "rnn/cuda/plan.h"
+
+namespace highway_ext::rnn::cuda {
+
+__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
+
+// The shuffle shows the compiler that the whole warp takes the same branches.
+__device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+
+// Every thread arrives for itself. One lane could arrive for its warp, but that is no faster, and
+// racecheck cannot follow it. What other blocks of a cluster write has two buffers, since they may
+// be a step ahead.
+struct Barriers {
+  ptx::Barrier operand_ready[2];
+  ptx::Barrier multiplied;  // this block's multipliers have finished with the operand
+  ptx::Barrier partials_ready[2];
+};
+static_assert(sizeof(Barriers) <= kBarrierBytes);
+
+__device__ inline std::byte* shared_memory() {
+  extern __shared__ __align__(128) std::byte memory[];
+  return memory;
+}
+
+template <int kOperands, int kPartialSets>
+class Tile {
+ public:
+  __device__ Tile(const Plan& plan, int index)
+      : plan_(plan), base_(shared_memory() + plan.spilled_bytes + index * plan.tile_bytes) {}
+
+  __device__ Barriers& barriers() const { return *reinterpret_cast<Barriers*>(base_); }
+
+  __device__ std::byte* operand(int buffer = 0) const {
+    return base_ + kBarrierBytes + buffer * plan_.operand_bytes;
+  }
+
+  __device__ std::byte* partials(int buffer = 0) const {
+    return operand(kOperands) + buffer * plan_.partial_bytes;
+  }
+
+  // A cell thread's own slot, in the cluster kernels.
+  template <typename Carried>
+  __device__ Carried& carried(int thread) const {
+    static_assert(sizeof(Carried) <= kCarriedBytes);
+    return *reinterpret_cast<Carried*>(partials(kPartialSets) + thread * kCarriedBytes);
+  }
+
+  // The whole block calls this, and synchronises afterwards. The buffers are zeroed because their
+  // sizes are rounded up, and what nobody writes is summed all the same.
+  __device__ static void init_all(const Plan& plan, int operand_warps) {
+    if (threadIdx.x < plan.tiles) {
+      Barriers& barriers = Tile(plan, threadIdx.x).barriers();
+      barriers.multiplied.init(plan.multipliers * kWarpSize);
+      for (int buffer = 0; buffer < 2; ++buffer) {
+        barriers.operand_ready[buffer].init(operand_warps * kWarpSize);
+        barriers.partials_ready[buffer].init(1);
+      }
+    }
+    for (int index = 0; index < plan.tiles; ++index) {
+      uint4* buffers = reinterpret_cast<uint4*>(Tile(plan, index).operand());
+      for (int i = threadIdx.x; i < (plan.tile_bytes - kBarrierBytes) / 16; i += kBlockThreads) {
+        buffers[i] = {};
+      }
+    }
+  }
+
+ private:
+  const Plan& plan_;
+  std::byte* base_;
+};
+
+__device__ inline int partial_offset(int unit_pair, int row_pair) {
+  return (row_pair * 8 + (unit_pair ^ (2 * row_pair + row_pair % 2))) * sizeof(float4);
+}
+
+// Where in a partial a multiplier's lane puts its sums, and in which order.
+__device__ inline int partial_offset_of_lane() {
+  return partial_offset(lane_index() / 4, lane_index() % 4);
+}
+
+__device__ inline uint4 as_partial(const float4& sums) {
+  return {__float_as_uint(sums.x), __float_as_uint(sums.z), __float_as_uint(sums.y),
+          __float_as_uint(sums.w)};
+}
+
+// A cell thread's place in a tile, when each has kUnits units of one row.
+template <typename T, int kUnits>
+struct Seat {
+  static constexpr int kRowThreads = kGroupUnits / kUnits;
+
+  int group;  // among the block's
+  int row;
+  int unit;  // within the group
+
+  __device__ explicit Seat(unsigned thread)
+      : group(thread / (kRowThreads * kTileRows)),
+        row(thread / kRowThreads % kTileRows),
+        unit(thread % kRowThreads * kUnits) {}
+
+  // Where its units are in the operand's `index`-th run of 16 columns.
+  __device__ int operand_offset(int index) const {
+    const unsigned bytes = unit * sizeof(T);
+    return (index * slices_per_group(sizeof(T)) + bytes / kSliceBytes) * kOperandSliceBytes +
+           row * kSliceBytes + bytes % kSliceBytes;
+  }
+
+  __device__ static Packed<T, kUnits> rounded(Packed<T, kUnits> values) {
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) values.words[i] = ptx::round_for_mma(values.words[i]);
+    }
+    return values;
+  }
+
+  __device__ void write_operand(std::byte* operand, int index,
+                                const Packed<T, kUnits>& values) const {
+    *reinterpret_cast<Packed<T, kUnits>*>(operand + operand_offset(index)) = rounded(values);
+  }
+
+  // Adds `count` sets of kSums adjacent partials, `stride` partials apart, in a fixed order.
+  // `count` is a positive multiple of kAtOnce, the number of sets that are loaded together.
+  template <int kSums, int kAtOnce>
+  __device__ void add_partials(Vector<float, kUnits>* sums, const std::byte* partials, int count,
+                               int stride) const {
+    const std::byte* const end = partials + count * stride * kPartialBytes;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int set = 0; set < kAtOnce; ++set, partials += stride * kPartialBytes) {
+#pragma unroll
+        for (int i = 0; i < kSums * kUnits / 2; ++i) {
+          const int sum = i / (kUnits / 2), pair = i % (kUnits / 2);
+          const float2 term = *reinterpret_cast<const float2*>(
+              partials + sum * kPartialBytes + partial_offset(unit / 2 + pair, row / 2) +
+              row % 2 * sizeof(float2));
+          sums[sum][2 * pair] += term.x;
+          sums[sum][2 * pair + 1] += term.y;
+        }
+      }
+    } while (partials != end);
+  }
+};
+
+}  // namespace highway_ext::rnn::cuda

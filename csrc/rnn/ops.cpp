@@ -1,0 +1,241 @@
+// A layer is one large product that projects every token, then the recurrence. Its backward pass
+// is the recurrence in reverse, then one large product for each gradient.
+#include "rnn/ops.h"
+
+#include <ATen/DeviceGuard.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "common/checks.h"
+#include "common/upload.h"
+#include "rnn/backend.h"
+#include "rnn/checks.h"
+
+namespace highway_ext::rnn {
+namespace {
+
+const Backend& checked_backend(const at::Tensor& input) {
+  check_device(kCaller, "input", input);
+  return backend_for<Backend>(input.device());
+}
+
+// One call of either operator: its checked sizes, its device, and the tensors that it lends to
+// the kernels.
+class Call {
+ public:
+  Call(const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
+       const Rows& rows, const OptionalTensor& mask, bool highway, bool reverse)
+      : sizes(check_layer(input, weight_ih, weight_hh, rows, mask, highway)),
+        backend(checked_backend(input)),
+        options(input.options().dtype(backend.compute_type(input.scalar_type()))),
+        wide(options.dtype(wide_type(input.scalar_type()))),
+        device_guard_(input.device()) {
+    recurrent = converted(weight_hh).contiguous();
+    layer = {dtype_of(recurrent),
+             highway,
+             reverse,
+             static_cast<int>(sizes.steps),
+             static_cast<int>(sizes.batch),
+             static_cast<int>(sizes.hidden),
+             static_cast<int>(sizes.padded),
+             static_cast<int>(sizes.tokens),
+             static_cast<int>(reverse ? -input.size(1) : input.size(1)),
+             static_cast<const int32_t*>(lend_as_it_is(rows.lengths)),
+             static_cast<const int32_t*>(lend_as_it_is(rows.starts)),
+             recurrent.const_data_ptr(),
+             lend_as_it_is(mask)};
+  }
+
+  at::Tensor converted(const at::Tensor& tensor) const { return tensor.to(options); }
+
+  // The tensor's contiguous data in the compute type, valid for this call; null for no tensor.
+  const void* lend(const OptionalTensor& tensor) {
+    return tensor ? lend_as_it_is(converted(*tensor)) : nullptr;
+  }
+
+  // The input as a [tokens, padded features] matrix.
+  at::Tensor tokens_of(const at::Tensor& input, bool clear_padding) const {
+    const int64_t columns = round_up(sizes.features, kFeatureAlignment);
+    return (clear_padding && layer.has_padding()
+                ? backend.copy_padded(converted(input), input.size(1), columns, layer.lengths)
+                : backend.padded(converted(input), input.size(1), columns))
+        .flatten(0, 1);
+  }
+
+  at::Tensor input_weight(const at::Tensor& weight_ih) const {
+    return backend.padded_weight(converted(weight_ih), sizes.hidden,
+                                 round_up(sizes.features, kFeatureAlignment));
+  }
+
+  // A [steps, batch, hidden] tensor as a [tokens, hidden] matrix, copied only if its strides demand
+  // it. So the gradient of a sum, or of one half of a concatenation, is read where it lies.
+  StridedMatrix lend_matrix(const OptionalTensor& sequence) {
+    if (!sequence) return {};
+    at::Tensor matrix = converted(*sequence).flatten(0, 1);
+    if (std::max(matrix.stride(0), matrix.stride(1)) > kMaxStride) {
+      matrix = matrix.clone(at::MemoryFormat::Contiguous);
+    }
+    return {lent_.emplace_back(matrix).const_data_ptr(), matrix.stride(0), matrix.stride(1)};
+  }
+
+  at::Tensor product(const at::Tensor& left, const at::Tensor& right) const {
+    at::Tensor result = left.new_empty({left.size(0), right.size(1)});
+    backend.multiply(left, right, result);
+    return result;
+  }
+
+  // The reverse of Backend::padded_weight.
+  at::Tensor unpadded_weight(const at::Tensor& weight, int64_t columns) const {
+    return weight.unflatten(0, {-1, sizes.padded})
+        .narrow(1, 0, sizes.hidden)
+        .narrow(2, 0, columns)
+        .contiguous()
+        .flatten(0, 1);
+  }
+
+  at::Tensor new_state() const { return recurrent.new_empty({sizes.batch, sizes.hidden}); }
+
+  // What a state, or its gradient, is after no steps.
+  at::Tensor carried_over(const OptionalTensor& state) const {
+    return state ? new_state().copy_(*state) : new_state().zero_();
+  }
+
+  const Sizes sizes;
+  const Backend& backend;
+  const at::TensorOptions options;
+  const at::TensorOptions wide;
+  at::Tensor recurrent;
+  Layer layer{};
+
+ private:
+  const void* lend_as_it_is(const OptionalTensor& tensor) {
+    return tensor ? lent_.emplace_back(tensor->contiguous()).const_data_ptr() : nullptr;
+  }
+
+  const c10::DeviceGuard device_guard_;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  const at::AutoDispatchBelowADInplaceOrView untracked_views_;
+  c10::SmallVector<at::Tensor, 8> lent_;
+};
+
+// The first `blocks` blocks of the padded column sums, as a tensor of its own.
+at::Tensor bias_gradient(const at::Tensor& sums, int64_t blocks, const Sizes& sizes,
+                         at::ScalarType dtype) {
+  at::Tensor gradient = sums.new_empty({blocks * sizes.hidden}, dtype);
+  gradient.view({blocks, sizes.hidden})
+      .copy_(sums.view({-1, sizes.padded}).narrow(0, 0, blocks).narrow(1, 0, sizes.hidden));
+  return gradient;
+}
+
+}  // namespace
+
+at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input) {
+  check_lengths(lengths, input);
+  check_device(kCaller, "input", input);
+  const c10::DeviceGuard device_guard(input.device());
+  const at::Device place = lengths.is_cpu() ? lengths.device() : input.device();
+  // In float64 a bad length of any dtype stays bad, where a narrower type would wrap it round.
+  const at::Tensor narrowed = backend_for<Backend>(place).checked_lengths(
+      lengths.to(place, at::kDouble).contiguous(), input.size(0));
+  return narrowed.is_cpu() ? upload(narrowed, input.device()) : narrowed;
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(
+    const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
+    const OptionalTensor& bias_ih, const OptionalTensor& bias_hh, const OptionalTensor& h_0,
+    const OptionalTensor& c_0, const OptionalTensor& lengths, const OptionalTensor& mask,
+    bool highway, bool reverse, bool save, const OptionalTensor& starts, int64_t longest) {
+  Call call(input, weight_ih, weight_hh, {lengths, starts, longest}, mask, highway, reverse);
+  const Sizes& sizes = call.sizes;
+  check_tensor("bias_ih", bias_ih, {sizes.projections * sizes.hidden}, input);
+  check_tensor("bias_hh", bias_hh, {sizes.gates * sizes.hidden}, input);
+  check_tensor("h_0", h_0, {sizes.batch, sizes.hidden}, input);
+  check_tensor("c_0", c_0, {sizes.batch, sizes.hidden}, input);
+
+  const at::Tensor output =
+      input.new_empty({input.size(0), input.size(1), sizes.hidden}, call.options);
+  const at::Tensor gates = output.new_empty({sizes.tokens, sizes.saved * sizes.padded});
+  const at::Tensor cells = output.new_empty({save ? sizes.tokens : 0, sizes.padded}, call.wide);
+  const bool empty = sizes.tokens == 0;
+  const at::Tensor h_n = empty ? call.carried_over(h_0) : call.new_state();
+  const at::Tensor c_n = empty ? call.carried_over(c_0) : call.new_state();
+  if (!empty) {
+    // What padding projects to is never read, so NaN there does no harm.
+    call.backend.multiply(call.tokens_of(input, /*clear_padding=*/false),
+                          call.input_weight(weight_ih).t(),
+                          gates.narrow(1, 0, sizes.projections * sizes.padded));
+    call.backend.recur_forward({call.layer, call.lend(bias_ih), call.lend(bias_hh), call.lend(h_0),
+                                call.lend(c_0), gates.data_ptr(), save ? cells.data_ptr() : nullptr,
+                                output.data_ptr(), h_n.data_ptr(), c_n.data_ptr()},
+                               call.recurrent);
+  }
+  const at::ScalarType dtype = input.scalar_type();
+  return {output.to(dtype), h_n.to(dtype), c_n.to(dtype),
+          save ? gates : gates.new_empty({0, gates.size(1)}), cells};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
+         const OptionalTensor& grad_c_n, const at::Tensor& input, const at::Tensor& weight_ih,
+         const at::Tensor& weight_hh, const OptionalTensor& lengths, const OptionalTensor& mask,
+         const at::Tensor& output, const at::Tensor& gates, const at::Tensor& cells, bool highway,
+         bool reverse, std::array<bool, 4> wanted, const OptionalTensor& starts, int64_t longest) {
+  Call call(input, weight_ih, weight_hh, {lengths, starts, longest}, mask, highway, reverse);
+  const Sizes& sizes = call.sizes;
+  const at::ScalarType dtype = input.scalar_type();
+  check_tensor("grad_output", grad_output, {input.size(0), input.size(1), sizes.hidden}, input);
+  check_tensor("grad_h_n", grad_h_n, {sizes.batch, sizes.hidden}, input);
+  check_tensor("grad_c_n", grad_c_n, {sizes.batch, sizes.hidden}, input);
+  check_tensor("output", output, {input.size(0), input.size(1), sizes.hidden}, input);
+  check_tensor("gates", gates, {sizes.tokens, sizes.saved * sizes.padded}, input,
+               call.recurrent.scalar_type());
+  check_tensor("cells", cells, {sizes.tokens, sizes.padded}, input, wide_type(dtype));
+  const auto aligned = [&](const at::Tensor& matrix) {
+    return call.backend.padded(matrix.unsqueeze(0), matrix.size(0), matrix.size(1))[0];
+  };
+  const at::Tensor saved_gates = aligned(gates), saved_cells = aligned(cells);
+
+  const at::Tensor grad_gates = gates.new_empty({sizes.tokens, sizes.projections * sizes.padded});
+  const bool empty = sizes.tokens == 0;
+  const at::Tensor grad_h_0 = empty ? call.carried_over(grad_h_n) : call.new_state();
+  const at::Tensor grad_c_0 = empty ? call.carried_over(grad_c_n) : call.new_state();
+  at::Tensor bias_terms = grad_gates;
+  if (!empty) {
+    bias_terms = call.backend.recur_backward(
+        {call.layer, saved_gates.const_data_ptr(), saved_cells.const_data_ptr(), call.lend(output),
+         call.lend_matrix(grad_output), call.lend(grad_h_n), call.lend(grad_c_n),
+         grad_gates.data_ptr(), grad_h_0.data_ptr(), grad_c_0.data_ptr()},
+        call.recurrent, grad_gates);
+  }
+
+  std::array<at::Tensor, 5> grads;
+  auto& [grad_input, grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh] = grads;
+  if (wanted[0]) {
+    const at::Tensor weight = call.input_weight(weight_ih);
+    grad_input = call.product(grad_gates, weight)
+                     .narrow(1, 0, sizes.features)
+                     .contiguous()
+                     .view(input.sizes());
+  }
+  if (wanted[1]) {
+    // Padding has zero gradients, but zero times NaN is NaN.
+    const at::Tensor tokens = call.tokens_of(input, /*clear_padding=*/true);
+    grad_weight_ih = call.unpadded_weight(call.product(grad_gates.t(), tokens), sizes.features);
+  }
+  if (wanted[2]) {
+    const int64_t gate_columns = sizes.gates * sizes.padded;
+    const at::Tensor fed_states = saved_gates.narrow(1, gate_columns, sizes.padded);
+    grad_weight_hh = call.unpadded_weight(
+        call.product(grad_gates.narrow(1, 0, gate_columns).t(), fed_states), sizes.hidden);
+  }
+  if (wanted[3]) {
+    const at::Tensor sums = bias_terms.sum(0, /*keepdim=*/false, wide_type(dtype));
+    grad_bias_ih = bias_gradient(sums, sizes.projections, sizes, dtype);
+    grad_bias_hh = bias_gradient(sums, sizes.gates, sizes, dtype);
+  }
+  for (at::Tensor& grad : grads) grad = grad.defined() ? grad.to(dtype) : input.new_empty({0});
+  return {grad_input,   grad_weight_ih,     grad_weight_hh,    grad_bias_ih,
+          grad_bias_hh, grad_h_0.to(dtype), grad_c_0.to(dtype)};
+}
+
+}  // namespace highway_ext::rnn
