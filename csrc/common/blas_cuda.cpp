@@ -4,7 +4,7 @@
 #include <ATen/cuda/CUDADataType.h>
 #include <ATen/cuda/Exceptions.h>
 
-#include "common/backend_cuda.h"
+#include "common/context_cuda.h"
 
 namespace highway_ext {
 namespace {

@@ -45,11 +45,15 @@ inline bool is_aligned(const at::Tensor& tensor) {
 inline Images images_of(const at::Tensor& tensor) {
   const bool batched = tensor.dim() == 4;
   const auto size = [&](int64_t dim) { return static_cast<int>(tensor.size(dim)); };
-  return {bytes_of(tensor),  batched ? size(0) : 1,
-          size(-3),          size(-2),
-          size(-1),          batched ? tensor.stride(0) : tensor.numel(),
-          tensor.stride(-3), tensor.stride(-2),
-          tensor.stride(-1)};
+  return {.data = bytes_of(tensor),
+          .batch = batched ? size(0) : 1,
+          .channels = size(-3),
+          .height = size(-2),
+          .width = size(-1),
+          .batch_stride = batched ? tensor.stride(0) : tensor.numel(),
+          .channel_stride = tensor.stride(-3),
+          .row_stride = tensor.stride(-2),
+          .column_stride = tensor.stride(-1)};
 }
 
 inline Pair pair_of(at::IntArrayRef values) {

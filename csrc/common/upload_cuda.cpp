@@ -1,5 +1,4 @@
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-
+#include "common/context_cuda.h"
 #include "common/cuda/parcels.h"
 #include "common/upload.h"
 
@@ -10,10 +9,8 @@ at::Tensor upload_to_cuda(const at::Tensor& table, at::Device device) {
   constexpr int64_t kMostParcels = 4;
   at::Tensor copy = table.new_empty(table.sizes(), table.options().device(device));
   const auto words = static_cast<int64_t>(table.nbytes() / sizeof(int32_t));
-  if (words <= kMostParcels * kParcelWords ||
-      c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) {
-    send_in_parcels(table.const_data_ptr(), copy.data_ptr(), words,
-                    c10::cuda::getCurrentCUDAStream());
+  if (words <= kMostParcels * kParcelWords || current_stream_is_capturing()) {
+    send_in_parcels(table.const_data_ptr(), copy.data_ptr(), words, current_stream());
     return copy;
   }
   const at::Tensor pinned = table.new_empty(table.sizes(), table.options().pinned_memory(true));

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "common/images.h"
+#include "common/kernel.h"
 
 namespace highway_ext::conv {
 
@@ -26,5 +27,6 @@ struct ConvolveArgs {
 
   HIGHWAY_INLINE int steps() const { return weight.channels * weight.height * weight.width; }
 };
+HIGHWAY_DECLARE_KERNEL(convolve, ConvolveArgs);
 
 }  // namespace highway_ext::conv

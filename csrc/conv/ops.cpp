@@ -5,7 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
 
-#include "conv/backend.h"
+#include "common/dispatch.h"
 #include "conv/tensors.h"
 
 namespace highway_ext::conv {
@@ -42,7 +42,7 @@ at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight,
   if (output.numel() == 0) return output;
 
   if (biases.defined()) biases = biases.contiguous();
-  backend_for<Backend>(input.device()).convolve(args_of(input, weight, biases, output, geometry));
+  run_kernel(input.device(), args_of(input, weight, biases, output, geometry));
   return output;
 }
 

@@ -11,11 +11,15 @@ namespace highway_ext::conv {
 inline ConvolveArgs args_of(const at::Tensor& input, const at::Tensor& weight,
                             const at::Tensor& bias, const at::Tensor& output,
                             const Geometry& geometry) {
-  return {dtype_of(input),          images_of(input),
-          images_of(weight),        bias.defined() ? bytes_of(bias) : nullptr,
-          images_of(output),        static_cast<int>(geometry.groups),
-          pair_of(geometry.stride), pair_of(geometry.dilation),
-          pair_of(geometry.padding)};
+  return {.dtype = dtype_of(input),
+          .input = images_of(input),
+          .weight = images_of(weight),
+          .bias = bias.defined() ? bytes_of(bias) : nullptr,
+          .output = images_of(output),
+          .groups = static_cast<int>(geometry.groups),
+          .stride = pair_of(geometry.stride),
+          .dilation = pair_of(geometry.dilation),
+          .padding = pair_of(geometry.padding)};
 }
 
 }  // namespace highway_ext::conv

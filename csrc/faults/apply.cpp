@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "common/dispatch.h"
 #include "common/upload.h"
 #include "conv/tensors.h"
-#include "faults/backend.h"
 
 namespace highway_ext::faults {
 namespace {
@@ -97,7 +97,7 @@ void strike_in_place(const at::Tensor& tensor, const Faults& faults) {
   const StrikeArgs args{static_cast<std::byte*>(tensor.data_ptr()),
                         static_cast<int>(tensor.element_size()),
                         {uploaded.list(), uploaded.count()}};
-  backend_for<Backend>(tensor.device()).strike(args);
+  run_kernel(tensor.device(), args);
 }
 
 at::Tensor struck(const at::Tensor& tensor, const Faults& faults) {
@@ -148,14 +148,14 @@ void replay_in_place(const at::Tensor& input, const at::Tensor& weight, const at
   const c10::DeviceGuard device_guard(device);
   const Uploaded filter_list(in_filters, device), step_list(in_chains, device);
   const Uploaded plane_list(planes, device), chain_list(chains, device);
-  const ReplayArgs replay{args,
-                          {filter_list.list(), filter_list.count()},
-                          {step_list.list(), step_list.count()},
-                          plane_list.list(),
-                          chain_list.list(),
-                          plane_list.count(),
-                          chain_list.count()};
-  backend_for<Backend>(device).replay(replay);
+  const ReplayArgs replay{.args = args,
+                          .in_filters = {filter_list.list(), filter_list.count()},
+                          .in_chains = {step_list.list(), step_list.count()},
+                          .planes = plane_list.list(),
+                          .chains = chain_list.list(),
+                          .plane_count = plane_list.count(),
+                          .chain_count = chain_list.count()};
+  run_kernel(device, replay);
 }
 
 }  // namespace highway_ext::faults

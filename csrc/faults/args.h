@@ -4,6 +4,7 @@
 // them, and a chain that a fault touches is then run again.
 #pragma once
 
+#include "common/kernel.h"
 #include "conv/args.h"
 
 namespace highway_ext::faults {
@@ -44,6 +45,7 @@ struct StrikeArgs {
     bits = strike(bits);
   }
 };
+HIGHWAY_DECLARE_KERNEL(strike, StrikeArgs);
 
 // The moments of one step, in order.
 enum Moment : uint8_t { kInputOperand, kWeightOperand, kAccumulator, kMoments };
@@ -76,5 +78,6 @@ struct ReplayArgs {
     return planes[replay / pixels()] * pixels() + replay % pixels();
   }
 };
+HIGHWAY_DECLARE_KERNEL(replay, ReplayArgs);
 
 }  // namespace highway_ext::faults

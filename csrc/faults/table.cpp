@@ -91,12 +91,12 @@ at::Tensor table_of(const std::vector<Fault>& faults) {
   for (size_t i = 0; i < faults.size(); ++i) {
     const Fault& fault = faults[i];
     const auto about = [&] { return c10::str("conv2d: faults[", i, "]"); };
-    Row& row = rows[i] = {static_cast<int64_t>(fault.site),
-                          static_cast<int64_t>(fault.kind),
-                          fault.image.value_or(kAbsent),
-                          fault.step.value_or(kAbsent),
-                          {},
-                          bit_cast<int64_t>(fault.value.value_or(0))};
+    Row& row = rows[i] = {.site = static_cast<int64_t>(fault.site),
+                          .kind = static_cast<int64_t>(fault.kind),
+                          .image = fault.image.value_or(kAbsent),
+                          .step = fault.step.value_or(kAbsent),
+                          .index = {},
+                          .operand = bit_cast<int64_t>(fault.value.value_or(0))};
     TORCH_CHECK_VALUE(fault.index.size() == row.rank(), about(), ".index is ",
                       at::IntArrayRef(fault.index), ", but its site expects ", row.rank(),
                       " numbers");

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/kernel.h"
 #include "common/portable.h"
 
 namespace highway_ext::histogram {
@@ -128,6 +129,7 @@ struct MatchArgs {
   double strength;
   Hole hole;
 };
+HIGHWAY_DECLARE_KERNEL(match_exactly, MatchArgs);
 
 // What every row of a reference must meet. NaN asks nothing.
 struct Demands {
@@ -162,5 +164,51 @@ struct Sorted {
   void* table;  // [rows, count] of double if the samples are wide, and otherwise of float
   double* summary;
 };
+
+struct SortArgs {
+  Samples samples;
+  Sorted sorted;
+};
+HIGHWAY_DECLARE_KERNEL(sort, SortArgs);
+
+struct CountArgs {
+  Samples samples;
+  BinRule rule;
+  Tally tally;
+};
+HIGHWAY_DECLARE_KERNEL(count, CountArgs);
+
+struct BinnedMatchArgs {
+  MatchArgs match;
+  BinRule rule;  // for the input
+};
+HIGHWAY_DECLARE_KERNEL(match_by_bins, BinnedMatchArgs);
+
+// Turns counts into the table of Form::kBinned.
+struct AccumulateArgs {
+  const double* counts;  // [rows, bins]
+  int64_t rows;
+  int64_t bins;
+  double* cumulative;  // [rows, bins + 1]
+};
+HIGHWAY_DECLARE_KERNEL(accumulate, AccumulateArgs);
+
+namespace cpu {
+
+// Returns whether a row has any sample that is not masked, NaN or nodata.
+bool any_takes_part(const Samples& samples, int64_t row);
+
+}  // namespace cpu
+
+// These assert on the GPU what values.cpp checks on the CPU. Each has at least one item to check.
+namespace cuda {
+
+void assert_int64(const Samples& samples, bool is_reference, const CudaContext& context);
+void assert_counts(const double* counts, int64_t rows, int64_t bins, const double* summary,
+                   const CudaContext& context);
+void assert_demands(const Reference& reference, int64_t rows, const Demands& demands,
+                    const CudaContext& context);
+
+}  // namespace cuda
 
 }  // namespace highway_ext::histogram

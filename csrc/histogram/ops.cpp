@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "common/checks.h"
+#include "common/dispatch.h"
 #include "common/upload.h"
 #include "histogram/elements.h"
 #include "histogram/layout.h"
@@ -100,8 +101,7 @@ struct Matching {
     part.reference.first_row = first;
     // Or rounding could take a result out of its bin.
     part.reference.whole |= is_integer(args.output.type);
-    const Backend& backend = backend_for<Backend>(device);
-    rule ? backend.match_by_bins(part, *rule) : backend.match_exactly(part);
+    rule ? run_kernel(device, BinnedMatchArgs{part, *rule}) : run_kernel(device, part);
   }
 };
 
@@ -111,7 +111,7 @@ std::tuple<at::Tensor, at::Tensor> count(const at::Tensor& x, const OptionalTens
                                          at::OptionalIntArrayRef dim, int64_t bins,
                                          std::optional<at::ArrayRef<double>> range,
                                          std::optional<double> nodata) {
-  const Backend& backend = checked_backend("histogram", "x", x);
+  check_device("histogram", "x", x);
   const SampleDims dims("histogram", dim, x.dim());
   const Samples samples = dims.samples("x", x, "mask", mask, nodata);
   BinRule rule = own_range("histogram", bins);
@@ -128,7 +128,8 @@ std::tuple<at::Tensor, at::Tensor> count(const at::Tensor& x, const OptionalTens
   const at::Tensor summary = new_table(x, dims.of_rows(x.sizes()), 2, at::kDouble);
   if (x.numel() > 0) {
     check_samples("histogram", "x", samples, x.device());
-    backend.count(samples, rule, {counts.data_ptr<int64_t>(), nullptr, summary.data_ptr<double>()});
+    const Tally tally{.counts = counts.data_ptr<int64_t>(), .summary = summary.data_ptr<double>()};
+    run_kernel(x.device(), CountArgs{samples, rule, tally});
   } else {
     counts.zero_();
     summary.fill_(rule.low).select(-1, 1).fill_(rule.high);
@@ -176,9 +177,10 @@ at::Tensor running_sums(const at::Tensor& counts) {
   const at::Tensor values = counts.to(at::kDouble).contiguous();
   at::Tensor table = new_table(counts, at::DimVector(rows_of_table(counts)), bins + 1, at::kDouble);
   if (counts.numel() > 0) {
-    backend_for<Backend>(counts.device())
-        .accumulate(values.const_data_ptr<double>(), counts.numel() / bins, bins,
-                    table.data_ptr<double>());
+    run_kernel(counts.device(), AccumulateArgs{.counts = values.const_data_ptr<double>(),
+                                               .rows = counts.numel() / bins,
+                                               .bins = bins,
+                                               .cumulative = table.data_ptr<double>()});
   }
   return table;
 }

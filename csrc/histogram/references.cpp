@@ -4,16 +4,12 @@
 #include <cmath>
 
 #include "common/checks.h"
+#include "common/dispatch.h"
 #include "histogram/elements.h"
 #include "histogram/layout.h"
 #include "histogram/values.h"
 
 namespace highway_ext::histogram {
-
-const Backend& checked_backend(const char* caller, const char* name, const at::Tensor& tensor) {
-  check_device(caller, name, tensor);
-  return backend_for<Backend>(tensor.device());
-}
 
 Form checked_form(const char* caller, int64_t form) {
   constexpr auto kLast = static_cast<int>(Form::kSteps);
@@ -57,14 +53,14 @@ Prepared Prepared::checked(const char* caller, const at::Tensor& table, const at
 }
 
 Reference Prepared::described() const {
-  return {form,
-          table.scalar_type() == at::kDouble,
-          is_integer(type),
-          table.size(-1),
-          table.const_data_ptr(),
-          summary.const_data_ptr<double>(),
-          {},
-          0};
+  return {.form = form,
+          .wide = table.scalar_type() == at::kDouble,
+          .whole = is_integer(type),
+          .length = table.size(-1),
+          .table = table.const_data_ptr(),
+          .summary = summary.const_data_ptr<double>(),
+          .rows = {},
+          .first_row = 0};
 }
 
 void Prepared::check_suits(const char* caller, Element output, std::optional<double> nodata,
@@ -83,7 +79,8 @@ bool may_flatten(Element samples, Element output) {
 
 Unprepared::Unprepared(const char* caller, const at::Tensor& tensor, const Samples& samples,
                        Form form, std::optional<int64_t> bins)
-    : backend_(checked_backend(caller, "reference", tensor)), tensor_(tensor), form_(form) {
+    : tensor_(tensor), form_(form) {
+  check_device(caller, "reference", tensor);
   TORCH_CHECK_VALUE(tensor.numel() > 0, caller, ": reference has shape ", tensor.sizes(),
                     ", but at least one sample is expected");
   const Element type = samples.values.type;
@@ -103,9 +100,11 @@ Prepared Unprepared::prepare(const Samples& part, const at::DimVector& rows) con
                                      wide ? at::kDouble : at::kFloat);
   const at::Tensor summary = new_table(tensor_, rows, 2, at::kDouble);
   if (sorted) {
-    backend_.sort(part, {table.data_ptr(), summary.data_ptr<double>()});
+    run_kernel(tensor_.device(), SortArgs{part, {table.data_ptr(), summary.data_ptr<double>()}});
   } else {
-    backend_.count(part, rule_, {nullptr, table.data_ptr<double>(), summary.data_ptr<double>()});
+    const Tally tally{.cumulative = table.data_ptr<double>(),
+                      .summary = summary.data_ptr<double>()};
+    run_kernel(tensor_.device(), CountArgs{part, rule_, tally});
   }
   return {table, summary, form_, part.values.type};
 }

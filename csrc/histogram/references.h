@@ -6,7 +6,6 @@
 #include <optional>
 
 #include "histogram/args.h"
-#include "histogram/backend.h"
 
 namespace highway_ext::histogram {
 
@@ -17,7 +16,6 @@ enum class Screening : uint8_t {
   kUnscreened = 2,  // Nothing has left it out.
 };
 
-const Backend& checked_backend(const char* caller, const char* name, const at::Tensor& tensor);
 Form checked_form(const char* caller, int64_t form);
 
 // An empty [rows..., length] on the device of `beside`.
@@ -62,7 +60,6 @@ class Unprepared {
   int64_t rows_in_chunk() const;
 
  private:
-  const Backend& backend_;
   const at::Tensor& tensor_;
   Form form_;
   BinRule rule_{};

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "histogram/backend.h"
+#include "common/dispatch.h"
 #include "histogram/verdicts.h"
 
 namespace highway_ext::histogram {
@@ -71,12 +71,14 @@ const char* damage_in_row(const Reference& reference, int64_t row) {
 }  // namespace
 
 void check_samples(const char* caller, const char* name, const Samples& samples,
-                   at::Device device) {
+                   [[maybe_unused]] at::Device device) {
   const View& view = samples.values;
   if (view.type != Element::kInt64 || samples.rows == 0 || samples.count == 0) return;
-  if (!device.is_cpu()) {
-    return backend_for<Backend>(device).assert_int64(samples, std::string_view(name) != "x");
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  if (device.is_cuda()) {
+    return cuda::assert_int64(samples, std::string_view(name) != "x", current_cuda_context());
   }
+#endif
   for (int64_t row = 0; row < samples.rows; ++row) {
     const int64_t* start = static_cast<const int64_t*>(view.data) + view.rows(row);
     for (int64_t at = 0; at < samples.count; ++at) {
@@ -92,9 +94,11 @@ void check_counts(const at::Tensor& counts, const at::Tensor& summary) {
                *limits = summary.const_data_ptr<double>();
   const int64_t rows = summary.numel() / 2, bins = counts.size(-1);
   if (rows == 0) return;
-  if (!counts.is_cpu()) {
-    return backend_for<Backend>(counts.device()).assert_counts(values, rows, bins, limits);
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  if (counts.is_cuda()) {
+    return cuda::assert_counts(values, rows, bins, limits, current_cuda_context());
   }
+#endif
   for (int64_t item = 0; item < rows * bins; ++item) {
     TORCH_CHECK_VALUE(is_count(values[item]), "Histogram: counts", index_text(item, counts.sizes()),
                       " is ", values[item], ", but a finite count, at least 0 is expected");
@@ -110,10 +114,13 @@ void check_counts(const at::Tensor& counts, const at::Tensor& summary) {
 }
 
 void check_demands(const char* caller, const Reference& reference, int64_t rows,
-                   const Demands& demands, at::Device device) {
+                   const Demands& demands, [[maybe_unused]] at::Device device) {
   if (rows == 0 || (std::isnan(demands.integers.high) && std::isnan(demands.nodata))) return;
-  if (!device.is_cpu())
-    return backend_for<Backend>(device).assert_demands(reference, rows, demands);
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  if (device.is_cuda()) {
+    return cuda::assert_demands(reference, rows, demands, current_cuda_context());
+  }
+#endif
   for (int64_t row = 0; row < rows; ++row) {
     const Quantiles quantiles(reference, row);
     if (quantiles.empty()) continue;

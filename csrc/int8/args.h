@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/images.h"
+#include "common/kernel.h"
 
 namespace highway_ext::int8 {
 
@@ -88,6 +89,14 @@ struct Quantization {
   ZeroPoints input_zero_point, weight_zero_point, output_zero_point, residual_zero_point;
 };
 
+// These return the size of a prepared block. A GPU's block suits every card, so neither needs one.
+namespace cpu {
+int64_t prepared_bytes(const Filter& filter);
+}
+namespace cuda {
+int64_t prepared_bytes(const Filter& filter);
+}
+
 struct PrepareArgs {
   Filter filter;
   TypedImages weight;  // [outputs, inputs, size.y, size.x]
@@ -96,6 +105,7 @@ struct PrepareArgs {
   Quantization quantization;
   std::byte* prepared;  // as many bytes as the device asks for, on a 16-byte boundary
 };
+HIGHWAY_DECLARE_KERNEL(prepare, PrepareArgs);
 
 // No tensor is empty. The types are those that the block was prepared for.
 struct ConvolveArgs {
@@ -112,5 +122,6 @@ struct ConvolveArgs {
   // block.
   bool checks_sums;
 };
+HIGHWAY_DECLARE_KERNEL(convolve, ConvolveArgs);
 
 }  // namespace highway_ext::int8

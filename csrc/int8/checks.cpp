@@ -76,13 +76,13 @@ Filter Checks::filter(at::IntArrayRef shape, const Window& window) const {
   TORCH_CHECK_VALUE(shape[1] * window.groups <= kMaxExtent, caller_, ": weight has shape ", shape,
                     " in ", window.groups, " groups, but at most ", kMaxExtent,
                     " input channels are expected");
-  const Filter filter{static_cast<int>(shape[0]),
-                      static_cast<int>(shape[1]),
-                      static_cast<int>(window.groups),
-                      pair_of(shape.slice(2)),
-                      pair("stride", window.stride, 1),
-                      pair("dilation", window.dilation, 1),
-                      /*symmetric=*/false};
+  const Filter filter{.outputs = static_cast<int>(shape[0]),
+                      .inputs = static_cast<int>(shape[1]),
+                      .groups = static_cast<int>(window.groups),
+                      .size = pair_of(shape.slice(2)),
+                      .stride = pair("stride", window.stride, 1),
+                      .dilation = pair("dilation", window.dilation, 1),
+                      .symmetric = false};
   TORCH_CHECK_VALUE(product_of(shape[0] * shape[1], shape[2], shape[3]) <= kMaxWeights, caller_,
                     ": weight has shape ", shape, ", but at most ", kMaxWeights,
                     " elements are expected");

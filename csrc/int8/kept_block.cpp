@@ -8,7 +8,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "int8/backend.h"
+#include "common/dispatch.h"
 #include "int8/write_traps.h"
 
 namespace highway_ext::int8 {
@@ -25,7 +25,20 @@ Registry& registry() {
   return only;
 }
 
-bool is_capturing(at::Device device) { return backend_for<Backend>(device).is_capturing(); }
+bool is_capturing([[maybe_unused]] at::Device device) {
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  if (device.is_cuda()) return current_stream_is_capturing();
+#endif
+  return false;
+}
+
+// Unlike a plain query, this does not invalidate a capture that is under way.
+bool has_happened(const c10::Event& event) {
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+#endif
+  return event.query();
+}
 
 c10::Stream stream_of(at::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
@@ -85,7 +98,7 @@ bool KeptBlock::all_pass(const Sources& sources,
 
 bool KeptBlock::joins_stream(bool capturing) {
   const at::Device device = block_.device();
-  if (filled_ && backend_for<Backend>(device).has_happened(*filled_)) filled_.reset();
+  if (filled_ && has_happened(*filled_)) filled_.reset();
   if (capturing) {
     captured_ = captured_ || !filled_;
     return !filled_;  // A graph cannot wait for work outside it.

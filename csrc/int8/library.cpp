@@ -26,7 +26,16 @@ Requantization gather(const OptionalTensors& tensors, at::ArrayRef<double> numbe
   const auto at = [&](size_t i) {
     return given.get(i) ? Value{tensors.get(i), numbers[i]} : Value{};
   };
-  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), out_dtype, activation};
+  return {.input_scale = at(0),
+          .weight_scale = at(1),
+          .output_scale = at(2),
+          .residual_scale = at(3),
+          .input_zero_point = at(4),
+          .weight_zero_point = at(5),
+          .output_zero_point = at(6),
+          .residual_zero_point = at(7),
+          .out_dtype = out_dtype,
+          .activation = activation};
 }
 
 at::Tensor conv2d_operator(const std::string& caller, const at::Tensor& input,

@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-#include "int8/backend.h"
+#include "common/dispatch.h"
 #include "int8/checks.h"
 #include "int8/parameters.h"
 
@@ -22,11 +22,17 @@ Filter symmetric_filter(const Checks& check, at::IntArrayRef weight_shape, const
   return filter;
 }
 
+int64_t block_bytes(at::Device device, const Filter& filter) {
+  if constexpr (kWithCuda) {
+    if (device.is_cuda()) return cuda::prepared_bytes(filter);
+  }
+  return cpu::prepared_bytes(filter);
+}
+
 at::Tensor new_prepared(at::Device device, const Parameters& parameters) {
-  const Backend& backend = backend_for<Backend>(device);
   at::Tensor prepared =
-      at::empty({backend.prepared_bytes(parameters.filter())}, at::dtype(at::kByte).device(device));
-  backend.prepare(parameters.args(prepared));
+      at::empty({block_bytes(device, parameters.filter())}, at::dtype(at::kByte).device(device));
+  run_kernel(device, parameters.args(prepared));
   return prepared;
 }
 
@@ -60,11 +66,16 @@ at::Tensor conv2d(const char* caller, const at::Tensor& input, const at::Tensor&
 
   const at::Tensor prepared = new_prepared(input.device(), parameters);
   try {
-    backend_for<Backend>(input.device())
-        .convolve({parameters.filter(), bytes_of(prepared), placement.padding,
-                   typed_images_of(input, input_type),
-                   typed_images_of(output, parameters.output_type()), added, nullptr, nullptr,
-                   /*checks_sums=*/bias && !requantization.out_dtype});
+    run_kernel(input.device(),
+               ConvolveArgs{.filter = parameters.filter(),
+                            .prepared = bytes_of(prepared),
+                            .padding = placement.padding,
+                            .input = typed_images_of(input, input_type),
+                            .output = typed_images_of(output, parameters.output_type()),
+                            .residual = added,
+                            .gain = nullptr,
+                            .shift = nullptr,
+                            .checks_sums = bias && !requantization.out_dtype});
   } catch (const std::overflow_error& error) {
     TORCH_CHECK_VALUE(false, caller, ": ", error.what());
   }
@@ -92,8 +103,8 @@ at::Tensor prepare(const char* caller, const at::Tensor& weight, const OptionalT
 
 int64_t prepared_bytes(const char* caller, at::Device device, at::IntArrayRef weight_shape,
                        const Window& window) {
-  return backend_for<Backend>(device).prepared_bytes(
-      symmetric_filter(Checks(caller, "weight", device), weight_shape, window));
+  return block_bytes(device,
+                     symmetric_filter(Checks(caller, "weight", device), weight_shape, window));
 }
 
 at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tensor& prepared,
@@ -101,13 +112,12 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
                     const OptionalTensor& shift, at::IntArrayRef weight_shape, const Window& window,
                     Padding padding, at::ScalarType out_dtype, std::optional<bool> channels_last) {
   const Checks check(caller, "input", input);
-  const Backend& backend = backend_for<Backend>(input.device());
   const Element input_type = check.byte_type("input's dtype", input.scalar_type());
   const Element output_type = check.byte_or_float_type("out_dtype", out_dtype);
   const Filter filter = symmetric_filter(check, weight_shape, window);
   const Placement placement = check.placement(input, filter, padding);
   const TypedImages added = check.residual(residual, placement.output_shape);
-  check.prepared(prepared, backend.prepared_bytes(filter));
+  check.prepared(prepared, block_bytes(input.device(), filter));
   TORCH_CHECK_VALUE(is_float(output_type) || !(gain || shift), caller, ": out_dtype is ",
                     name_of(out_dtype), ", but a gain or a float bias needs a float type");
   if (gain) {
@@ -121,10 +131,15 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
   if (output.numel() == 0) return output;
 
   const at::Tensor shifts = shift ? shift->contiguous() : at::Tensor();
-  backend.convolve({filter, bytes_of(prepared), placement.padding,
-                    typed_images_of(input, input_type), typed_images_of(output, output_type), added,
-                    gain ? gain->const_data_ptr<float>() : nullptr,
-                    shift ? shifts.const_data_ptr<float>() : nullptr, /*checks_sums=*/false});
+  run_kernel(input.device(), ConvolveArgs{.filter = filter,
+                                          .prepared = bytes_of(prepared),
+                                          .padding = placement.padding,
+                                          .input = typed_images_of(input, input_type),
+                                          .output = typed_images_of(output, output_type),
+                                          .residual = added,
+                                          .gain = gain ? gain->const_data_ptr<float>() : nullptr,
+                                          .shift = shift ? shifts.const_data_ptr<float>() : nullptr,
+                                          .checks_sums = false});
   return output;
 }
 

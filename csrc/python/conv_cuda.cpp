@@ -1,4 +1,4 @@
-#include "conv/paths_cuda.h"
+#include "conv/cuda/paths.h"
 #include "python/bindings.h"
 
 namespace highway_ext {
@@ -10,8 +10,8 @@ void bind_conv_paths(pybind11::module_& module) {
       .value("64x64", Kernel::k64x64)
       .value("128x64", Kernel::k128x64)
       .value("64x128", Kernel::k64x128);
-  module.def("_conv_force_kernel", &conv::force_kernel);
-  module.def("_conv_last_kernel", &conv::last_kernel);
+  module.def("_conv_force_kernel", &conv::cuda::force_kernel);
+  module.def("_conv_last_kernel", &conv::cuda::last_kernel);
 }
 
 }  // namespace highway_ext

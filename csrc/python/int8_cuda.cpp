@@ -1,4 +1,5 @@
-#include "int8/paths_cuda.h"
+#include "int8/cuda/paths.h"
+#include "int8/cuda/plan.h"
 #include "python/bindings.h"
 
 namespace highway_ext {
@@ -54,8 +55,8 @@ void bind_int8_gpu_kernels(py::module_& module) {
       .def_readonly("resident", &HopperPlan::resident)
       .def_readonly("shared_bytes", &HopperPlan::shared_bytes);
   module.def("_int8_plan", &plan_square);
-  module.def("_int8_force", &int8::force);
-  module.def("_int8_last_kernel", &int8::last_kernel);
+  module.def("_int8_force", &int8::cuda::force);
+  module.def("_int8_last_kernel", &int8::cuda::last_kernel);
 }
 
 }  // namespace highway_ext

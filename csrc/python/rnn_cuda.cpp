@@ -1,5 +1,6 @@
 #include "python/bindings.h"
-#include "rnn/paths_cuda.h"
+#include "rnn/cuda/paths.h"
+#include "rnn/primitives.h"
 
 namespace highway_ext {
 namespace {
@@ -43,9 +44,9 @@ void bind_rnn_paths(py::module_& module) {
       .def_readonly("slices", &Plan::slices)
       .def_property_readonly("shared_bytes", &Plan::shared_bytes);
   module.def("_lstm_plan", &plan);
-  module.def("_lstm_allows_tf32", &rnn::allows_tf32);
-  module.def("_lstm_force_path", &rnn::force_path);
-  module.def("_lstm_last_path", &rnn::last_path);
+  module.def("_lstm_allows_tf32", &rnn::on_gpu::allows_tf32);
+  module.def("_lstm_force_path", &rnn::cuda::force_path);
+  module.def("_lstm_last_path", &rnn::cuda::last_path);
 }
 
 }  // namespace highway_ext

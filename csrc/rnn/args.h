@@ -94,4 +94,14 @@ struct BackwardArgs {
   void* grad_c_0;             // [batch, hidden]
 };
 
+// The recurrence on the CPU, for float32 and float64 layers with at least one token. Its results
+// are the same, bit for bit, on any number of threads. The GPU's recurrence may need cuBLAS between
+// its launches, so it starts in primitives_cuda.cpp and not through run_kernel.
+namespace cpu {
+
+void recur_forward(const ForwardArgs& args);
+void recur_backward(const BackwardArgs& args);
+
+}  // namespace cpu
+
 }  // namespace highway_ext::rnn

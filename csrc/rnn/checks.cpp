@@ -49,15 +49,15 @@ Sizes check_layer(const at::Tensor& input, const at::Tensor& weight_ih, const at
                     kCaller, ": input has shape ", input.sizes(), " and longest is ", rows.longest,
                     ", but with starts, [tokens, 1, features], lengths, at least one row and a "
                     "longest from 1 to tokens are expected");
-  const Sizes sizes{rows.starts ? rows.longest : input.size(0),
-                    rows.starts ? rows.starts->numel() : input.size(1),
-                    tokens,
-                    features,
-                    hidden,
-                    round_up(hidden, kAlignment),
-                    gate_count(highway),
-                    projection_count(highway),
-                    saved_count(highway)};
+  const Sizes sizes{.steps = rows.starts ? rows.longest : input.size(0),
+                    .batch = rows.starts ? rows.starts->numel() : input.size(1),
+                    .tokens = tokens,
+                    .features = features,
+                    .hidden = hidden,
+                    .padded = round_up(hidden, kAlignment),
+                    .gates = gate_count(highway),
+                    .projections = projection_count(highway),
+                    .saved = saved_count(highway)};
   check_tensor("weight_ih", weight_ih, {sizes.projections * hidden, features}, input);
   check_tensor("weight_hh", weight_hh, {sizes.gates * hidden, hidden}, input);
   check_tensor("lengths", rows.lengths, {sizes.batch}, input, at::kInt);

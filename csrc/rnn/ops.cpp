@@ -8,15 +8,15 @@
 
 #include "common/checks.h"
 #include "common/upload.h"
-#include "rnn/backend.h"
 #include "rnn/checks.h"
+#include "rnn/primitives.h"
 
 namespace highway_ext::rnn {
 namespace {
 
-const Backend& checked_backend(const at::Tensor& input) {
+at::TensorOptions checked_options(const at::Tensor& input) {
   check_device(kCaller, "input", input);
-  return backend_for<Backend>(input.device());
+  return input.options().dtype(compute_type(input));
 }
 
 // One call of either operator: its checked sizes, its device, and the tensors that it lends to
@@ -26,24 +26,23 @@ class Call {
   Call(const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
        const Rows& rows, const OptionalTensor& mask, bool highway, bool reverse)
       : sizes(check_layer(input, weight_ih, weight_hh, rows, mask, highway)),
-        backend(checked_backend(input)),
-        options(input.options().dtype(backend.compute_type(input.scalar_type()))),
+        options(checked_options(input)),
         wide(options.dtype(wide_type(input.scalar_type()))),
         device_guard_(input.device()) {
     recurrent = converted(weight_hh).contiguous();
-    layer = {dtype_of(recurrent),
-             highway,
-             reverse,
-             static_cast<int>(sizes.steps),
-             static_cast<int>(sizes.batch),
-             static_cast<int>(sizes.hidden),
-             static_cast<int>(sizes.padded),
-             static_cast<int>(sizes.tokens),
-             static_cast<int>(reverse ? -input.size(1) : input.size(1)),
-             static_cast<const int32_t*>(lend_as_it_is(rows.lengths)),
-             static_cast<const int32_t*>(lend_as_it_is(rows.starts)),
-             recurrent.const_data_ptr(),
-             lend_as_it_is(mask)};
+    layer = {.dtype = dtype_of(recurrent),
+             .highway = highway,
+             .reverse = reverse,
+             .steps = static_cast<int>(sizes.steps),
+             .batch = static_cast<int>(sizes.batch),
+             .hidden = static_cast<int>(sizes.hidden),
+             .padded = static_cast<int>(sizes.padded),
+             .tokens = static_cast<int>(sizes.tokens),
+             .advance = static_cast<int>(reverse ? -input.size(1) : input.size(1)),
+             .lengths = static_cast<const int32_t*>(lend_as_it_is(rows.lengths)),
+             .starts = static_cast<const int32_t*>(lend_as_it_is(rows.starts)),
+             .weight_hh = recurrent.const_data_ptr(),
+             .mask = lend_as_it_is(mask)};
   }
 
   at::Tensor converted(const at::Tensor& tensor) const { return tensor.to(options); }
@@ -57,14 +56,14 @@ class Call {
   at::Tensor tokens_of(const at::Tensor& input, bool clear_padding) const {
     const int64_t columns = round_up(sizes.features, kFeatureAlignment);
     return (clear_padding && layer.has_padding()
-                ? backend.copy_padded(converted(input), input.size(1), columns, layer.lengths)
-                : backend.padded(converted(input), input.size(1), columns))
+                ? copy_padded(converted(input), input.size(1), columns, layer.lengths)
+                : padded(converted(input), input.size(1), columns))
         .flatten(0, 1);
   }
 
   at::Tensor input_weight(const at::Tensor& weight_ih) const {
-    return backend.padded_weight(converted(weight_ih), sizes.hidden,
-                                 round_up(sizes.features, kFeatureAlignment));
+    return padded_weight(converted(weight_ih), sizes.hidden,
+                         round_up(sizes.features, kFeatureAlignment));
   }
 
   // A [steps, batch, hidden] tensor as a [tokens, hidden] matrix, copied only if its strides demand
@@ -80,11 +79,11 @@ class Call {
 
   at::Tensor product(const at::Tensor& left, const at::Tensor& right) const {
     at::Tensor result = left.new_empty({left.size(0), right.size(1)});
-    backend.multiply(left, right, result);
+    multiply(left, right, result);
     return result;
   }
 
-  // The reverse of Backend::padded_weight.
+  // The reverse of padded_weight.
   at::Tensor unpadded_weight(const at::Tensor& weight, int64_t columns) const {
     return weight.unflatten(0, {-1, sizes.padded})
         .narrow(1, 0, sizes.hidden)
@@ -101,7 +100,6 @@ class Call {
   }
 
   const Sizes sizes;
-  const Backend& backend;
   const at::TensorOptions options;
   const at::TensorOptions wide;
   at::Tensor recurrent;
@@ -135,8 +133,8 @@ at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input) {
   const c10::DeviceGuard device_guard(input.device());
   const at::Device place = lengths.is_cpu() ? lengths.device() : input.device();
   // In float64 a bad length of any dtype stays bad, where a narrower type would wrap it round.
-  const at::Tensor narrowed = backend_for<Backend>(place).checked_lengths(
-      lengths.to(place, at::kDouble).contiguous(), input.size(0));
+  const at::Tensor narrowed =
+      checked_lengths(lengths.to(place, at::kDouble).contiguous(), input.size(0));
   return narrowed.is_cpu() ? upload(narrowed, input.device()) : narrowed;
 }
 
@@ -161,13 +159,19 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(
   const at::Tensor c_n = empty ? call.carried_over(c_0) : call.new_state();
   if (!empty) {
     // What padding projects to is never read, so NaN there does no harm.
-    call.backend.multiply(call.tokens_of(input, /*clear_padding=*/false),
-                          call.input_weight(weight_ih).t(),
-                          gates.narrow(1, 0, sizes.projections * sizes.padded));
-    call.backend.recur_forward({call.layer, call.lend(bias_ih), call.lend(bias_hh), call.lend(h_0),
-                                call.lend(c_0), gates.data_ptr(), save ? cells.data_ptr() : nullptr,
-                                output.data_ptr(), h_n.data_ptr(), c_n.data_ptr()},
-                               call.recurrent);
+    multiply(call.tokens_of(input, /*clear_padding=*/false), call.input_weight(weight_ih).t(),
+             gates.narrow(1, 0, sizes.projections * sizes.padded));
+    const ForwardArgs args{.layer = call.layer,
+                           .bias_ih = call.lend(bias_ih),
+                           .bias_hh = call.lend(bias_hh),
+                           .h_0 = call.lend(h_0),
+                           .c_0 = call.lend(c_0),
+                           .gates = gates.data_ptr(),
+                           .cells = save ? cells.data_ptr() : nullptr,
+                           .output = output.data_ptr(),
+                           .h_n = h_n.data_ptr(),
+                           .c_n = c_n.data_ptr()};
+    recur_forward(args, call.recurrent);
   }
   const at::ScalarType dtype = input.scalar_type();
   return {output.to(dtype), h_n.to(dtype), c_n.to(dtype),
@@ -191,7 +195,7 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
                call.recurrent.scalar_type());
   check_tensor("cells", cells, {sizes.tokens, sizes.padded}, input, wide_type(dtype));
   const auto aligned = [&](const at::Tensor& matrix) {
-    return call.backend.padded(matrix.unsqueeze(0), matrix.size(0), matrix.size(1))[0];
+    return padded(matrix.unsqueeze(0), matrix.size(0), matrix.size(1))[0];
   };
   const at::Tensor saved_gates = aligned(gates), saved_cells = aligned(cells);
 
@@ -201,34 +205,41 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
   const at::Tensor grad_c_0 = empty ? call.carried_over(grad_c_n) : call.new_state();
   at::Tensor bias_terms = grad_gates;
   if (!empty) {
-    bias_terms = call.backend.recur_backward(
-        {call.layer, saved_gates.const_data_ptr(), saved_cells.const_data_ptr(), call.lend(output),
-         call.lend_matrix(grad_output), call.lend(grad_h_n), call.lend(grad_c_n),
-         grad_gates.data_ptr(), grad_h_0.data_ptr(), grad_c_0.data_ptr()},
-        call.recurrent, grad_gates);
+    const BackwardArgs args{.layer = call.layer,
+                            .gates = saved_gates.const_data_ptr(),
+                            .cells = saved_cells.const_data_ptr(),
+                            .output = call.lend(output),
+                            .grad_output = call.lend_matrix(grad_output),
+                            .grad_h_n = call.lend(grad_h_n),
+                            .grad_c_n = call.lend(grad_c_n),
+                            .grad_gates = grad_gates.data_ptr(),
+                            .grad_h_0 = grad_h_0.data_ptr(),
+                            .grad_c_0 = grad_c_0.data_ptr()};
+    bias_terms = recur_backward(args, call.recurrent, grad_gates);
   }
 
   std::array<at::Tensor, 5> grads;
   auto& [grad_input, grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh] = grads;
-  if (wanted[0]) {
+  const auto [wants_input, wants_weight_ih, wants_weight_hh, wants_biases] = wanted;
+  if (wants_input) {
     const at::Tensor weight = call.input_weight(weight_ih);
     grad_input = call.product(grad_gates, weight)
                      .narrow(1, 0, sizes.features)
                      .contiguous()
                      .view(input.sizes());
   }
-  if (wanted[1]) {
+  if (wants_weight_ih) {
     // Padding has zero gradients, but zero times NaN is NaN.
     const at::Tensor tokens = call.tokens_of(input, /*clear_padding=*/true);
     grad_weight_ih = call.unpadded_weight(call.product(grad_gates.t(), tokens), sizes.features);
   }
-  if (wanted[2]) {
+  if (wants_weight_hh) {
     const int64_t gate_columns = sizes.gates * sizes.padded;
     const at::Tensor fed_states = saved_gates.narrow(1, gate_columns, sizes.padded);
     grad_weight_hh = call.unpadded_weight(
         call.product(grad_gates.narrow(1, 0, gate_columns).t(), fed_states), sizes.hidden);
   }
-  if (wanted[3]) {
+  if (wants_biases) {
     const at::Tensor sums = bias_terms.sum(0, /*keepdim=*/false, wide_type(dtype));
     grad_bias_ih = bias_gradient(sums, sizes.projections, sizes, dtype);
     grad_bias_hh = bias_gradient(sums, sizes.gates, sizes, dtype);

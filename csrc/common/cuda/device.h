@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
 #include <stdexcept>
 
 namespace highway_ext {
@@ -31,9 +30,6 @@ struct Device {
 struct NoRoom : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
-
-// Working memory, good for what is queued on the stream before the pointer is dropped.
-using Allocate = std::shared_ptr<void> (*)(size_t bytes);
 
 // Throws if this build has no code for the current card.
 const Device& current_device();

@@ -6,8 +6,8 @@
 
 #include "common/cpu/choice.h"
 #include "common/cpu/runtime.h"
+#include "conv/args.h"
 #include "conv/cpu/arithmetic.h"
-#include "conv/cpu/kernels.h"
 #include "conv/cpu/worker.h"
 
 namespace highway_ext::conv::cpu {

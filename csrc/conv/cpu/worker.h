@@ -40,8 +40,14 @@ class Worker {
 
  private:
   void accumulate(const Task& task, Range channels, Range steps, const Row<Sum>* operands) {
-    Block<Sum> block{operands, weights_,     kChunkSteps,        nullptr,
-                     0,        steps.size(), task.pixels.size(), steps.first == 0};
+    Block<Sum> block{.operands = operands,
+                     .weights = weights_,
+                     .weight_pitch = kChunkSteps,
+                     .sums = nullptr,
+                     .channels = 0,
+                     .steps = steps.size(),
+                     .pixels = task.pixels.size(),
+                     .fresh = steps.first == 0};
     for (int first = channels.first; first < channels.end; first += kBlockChannels) {
       const Range part = channels.within({first, first + kBlockChannels});
       block.sums = sums_ + (first - task.channels.first);

@@ -5,7 +5,7 @@
 #include "common/cuda/numeric.cuh"
 #include "common/cuda/tier.cuh"
 #include "common/divisor.h"
-#include "conv/cuda/kernels.h"
+#include "conv/cuda/launchers.h"
 
 namespace highway_ext::conv::cuda {
 

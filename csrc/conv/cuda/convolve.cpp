@@ -1,5 +1,7 @@
 // Picks the kernel, and gives a tiled one its filter and its input in the forms that it reads.
-#include "conv/cuda/kernels.h"
+#include "common/cuda/context.h"
+#include "conv/cuda/launchers.h"
+#include "conv/cuda/paths.h"
 
 namespace highway_ext::conv::cuda {
 namespace {
@@ -22,17 +24,12 @@ Images as_planes(Images images) {
 
 }  // namespace
 
-Kernel convolve(const ConvolveArgs& args, const Context& context) {
+void convolve(const ConvolveArgs& args, const CudaContext& context) {
   const bool copies = is_worth_copying(args);
   ConvolveArgs tiled = args;
   if (copies) tiled.input = as_planes(args.input);
-  const Kernel kernel = context.kernel && can_run(*context.kernel, tiled)
-                            ? *context.kernel
-                            : fastest_kernel(tiled, context.multiprocessors);
-  if (kernel == Kernel::kDirect) {
-    convolve_directly(args, context.stream);
-    return kernel;
-  }
+  const Kernel kernel = choose_kernel(tiled);
+  if (kernel == Kernel::kDirect) return convolve_directly(args, context.stream);
 
   PackedFilter packed{nullptr, nullptr, round_up(args.steps(), kStageSteps),
                       round_up(args.output.channels / args.groups, tile_of(kernel).channels)};
@@ -51,7 +48,6 @@ Kernel convolve(const ConvolveArgs& args, const Context& context) {
   }
   pack_filter(tiled, packed, context.stream);
   convolve_tiled(tiled, packed, kernel, context.stream);
-  return kernel;
 }
 
 }  // namespace highway_ext::conv::cuda

@@ -112,10 +112,15 @@ void convolve_directly(const ConvolveArgs& args, cudaStream_t stream) {
   const int64_t plane = args.input.index(0, 0, args.input.height - 1, args.input.width - 1);
   const int lines = kDirectThreads / lanes;
   const int across = ceil_div(fast, lanes);
+  DirectParams params{args};
+  params.channels_last = channels_last;
+  params.has_huge_planes = plane > UINT32_MAX / size_of(args.dtype);
+  params.blocks_across = Divisor(across);
+  params.width = Divisor(output.width);
+  params.bands = Divisor(bands);
+  params.group_outputs = Divisor(output.channels / args.groups);
   launch_plainly(kernels[static_cast<int>(args.dtype)], int64_t{across} * ceil_div(slow, lines),
-                 dim3(lanes, lines), stream,
-                 {args, channels_last, plane > UINT32_MAX / size_of(args.dtype), Divisor(across),
-                  Divisor(output.width), Divisor(bands), Divisor(output.channels / args.groups)});
+                 dim3(lanes, lines), stream, params);
 }
 
 }  // namespace highway_ext::conv::cuda

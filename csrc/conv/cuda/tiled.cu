@@ -332,11 +332,18 @@ void convolve_tiled(const ConvolveArgs& args, const PackedFilter& packed, Kernel
   const int group_outputs = output.channels / args.groups;
   const int group_tiles = packed.channels / tile.channels, tiles = args.groups * group_tiles;
   const int64_t pixel_stride = output.width > 1 ? output.column_stride : output.row_stride;
+  TiledParams params{args, packed};
+  params.tiles = Divisor(tiles);
+  params.group_tiles = Divisor(group_tiles);
+  params.width = Divisor(output.width);
+  params.height = Divisor(output.height);
+  params.plane = Divisor(plane);
+  params.group_outputs = group_outputs;
+  params.pixel_stride = pixel_stride;
+  params.stores_pixel_quads = pixel_stride == 1 && plane % kQuad == 0;
+  params.stores_channel_quads = output.channel_stride == 1 && group_outputs % kQuad == 0;
   launch_plainly(function, int64_t{ceil_div(pixels, tile.pixels)} * tiles, kTiledThreads, stream,
-                 {args, packed, Divisor(tiles), Divisor(group_tiles), Divisor(output.width),
-                  Divisor(output.height), Divisor(plane), group_outputs, pixel_stride,
-                  pixel_stride == 1 && plane % kQuad == 0,
-                  output.channel_stride == 1 && group_outputs % kQuad == 0});
+                 params);
 }
 
 }  // namespace highway_ext::conv::cuda

@@ -8,6 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/images.h"
+#include "common/kernel.h"
 
 namespace highway_ext::faults::patches {
 
@@ -53,6 +54,7 @@ struct GatherArgs {
   Window window;
   Images output;  // contiguous [blocks, channels * taps, 1, block pixels]
 };
+HIGHWAY_DECLARE_KERNEL(gather, GatherArgs);
 
 // A wanted box is of the image's pixels.
 struct CompareArgs {
@@ -62,5 +64,6 @@ struct CompareArgs {
   // distance to the image's far side. So it stays zero if none differs, and grows by maxima.
   int* reaches;
 };
+HIGHWAY_DECLARE_KERNEL(compare, CompareArgs);
 
 }  // namespace highway_ext::faults::patches

@@ -3,10 +3,11 @@
 #include <ATen/DeviceGuard.h>
 
 #include "common/checks.h"
+#include "common/dispatch.h"
 #include "common/tensors.h"
 #include "common/upload.h"
 #include "conv/checks.h"
-#include "faults/patches/backend.h"
+#include "faults/patches/args.h"
 
 namespace highway_ext::faults::patches {
 namespace {
@@ -108,7 +109,7 @@ at::Tensor gather(const at::Tensor& clean, const at::Tensor& pixels, const at::T
   at::Tensor output = clean.new_empty({ceil_div(wanted, static_cast<int>(block_pixels)),
                                        clean.size(1) * shape.taps(), 1, block_pixels});
   if (wanted == 0) return output;
-  backend_for<Backend>(clean.device()).gather({held.on_device(), shape, images_of(output)});
+  run_kernel(clean.device(), GatherArgs{held.on_device(), shape, images_of(output)});
   return output;
 }
 
@@ -118,7 +119,7 @@ at::Tensor compare(const at::Tensor& clean, const at::Tensor& pixels, const at::
   const c10::DeviceGuard device_guard(clean.device());
   at::Tensor reaches = clean.new_zeros({versions.size(0), 4}, at::kInt);
   if (wanted == 0) return reaches;
-  backend_for<Backend>(clean.device()).compare({held.on_device(), wanted, reaches.data_ptr<int>()});
+  run_kernel(clean.device(), CompareArgs{held.on_device(), wanted, reaches.data_ptr<int>()});
   return reaches;
 }
 

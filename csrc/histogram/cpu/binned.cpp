@@ -3,7 +3,6 @@
 
 #include "common/cpu/runtime.h"
 #include "histogram/bins.h"
-#include "histogram/cpu/kernels.h"
 #include "histogram/cpu/threads.h"
 #include "histogram/orders.h"
 
@@ -71,27 +70,31 @@ class RowCounter {
 
 }  // namespace
 
-void count(const Samples& samples, const BinRule& rule, const Tally& tally) {
+void count(const CountArgs& args) {
+  const Samples& samples = args.samples;
+  const BinRule& rule = args.rule;
   dispatch_real(is_wide(samples.values.type), [&](auto real) {
     for_each_row<RowCounter<decltype(real)>>(samples, [&](auto& counter, int64_t row) {
       const Bins bins = counter.count({samples, row}, rule);
-      for (int i = 0; i <= rule.bins; ++i) store_tally(tally, rule, row, i, counter.running());
-      store_summary(tally, rule, row, bins, counter.running());
+      for (int i = 0; i <= rule.bins; ++i) store_tally(args.tally, rule, row, i, counter.running());
+      store_summary(args.tally, rule, row, bins, counter.running());
     });
   });
 }
 
-void match_by_bins(const MatchArgs& args, const BinRule& rule) {
-  dispatch_real(is_wide(args.input.values.type), [&](auto real) {
+void match_by_bins(const BinnedMatchArgs& args) {
+  const Samples& input = args.match.input;
+  dispatch_real(is_wide(input.values.type), [&](auto real) {
     for_each_row<RowCounter<decltype(real)>>(
-        args.input, [&](auto& counter, int64_t row) { counter.match(args, rule, row); });
+        input, [&](auto& counter, int64_t row) { counter.match(args.match, args.rule, row); });
   });
 }
 
-void accumulate(const double* counts, int64_t rows, int64_t bins, double* cumulative) {
-  parallel_for(0, rows, std::max<int64_t>(kGrain / bins, 1), [&](int64_t row, int64_t end) {
+void accumulate(const AccumulateArgs& args) {
+  const int64_t bins = args.bins;
+  parallel_for(0, args.rows, std::max<int64_t>(kGrain / bins, 1), [&](int64_t row, int64_t end) {
     for (; row < end; ++row) {
-      accumulate_row(counts + row * bins, bins, cumulative + row * (bins + 1));
+      accumulate_row(args.counts + row * bins, bins, args.cumulative + row * (bins + 1));
     }
   });
 }

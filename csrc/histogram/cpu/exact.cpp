@@ -1,5 +1,4 @@
 // Exact matching on the CPU: sort a row, then look each run of equal keys up once.
-#include "histogram/cpu/kernels.h"
 #include "histogram/cpu/sorter.h"
 #include "histogram/quantiles.h"
 
@@ -58,7 +57,9 @@ class RowMatcher {
 
 }  // namespace
 
-void sort(const Samples& samples, const Sorted& sorted) {
+void sort(const SortArgs& args) {
+  const Samples& samples = args.samples;
+  const Sorted& sorted = args.sorted;
   dispatch_real(is_wide(samples.values.type), [&](auto real) {
     using Real = decltype(real);
     for_each_row<Sorter<ValueOrder<Real>>>(samples, [&](auto& sorter, int64_t row) {

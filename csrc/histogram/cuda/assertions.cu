@@ -13,8 +13,8 @@ constexpr int kThreads = 256;
 __device__ int64_t first_item() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 __device__ int64_t item_step() { return int64_t{gridDim.x} * kThreads; }
 
-Launch over(int64_t items, const Context& context) {
-  const int64_t most = 8 * context.device.multiprocessors;
+Launch over(int64_t items, const CudaContext& context) {
+  const int64_t most = 8 * current_device().multiprocessors;
   return {static_cast<unsigned>(std::min(ceil_div(items, kThreads), most)), kThreads,
           context.stream};
 }
@@ -69,17 +69,17 @@ __global__ void histogram_assert_demands(const HIGHWAY_IN_PLACE Reference refere
 
 }  // namespace
 
-void assert_int64(const Samples& samples, bool is_reference, const Context& context) {
+void assert_int64(const Samples& samples, bool is_reference, const CudaContext& context) {
   over(samples.rows * samples.count, context).run(histogram_assert_int64, samples, is_reference);
 }
 
 void assert_counts(const double* counts, int64_t rows, int64_t bins, const double* summary,
-                   const Context& context) {
+                   const CudaContext& context) {
   over(rows * bins, context).run(histogram_assert_counts, counts, rows, bins, summary);
 }
 
 void assert_demands(const Reference& reference, int64_t rows, const Demands& demands,
-                    const Context& context) {
+                    const CudaContext& context) {
   over(rows, context).run(histogram_assert_demands, reference, rows, demands);
 }
 

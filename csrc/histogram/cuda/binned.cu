@@ -296,19 +296,18 @@ __global__ void histogram_accumulate(const double* counts, int64_t rows, int64_t
 
 }  // namespace
 
-void count(const Samples& samples, const BinRule& rule, const Tally& tally,
-           const Context& context) {
-  run({{samples}, rule, tally}, context);
+void count(const CountArgs& args, const CudaContext& context) {
+  run({{args.samples}, args.rule, args.tally}, Context(context));
 }
 
-void match_by_bins(const MatchArgs& args, const BinRule& rule, const Context& context) {
-  run({args, rule}, context);
+void match_by_bins(const BinnedMatchArgs& args, const CudaContext& context) {
+  run({args.match, args.rule}, Context(context));
 }
 
-void accumulate(const double* counts, int64_t rows, int64_t bins, double* cumulative,
-                const Context& context) {
-  Launch(ceil_div(rows, kWarpSize), kWarpSize, context.stream)
-      .run(histogram_accumulate, counts, rows, bins, cumulative);
+void accumulate(const AccumulateArgs& args, const CudaContext& context) {
+  current_device();  // It throws a clear error if this build has no code for the card.
+  Launch(ceil_div(args.rows, kWarpSize), kWarpSize, context.stream)
+      .run(histogram_accumulate, args.counts, args.rows, args.bins, args.cumulative);
 }
 
 }  // namespace highway_ext::histogram::cuda

@@ -6,7 +6,7 @@
 #include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
-#include "histogram/cuda/kernels.h"
+#include "histogram/cuda/paths.h"
 #include "histogram/rows.h"
 
 namespace highway_ext::histogram::cuda {

@@ -272,7 +272,8 @@ void match_long_rows(const MatchArgs& args, const Context& context) {
 
 }  // namespace
 
-void match_exactly(const MatchArgs& args, const Context& context) {
+void match_exactly(const MatchArgs& args, const CudaContext& cuda_context) {
+  const Context context(cuda_context);
   const Samples& input = args.input;
   dispatch_order(is_wide(input.values.type), args.split, [&](auto order) {
     using Order = decltype(order);

@@ -147,7 +147,8 @@ class Partition {
     const Element type = sizeof(Real) == 4 ? Element::kFloat32 : Element::kFloat64;
     const View view{values.get(), type, {1, {}, {count}}, {1, {}, {1}}};
     const Sorted drawn{values.get() + samples.rows * count, summary.get()};
-    sort({view, {}, NAN, 0, samples.rows, count}, drawn, context);
+    sort({{view, /*mask=*/{}, /*nodata=*/NAN, /*first_row=*/0, samples.rows, count}, drawn},
+         context);
     Launch(dim3(ceil_div(classes.splitter_count, kThreads), samples.rows), kThreads, context.stream)
         .run(histogram_pick_splitters<Order>, drawn, oversampling, classes);
   }

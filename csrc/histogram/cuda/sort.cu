@@ -86,7 +86,10 @@ void sort_long_rows(const Samples& samples, Real* table, double* summary, const 
 
 }  // namespace
 
-void sort(const Samples& samples, const Sorted& sorted, const Context& context) {
+void sort(const SortArgs& args, const CudaContext& cuda_context) {
+  const Context context(cuda_context);
+  const Samples& samples = args.samples;
+  const Sorted& sorted = args.sorted;
   dispatch_real(is_wide(samples.values.type), [&](auto real) {
     using Real = decltype(real);
     using Block = Ranker<ValueOrder<Real>>;

@@ -7,8 +7,8 @@
 
 #include "common/cpu/choice.h"
 #include "common/cpu/runtime.h"
+#include "int8/args.h"
 #include "int8/cpu/epilogue.h"
-#include "int8/cpu/kernels.h"
 #include "int8/cpu/staging.h"
 #include "int8/cpu/sums.h"
 

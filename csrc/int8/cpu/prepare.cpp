@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "common/cpu/runtime.h"
-#include "int8/cpu/kernels.h"
+#include "int8/args.h"
 #include "int8/cpu/layout.h"
 
 namespace highway_ext::int8::cpu {

@@ -4,7 +4,7 @@
 // smaller than the input, even when its channels are padded.
 #include <algorithm>
 
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 
 namespace highway_ext::int8::cuda {
 namespace {
@@ -114,9 +114,8 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
   return kernel;
 }
 
-}  // namespace
-
-Kernel convolve(const ConvolveArgs& given, const Context& context) {
+// Returns the kernel that ran.
+Kernel choose_and_launch(const ConvolveArgs& given, const Context& context) {
   ConvolveArgs args = given;
   for (TypedImages* images : {&args.input, &args.output, &args.residual}) *images = tidied(*images);
   const Layout layout = layout_of(args.filter);
@@ -126,6 +125,14 @@ Kernel convolve(const ConvolveArgs& given, const Context& context) {
   }
   return is_readable(args.input, layout) ? launch(args, layout, context)
                                          : launch_in_slabs(args, layout, context);
+}
+
+}  // namespace
+
+void convolve(const ConvolveArgs& args, const CudaContext& cuda_context) {
+  const Context context(cuda_context);
+  record_kernel(choose_and_launch(args, context));
+  if (args.checks_sums) check_sums(args.prepared, context);
 }
 
 }  // namespace highway_ext::int8::cuda

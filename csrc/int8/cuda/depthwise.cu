@@ -6,7 +6,7 @@
 // channels, and share nothing.
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/epilogue.cuh"
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 
 namespace highway_ext::int8::cuda {
 namespace {

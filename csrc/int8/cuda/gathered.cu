@@ -6,7 +6,7 @@
 // thread gathers the same piece of a few of them, so it works out one tap a stage. One barrier a
 // stage says both that this stage is in, and that the one before may be overwritten.
 #include "common/cuda/launch.cuh"
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 #include "int8/cuda/warp_product.cuh"
 
 namespace highway_ext::int8::cuda {

@@ -10,7 +10,7 @@
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/hopper_outputs.cuh"
 #include "int8/cuda/hopper_products.cuh"
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 #include "int8/cuda/tensor_map.h"
 
 namespace highway_ext::int8::cuda {

@@ -94,4 +94,6 @@ Layout layout_of(const Filter& filter) {
   return layout;
 }
 
+int64_t prepared_bytes(const Filter& filter) { return layout_of(filter).bytes; }
+
 }  // namespace highway_ext::int8::cuda

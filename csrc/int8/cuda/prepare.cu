@@ -4,7 +4,7 @@
 #include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/epilogue.cuh"
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 
 namespace highway_ext::int8::cuda {
 namespace {
@@ -249,7 +249,7 @@ __global__ void check_sums_kernel(const Header* header) {
 
 }  // namespace
 
-void prepare(const PrepareArgs& args, const Context& context) {
+void prepare(const PrepareArgs& args, const CudaContext& context) {
   const Filter& filter = args.filter;
   const Layout layout = layout_of(filter);
   const int64_t items =

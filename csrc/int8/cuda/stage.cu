@@ -4,7 +4,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
 #include "common/divisor.h"
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 
 namespace highway_ext::int8::cuda {
 namespace {

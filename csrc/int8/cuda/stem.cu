@@ -11,7 +11,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tma.cuh"
 #include "int8/cuda/integer_wgmma.cuh"
-#include "int8/cuda/kernels.h"
+#include "int8/cuda/launchers.h"
 #include "int8/cuda/warp_product.cuh"
 
 namespace highway_ext::int8::cuda {
@@ -276,17 +276,17 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
   const int patches = fits(stack, 2) ? 2 : 1;
   const int tiles = output.batch * down(stack) * across;
   const int blocks = std::min(most_blocks, tiles);
-  Params params{Problem(args, layout, kLaneChannels, kGeneralRun),
-                Divisor(panels),
-                Divisor(across),
-                Divisor(down(stack)),
-                static_cast<int>(layout.steps),
-                tiles,
-                blocks,
-                stack,
-                patches,
-                stem_patch(args.filter, stack),
-                lies_in_runs(args.input, kStemChannels)};
+  Params params{Problem(args, layout, kLaneChannels, kGeneralRun)};
+  params.panels = Divisor(panels);
+  params.tiles_across = Divisor(across);
+  params.tiles_down = Divisor(down(stack));
+  params.steps = static_cast<int>(layout.steps);
+  params.tiles = tiles;
+  params.tile_stride = blocks;
+  params.stack = stack;
+  params.patches = patches;
+  params.patch = stem_patch(args.filter, stack);
+  params.reads_words = lies_in_runs(args.input, kStemChannels);
   place_quads(params);
   const Tier tier = context.device.tier;
   // It does not overlap the kernel before: it would inherit that one's split of L1 and shared

@@ -6,6 +6,7 @@
 
 #include <variant>
 
+#include "common/kernel.h"
 #include "int8/arithmetic.h"
 
 namespace highway_ext::int8::layers {
@@ -68,5 +69,6 @@ struct UpsampleArgs {
 
 using Layer = std::variant<QuantizeArgs, DequantizeArgs, RequantizeArgs, MaxPoolArgs,
                            AveragePoolArgs, UpsampleArgs>;
+HIGHWAY_DECLARE_KERNEL(run, Layer);
 
 }  // namespace highway_ext::int8::layers

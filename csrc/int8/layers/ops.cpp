@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "int8/layers/backend.h"
+#include "common/dispatch.h"
 #include "int8/layers/checks.h"
 
 namespace highway_ext::int8::layers {
@@ -53,7 +53,7 @@ void run(const at::Tensor& input, const at::Tensor& output, Describe describe) {
   const int64_t batch = input.size(0);
   const int64_t most = kMaxElements / (std::max(input.numel(), output.numel()) / batch);
   for (int64_t first = 0; first < batch; first += most) {
-    backend_for<Backend>(input.device()).run(describe(Part(first, std::min(most, batch - first))));
+    run_kernel<Layer>(input.device(), describe(Part(first, std::min(most, batch - first))));
   }
 }
 

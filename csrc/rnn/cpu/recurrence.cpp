@@ -1,8 +1,8 @@
 // Picks the instance of the kernels for this processor, and for a layer's dtype and cell.
 #include "common/cpu/choice.h"
+#include "rnn/args.h"
 #include "rnn/cpu/backward.h"
 #include "rnn/cpu/forward.h"
-#include "rnn/cpu/kernels.h"
 #include "rnn/cpu/simd.h"
 
 namespace highway_ext::rnn::cpu {

@@ -2,7 +2,7 @@
 #include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"
-#include "rnn/cuda/kernels.h"
+#include "rnn/cuda/launchers.h"
 
 namespace highway_ext::rnn::cuda {
 namespace {

@@ -2,7 +2,7 @@
 // cooperatively: every block that is waited for is resident.
 #pragma once
 
-#include "rnn/cuda/kernels.h"
+#include "rnn/cuda/launchers.h"
 #include "rnn/cuda/tile.cuh"
 
 namespace highway_ext::rnn::cuda {

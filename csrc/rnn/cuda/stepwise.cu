@@ -5,7 +5,7 @@
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/forward_cells.cuh"
-#include "rnn/cuda/kernels.h"
+#include "rnn/cuda/launchers.h"
 
 namespace highway_ext::rnn::cuda {
 namespace {

@@ -5,7 +5,7 @@
 // as [height, slices] fragments, and a fragment as one uint4 for each lane.
 #pragma once
 
-#include "rnn/cuda/kernels.h"
+#include "rnn/cuda/launchers.h"
 #include "rnn/cuda/tile.cuh"
 
 namespace highway_ext::rnn::cuda {

@@ -1,7 +1,7 @@
 // A thread strikes one stored value, or runs one chain again. Threads share nothing.
+#include "common/cuda/context.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tier.cuh"
-#include "faults/cuda/kernels.h"
 #include "faults/replay.h"
 
 namespace highway_ext::faults::cuda {
@@ -25,13 +25,14 @@ __global__ void __launch_bounds__(kThreads) highway_replay(const HIGHWAY_IN_PLAC
 
 }  // namespace
 
-void strike(const StrikeArgs& args, cudaStream_t stream) {
-  Launch(ceil_div(args.strikes.count, kThreads), kThreads, stream).run(highway_strike, args);
+void strike(const StrikeArgs& args, const CudaContext& context) {
+  Launch(ceil_div(args.strikes.count, kThreads), kThreads, context.stream)
+      .run(highway_strike, args);
 }
 
-void replay(const ReplayArgs& args, cudaStream_t stream) {
+void replay(const ReplayArgs& args, const CudaContext& context) {
   dispatch_dtype(args.args.dtype, [&](auto element) {
-    Launch(ceil_div(args.replays(), kThreads), kThreads, stream)
+    Launch(ceil_div(args.replays(), kThreads), kThreads, context.stream)
         .run(highway_replay<decltype(element)>, args);
   });
 }

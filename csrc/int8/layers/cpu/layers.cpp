@@ -1,6 +1,4 @@
 // The one loop behind every layer between convolutions: threads share an operation's items.
-#include "int8/layers/cpu/kernels.h"
-
 #include "common/cpu/runtime.h"
 #include "int8/layers/plan.h"
 

@@ -2,9 +2,9 @@
 // accesses to a channel are coalesced. Threads share only the reaches, which grow atomically.
 #include <algorithm>
 
+#include "common/cuda/context.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tier.cuh"
-#include "faults/patches/cuda/kernels.h"
 #include "faults/patches/pixel.h"
 
 namespace highway_ext::faults::patches::cuda {
@@ -52,16 +52,16 @@ void launch(void (*kernel)(Args, int), const Args& args, int pixels, int slice,
 
 }  // namespace
 
-void gather(const GatherArgs& args, cudaStream_t stream) {
+void gather(const GatherArgs& args, const CudaContext& context) {
   with_bits(args.patches.element_bytes, [&](auto bits) {
     launch(gather_patches<decltype(bits)>, args, args.output.batch * args.output.width,
-           kGatherValues / args.window.taps(), stream);
+           kGatherValues / args.window.taps(), context.stream);
   });
 }
 
-void compare(const CompareArgs& args, cudaStream_t stream) {
+void compare(const CompareArgs& args, const CudaContext& context) {
   with_bits(args.patches.element_bytes, [&](auto bits) {
-    launch(compare_patches<decltype(bits)>, args, args.pixels, kCompareChannels, stream);
+    launch(compare_patches<decltype(bits)>, args, args.pixels, kCompareChannels, context.stream);
   });
 }
 

@@ -1,5 +1,4 @@
-#include "faults/patches/cpu/kernels.h"
-
+// Gathers and compares patches on the CPU.
 #include <algorithm>
 
 #include "common/cpu/runtime.h"

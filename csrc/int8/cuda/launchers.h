@@ -1,32 +1,13 @@
-// The int8 convolution on a GPU. `convolve` picks one of the kernels that are declared after it.
+// The host functions that launch the int8 kernels. convolve.cpp picks among them.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
+#include "int8/cuda/paths.h"
 #include "int8/cuda/plan.h"
 
 namespace highway_ext::int8::cuda {
 
-struct Context {
-  cudaStream_t stream;
-  Device device;               // a test may have lowered its tier
-  std::optional<int> columns;  // that a test demands of the Hopper kernel
-  bool cramped;                // for tests: even a small input is copied in several slabs
-  Allocate allocate;
-};
-
-struct Kernel {
-  Kind kind;
-  Tier tier;
-};
-
-void prepare(const PrepareArgs& args, const Context& context);
-
 // Asserts that no int32 output of the convolution before it was out of range.
 void check_sums(const std::byte* prepared, const Context& context);
-
-// Returns the kernel that ran.
-Kernel convolve(const ConvolveArgs& args, const Context& context);
 
 // Copies any layout to dense channels-last, with zeros in the channels that `from` lacks.
 void stage(const TypedImages& from, const TypedImages& to, const Context& context);

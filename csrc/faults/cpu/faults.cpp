@@ -1,5 +1,4 @@
-#include "faults/cpu/kernels.h"
-
+// Runs the fault kernels on the CPU.
 #include "common/cpu/runtime.h"
 #include "conv/cpu/arithmetic.h"
 #include "faults/replay.h"

@@ -6,22 +6,9 @@
 
 #include <cuda_runtime_api.h>
 
-#include <optional>
-
-#include "common/cuda/device.h"
 #include "conv/cuda/plan.h"
 
 namespace highway_ext::conv::cuda {
-
-struct Context {
-  cudaStream_t stream;
-  int multiprocessors;
-  std::optional<Kernel> kernel;  // that a test demands, where it can run
-  Allocate allocate;
-};
-
-// Returns the kernel that ran.
-Kernel convolve(const ConvolveArgs& args, const Context& context);
 
 // Where a step's input lies from the window's first pixel, and which of the window's rows and
 // columns must be inside the image for it to exist: one bit for each.

@@ -2,9 +2,9 @@
 //
 // Items share nothing, so there is no shared memory and no barrier. Each operation numbers its
 // items so that neighbouring threads touch neighbouring bytes.
+#include "common/cuda/context.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/ptx.cuh"
-#include "int8/layers/cuda/kernels.h"
 #include "int8/layers/plan.h"
 
 namespace highway_ext::int8::layers::cuda {
@@ -21,9 +21,9 @@ __global__ void __launch_bounds__(kThreads) for_each_item(const Operation operat
 
 }  // namespace
 
-void run(const Layer& layer, cudaStream_t stream) {
-  plan(layer, [stream](auto operation) {
-    Launch(ceil_div(operation.items, kThreads), kThreads, stream)
+void run(const Layer& layer, const CudaContext& context) {
+  plan(layer, [&](auto operation) {
+    Launch(ceil_div(operation.items, kThreads), kThreads, context.stream)
         .overlapping()
         .run(for_each_item<decltype(operation)>, operation);
   });

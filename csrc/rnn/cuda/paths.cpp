@@ -1,0 +1,42 @@
+#include "rnn/cuda/paths.h"
+
+#include <array>
+#include <atomic>
+
+namespace highway_ext::rnn::cuda {
+namespace {
+
+using SharedPath = std::atomic<std::optional<Path>>;
+static_assert(SharedPath::is_always_lock_free);
+
+SharedPath forced{};
+std::array<SharedPath, 2> taken{};
+std::atomic<bool> forced_one_team{false};
+
+std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, bool tf32) {
+  Device device = current_device();
+  const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);
+  if (!plan || !forced_one_team) return plan;
+  device.multiprocessors = plan->blocks;
+  device.resident_clusters.fill(1);
+  return plan_path(path, pass, layer, device, tf32);
+}
+
+}  // namespace
+
+void force_path(std::optional<Path> path, bool one_team) {
+  forced = path;
+  forced_one_team = one_team;
+}
+
+std::optional<Path> last_path(Pass pass) { return taken[static_cast<int>(pass)]; }
+
+std::optional<Plan> choose_plan(Pass pass, const Layer& layer, bool tf32) {
+  const std::optional<Path> path = forced;
+  const std::optional<Plan> plan = path ? forced_plan(*path, pass, layer, tf32)
+                                        : plan_fastest(pass, layer, current_device(), tf32);
+  if (plan) taken[static_cast<int>(pass)] = plan->path;
+  return plan;
+}
+
+}  // namespace highway_ext::rnn::cuda
