@@ -1,4 +1,4 @@
-// Small steps of arithmetic that give the same bits on the CPU and the GPU.
+// Small arithmetic helpers that give the same bits on the CPU and the GPU.
 #pragma once
 
 #include <type_traits>
@@ -13,8 +13,8 @@ HIGHWAY_INLINE T clamp(T value, T low, T high) {
   return value < low ? low : value > high ? high : value;
 }
 
-// The first index in [low, high) for which `holds` is true, or `high`. It must stay true after
-// that.
+// Binary search: returns the first index in [low, high) for which `holds` is true, or else `high`.
+// Once `holds` is true, it must be true for every later index.
 template <typename Index, typename Predicate>
 HIGHWAY_INLINE Index first_where(Index low, Index high, Predicate holds) {
   while (low < high) {
@@ -28,9 +28,9 @@ HIGHWAY_INLINE Index first_where(Index low, Index high, Predicate holds) {
   return low;
 }
 
-// a * b, rounded before anything is added to it.
+// Returns a * b, and keeps the compiler from fusing the product with a later addition.
 //
-// The preprocessor does not see a function's own target. So a file that calls this from an
+// The preprocessor cannot see a function's target attribute. So a file that calls this from an
 // instruction set's `run` must also turn contraction off, as int8/cpu/unfused.h does.
 template <typename Real>
 HIGHWAY_INLINE Real unfused_product(Real a, std::common_type_t<Real> b) {

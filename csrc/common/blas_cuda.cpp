@@ -9,12 +9,13 @@
 namespace highway_ext {
 namespace {
 
-// The sizes that cuBLAS's manual recommends, and PyTorch's defaults.
+// These are the sizes that cuBLAS's manual recommends, and PyTorch's defaults.
 size_t workspace_bytes() {
   return size_t{at::cuda::getCurrentDeviceProperties()->major >= 9 ? 32U : 4U} << 20;
 }
 
-// A dimension of size one may have any stride, but cuBLAS wants at least a whole line, in an int.
+// Returns the leading dimension. A dimension of size one may have any stride in torch, but cuBLAS
+// needs one that spans a whole row or column and fits an int.
 int leading_of(const at::Tensor& matrix, int outer) {
   return static_cast<int>(matrix.size(outer) > 1 ? matrix.stride(outer) : matrix.size(1 - outer));
 }

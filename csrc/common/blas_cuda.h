@@ -11,10 +11,10 @@
 
 namespace highway_ext {
 
-// Borrows the thread's handle. No other code may use cuBLAS on this thread while it lives.
+// Borrows the thread's cuBLAS handle. No other code may use cuBLAS on this thread while it lives.
 //
-// It has a workspace of its own. PyTorch's belongs to a stream, and graphs are all captured on one
-// stream by default, so two that are replayed at once would share it.
+// Each Blas has a workspace of its own. PyTorch's workspace belongs to a stream, and by default all
+// graphs are captured on one stream, so two graphs that are replayed at once would share it.
 class Blas {
  public:
   explicit Blas(bool tf32);

@@ -16,12 +16,12 @@ inline bool all_within(at::IntArrayRef values, int64_t low, int64_t high) {
                      [&](int64_t value) { return value >= low && value <= high; });
 }
 
-// In floating point, so that a product cannot wrap round to a size that is allowed.
+// Multiplies in floating point, so that an overflow cannot wrap round to a size that is allowed.
 inline double product_of(int64_t a, int64_t b, int64_t c) {
   return static_cast<double>(a) * static_cast<double>(b) * static_cast<double>(c);
 }
 
-// The dtype as Python spells it.
+// Returns the dtype's name as Python spells it.
 inline std::string name_of(at::ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);
 }
@@ -33,7 +33,7 @@ inline int checked_within(const char* caller, const char* name, int64_t value, i
   return static_cast<int>(value);
 }
 
-// Returns the one of `choices` that `given` is, in any letter case.
+// Returns the entry of `choices` that equals `given`, ignoring letter case.
 inline std::string_view checked_choice(const char* caller, const char* name, std::string_view given,
                                        std::initializer_list<std::string_view> choices) {
   const auto* found = std::find_if(choices.begin(), choices.end(), [&](std::string_view choice) {
@@ -52,7 +52,7 @@ inline void check_dense(const char* caller, const char* name, const at::Tensor& 
                    ", but a dense tensor is expected");
 }
 
-// `expected` describes the dtypes that would suit.
+// Raises unless `suits` is true. `expected` describes the dtypes that are allowed, for the message.
 inline void check_dtype(const char* caller, const char* name, const at::Tensor& tensor, bool suits,
                         const char* expected) {
   TORCH_CHECK_TYPE(suits, caller, ": ", name, "'s dtype is ", name_of(tensor.scalar_type()),
@@ -65,7 +65,7 @@ inline void check_dtype(const char* caller, const char* name, const at::Tensor& 
   check_dtype(caller, name, tensor, /*suits=*/false, name_of(expected).c_str());
 }
 
-// The tensor has a dtype that Dtype can name.
+// Checks that the tensor has one of the four dtypes of Dtype.
 inline void check_float(const char* caller, const char* name, const at::Tensor& tensor) {
   check_dtype(caller, name, tensor, tensor.is_floating_point() && tensor.element_size() > 1,
               "float16, bfloat16, float32 or float64");
@@ -87,15 +87,15 @@ inline void check_device(const char* caller, const char* name, const at::Tensor&
                     tensor.device(), ", but a CPU or CUDA device is expected");
 }
 
-inline void check_beside(const char* caller, const char* name, at::Device device,
-                         const char* other_name, at::Device other) {
+inline void check_same_device(const char* caller, const char* name, at::Device device,
+                              const char* other_name, at::Device other) {
   TORCH_CHECK_VALUE(device == other, caller, ": ", name, " is on ", device, ", but ", other_name,
                     " is on ", other);
 }
 
-inline void check_beside(const char* caller, const char* name, const at::Tensor& tensor,
-                         const char* other_name, const at::Tensor& other) {
-  check_beside(caller, name, tensor.device(), other_name, other.device());
+inline void check_same_device(const char* caller, const char* name, const at::Tensor& tensor,
+                              const char* other_name, const at::Tensor& other) {
+  check_same_device(caller, name, tensor.device(), other_name, other.device());
 }
 
 }  // namespace highway_ext

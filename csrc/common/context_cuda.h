@@ -1,4 +1,4 @@
-// Lends torch's stream and memory to the GPU kernels, which know nothing of torch.
+// Gives the GPU kernels torch's current stream and its caching allocator.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -13,7 +13,8 @@ namespace highway_ext {
 
 inline cudaStream_t current_stream() { return c10::cuda::getCurrentCUDAStream(); }
 
-// On the current device. It may be dropped as soon as its last use is in the current stream.
+// Allocates on the current device. The pointer may be dropped as soon as the last kernel that uses
+// the memory has been queued on the current stream.
 inline std::shared_ptr<void> allocate_scratch(size_t bytes) {
   const auto owner =
       std::make_shared<c10::DataPtr>(c10::cuda::CUDACachingAllocator::get()->allocate(bytes));

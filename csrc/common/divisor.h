@@ -20,7 +20,7 @@ class Divisor {
 
   HIGHWAY_INLINE int value() const { return value_; }
 
-  // `number` is not negative.
+  // `number` must not be negative.
   HIGHWAY_INLINE Result divide(int number) const {
     const auto bits = static_cast<uint32_t>(number);
     const auto high = static_cast<uint32_t>(uint64_t{bits} * magic_ >> 32);
@@ -28,7 +28,7 @@ class Divisor {
     return {quotient, number - quotient * value_};
   }
 
-  // Leaves the quotient in `number`, which is under 2^31, and returns the remainder.
+  // Replaces `number`, which is below 2^31, with the quotient, and returns the remainder.
   HIGHWAY_INLINE uint32_t split(uint32_t& number) const {
     const Result result = divide(static_cast<int>(number));
     number = result.quotient;

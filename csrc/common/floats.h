@@ -1,4 +1,4 @@
-// The floating-point types on either device, and conversion to and from the one for their sums.
+// The floating-point types on either device, and conversions to and from their accumulator types.
 #pragma once
 
 #ifdef __CUDACC__
@@ -23,12 +23,13 @@ using Half = c10::Half;
 using BFloat16 = c10::BFloat16;
 #endif
 
+// The type in which values of T are summed.
 template <typename T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using AccType = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // PyTorch's build flags turn off the conversions that CUDA's 16-bit types have of their own.
 template <typename T>
-HIGHWAY_INLINE Wide<T> to_wide(T value) {
+HIGHWAY_INLINE AccType<T> to_acc(T value) {
 #ifdef __CUDACC__
   if constexpr (std::is_same_v<T, Half>) {
     return __half2float(value);
@@ -38,13 +39,13 @@ HIGHWAY_INLINE Wide<T> to_wide(T value) {
     return value;
   }
 #else
-  return static_cast<Wide<T> >(value);
+  return static_cast<AccType<T> >(value);
 #endif
 }
 
-// Ties go to even.
+// Rounds to the nearest value, with ties to even.
 template <typename T>
-HIGHWAY_INLINE T from_wide(Wide<T> value) {
+HIGHWAY_INLINE T from_acc(AccType<T> value) {
 #ifdef __CUDACC__
   if constexpr (std::is_same_v<T, Half>) {
     return __float2half_rn(value);

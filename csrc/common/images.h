@@ -8,7 +8,7 @@
 
 namespace highway_ext {
 
-// Kernels count these in 32 bits: the pixels of a batch, padding included, and the weights.
+// Kernels count a batch's pixels, padding included, and a filter's weights in 32 bits.
 inline constexpr int64_t kMaxPixels = 1 << 30;
 inline constexpr int64_t kMaxWeights = 1 << 30;
 // The most channels, and the largest stride, dilation or padding.

@@ -15,15 +15,17 @@
 // On the device, an array stays in registers only if its loops are unrolled.
 #ifdef __CUDA_ARCH__
 #define HIGHWAY_UNROLL _Pragma("unroll")
-#define HIGHWAY_KEEP_LOOP _Pragma("unroll 1")
+#define HIGHWAY_NO_UNROLL _Pragma("unroll 1")
 #else
 #define HIGHWAY_UNROLL
-#define HIGHWAY_KEEP_LOOP
+#define HIGHWAY_NO_UNROLL
 #endif
 
 namespace highway_ext {
 
 inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 
 // The floating-point type behind an untyped pointer.
 enum class Dtype : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };

@@ -1,11 +1,12 @@
-// Lends torch's threads and memory to the CPU kernels.
+// Gives the CPU kernels torch's thread pool and allocator, by filling in common/cpu/runtime.h.
 #include "common/cpu/runtime.h"
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 
-// From OpenMP 5.0. It is weak, since the runtime that is loaded is whichever torch brings.
+// This function is from OpenMP 5.0. It is a weak symbol because torch decides which OpenMP runtime
+// is loaded, and an older one lacks it.
 extern "C" [[gnu::weak]] int pause_openmp(int kind) __asm__("omp_pause_resource_all");
 
 namespace highway_ext {
@@ -22,15 +23,15 @@ std::shared_ptr<void> allocate_on_cpu(size_t bytes) {
   return {owner, owner->get()};
 }
 
-// A forked child inherits GNU OpenMP's record of the parent's threads but not the threads, and its
-// first parallel loop would wait for them for ever. So they end before a fork, and each process
-// starts new ones when it next needs them.
+// A forked child inherits GNU OpenMP's record of the parent's threads but not the threads, so its
+// first parallel loop would wait for them for ever. Ending them before a fork avoids that. Each
+// process starts new ones when it next needs them.
 void end_idle_threads() {
   constexpr int kKeepSettings = 1;  // omp_pause_soft
   if (pause_openmp != nullptr) pause_openmp(kKeepSettings);
 }
 
-[[gnu::constructor]] void lend_runtime() {
+[[gnu::constructor]] void install_runtime() {
   pthread_atfork(end_idle_threads, nullptr, nullptr);
   runtime = {at::get_num_threads, share_among_threads, allocate_on_cpu};
 }

@@ -1,4 +1,4 @@
-// Checked tensors, as the kernels take them.
+// Converts checked tensors into the plain structs that the kernels take.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,7 +11,7 @@ namespace highway_ext {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-// For a tensor that is known to have one of the four.
+// The tensor must have passed check_float.
 inline Dtype dtype_of(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case at::kHalf:
@@ -25,23 +25,23 @@ inline Dtype dtype_of(const at::Tensor& tensor) {
   }
 }
 
-// A negative view, or zeros that have no memory, as plain values. The dispatcher does this for
-// every operator but those that are made of others.
-inline at::Tensor in_memory(const at::Tensor& tensor) {
+// Copies a negative view or a zero tensor, whose memory does not hold its values, into a plain one.
+// The dispatcher does this itself, except for operators that are composed of other operators.
+inline at::Tensor materialized(const at::Tensor& tensor) {
   return tensor.is_neg() || tensor._is_zerotensor() ? tensor.clone() : tensor;
 }
 
-// Asking for a mutable pointer would copy a tensor that is shared until it is written.
+// Returns the tensor's data. Asking torch for a mutable pointer would copy a copy-on-write tensor.
 inline std::byte* bytes_of(const at::Tensor& tensor) {
   return static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
 }
 
-// On a 16-byte boundary, as a vector load wants it.
+// Returns whether the data starts on a 16-byte boundary, as vector loads need.
 inline bool is_aligned(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
-// For a tensor of three or four dimensions.
+// The tensor must have three or four dimensions.
 inline Images images_of(const at::Tensor& tensor) {
   const bool batched = tensor.dim() == 4;
   const auto size = [&](int64_t dim) { return static_cast<int>(tensor.size(dim)); };

@@ -1,12 +1,12 @@
-// What the convolution kernels of either device are given. Every value here has been checked.
+// The arguments of the convolution kernels, on either device. Every value here has been checked.
 //
-// An output is one chain of fused multiply-adds, the same on every device and in every tile:
+// An output is one *chain* of fused multiply-adds, the same on every device and in every tile:
 //   sum = +0
 //   for each input channel of the group, each filter row, each filter column, in that order:
-//     sum = fma(input, weight, sum)        one step; padding is an input of +0
+//     sum = fma(input, weight, sum)        one *step*; padding is an input of +0
 //   sum = sum + bias                       if there is one
-// The sum is float64 for float64 tensors, and otherwise float32, rounded to even once at the end.
-// A step's number is its weight's place in a contiguous filter.
+// The sum is float64 for float64 tensors, and otherwise float32. It is rounded to the tensors'
+// dtype once, at the end. A step's number is the index of its weight in a contiguous filter.
 #pragma once
 
 #include "common/images.h"
@@ -14,7 +14,7 @@
 
 namespace highway_ext::conv {
 
-// No tensor is empty, and all have the one dtype.
+// No tensor is empty, and all have the same dtype.
 struct ConvolveArgs {
   Dtype dtype;
   Images input;

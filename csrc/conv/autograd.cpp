@@ -1,4 +1,4 @@
-// The derivatives. Each is made of differentiable operators, so they go to any order.
+// The convolution's derivatives. Each is made of differentiable operators, so any order works.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/convolution.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -13,8 +13,8 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Whether a call must go through its Function, which in C++ serves only the reverse mode of
-// autograd.
+// Returns whether a call must go through its autograd Function. A C++ Function supports neither
+// forward mode nor torch.func, so this refuses those.
 bool is_tracked(const char* caller, const at::Tensor& tensor) {
   if (!tensor.defined()) return false;
   TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(/*level=*/0).defined(), caller,
@@ -26,7 +26,7 @@ bool is_tracked(const char* caller, const at::Tensor& tensor) {
   return true;
 }
 
-// Options that outlive the call.
+// A copy of the options, saved for the backward pass.
 class SavedOptions {
  public:
   static void save(AutogradContext* context, const Options& options) {
@@ -93,7 +93,7 @@ struct InstrumentableConv2d : torch::autograd::Function<InstrumentableConv2d> {
   }
 };
 
-// The flags were for the call, so its derivatives take PyTorch's settings.
+// The cuDNN flags apply only to the call itself. Its derivatives use PyTorch's global settings.
 struct ConvGradient : torch::autograd::Function<ConvGradient> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& grad_output,
                             const at::Tensor& input, const at::Tensor& weight, bool of_weight,

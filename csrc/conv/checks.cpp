@@ -14,7 +14,7 @@ at::OptionalIntArrayRef padding_named(const char* caller, std::string_view name)
 void Checks::alike(const char* name, const at::Tensor& tensor, const char* other_name,
                    const at::Tensor& other) const {
   check_dense(caller_, name, tensor);
-  check_beside(caller_, name, tensor, other_name, other);
+  check_same_device(caller_, name, tensor, other_name, other);
   TORCH_CHECK_TYPE(tensor.scalar_type() == other.scalar_type(), caller_, ": ", name, "'s dtype is ",
                    name_of(tensor.scalar_type()), ", but ", other_name, "'s is ",
                    name_of(other.scalar_type()));
@@ -89,7 +89,7 @@ Geometry Checks::geometry(c10::SymIntArrayRef input_shape, c10::SymIntArrayRef w
                     " in each group, and groups is ", options.groups);
 
   if (geometry.batched) geometry.output_shape.push_back(input_shape[0]);
-  // As in at::conv2d, no channels in give no channels out.
+  // As in at::conv2d, an input with no channels gives an output with no channels.
   geometry.output_shape.push_back(channels == 0 ? channels : weight_shape[0]);
   for (size_t i = 0; i < dims; ++i) {
     const c10::SymInt& size = input_shape[input_shape.size() - dims + i];

@@ -7,7 +7,7 @@
 
 namespace highway_ext::conv {
 
-// As the caller gave them: one value, or one for each spatial dimension.
+// The options as the caller gave them. A list has one value, or one for each spatial dimension.
 struct Options {
   at::IntArrayRef stride;
   at::OptionalIntArrayRef padding;  // absent for "same"
@@ -18,7 +18,7 @@ struct Options {
 // Turns "same" or "valid" into Options::padding, and refuses any other name.
 at::OptionalIntArrayRef padding_named(const char* caller, std::string_view name);
 
-// Checked, with one value for each spatial dimension.
+// The checked options, with one value for each spatial dimension, and the output's shape.
 struct Geometry {
   at::DimVector stride, dilation;
   at::DimVector padding, padding_after;  // "same" may put one more after the input than before it
@@ -31,18 +31,19 @@ class Checks {
  public:
   explicit Checks(const char* caller) : caller_(caller) {}
 
-  // The tensor is dense, and has the other one's device and dtype.
+  // Checks that the tensor is dense, and has the other one's device and dtype.
   void alike(const char* name, const at::Tensor& tensor, const char* other_name,
              const at::Tensor& other) const;
 
-  // For one, two or three spatial dimensions, as the weight says.
+  // Checks the shapes of a convolution with one, two or three spatial dimensions.
   Geometry geometry(c10::SymIntArrayRef input_shape, c10::SymIntArrayRef weight_shape,
                     const Options& options) const;
 
-  // All that conv2d asks of its arguments, short of what follows.
+  // Checks all of conv2d's arguments, except for the size limits.
   Geometry conv2d(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                   const Options& options) const;
-  // What only the kernels ask. While tracing, these would bound every dynamic size.
+  // Checks the kernels' size limits. Tracing skips these, since they would bound every dynamic
+  // size.
   void limits(const at::Tensor& input, const at::Tensor& weight, const Geometry& geometry) const;
 
  private:

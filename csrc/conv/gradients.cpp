@@ -19,8 +19,8 @@
 namespace highway_ext::conv {
 namespace {
 
-// Past 2^31 elements cuDNN takes far slower kernels, and for a channels-last input's gradient one
-// that does not end in any useful time. So a batch that large goes to it in this many parts.
+// Returns how many parts to cut the batch into. Past 2^31 elements cuDNN takes far slower kernels,
+// and for the gradient of a channels-last input it takes one that practically never ends.
 int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
   const std::optional<int64_t> inputs = input.sym_numel().maybe_as_int();
   const std::optional<int64_t> outputs = grad_output.sym_numel().maybe_as_int();
@@ -29,10 +29,11 @@ int64_t parts_for(const at::Tensor& grad_output, const at::Tensor& input) {
   return 1 + (batch - 1) / std::max<int64_t>(INT32_MAX / per_image, 1);
 }
 
-// oneDNN crashes on some gradients, or gets them wrong, so those are computed in a wider dtype.
-// float64, which does not use it, takes a strided input's with very many outputs, and a strided or
-// dilated 1x1 weight's with fewer channels than a vector holds. float32 takes any other weight's in
-// bfloat16, which fails on too many shapes to list.
+// oneDNN crashes on some gradients, or gets them wrong, so those are computed in a wider dtype. Two
+// cases take float64, for which ATen does not use oneDNN: the input's gradient of a strided layer
+// with very many outputs, and the weight's gradient of a strided or dilated 1x1 layer with fewer
+// channels than a vector holds. Any other weight gradient in bfloat16 takes float32, because it
+// fails on too many shapes to list.
 at::ScalarType safe_dtype(bool of_weight, const at::Tensor& weight, at::IntArrayRef stride,
                           at::IntArrayRef dilation, int64_t groups) {
   constexpr int64_t kVectorChannels = 16, kSafeOutputs = 8192;
@@ -78,8 +79,8 @@ at::Tensor run(bool of_weight, const at::Tensor& grad_output, const at::Tensor& 
   return of_weight ? at::stack(results).sum(0) : at::cat(results);
 }
 
-// What ATen picks depends on the device, which a meta kernel does not know. This is its usual
-// choice.
+// ATen's choice of layout depends on the device, which a meta kernel does not know. This returns
+// its usual choice.
 at::MemoryFormat format_of_gradient(const at::Tensor& input, const at::Tensor& weight) {
   const at::MemoryFormat format = input.suggest_memory_format();
   return format == at::MemoryFormat::Contiguous ? weight.suggest_memory_format() : format;
@@ -108,7 +109,8 @@ bool is_traced_for_autograd(const at::Tensor& grad_output, const at::Tensor& fac
           factor.unsafeGetTensorImpl()->has_symbolic_sizes_strides());
 }
 
-// The part of the padding that ATen cannot express, times `sign`, as constant_pad_nd takes it.
+// Returns the extra padding on the far sides, which ATen's convolution cannot express, as a list
+// for constant_pad_nd. A `sign` of 1 adds that padding, and -1 removes it.
 at::DimVector uneven_padding(const Geometry& geometry, int sign) {
   at::DimVector sides;
   for (size_t i = geometry.padding.size(); i-- > 0;) {
@@ -174,7 +176,7 @@ at::Tensor flagged_gradient(bool of_weight, const at::Tensor& grad_output, const
                             at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups,
                             std::optional<bool> benchmark, std::optional<bool> deterministic,
                             std::optional<bool> allow_tf32) {
-  // ATen takes grad_output's shape on trust.
+  // ATen does not check grad_output's shape.
   const char* caller = of_weight ? "conv_backward_weight" : "conv_backward_input";
   check_dense(caller, "input", input);
   Checks(caller).alike("weight", weight, "input", input);
@@ -207,7 +209,7 @@ at::Tensor dispatch_flagged_gradient(bool of_weight, const at::Tensor& grad_outp
   const auto find = [] {
     return c10::Dispatcher::singleton().findSchema({"highway_ext::conv_flagged_gradient", ""});
   };
-#ifdef HIGHWAY_EXT_JIT  // It registers no operators, and the library may not be loaded.
+#ifdef HIGHWAY_EXT_JIT  // The JIT registers no operators, and the library may not be loaded.
   if (!find()) {
     return flagged_gradient(of_weight, grad_output, input, weight, stride, padding, dilation,
                             groups, benchmark, deterministic, allow_tf32);

@@ -8,10 +8,11 @@
 
 namespace highway_ext::conv {
 
-// The tensor, or a copy on a 16-byte boundary. Off one, some of cuDNN's kernels fault.
+// Returns the tensor, or a copy if it is not 16-byte aligned. Some of cuDNN's kernels crash on an
+// unaligned tensor.
 at::Tensor aligned(const at::Tensor& tensor);
 
-// These check their arguments, and are made of other operators.
+// These check their arguments, and are composed of other operators.
 at::Tensor backward_weight(const at::Tensor& input, c10::SymIntArrayRef weight_size,
                            const at::Tensor& grad_output, const Options& options,
                            const CudnnFlags& flags);
@@ -19,13 +20,13 @@ at::Tensor backward_input(c10::SymIntArrayRef input_size, const at::Tensor& weig
                           const at::Tensor& grad_output, const Options& options,
                           const CudnnFlags& flags);
 
-// The weight's gradient or the input's, for checked arguments. Of the tensor whose gradient it is,
-// only the shape and the layout matter.
+// Returns the weight's gradient or the input's, for checked arguments. Only the shape and layout of
+// the tensor that is differentiated are read, and not its values.
 at::Tensor gradient(bool of_weight, const at::Tensor& grad_output, const at::Tensor& input,
                     const at::Tensor& weight, const Geometry& geometry, const CudnnFlags& flags);
 
-// With flags, that is an operator of its own: a traced at::convolution_backward would lose them.
-// The tensors have a batch dimension.
+// With cuDNN flags, the gradient is an operator of its own, because a traced
+// at::convolution_backward would lose the flags. Its tensors have a batch dimension.
 using FlaggedGradient = at::Tensor(bool of_weight, const at::Tensor& grad_output,
                                    const at::Tensor& input, const at::Tensor& weight,
                                    at::IntArrayRef stride, at::IntArrayRef padding,

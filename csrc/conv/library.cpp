@@ -64,7 +64,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
       "int[] stride, int[] padding");
 }
 
-// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+// Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.
 TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("conv2d", &convolve);
   library.impl("conv_flagged_gradient", &flagged_gradient);

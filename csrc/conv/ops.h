@@ -13,9 +13,9 @@ using Conv2d = at::Tensor(const at::Tensor& input, const at::Tensor& weight,
                           at::OptionalIntArrayRef padding, at::IntArrayRef dilation,
                           int64_t groups);
 
-// On the CPU or the GPU.
+// Computes the convolution, on the CPU or the GPU.
 Conv2d convolve;
-// Only the output's shape and layout.
+// Returns an output with the right shape and layout, and computes nothing.
 Conv2d convolve_meta;
 // Calls the operator through the dispatcher.
 Conv2d dispatch_conv2d;

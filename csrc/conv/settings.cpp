@@ -24,8 +24,8 @@ void store_precision(at::Float32Op operation, at::Float32Precision precision) {
 
 #else
 
-// Earlier releases have no getter for the stored value. Being released, they will not rename the
-// private member that holds it, and an explicit instantiation may name that.
+// Earlier releases have no getter for the stored value, so this reads the private member, which an
+// explicit instantiation is allowed to name. Those releases are frozen, so its name cannot change.
 at::Float32Precision& stored_precision(at::Float32Op operation);
 
 template <auto kPrecisions>
@@ -43,7 +43,7 @@ void store_precision(at::Float32Op operation, at::Float32Precision precision) {
 
 #endif
 
-// Whether cudnn.allow_tf32 can be read. It throws unless it agrees with both precisions.
+// Returns whether cudnn.allow_tf32 can be read. Reading throws unless it matches both precisions.
 bool is_legacy_tf32_readable() {
   const at::Context& context = at::globalContext();
   if (context.allowTF32CuDNN(at::Float32Op::CONV) != context.allowTF32CuDNN(at::Float32Op::RNN)) {
@@ -58,7 +58,7 @@ bool is_legacy_tf32_readable() {
 }
 
 std::shared_mutex settings_lock;
-// Held while waiting for the other, so that a stream of sharers cannot starve an exclusive call.
+// This is held while waiting for settings_lock, so that many readers cannot starve a writer.
 std::mutex turnstile;
 // A tensor subclass or a dispatch mode may make one call inside another.
 thread_local Access held = Access::kNone;
@@ -83,7 +83,7 @@ void take(Access wanted) {
   held = wanted;
 }
 
-// The flags that differ from the settings.
+// Returns the flags that differ from the current settings.
 CudnnFlags changes_for(const CudnnFlags& flags) {
   const at::Context& context = at::globalContext();
   const auto unless = [](std::optional<bool> flag, bool setting) {
@@ -127,7 +127,7 @@ void ScopedSettings::change(const CudnnFlags& flags) {
   if (flags.allow_tf32) {
     const bool allowed = *flags.allow_tf32;
     convolution_ = stored_precision(at::Float32Op::CONV);
-    if (is_legacy_tf32_readable()) {  // It stays so, since its setter sets both precisions too.
+    if (is_legacy_tf32_readable()) {  // Keep it readable. Its setter also sets both precisions.
       recurrence_ = stored_precision(at::Float32Op::RNN);
       legacy_tf32_ = !allowed;
       context.setAllowTF32CuDNN(allowed);

@@ -1,4 +1,4 @@
-// Lends PyTorch's process-wide cuDNN settings to one call.
+// Changes PyTorch's process-wide cuDNN settings for the length of one call.
 #pragma once
 
 #include <ATen/Context.h>
@@ -7,11 +7,11 @@
 
 namespace highway_ext::conv {
 
-// While one lives, the settings are the flags that were given, and otherwise the user's own.
+// While a ScopedSettings lives, each flag that was given replaces the user's setting.
 //
-// Calls that need no change run side by side. One that needs a change runs alone, so that no other
-// call takes its values for the user's. Python's lock must not be held: the call that is being
-// waited for may need it.
+// Calls that need no change run side by side. A call that needs a change runs alone, so that no
+// other call mistakes its values for the user's. The caller must not hold Python's GIL, because the
+// call that it waits for may need it.
 class ScopedSettings {
  public:
   explicit ScopedSettings(const CudnnFlags& flags);

@@ -1,4 +1,4 @@
-// A checked call, as the kernels take it.
+// Converts a checked call's tensors into the kernels' arguments.
 #pragma once
 
 #include "common/tensors.h"

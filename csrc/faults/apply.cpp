@@ -12,7 +12,7 @@
 namespace highway_ext::faults {
 namespace {
 
-// A list on the device that does the work.
+// A copy of a list on the device that does the work.
 template <typename T>
 class Uploaded {
  public:
@@ -34,76 +34,77 @@ class Uploaded {
   at::Tensor words_;
 };
 
-// Adds the fault's strike on each image that it hits, at `place_of(image)`.
-template <typename PlaceOf>
-void add_strikes(std::vector<Strike>& strikes, const Checked& fault, int64_t images,
-                 PlaceOf place_of) {
+// Adds one corruption for each image that the fault applies to, at `position_of(image)`.
+template <typename PositionOf>
+void add_corruptions(std::vector<Corruption>& corruptions, const Checked& fault, int64_t images,
+                     PositionOf position_of) {
   const bool all = fault.row.image == kAbsent;
   const int64_t end = all ? images : fault.row.image + 1;
   for (int64_t image = all ? 0 : fault.row.image; image < end; ++image) {
-    strikes.push_back({place_of(image), fault.effect.keep, fault.effect.toggle});
+    corruptions.push_back({position_of(image), fault.effect.and_mask, fault.effect.xor_mask});
   }
 }
 
-// Sorts by place, and makes one strike of those that share a place.
-void merge(std::vector<Strike>& strikes) {
-  std::stable_sort(strikes.begin(), strikes.end(),
-                   [](const Strike& a, const Strike& b) { return a.place < b.place; });
+// Sorts the corruptions by position, and composes those at the same position into one.
+void merge(std::vector<Corruption>& corruptions) {
+  std::stable_sort(
+      corruptions.begin(), corruptions.end(),
+      [](const Corruption& a, const Corruption& b) { return a.position < b.position; });
   size_t count = 0;
-  for (const Strike next : strikes) {
-    if (count > 0 && strikes[count - 1].place == next.place) {
-      Strike& last = strikes[count - 1];
-      last = {next.place, last.keep & next.keep, next(last.toggle)};
+  for (const Corruption next : corruptions) {
+    if (count > 0 && corruptions[count - 1].position == next.position) {
+      Corruption& last = corruptions[count - 1];
+      last = {next.position, last.and_mask & next.and_mask, next(last.xor_mask)};
     } else {
-      strikes[count++] = next;
+      corruptions[count++] = next;
     }
   }
-  strikes.resize(count);
+  corruptions.resize(count);
 }
 
-// The planes or the chains that sorted strikes lie in, given how many places each has.
-std::vector<int64_t> owners_of(const std::vector<Strike>& strikes, int64_t places) {
+// Returns the planes or chains that hold the sorted corruptions. Each spans `positions` positions.
+std::vector<int64_t> owners_of(const std::vector<Corruption>& corruptions, int64_t positions) {
   std::vector<int64_t> owners;
-  for (const Strike& strike : strikes) {
-    if (owners.empty() || owners.back() != strike.place / places) {
-      owners.push_back(strike.place / places);
+  for (const Corruption& corruption : corruptions) {
+    if (owners.empty() || owners.back() != corruption.position / positions) {
+      owners.push_back(corruption.position / positions);
     }
   }
   return owners;
 }
 
-Moment moment_of(Site site) {
+StepSite step_site_of(Site site) {
   if (site == Site::kAccumulator) return kAccumulator;
   return site == Site::kInputOperand ? kInputOperand : kWeightOperand;
 }
 
 }  // namespace
 
-void strike_in_place(const at::Tensor& tensor, const Faults& faults) {
-  std::vector<Strike> strikes;
+void corrupt_in_place(const at::Tensor& tensor, const Faults& faults) {
+  std::vector<Corruption> corruptions;
   const at::IntArrayRef strides = tensor.strides();
   for (const Checked& fault : faults) {
     const size_t rank = fault.row.rank(), first = strides.size() - rank;
-    int64_t place = 0;
-    for (size_t i = 0; i < rank; ++i) place += fault.row.index[i] * strides[first + i];
-    add_strikes(strikes, fault, first > 0 ? tensor.size(0) : 1,
-                [&](int64_t image) { return place + image * strides[0]; });
+    int64_t position = 0;
+    for (size_t i = 0; i < rank; ++i) position += fault.row.index[i] * strides[first + i];
+    add_corruptions(corruptions, fault, first > 0 ? tensor.size(0) : 1,
+                    [&](int64_t image) { return position + image * strides[0]; });
   }
-  if (strikes.empty()) return;
-  merge(strikes);
+  if (corruptions.empty()) return;
+  merge(corruptions);
 
   const c10::DeviceGuard device_guard(tensor.device());
-  const Uploaded uploaded(strikes, tensor.device());
-  const StrikeArgs args{static_cast<std::byte*>(tensor.data_ptr()),
-                        static_cast<int>(tensor.element_size()),
-                        {uploaded.list(), uploaded.count()}};
+  const Uploaded uploaded(corruptions, tensor.device());
+  const CorruptArgs args{static_cast<std::byte*>(tensor.data_ptr()),
+                         static_cast<int>(tensor.element_size()),
+                         {uploaded.list(), uploaded.count()}};
   run_kernel(tensor.device(), args);
 }
 
-at::Tensor struck(const at::Tensor& tensor, const Faults& faults) {
+at::Tensor corrupted(const at::Tensor& tensor, const Faults& faults) {
   if (faults.empty()) return tensor;
   at::Tensor copy = tensor.clone();
-  strike_in_place(copy, faults);
+  corrupt_in_place(copy, faults);
   return copy;
 }
 
@@ -111,12 +112,12 @@ void replay_in_place(const at::Tensor& input, const at::Tensor& weight, const at
                      const at::Tensor& output, const conv::Geometry& geometry,
                      const Faults& faults) {
   if (faults.empty() || output.numel() == 0) return;
-  const at::Tensor inputs = in_memory(input), weights = in_memory(weight);
-  const at::Tensor biases = bias.defined() ? in_memory(bias).contiguous() : bias;
+  const at::Tensor inputs = materialized(input), weights = materialized(weight);
+  const at::Tensor biases = bias.defined() ? materialized(bias).contiguous() : bias;
   const conv::ConvolveArgs args = conv::args_of(inputs, weights, biases, output, geometry);
   const int64_t width = args.output.width, pixels = args.output.height * width;
 
-  std::vector<Strike> in_filters, in_chains;
+  std::vector<Corruption> in_filters, in_chains;
   for (const Checked& fault : faults) {
     const Row& row = fault.row;
     const auto& at = row.index;
@@ -125,20 +126,20 @@ void replay_in_place(const at::Tensor& input, const at::Tensor& weight, const at
       const int64_t step = row.where() == Site::kBias
                                ? args.steps()
                                : (at[1] * args.weight.height + at[2]) * args.weight.width + at[3];
-      add_strikes(in_filters, fault, args.output.batch, [&](int64_t image) {
-        return place_in_filter(args, plane(image), static_cast<int>(step));
+      add_corruptions(in_filters, fault, args.output.batch, [&](int64_t image) {
+        return position_in_filter(args, plane(image), static_cast<int>(step));
       });
     } else {
-      add_strikes(in_chains, fault, args.output.batch, [&](int64_t image) {
-        return place_in_chain(args, plane(image) * pixels + at[1] * width + at[2],
-                              static_cast<int>(row.step), moment_of(row.where()));
+      add_corruptions(in_chains, fault, args.output.batch, [&](int64_t image) {
+        return position_in_chain(args, plane(image) * pixels + at[1] * width + at[2],
+                                 static_cast<int>(row.step), step_site_of(row.where()));
       });
     }
   }
   merge(in_filters);
   merge(in_chains);
-  const std::vector<int64_t> planes = owners_of(in_filters, place_in_filter(args, 1, 0));
-  std::vector<int64_t> chains = owners_of(in_chains, place_in_chain(args, 1, 0, kInputOperand));
+  const std::vector<int64_t> planes = owners_of(in_filters, position_in_filter(args, 1, 0));
+  std::vector<int64_t> chains = owners_of(in_chains, position_in_chain(args, 1, 0, kInputOperand));
   const auto is_in_planes = [&](int64_t chain) {
     return std::binary_search(planes.begin(), planes.end(), chain / pixels);
   };

@@ -1,4 +1,4 @@
-// Brings checked faults into the kernels' form, and runs the kernels.
+// Converts checked faults into the kernels' arguments, and runs the kernels.
 #pragma once
 
 #include "conv/checks.h"
@@ -8,19 +8,20 @@ namespace highway_ext::faults {
 
 struct Checked {
   Row row;
-  Strike effect;
+  Corruption effect;
 };
 
-// In the order in which they apply.
+// The faults are listed in the order in which they apply.
 using Faults = std::vector<Checked>;
 
-// The faults are in a weight, in a bias, or in a batch of images, as the tensor is.
-void strike_in_place(const at::Tensor& tensor, const Faults& faults);
+// The tensor is a weight, a bias or a batch of images, and the faults' sites must match it.
+void corrupt_in_place(const at::Tensor& tensor, const Faults& faults);
 
-// A copy, through which gradients pass unchanged. With no faults, the tensor itself.
-at::Tensor struck(const at::Tensor& tensor, const Faults& faults);
+// Returns a corrupted copy, through which gradients pass unchanged. With no faults, it returns the
+// tensor itself.
+at::Tensor corrupted(const at::Tensor& tensor, const Faults& faults);
 
-// Runs again every chain of `output` that has a fault in its filter or in its steps.
+// Recomputes every element of `output` whose chain has a fault in its filter or in its steps.
 void replay_in_place(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                      const at::Tensor& output, const conv::Geometry& geometry,
                      const Faults& faults);

@@ -10,9 +10,9 @@
 namespace highway_ext::faults {
 namespace {
 
-// When each fault of a convolution is applied.
+// A convolution's faults, sorted by when they are applied.
 struct Schedule {
-  Faults input, weight, bias;  // to copies, before it
+  Faults input, weight, bias;  // applied to copies, before the convolution
   Faults replayed;
   Faults output;
 };
@@ -38,7 +38,8 @@ Schedule schedule_of(const Table& table, const at::Tensor& input, const at::Tens
                        {pixel, images, steps, format},
                        {pixel, images, steps, format}};
 
-  // One copy of a weight or a bias serves all images, unless some image has a fault of its own.
+  // One corrupted copy of a weight or bias serves all images, unless a fault in that value is for
+  // one image only. Then all the faults in that value are replayed.
   std::set<std::array<int64_t, 5>> unshared;
   for (const Row& row : table.rows()) {
     if (row.is_in_filter() && row.image != kAbsent && images > 1) {
@@ -78,14 +79,14 @@ at::Tensor conv2d_with_faults(std::string_view caller, const at::Tensor& input,
   check.limits(input, weight, geometry);
   const Schedule schedule = schedule_of(Table(caller, faults), input, weight, clean_bias, geometry);
 
-  const at::Tensor inputs = struck(input, schedule.input);
-  const at::Tensor weights = struck(weight, schedule.weight);
-  const at::Tensor biases = struck(clean_bias, schedule.bias);
+  const at::Tensor inputs = corrupted(input, schedule.input);
+  const at::Tensor weights = corrupted(weight, schedule.weight);
+  const at::Tensor biases = corrupted(clean_bias, schedule.bias);
   at::Tensor output =
       conv::dispatch_conv2d(inputs, weights, bias ? std::optional(biases) : std::nullopt, stride,
                             padding, dilation, groups);
   replay_in_place(inputs, weights, biases, output, geometry, schedule.replayed);
-  strike_in_place(output, schedule.output);
+  corrupt_in_place(output, schedule.output);
   return output;
 }
 
@@ -108,7 +109,7 @@ at::Tensor corrupt(std::string_view caller, const at::Tensor& tensor, const at::
                       format};
     checked.push_back({row, table.effect(row, space)});
   }
-  return checked.empty() ? tensor.clone() : struck(tensor, checked);
+  return checked.empty() ? tensor.clone() : corrupted(tensor, checked);
 }
 
 }  // namespace highway_ext::faults

@@ -1,4 +1,4 @@
-// The operators that apply faults. Gradients pass through a struck value as if it were clean.
+// The operators that apply faults. Gradients pass through a corrupted value as if it were clean.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,7 +8,7 @@
 
 namespace highway_ext::faults {
 
-// `faults` is described in table.h. Those on one value apply in the order of their rows.
+// table.h describes `faults`. Faults in the same value apply in the order of their rows.
 using Conv2dWithFaults = at::Tensor(std::string_view caller, const at::Tensor& input,
                                     const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                                     at::IntArrayRef stride, at::OptionalIntArrayRef padding,
@@ -17,7 +17,7 @@ using Conv2dWithFaults = at::Tensor(std::string_view caller, const at::Tensor& i
 
 Conv2dWithFaults conv2d_with_faults;
 
-// A struck copy of a weight, a bias or a batch of images. It may also be of integers.
+// Returns a corrupted copy of a weight, a bias or a batch of images, which may hold integers.
 at::Tensor corrupt(std::string_view caller, const at::Tensor& tensor, const at::Tensor& faults);
 
 }  // namespace highway_ext::faults

@@ -1,4 +1,4 @@
-// One chain of conv/args.h, with its faults. Both devices run this code.
+// Computes one chain of conv/args.h with its faults. Both devices run this code.
 #pragma once
 
 #include <cmath>
@@ -10,21 +10,22 @@
 
 namespace highway_ext::faults {
 
-// Meets the strikes from some place on, in order.
+// Walks through the corruptions in order, starting at a given position.
 class Cursor {
  public:
-  HIGHWAY_INLINE Cursor(Strikes strikes, int64_t first_place)
-      : next_(strikes.list), end_(strikes.list + strikes.count) {
-    next_ = first_where(next_, end_, [=](const Strike* at) { return at->place >= first_place; });
+  HIGHWAY_INLINE Cursor(Corruptions corruptions, int64_t first_position)
+      : next_(corruptions.list), end_(corruptions.list + corruptions.count) {
+    next_ = first_where(next_, end_,
+                        [=](const Corruption* at) { return at->position >= first_position; });
     look();
   }
 
-  HIGHWAY_INLINE bool is_clear_before(int64_t place) const { return place <= next_place_; }
+  HIGHWAY_INLINE bool is_clear_before(int64_t position) const { return position <= next_position_; }
 
-  // Every place must be visited.
+  // Returns `value` with any corruption at this position. No corrupted position may be skipped.
   template <typename T>
-  HIGHWAY_INLINE T visit(int64_t place, T value) {
-    if (place != next_place_) return value;
+  HIGHWAY_INLINE T visit(int64_t position, T value) {
+    if (position != next_position_) return value;
     using Bits = std::conditional_t<sizeof(T) == 2, uint16_t,
                                     std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
     const Bits bits = (*next_++)(highway_ext::bit_cast<Bits>(value));
@@ -33,10 +34,10 @@ class Cursor {
   }
 
  private:
-  HIGHWAY_INLINE void look() { next_place_ = next_ < end_ ? next_->place : INT64_MAX; }
+  HIGHWAY_INLINE void look() { next_position_ = next_ < end_ ? next_->position : INT64_MAX; }
 
-  const Strike *next_, *end_;
-  int64_t next_place_ = 0;
+  const Corruption *next_, *end_;
+  int64_t next_position_ = 0;
 };
 
 // Reads one chain's operands, step by step.
@@ -74,7 +75,7 @@ class Operands {
 
 template <typename T>
 HIGHWAY_INLINE void replay_chain(const ReplayArgs& replay, int64_t chain) {
-  // Steps whose loads are in flight together. A chain is bound by their latency.
+  // The loads of this many steps are in flight together, since their latency limits a chain.
   constexpr int kRun = 8;
   const conv::ConvolveArgs& args = replay.args;
   const Images& output = args.output;
@@ -83,40 +84,42 @@ HIGHWAY_INLINE void replay_chain(const ReplayArgs& replay, int64_t chain) {
   const auto channel = static_cast<int>(plane % output.channels);
   const auto within = static_cast<int>(chain % replay.pixels());
   const Pair pixel{within / output.width, within % output.width};
-  const auto in_filter = [&](int step) { return place_in_filter(args, plane, step); };
-  const auto in_chain = [&](int step, Moment at) { return place_in_chain(args, chain, step, at); };
+  const auto in_filter = [&](int step) { return position_in_filter(args, plane, step); };
+  const auto in_chain = [&](int step, StepSite at) {
+    return position_in_chain(args, chain, step, at);
+  };
 
   Operands<T> operands(args, image, channel, pixel);
   Cursor filter(replay.in_filters, in_filter(0));
-  Cursor moments(replay.in_chains, in_chain(0, kInputOperand));
-  Wide<T> sum = 0;
+  Cursor in_steps(replay.in_chains, in_chain(0, kInputOperand));
+  AccType<T> sum = 0;
   for (int step = 0; step < args.steps();) {
     const int end = step + kRun;
     if (end <= args.steps() && filter.is_clear_before(in_filter(end)) &&
-        moments.is_clear_before(in_chain(end, kInputOperand))) {
+        in_steps.is_clear_before(in_chain(end, kInputOperand))) {
       T inputs[kRun], weights[kRun];
       HIGHWAY_UNROLL
       for (int i = 0; i < kRun; ++i) operands.take(inputs[i], weights[i]);
       HIGHWAY_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        sum = std::fma(to_wide(inputs[i]), to_wide(weights[i]), sum);
+        sum = std::fma(to_acc(inputs[i]), to_acc(weights[i]), sum);
       }
       step = end;
       continue;
     }
     T input, weight;
     operands.take(input, weight);
-    input = moments.visit(in_chain(step, kInputOperand), input);
-    weight = moments.visit(in_chain(step, kWeightOperand), filter.visit(in_filter(step), weight));
-    sum = std::fma(to_wide(input), to_wide(weight), sum);
-    sum = moments.visit(in_chain(step++, kAccumulator), sum);
+    input = in_steps.visit(in_chain(step, kInputOperand), input);
+    weight = in_steps.visit(in_chain(step, kWeightOperand), filter.visit(in_filter(step), weight));
+    sum = std::fma(to_acc(input), to_acc(weight), sum);
+    sum = in_steps.visit(in_chain(step++, kAccumulator), sum);
   }
   if (args.bias) {
     const T bias = reinterpret_cast<const T*>(args.bias)[channel];
-    sum += to_wide(filter.visit(in_filter(args.steps()), bias));
+    sum += to_acc(filter.visit(in_filter(args.steps()), bias));
   }
   reinterpret_cast<T*>(output.data)[output.index(image, channel, pixel.y, pixel.x)] =
-      from_wide<T>(sum);
+      from_acc<T>(sum);
 }
 
 }  // namespace highway_ext::faults

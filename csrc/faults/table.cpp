@@ -27,7 +27,7 @@ Table::Table(std::string_view caller, const at::Tensor& faults) : caller_(caller
                     ", but an int64 tensor on the CPU, of shape [n, ", kColumns, "], is expected");
   TORCH_CHECK_VALUE(faults.size(0) <= kMaxFaults, caller_, ": there are ", faults.size(0),
                     " faults, but at most ", kMaxFaults, " in one call are expected");
-  const at::Tensor contiguous = in_memory(faults).contiguous();
+  const at::Tensor contiguous = materialized(faults).contiguous();
   const auto* first = static_cast<const Row*>(contiguous.const_data_ptr());
   rows_.assign(first, first + faults.size(0));
   for (const Row& row : rows_) {
@@ -43,7 +43,7 @@ std::string Table::about(const Row& row) const {
   return c10::str(caller_, ": ", kSites.at(row.site), " fault's ");
 }
 
-Strike Table::effect(const Row& row, const Space& space) const {
+Corruption Table::effect(const Row& row, const Space& space) const {
   const at::IntArrayRef index(row.index, row.rank());
   TORCH_CHECK_VALUE(std::equal(index.begin(), index.end(), space.shape.begin(), space.shape.end(),
                                [](int64_t at, int64_t size) { return at >= 0 && at < size; }),

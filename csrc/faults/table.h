@@ -29,7 +29,7 @@ struct Row {
 inline constexpr int64_t kColumns = sizeof(Row) / sizeof(int64_t);
 inline constexpr int64_t kMaxFaults = INT32_MAX;
 
-// Where the faults of one site may lie.
+// The range of valid coordinates for the faults of one site.
 struct Space {
   at::IntArrayRef shape;  // of an index
   int64_t images;
@@ -44,10 +44,10 @@ class Table {
 
   const std::vector<Row>& rows() const { return rows_; }
 
-  // Checks the rest of a row, and returns what it does, with no place yet.
-  Strike effect(const Row& row, const Space& space) const;
+  // Checks the rest of a row, and returns its corruption with the position left at 0.
+  Corruption effect(const Row& row, const Space& space) const;
 
-  // The start of a message, such as "conv2d: a weight fault's ".
+  // Returns the start of an error message, such as "conv2d: a weight fault's ".
   std::string about(const Row& row) const;
 
  private:
@@ -57,7 +57,7 @@ class Table {
   std::vector<Row> rows_;
 };
 
-// Checks what a Row has no room for.
+// Converts a C++ caller's faults into a table. It checks whatever a Row cannot represent.
 at::Tensor table_of(const std::vector<Fault>& faults);
 
 }  // namespace highway_ext::faults

@@ -47,7 +47,7 @@ struct Indexer {
   HIGHWAY_INLINE int64_t operator()(uint32_t index) const {
     if (dims == 1) return index * strides[0];
     int64_t offset = 0;
-    HIGHWAY_KEEP_LOOP
+    HIGHWAY_NO_UNROLL
     for (int dim = 0; dim < dims - 1; ++dim) {
       offset += index % sizes[dim] * strides[dim];
       index /= sizes[dim];

@@ -13,7 +13,7 @@
 namespace highway_ext::histogram {
 namespace {
 
-// Detached, since scripts pass tensors that require gradients and expect no history.
+// The result is detached, since scripts pass tensors that require gradients and expect no history.
 at::Tensor by_channel(const at::Tensor& tensor) {
   const at::Tensor plain = tensor.detach();
   return tensor.dim() >= 2 ? plain : plain.dim() == 1 ? plain.unsqueeze(0) : plain.view({1, 1});

@@ -6,7 +6,7 @@
 
 namespace highway_ext::histogram {
 
-// float32 counts [channels, bins], between each channel's own extremes.
+// Returns float32 counts [channels, bins], between each channel's own extremes.
 at::Tensor count_channels(const at::Tensor& tensor, int64_t bins);
 
 // Overwrites each sample with the index of its matched bin, divided by the number of bins.

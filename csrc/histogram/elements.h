@@ -9,17 +9,18 @@
 
 namespace highway_ext::histogram {
 
-// An error calls the dtype by `name` and `suffix`, such as "x" and "'s dtype".
+// An error message calls the dtype `name` followed by `suffix`, such as "x" and "'s dtype".
 Element element_of(const char* caller, const char* name, const char* suffix, at::ScalarType dtype);
 
-// NaN for a floating type.
+// Returns the range of an integer type, or NaN for a floating-point one.
 Interval integer_range(Element type);
 
-// -9999.9 must find the float32 that was stored for it, and 300 must find nothing in uint8, so for
-// that the result is NaN.
+// Returns `nodata` as the type would store it, so -9999.9 becomes the nearest float32. Returns NaN
+// if the type cannot hold it, as with 300 in uint8.
 double as_stored(std::optional<double> nodata, Element type);
 
-// A result that would be stored as `nodata` takes the next value of the type, on its own side.
+// Finds the results that would be stored as `nodata`. Each is replaced by the type's next value on
+// the same side.
 Hole hole_for(std::optional<double> nodata, Element type);
 
 }  // namespace highway_ext::histogram

@@ -117,7 +117,7 @@ class BinnedReference {
   // Walks from `edge` towards `end`, and stops there or ahead of the first empty bin.
   HIGHWAY_INLINE uint32_t walk(uint32_t edge, uint32_t end, int direction) const {
     double running = running_at(edge);
-    HIGHWAY_KEEP_LOOP
+    HIGHWAY_NO_UNROLL
     for (; edge != end; edge += direction) {
       const double next = running_at(edge + direction);
       if (next == running) break;

@@ -77,7 +77,7 @@ Samples SampleDims::samples(const char* name, const at::Tensor& tensor, const ch
   result.values = view(name, tensor);
   result.nodata = as_stored(nodata, result.values.type);
   if (mask) {
-    check_beside(caller_, mask_name, *mask, name, tensor);
+    check_same_device(caller_, mask_name, *mask, name, tensor);
     check_dtype(caller_, mask_name, *mask, mask->dtype() == at::kBool || mask->dtype() == at::kByte,
                 "torch.bool or torch.uint8");
     TORCH_CHECK_VALUE(at::is_expandable_to(mask->sizes(), tensor.sizes()), caller_, ": ", mask_name,

@@ -23,7 +23,7 @@ class SampleDims {
                   const OptionalTensor& mask, std::optional<double> nodata) const;
   View view(const char* name, const at::Tensor& tensor) const;
 
-  // From a row of x to the row of a contiguous reference that it is broadcast with.
+  // Maps a row of x to the row of a contiguous reference that it is broadcast with.
   Indexer broadcast_rows(at::IntArrayRef x_rows, at::IntArrayRef reference_rows) const;
 
  private:

@@ -1,4 +1,4 @@
-// Registers the histogram operators. Their fake kernels and autograd are in highway_ext/_histogram.
+// Registers the histogram operators. Their fake kernels and derivatives are in Python.
 #include <torch/library.h>
 
 #include <string>
@@ -24,7 +24,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   library.def(("histogram_match_out" + matching + ", Tensor(a!) out) -> ()").c_str());
 }
 
-// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+// Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.
 TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("histogram_count", &count);
   library.impl("histogram_prepare", &prepare);
@@ -33,8 +33,8 @@ TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("histogram_match_out", &match_out);
 }
 
-// PyTorch's way with a negative view takes for granted that an operator returns what it writes to,
-// and otherwise frees a tensor that is in use. So match_out resolves them itself.
+// PyTorch's fallback for negative views assumes that an operator returns the tensor that it writes
+// to, and otherwise frees a tensor that is in use. So match_out resolves such views itself.
 TORCH_LIBRARY_IMPL(highway_ext, Negative, library) {
   library.impl("histogram_match_out", torch::CppFunction::makeFallthrough());
 }

@@ -23,7 +23,7 @@ namespace {
 constexpr const char* kMatch = "match_histograms";
 
 void check_out(const at::Tensor& out, const at::Tensor& x) {
-  check_beside(kMatch, "out", out, "x", x);
+  check_same_device(kMatch, "out", out, "x", x);
   check_shape(kMatch, "out", out, x.sizes());
   TORCH_CHECK_VALUE(at::has_internal_overlap(out) != at::MemOverlap::Yes, kMatch,
                     ": out has strides ", out.strides(), ", but its elements must not overlap");
@@ -99,7 +99,7 @@ struct Matching {
     part.reference = reference.described();
     part.reference.rows = args.reference.rows;
     part.reference.first_row = first;
-    // Or rounding could take a result out of its bin.
+    // Otherwise, rounding to an integer output could take a result out of its bin.
     part.reference.whole |= is_integer(args.output.type);
     rule ? run_kernel(device, BinnedMatchArgs{part, *rule}) : run_kernel(device, part);
   }
@@ -156,7 +156,7 @@ std::tuple<at::Tensor, at::Tensor> accumulate(const at::Tensor& counts, const at
   check_counts_shape(counts);
   const auto as_doubles = [&](const char* name, const at::Tensor& tensor, at::IntArrayRef shape) {
     check_dense("Histogram", name, tensor);
-    check_beside("Histogram", name, tensor, "counts", counts);
+    check_same_device("Histogram", name, tensor, "counts", counts);
     check_shape("Histogram", name, tensor, shape);
     check_dtype("Histogram", name, tensor, !tensor.is_complex(), "a real one");
     return tensor.detach().to(at::kDouble);
@@ -204,7 +204,7 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
   const Form form = checked_form(kMatch, form_number);
   checked_within(kMatch, "screening", screening, 0, static_cast<int>(Screening::kUnscreened));
   if (!(summary && form == Form::kBinned && reference.is_cpu())) {
-    check_beside(kMatch, "reference", reference, "x", x);
+    check_same_device(kMatch, "reference", reference, "x", x);
   }
   TORCH_CHECK_VALUE(strength >= 0 && strength <= 1, kMatch, ": strength is ", strength,
                     ", but a value from 0 to 1 is expected");

@@ -33,7 +33,7 @@ std::tuple<at::Tensor, at::Tensor> prepare(const at::Tensor& reference, const Op
 std::tuple<at::Tensor, at::Tensor> accumulate(const at::Tensor& counts, const at::Tensor& low,
                                               const at::Tensor& high);
 
-// The table alone, with no check of values. What is not positive and finite counts as zero.
+// Returns only the table, and checks no values. A count that is not positive and finite is zero.
 at::Tensor running_sums(const at::Tensor& counts);
 
 // With a summary, `reference` is a table in this form, made from samples of `sample_dtype`, and

@@ -16,10 +16,10 @@ Form checked_form(const char* caller, int64_t form) {
   return static_cast<Form>(checked_within(caller, "the reference's form", form, 0, kLast));
 }
 
-at::Tensor new_table(const at::Tensor& beside, at::DimVector rows, int64_t length,
+at::Tensor new_table(const at::Tensor& like, at::DimVector rows, int64_t length,
                      at::ScalarType dtype) {
   rows.push_back(length);
-  return beside.new_empty(rows, dtype);
+  return like.new_empty(rows, dtype);
 }
 
 BinRule levels_of(Element type) {
@@ -36,7 +36,7 @@ Prepared Prepared::checked(const char* caller, const at::Tensor& table, const at
   const Form form = checked_form(caller, form_number);
   check_dense(caller, "the reference's table", table);
   check_dense(caller, "the reference's summary", summary);
-  check_beside(caller, "the reference's summary", summary, "its table", table);
+  check_same_device(caller, "the reference's summary", summary, "its table", table);
   const int64_t longest = form == Form::kSorted ? kMaxCount : kMaxBins + 1;
   const bool fits =
       table.dim() >= 1 && summary.dim() == table.dim() && summary.size(-1) == 2 &&
@@ -117,8 +117,8 @@ int64_t Unprepared::rows_in_chunk() const {
 void check_stored(const char* caller, const at::Tensor& table, const at::Tensor& summary,
                   int64_t form, at::ScalarType sample_dtype, std::optional<double> nodata,
                   Screening screening) {
-  const Prepared prepared = Prepared::checked(caller, in_memory(table.cpu()),
-                                              in_memory(summary.cpu()), form, sample_dtype);
+  const Prepared prepared = Prepared::checked(caller, materialized(table.cpu()),
+                                              materialized(summary.cpu()), form, sample_dtype);
   check_undamaged(caller, prepared.described(), prepared.rows());
   prepared.check_suits(caller, Element::kFloat64, nodata, screening);
 }

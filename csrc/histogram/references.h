@@ -18,8 +18,8 @@ enum class Screening : uint8_t {
 
 Form checked_form(const char* caller, int64_t form);
 
-// An empty [rows..., length] on the device of `beside`.
-at::Tensor new_table(const at::Tensor& beside, at::DimVector rows, int64_t length,
+// Returns an uninitialised [rows..., length] tensor on the device of `like`.
+at::Tensor new_table(const at::Tensor& like, at::DimVector rows, int64_t length,
                      at::ScalarType dtype);
 
 BinRule levels_of(Element type);
@@ -37,10 +37,10 @@ struct Prepared {
 
   int64_t rows() const { return summary.numel() / 2; }
 
-  // For the kernels, but for `rows` and `first_row`.
+  // Describes it to the kernels. The caller fills in `rows` and `first_row`.
   Reference described() const;
 
-  // Refuses one that counts `nodata`, or that an output of this type would flatten.
+  // Refuses a reference that counts `nodata`, or that an output of this type would flatten.
   void check_suits(const char* caller, Element output, std::optional<double> nodata,
                    Screening screening) const;
 };

@@ -16,7 +16,7 @@ HIGHWAY_INLINE auto value_of(T sample) {
   if constexpr (std::is_integral_v<T>) {
     return sample;
   } else {
-    return to_wide(sample);
+    return to_acc(sample);
   }
 }
 
@@ -36,7 +36,7 @@ HIGHWAY_INLINE void convert(double value, T& to) {
     value = clamp(value, kLowest, kHighest);
     to = value == value ? static_cast<T>(rint(value)) : T{0};
   } else {
-    to = from_wide<T>(static_cast<Wide<T>>(value));
+    to = from_acc<T>(static_cast<AccType<T>>(value));
   }
 }
 

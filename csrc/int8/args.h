@@ -1,8 +1,9 @@
-// What the int8 kernels of either device are given. Every value here has been checked, but for
-// those in a GPU's memory, which its `prepare` asserts.
+// The arguments of the int8 kernels, on either device. Every value here has been checked, except
+// for those in a GPU's memory, which the GPU's `prepare` asserts.
 //
-// A convolution has two steps. `prepare` turns the weights, bias, scales and zero points into one
-// block of bytes, laid out as the device's kernels like. `convolve` applies that block to an input.
+// A convolution has two stages. `prepare` packs the weights, bias, scales and zero points into one
+// *prepared block* of bytes, in the layout that the device's kernels want. `convolve` applies that
+// block to an input.
 #pragma once
 
 #include "common/images.h"
@@ -28,7 +29,7 @@ struct TypedImages : Images {
   Element type;
 };
 
-// All that the layout of a prepared block may depend on.
+// The layout of a prepared block depends on nothing but these fields.
 struct Filter {
   int outputs;  // channels, of all groups together
   int inputs;   // channels, of one group
@@ -39,13 +40,13 @@ struct Filter {
   bool symmetric;
 
   HIGHWAY_INLINE int taps() const { return size.y * size.x; }
-  // The input pixels that one output's taps reach across.
+  // Returns the size of the input window that one output's taps span.
   HIGHWAY_INLINE Pair span() const {
     return {(size.y - 1) * dilation.y + 1, (size.x - 1) * dilation.x + 1};
   }
 };
 
-// A number from the host, or one or several in the memory of the device that does the work.
+// A value that is passed from the host, or one or more values in the working device's memory.
 template <typename T>
 struct Parameter {
   T value;
@@ -55,7 +56,8 @@ struct Parameter {
   HIGHWAY_INLINE T at(int channel = 0) const { return values ? values[channel * stride] : value; }
 };
 
-// Likewise, but in memory it has any integer type: narrowing it first could hide a bad value.
+// Like Parameter, but the values in memory may have any integer type. Converting them to int32
+// first could hide a bad value.
 struct ZeroPoints {
   int32_t value;
   const void* values;
@@ -101,7 +103,7 @@ struct PrepareArgs {
   Filter filter;
   TypedImages weight;  // [outputs, inputs, size.y, size.x]
   Parameter<int32_t> bias;
-  int32_t safe_bias;  // the largest magnitude that takes no sum of products out of int32
+  int32_t safe_bias;  // no bias up to this magnitude can make a sum overflow int32
   Quantization quantization;
   std::byte* prepared;  // as many bytes as the device asks for, on a 16-byte boundary
 };
@@ -118,8 +120,8 @@ struct ConvolveArgs {
   // For float outputs alone, and null when absent:
   const float* gain;   // [1], multiplies every multiplier: an input scale that is found per call
   const float* shift;  // [outputs], a bias in the output's units
-  // For an int32 output with a bias: a result that does not fit is an error. It may spoil the
-  // block.
+  // Whether a sum that does not fit an int32 output is an error. Only a bias can cause that. On a
+  // GPU, the error is recorded in the prepared block.
   bool checks_sums;
 };
 HIGHWAY_DECLARE_KERNEL(convolve, ConvolveArgs);

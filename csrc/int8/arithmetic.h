@@ -1,5 +1,5 @@
-// How an int32 sum becomes an output. Both devices use this, so that they agree bit for bit: every
-// step is one rounded float32 operation, and none is fused with the next.
+// How an int32 sum becomes an output. Both devices use this code, so they agree bit for bit. Every
+// operation is one rounded float32 operation, and none is fused with the next.
 #pragma once
 
 #include <cfloat>
@@ -10,18 +10,18 @@
 
 namespace highway_ext::int8 {
 
-// A ratio of scales may overflow, and must still give 0 when it multiplies 0.
+// A ratio of scales may overflow. It is kept finite, so that its product with 0 is 0 and not NaN.
 HIGHWAY_INLINE float finite_ratio(float scale, float divisor) {
   return fminf(scale / divisor, FLT_MAX);
 }
 
-// What one unit of a channel's sum is worth in the output's units.
+// Returns the factor that converts a channel's sum to the output's units.
 HIGHWAY_INLINE float multiplier_of(const Quantization& q, int channel) {
   return finite_ratio(unfused_product(q.input_scale.at(), q.weight_scale.at(channel)),
                       q.output_scale.at());
 }
 
-// What all the output channels share.
+// The values that all output channels share.
 struct Constants {
   int32_t input_zero_point, output_zero_point, residual_zero_point;
   float residual_multiplier;
@@ -53,13 +53,14 @@ HIGHWAY_INLINE bool may_wrap(const PrepareArgs& args, int channel) {
   return bias > args.safe_bias || bias < -args.safe_bias;
 }
 
-// The kernels add the bias modulo 2^32. The products' sum fits int32, so nothing is lost by that.
+// Recovers the true sum. The kernels add the bias modulo 2^32, which loses nothing, because the
+// products alone always fit int32.
 HIGHWAY_INLINE int64_t unwrapped(int32_t sum, int32_t bias) {
   const uint32_t products = static_cast<uint32_t>(sum) - static_cast<uint32_t>(bias);
   return int64_t{static_cast<int32_t>(products)} + bias;
 }
 
-// An output is these steps in order, each only if it applies:
+// An output is computed by these operations in order, each only if it applies:
 //   value = scale_sum(sum, multiplier), or with unfused_product(*gain, multiplier)
 //   value += shift[channel]
 //   value = add_residual(value, residual, constants)

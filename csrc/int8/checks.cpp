@@ -33,13 +33,13 @@ Checks::Checks(const char* caller, const char* anchor_name, const at::Tensor& an
   check_device(caller, anchor_name, anchor);
 }
 
-void Checks::beside(const char* name, const at::Tensor& tensor) const {
-  check_beside(caller_, name, tensor.device(), anchor_name_, device_);
+void Checks::same_device(const char* name, const at::Tensor& tensor) const {
+  check_same_device(caller_, name, tensor.device(), anchor_name_, device_);
 }
 
 void Checks::exactly(const char* name, const at::Tensor& tensor, at::ScalarType dtype,
                      at::IntArrayRef shape) const {
-  beside(name, tensor);
+  same_device(name, tensor);
   check_dtype(caller_, name, tensor, dtype);
   check_shape(caller_, name, tensor, shape);
 }
@@ -94,13 +94,13 @@ Filter Checks::filter(at::IntArrayRef shape, const Window& window) const {
   return filter;
 }
 
-int32_t Checks::depth(const Filter& filter, int input_reach, int weight_reach) const {
-  const int most = std::numeric_limits<int32_t>::max() / (input_reach * weight_reach);
+int32_t Checks::depth(const Filter& filter, int input_distance, int weight_distance) const {
+  const int most = std::numeric_limits<int32_t>::max() / (input_distance * weight_distance);
   TORCH_CHECK_VALUE(filter.inputs * filter.taps() <= most, caller_,
                     ": the filter is too deep for int32: an output sums ", filter.inputs, " x ",
-                    filter.size.y, " x ", filter.size.x, " products of up to ", input_reach, " x ",
-                    weight_reach, ", but at most ", most, " of them are expected");
-  return INT32_MAX - filter.inputs * filter.taps() * input_reach * weight_reach;
+                    filter.size.y, " x ", filter.size.x, " products of up to ", input_distance,
+                    " x ", weight_distance, ", but at most ", most, " of them are expected");
+  return INT32_MAX - filter.inputs * filter.taps() * input_distance * weight_distance;
 }
 
 Placement Checks::placement(const at::Tensor& input, const Filter& filter, Padding padding) const {

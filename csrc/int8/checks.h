@@ -10,7 +10,7 @@
 
 namespace highway_ext::int8 {
 
-// Where a filter falls on an input.
+// The padding and the output's shape, for a filter on a given input.
 struct Placement {
   Pair padding;
   at::DimVector output_shape;  // with a batch dimension only if the input has one
@@ -26,12 +26,12 @@ class Checks {
   const char* caller() const { return caller_; }
   at::Device device() const { return device_; }
 
-  void beside(const char* name, const at::Tensor& tensor) const;
-  // The tensor is on the anchor's device, and has this dtype and shape.
+  void same_device(const char* name, const at::Tensor& tensor) const;
+  // Checks that the tensor is on the anchor's device, and has this dtype and shape.
   void exactly(const char* name, const at::Tensor& tensor, at::ScalarType dtype,
                at::IntArrayRef shape) const;
 
-  // `what` names the dtype.
+  // `what` is the dtype's name in an error message.
   Element byte_type(const char* what, at::ScalarType dtype) const;
   Element byte_or_float_type(const char* what, at::ScalarType dtype) const;
 
@@ -39,9 +39,10 @@ class Checks {
 
   // `symmetric` is left false.
   Filter filter(at::IntArrayRef weight_shape, const Window& window) const;
-  // The factors are the largest distances of an input and of a weight from their zero points.
-  // Returns how much of int32 the sums leave for a bias.
-  int32_t depth(const Filter& filter, int input_reach, int weight_reach) const;
+  // Checks that the filter's products cannot overflow int32, and returns the room that they leave
+  // for a bias. The distances are the largest that an input and a weight can be from their zero
+  // points.
+  int32_t depth(const Filter& filter, int input_distance, int weight_distance) const;
   Placement placement(const at::Tensor& input, const Filter& filter, Padding padding) const;
   TypedImages residual(const OptionalTensor& residual, at::IntArrayRef output_shape) const;
   void prepared(const at::Tensor& prepared, int64_t bytes) const;
@@ -52,7 +53,7 @@ class Checks {
   at::Device device_;
 };
 
-// For a checked tensor of three or four dimensions.
+// The tensor must have been checked, and have three or four dimensions.
 inline TypedImages typed_images_of(const at::Tensor& tensor, Element type) {
   return {images_of(tensor), type};
 }

@@ -14,9 +14,9 @@
 namespace highway_ext::int8 {
 namespace {
 
-// It outlives every layer, even one that is destroyed as the process ends.
+// The registry is never destroyed, so it outlives even a layer that ends with the process.
 struct Registry {
-  std::mutex mutex;  // also of every KeptBlock and Watch
+  std::mutex mutex;  // also guards every KeptBlock and Watch
   std::unordered_multimap<const c10::StorageImpl*, KeptBlock*> by_weight;
 };
 
@@ -74,7 +74,7 @@ OptionalTensor KeptBlock::fill(const at::Tensor& prepared, const KeptBlock* earl
   const bool overwrites = earlier != nullptr && earlier->block_.sizes() == prepared.sizes();
   if (overwrites) {
     block = earlier->block_;
-    // By its address, or a lazy copy from `find` would make it move.
+    // This writes by address. A write through the tensor would move it, if `find` gave out a copy.
     at::from_blob(bytes_of(block), block.sizes(), block.options()).copy_(prepared);
   }
   const std::lock_guard lock(registry().mutex);

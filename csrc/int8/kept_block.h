@@ -28,34 +28,37 @@ struct Settings {
 // Any thread may use it, in any stream. Nothing here makes the host wait.
 class KeptBlock {
  public:
-  // Begins to watch plain sources, so it comes before they are read. `lent` is Watch's, for each.
+  // Starts to watch the sources, which must be plain, so construct it before they are read. `lent`
+  // has Watch's argument for each source.
   KeptBlock(const Sources& sources, const std::vector<bool>& lent, Settings settings);
   KeptBlock(const KeptBlock&) = delete;
   ~KeptBlock();
 
-  // Takes what the current stream has just prepared, and returns the block. That is `earlier`'s, if
-  // given, with the new bytes, so that a CUDA graph which reads it sees them. Nothing is returned
-  // or kept if `prepared` is being traced or captured, and so has no values yet.
+  // Stores what the current stream has just prepared, and returns the block. If `earlier` is given,
+  // its memory is overwritten and reused, so that a CUDA graph which reads it sees the new bytes.
+  // Nothing is returned or kept if `prepared` is being traced or captured, and so has no values
+  // yet.
   OptionalTensor fill(const at::Tensor& prepared, const KeptBlock* earlier);
 
-  // Whether the current stream may use the block for these sources. If so, it is taken to do that.
+  // Returns whether the current stream may use the block for these sources. If so, it records that
+  // the stream does.
   bool serves(const Sources& sources);
-  // Whether they are the same memory, whatever it holds now.
+  // Returns whether the sources are the same memory as before, whatever it holds now.
   bool is_of(const Sources& sources) const;
   // Whether a CUDA graph may read the block: one has captured it, and the sources still exist.
   bool is_in_a_graph() const;
   // Whether `serves` has seen that the work before `fill` has finished.
   bool has_settled() const { return !filled_; }
 
-  // What `prepare` would return, if a layer has it already. A compiled layer calls that operator
-  // every time. In a CUDA graph it finds nothing, so each replay reads the sources.
+  // Returns what `prepare` would return, if some layer has kept it. A compiled layer calls that
+  // operator every time. During a capture this finds nothing, so each replay reads the sources.
   static OptionalTensor find(const at::Tensor& weight, const OptionalTensor& bias,
                              const Window& window, at::ScalarType input_dtype,
                              std::optional<at::ScalarType> residual_dtype,
                              const Requantization& requantization);
 
  private:
-  // Of the first sources, if there are fewer.
+  // If fewer sources are given than are watched, it tests only those.
   bool all_pass(const Sources& sources, bool (Watch::*test)(const at::Tensor&) const) const;
   bool joins_stream(bool capturing);
 

@@ -1,5 +1,4 @@
-// Registers the int8 convolution operators. Their fake kernels and autograd are in
-// highway_ext/_int8.
+// Registers the int8 convolution operators. Their fake kernels and derivatives are in Python.
 #include <torch/library.h>
 
 #include <string>
@@ -79,8 +78,9 @@ at::Tensor convolve_operator(const std::string& caller, const at::Tensor& input,
                   {stride, dilation, groups}, padding, out_dtype, channels_last);
 }
 
-// `convolve`, beside the tensors that its straight-through derivative concerns: the float one that
-// the input was quantized from, and the weight and its scale. The layout follows the float one's.
+// Calls `convolve`. It also takes the tensors that its straight-through derivative needs: the float
+// tensor that the input was quantized from, the weight, and the weight's scale. The output's layout
+// follows the float tensor's.
 at::Tensor straight_through_operator(const at::Tensor& source, const at::Tensor& /*weight*/,
                                      const at::Tensor& /*weight_scale*/, const std::string& caller,
                                      const at::Tensor& input, const at::Tensor& prepared,
@@ -120,7 +120,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
           .c_str());
 }
 
-// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+// Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.
 TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("int8_conv2d", &conv2d_operator);
   library.impl("int8_prepare", &prepare_operator);

@@ -12,13 +12,13 @@
 namespace highway_ext::int8 {
 namespace {
 
-// No zero point brings all of an 8-bit type's values nearer to it than this.
-constexpr int kLeastReach = 128;
+// Whatever the zero point, some value of an 8-bit type is at least this far from it.
+constexpr int kLeastDistance = 128;
 
 Filter symmetric_filter(const Checks& check, at::IntArrayRef weight_shape, const Window& window) {
   Filter filter = check.filter(weight_shape, window);
   filter.symmetric = true;
-  check.depth(filter, kLeastReach, kLeastReach);
+  check.depth(filter, kLeastDistance, kLeastDistance);
   return filter;
 }
 

@@ -47,7 +47,7 @@ at::Tensor prepare(const char* caller, const at::Tensor& weight, const OptionalT
                    std::optional<at::ScalarType> residual_dtype,
                    const Requantization& requantization);
 
-// The size of that block.
+// Returns the size of that block.
 int64_t prepared_bytes(const char* caller, at::Device device, at::IntArrayRef weight_shape,
                        const Window& window);
 

@@ -50,9 +50,9 @@ Parameter<T> Parameters::read(const char* name, const Value& value, int channels
                     check_.caller(), ": ", name, " has shape ", tensor.sizes(), ", but one value",
                     channels > 1 ? c10::str(", or one for each of ", channels, " channels,") : "",
                     " is expected");
-  tensor = in_memory(tensor);  // The dispatcher does not look into a list of optional tensors.
+  tensor = materialized(tensor);  // The dispatcher does not look into a list of optional tensors.
   if (!tensor.is_cpu()) {
-    check_.beside(name, tensor);
+    check_.same_device(name, tensor);
     // A zero point keeps its dtype, which its ZeroPoints describe.
     const at::Tensor& kept = owned_.emplace_back(kDtype == at::kFloat ? tensor.to(kDtype) : tensor);
     return {absent, static_cast<const T*>(kept.const_data_ptr()), shared ? 0 : kept.stride(0)};
@@ -93,7 +93,7 @@ Parameters::ZeroPoint Parameters::zero_point(const char* name, const Value& valu
                                              Element type, const char* owner) {
   const int low = lowest(type), high = highest(type);
   const bool on_host = !value.tensor || value.tensor->is_cpu();
-  int reach = !on_host ? high - low : value.given() ? 0 : std::max(-low, high);
+  int distance = !on_host ? high - low : value.given() ? 0 : std::max(-low, high);
   const auto check_one = [&](const Place& place, double number) {
     TORCH_CHECK_VALUE(is_byte(type) || number == 0, check_.caller(), ": ", place, " is ", number,
                       ", but 0 is expected unless there is an 8-bit ", owner);
@@ -101,12 +101,13 @@ Parameters::ZeroPoint Parameters::zero_point(const char* name, const Value& valu
                       check_.caller(), ": ", place, " is ", number, ", but a whole number from ",
                       low, " to ", high, " is expected for ", low < 0 ? "an int8 " : "a uint8 ",
                       owner);
-    reach = std::max({reach, static_cast<int>(number) - low, high - static_cast<int>(number)});
+    distance =
+        std::max({distance, static_cast<int>(number) - low, high - static_cast<int>(number)});
   };
   const auto [number, values, stride] = read<int32_t>(name, value, channels, 0, check_one);
   const at::ScalarType dtype = value.tensor && !on_host ? value.tensor->scalar_type() : at::kInt;
   const auto bytes = static_cast<uint8_t>(c10::elementSize(dtype));
-  return {{number, values, stride, bytes, c10::isSignedType(dtype)}, reach};
+  return {{number, values, stride, bytes, c10::isSignedType(dtype)}, distance};
 }
 
 Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tensor& weight,
@@ -122,7 +123,7 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   q.activation = activation_of(check.caller(), given.activation);
   TORCH_CHECK_VALUE(given.out_dtype || !(residual_type || given.activation), check.caller(),
                     ": out_dtype is None, but a residual or an activation needs one");
-  check.beside("weight", weight);
+  check.same_device("weight", weight);
   args_.weight = typed_images_of(weight, q.weight_type);
   if (bias) {
     check.exactly("bias", *bias, at::kInt, filter.outputs);
@@ -155,7 +156,7 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   q.residual_zero_point =
       zero_point("residual_zero_point", given.residual_zero_point, 1, q.residual_type, "residual")
           .parameter;
-  args_.safe_bias = check.depth(filter, of_input.reach, of_weight.reach);
+  args_.safe_bias = check.depth(filter, of_input.distance, of_weight.distance);
 
   args_.filter = filter;
   args_.filter.symmetric = q.weight_zero_point.values == nullptr &&

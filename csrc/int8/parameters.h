@@ -17,7 +17,7 @@ class Parameters {
              const OptionalTensor& bias, Element input_type, std::optional<Element> residual_type,
              const Requantization& requantization);
 
-  // With `symmetric` decided.
+  // In this filter, `symmetric` has been set.
   const Filter& filter() const { return args_.filter; }
   Element output_type() const { return args_.quantization.output_type; }
   PrepareArgs args(const at::Tensor& prepared) const;
@@ -25,7 +25,7 @@ class Parameters {
  private:
   struct ZeroPoint {
     ZeroPoints parameter;
-    int reach;  // how far a value of its type can be from it, as far as the host knows
+    int distance;  // how far a value of its type can be from it, as far as the host knows
   };
 
   enum class Need : uint8_t { kRequired, kOptional, kRefused };

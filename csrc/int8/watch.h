@@ -17,10 +17,10 @@ namespace highway_ext::int8 {
 // Whether it is dense, and has values in memory of its own: it is not fake, meta or a wrapper.
 bool is_plain(const at::Tensor& tensor);
 
-// The caller keeps two threads from using any Watches at once.
+// This is not thread-safe: the caller must keep two threads from using any Watches at once.
 class Watch {
  public:
-  // For a plain tensor. It is `lent` if anything else refers to it or to its storage.
+  // The tensor must be plain. It is `lent` if anything else refers to it or to its storage.
   Watch(const at::Tensor& tensor, bool lent);
 
   // Whether it is the same view of the same memory.

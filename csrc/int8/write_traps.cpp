@@ -8,7 +8,8 @@
 
 namespace highway_ext::int8 {
 
-// Where torch takes any hook, its copy-on-write moves a GPU's memory and refuses CUDA graphs.
+// In the releases that take any hook, copy-on-write moves a GPU's memory and refuses CUDA graphs,
+// so it cannot be the trap there.
 #if __has_include(<c10/core/StorageMaterializer.h>)
 
 bool set_trap(c10::StorageImpl& storage) {

@@ -1,17 +1,18 @@
-// Whoever writes to a storage first asks it for a mutable pointer, which runs a hook if it has one.
-// Newer releases of torch take any hook. Older ones have only that of copy-on-write.
+// Detects writes to a storage. A writer first asks the storage for a mutable pointer, and that runs
+// the storage's hook, which this file calls a *trap*. Newer releases of torch take any hook. Older
+// ones have only the hook of copy-on-write.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace highway_ext::int8 {
 
-// Sets a trap that the next such request springs, with no other effect. Returns false for shared
-// or borrowed memory, which has other ways in.
+// Sets a trap, which the next request for a mutable pointer removes, with no other effect. Returns
+// false for shared or borrowed memory, which can be written without such a request.
 bool set_trap(c10::StorageImpl& storage);
 bool has_trap(const c10::StorageImpl& storage);
 
-// For a whole, contiguous tensor. The result shares its memory until it is written to.
+// Returns a copy-on-write copy of a contiguous tensor that fills its storage.
 at::Tensor lazy_copy(const at::Tensor& tensor);
 
 }  // namespace highway_ext::int8

@@ -1,4 +1,4 @@
-// What Python and the dispatcher do to an argument before an operator sees it, for C++ callers.
+// Checks and resolves a C++ caller's tensors, as Python and the dispatcher do for a Python caller.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,11 +10,11 @@
 
 namespace highway_ext::libtorch {
 
-// Errors start with `caller`.
+// Every error message starts with `caller`.
 struct Arguments {
   const char* caller;
 
-  // For an operator whose derivative, if it has one, is in Python.
+  // Refuses a tensor that autograd tracks, because these operators' derivatives are in Python.
   at::Tensor tensor(const char* name, const at::Tensor& given) const {
     TORCH_CHECK_VALUE(given.defined(), caller, ": ", name,
                       " is undefined, but a tensor is expected");

@@ -25,7 +25,7 @@ Conv2dOptions::padding_mode_t mode_named(std::string_view given) {
   return torch::kZeros;
 }
 
-// As at::pad knows it.
+// Returns the mode's name, as at::pad takes it.
 const char* name_of(const Conv2dOptions::padding_mode_t& mode) {
   if (std::holds_alternative<torch::enumtype::kReflect>(mode)) return "reflect";
   return std::holds_alternative<torch::enumtype::kReplicate>(mode) ? "replicate" : "circular";
@@ -37,7 +37,8 @@ void check_at_least(const char* name, at::IntArrayRef values, int64_t least) {
                     " is expected");
 }
 
-// The base class would make its weight from bad sizes, or refuse them without saying which.
+// Checks the options first, because the base class would either make its weight from bad sizes or
+// refuse them without naming the argument.
 const Conv2dOptions& checked(const Conv2dOptions& options) {
   const int64_t inputs = options.in_channels(), outputs = options.out_channels();
   check_at_least("in_channels", inputs, 1);
@@ -59,7 +60,8 @@ const Conv2dOptions& checked(const Conv2dOptions& options) {
   return options;
 }
 
-// Left, right, top and bottom. The base class's own list has the two axes swapped for "same".
+// Returns the left, right, top and bottom padding. The base class's own list cannot be used, since
+// it has the two axes swapped for "same".
 std::array<int64_t, 4> sides_of(const torch::nn::detail::ConvNdOptions<2>& options) {
   if (const auto* padding = std::get_if<Sizes>(&options.padding())) {
     const auto [y, x] = **padding;
@@ -95,7 +97,7 @@ at::Tensor Conv2dCudaImpl::forward(const at::Tensor& input) {
     return highway_ext::conv2d(images, weight, bias.defined() ? std::optional(bias) : std::nullopt,
                                options.stride(), padding, options.dilation(), options.groups());
   };
-  // An input of the wrong rank goes straight on, to the convolution's own error.
+  // An input of the wrong rank is not padded, so that the convolution reports the error.
   const bool paddable = input.dim() == 3 || input.dim() == 4;
   if (paddable && !std::holds_alternative<torch::enumtype::kZeros>(options.padding_mode())) {
     return convolve(at::pad(input, sides_of(options), name_of(options.padding_mode())), Sizes(0));

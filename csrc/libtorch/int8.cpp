@@ -14,7 +14,7 @@ int8::Value value_of(const Arguments& check, const char* name, const NumberOrTen
   return {check.optional_tensor(name, std::get<at::Tensor>(given.value)), std::nullopt};
 }
 
-// Top, left, bottom and right, or nothing for "same".
+// Returns the top, left, bottom and right padding, or nothing for "same".
 std::optional<Sides> sides_of(const Arguments& check, const Int8Padding& padding) {
   if (const auto* name = std::get_if<std::string>(&padding.value)) {
     if (checked_choice(check.caller, "padding", *name, {"same", "valid"}) == "same")

@@ -6,7 +6,7 @@
 
 namespace highway_ext {
 
-// Each is null if its file was left out: by a build without CUDA, or a JIT build of some families.
+// A function is null if its file was left out, by a CPU-only build or a JIT build of some families.
 [[gnu::weak]] void bind_conv(pybind11::module_& module);
 [[gnu::weak]] void bind_conv_paths(pybind11::module_& module);
 [[gnu::weak]] void bind_cpu(pybind11::module_& module);

@@ -55,7 +55,7 @@ at::Tensor backward_input(const Sizes& input_size, const at::Tensor& grad_output
 void bind_conv(py::module_& module) {
   const auto define = [&](const char* name, auto function, const char* size, const char* factor,
                           const char* doc) {
-    // Releasing the lock is also what keeps ScopedSettings from deadlock.
+    // Releasing the GIL also keeps ScopedSettings from deadlocking.
     module.def(name, function, py::arg(size), py::arg("grad_output"), py::arg(factor),
                py::arg("padding"), py::arg("stride"), py::arg("dilation"), py::arg("groups"),
                py::arg("benchmark"), py::arg("deterministic"), py::arg("allow_tf32") = py::none(),

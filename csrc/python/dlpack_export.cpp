@@ -56,14 +56,15 @@ at::Device checked_device(py::handle id) {
   return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
-// The tensor's own memory where that holds its values on `device`, and otherwise a finished copy.
+// Returns the tensor itself if its memory holds its values on `device`. Otherwise it returns a
+// copy, and waits until the copy is complete.
 at::Tensor values_on(const at::Tensor& tensor, at::Device device) {
   const py::gil_scoped_release unlocked;
   at::Tensor data = tensor.detach();
   const bool lazy = data.is_neg() || data.is_conj() || data._is_zerotensor();
   if (!lazy && data.device() == device) return data;
   at::Tensor copy = (lazy ? data.clone() : data).to(device);
-  // A capsule names no stream, and the caller cannot order anything after a copy it never saw.
+  // A capsule names no stream, so the caller would have no way to wait for this copy.
   c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).synchronize();
   return copy;
 }

@@ -21,8 +21,9 @@
 namespace highway_ext {
 namespace {
 
-// A view with no negative stride, the dimensions along which that has reversed it, and whether a
-// write reaches the producer's array. A classic capsule does not say.
+// The result has three parts: a view with no negative stride, the dimensions that were reversed to
+// make that view, and whether a write reaches the producer's array. The last is absent for an
+// unversioned capsule, which does not say.
 using Opened = std::tuple<at::Tensor, std::vector<int64_t>, std::optional<bool>>;
 
 template <typename... Parts>
@@ -109,7 +110,7 @@ Opened view_of(const DLTensor& array, const std::shared_ptr<void>& owner,
           layout.reversed, writable};
 }
 
-// Takes what the capsule holds, if it is of this kind and unused.
+// Takes ownership of the capsule's tensor. Returns null if the capsule is used or of another kind.
 template <typename Managed>
 std::shared_ptr<Managed> consume(py::handle capsule, const char* unused, const char* used) {
   if (PyCapsule_IsValid(capsule.ptr(), unused) == 0) return nullptr;
@@ -117,7 +118,7 @@ std::shared_ptr<Managed> consume(py::handle capsule, const char* unused, const c
   PyCapsule_SetName(capsule.ptr(), used);
   return {managed, [](Managed* finished) {
             if (!finished->deleter || Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire locked;  // Not every producer takes it for itself.
+            const py::gil_scoped_acquire locked;  // Not every deleter takes the GIL itself.
             finished->deleter(finished);
           }};
 }
@@ -138,7 +139,7 @@ Opened open_capsule(py::handle capsule) {
   return view_of(managed->dl_tensor, managed, (managed->flags & kNoWrites) == 0);
 }
 
-// Otherwise a wait in this thread would spoil a CUDA graph that another thread is capturing.
+// Without this, a wait in this thread would invalidate a CUDA graph that another is capturing.
 void ignore_captures_in_this_thread() {
 #ifdef HIGHWAY_EXT_WITH_CUDA
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;

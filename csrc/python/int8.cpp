@@ -1,4 +1,4 @@
-// What an int8 layer does at every call. torch.ops would cost it several microseconds more.
+// The functions that an int8 layer uses at every call. torch.ops would add several microseconds.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
@@ -14,7 +14,7 @@ namespace {
 using int8::KeptBlock;
 using OptionalDtype = std::optional<at::ScalarType>;
 
-// The buffers that bear these names. A name that has no tensor is an absent source.
+// Returns the buffers with these names. A name that has no tensor gives a null source.
 int8::Sources sources_in(const py::dict& buffers, const py::tuple& names) {
   int8::Sources sources;
   for (const py::handle name : names) {

@@ -17,11 +17,12 @@ TypedImages channels_last(int batch, int channels, int height, int width) {
           int8::Element::kInt8};
 }
 
-// For a square int8 layer that is padded by half its filter.
+// Plans a square int8 layer that is padded by half its filter.
 std::optional<HopperPlan> plan_square(const Device& device, int batch, int inputs, int size,
                                       int outputs, int filter, int stride, bool residual,
                                       std::optional<int> columns) {
-  static std::array<std::byte, int8::cuda::kPiece> never_read alignas(int8::cuda::kPiece);
+  static std::array<std::byte, int8::cuda::kVectorBytes> never_read alignas(
+      int8::cuda::kVectorBytes);
   const int output_size = (size + filter / 2 * 2 - filter) / stride + 1;
   int8::ConvolveArgs args{};
   args.filter = {outputs, inputs, 1, {filter, filter}, {stride, stride}, {1, 1}, true};
@@ -44,11 +45,11 @@ void bind_int8_gpu_kernels(py::module_& module) {
       .def_readonly("tier", &Kernel::tier);
   py::class_<HopperPlan>(module, "_Int8Plan", py::module_local())
       .def_readonly("columns", &HopperPlan::columns)
-      .def_readonly("tiles", &HopperPlan::tiles)
+      .def_readonly("n_tiles", &HopperPlan::n_tiles)
       .def_readonly("parts", &HopperPlan::parts)
       .def_readonly("pitch", &HopperPlan::pitch)
-      .def_readonly("units", &HopperPlan::units)
-      .def_readonly("part_units", &HopperPlan::part_units)
+      .def_readonly("m_tiles", &HopperPlan::m_tiles)
+      .def_readonly("part_m_tiles", &HopperPlan::part_m_tiles)
       .def_readonly("strip_taps", &HopperPlan::strip_taps)
       .def_readonly("strip_slots", &HopperPlan::strip_slots)
       .def_readonly("weight_slots", &HopperPlan::weight_slots)

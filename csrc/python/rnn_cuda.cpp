@@ -34,11 +34,11 @@ void bind_rnn_paths(py::module_& module) {
       .value("stepwise", Path::kStepwise);
   py::class_<Plan>(module, "_LstmPlan", py::module_local())
       .def_readonly("path", &Plan::path)
-      .def_readonly("teams", &Plan::teams)
+      .def_readonly("replicas", &Plan::replicas)
       .def_readonly("blocks", &Plan::blocks)
       .def_readonly("tiles", &Plan::tiles)
       .def_readonly("rounds", &Plan::rounds)
-      .def_readonly("multipliers", &Plan::multipliers)
+      .def_readonly("mma_warps", &Plan::mma_warps)
       .def_readonly("groups", &Plan::groups)
       .def_readonly("height", &Plan::height)
       .def_readonly("slices", &Plan::slices)

@@ -1,7 +1,7 @@
-// What the recurrence kernels take, on the CPU and on the GPU.
+// The arguments of the recurrence kernels, on the CPU and on the GPU.
 //
-// A pointer is to the layer's dtype unless it is marked "wide": float32, or float64 in a float64
-// layer. Every buffer is contiguous unless it comes with strides.
+// A pointer is to the layer's dtype, unless it is marked "acc" for the accumulator type. That is
+// float32, or float64 in a float64 layer. Every buffer is contiguous unless it comes with strides.
 #pragma once
 
 #include <cstdint>
@@ -17,14 +17,14 @@ inline constexpr int kAlignment = 16;
 // cuBLAS's fast kernels need the input's features padded to a multiple of this.
 inline constexpr int kFeatureAlignment = 8;
 
-// Where a row's steps lie among the tokens: at `first`, and then each Layer::advance further on.
-struct alignas(8) Track {
+// The tokens of one batch row. Step s is at token `first + s * Layer::token_stride`.
+struct alignas(8) Sequence {
   int length;
   int first;
 };
 
-// One direction of one layer. Its tokens are either *padded*, [steps, batch], or *joined*: one row
-// after another, with nothing between them.
+// One direction of one layer. Its tokens are either *padded* to [steps, batch], or *joined*, which
+// means that the rows follow one another with no padding between them.
 struct Layer {
   Dtype dtype;
   bool highway;
@@ -34,26 +34,30 @@ struct Layer {
   int hidden;
   int padded;  // hidden, rounded up to kAlignment
   int tokens;
-  int advance;             // from the token of one step to that of the next
+  int token_stride;        // from the token of one step to that of the next
   const int32_t* lengths;  // [batch], or null when every row is full
   const int32_t* starts;   // [batch]: each row's earliest token; null unless they are joined
   const void* weight_hh;   // [gates * hidden, hidden]
-  const void* mask;        // wide [batch, hidden], or null
+  const void* mask;        // acc [batch, hidden], or null
 
   HIGHWAY_INLINE bool is_joined() const { return starts != nullptr; }
   HIGHWAY_INLINE bool has_padding() const { return lengths != nullptr && !is_joined(); }
 
-  // prepare_lengths has checked a user's lengths. The clamps keep a raw call inside its buffers.
-  HIGHWAY_INLINE Track track_of(int row) const {
+  // prepare_lengths has checked a user's lengths. The clamps keep a direct call of the operator,
+  // which skips that check, inside its buffers.
+  HIGHWAY_INLINE Sequence sequence_of(int row) const {
     const int start = is_joined() ? clamp(starts[row], 0, tokens) : row;
     int length = lengths != nullptr ? clamp(lengths[row], 0, steps) : steps;
     if (is_joined()) length = clamp(length, 0, tokens - start);
-    return {length, reverse ? start - (length - 1) * advance : start};
+    return {length, reverse ? start - (length - 1) * token_stride : start};
   }
 
-  HIGHWAY_INLINE int length_of(int row) const { return track_of(row).length; }
-  HIGHWAY_INLINE int token_of(Track track, int step) const { return track.first + step * advance; }
-  // In both directions a row visits its own tokens first, and its padding afterwards.
+  HIGHWAY_INLINE int length_of(int row) const { return sequence_of(row).length; }
+  HIGHWAY_INLINE int token_of(Sequence sequence, int step) const {
+    return sequence.first + step * token_stride;
+  }
+  // Returns the token of a step past the row's length. In both directions, a row visits its own
+  // tokens first and its padding afterwards.
   HIGHWAY_INLINE int padding_of(int row, int step) const { return step * batch + row; }
 };
 
@@ -63,11 +67,11 @@ struct ForwardArgs {
   const void* bias_hh;  // [gates * hidden], or null
   const void* h_0;      // [batch, hidden], or null for zeros
   const void* c_0;      // [batch, hidden], or null for zeros
-  // [tokens, saved_count, padded]. It arrives holding the input's projections. When saving,
-  // each token's are overwritten with what saved_count describes; in padding only the
-  // last block is, with zeros.
+  // [tokens, saved_count, padded]. On entry it holds the input's projections. When saving, the
+  // kernel overwrites them with the activated gates and the masked h. At a padding token it writes
+  // only the masked h, as zeros.
   void* gates;
-  void* cells;   // wide [tokens, padded]: c before each step. Null to save nothing.
+  void* cells;   // acc [tokens, padded]: c before each step. Null to save nothing.
   void* output;  // [tokens, hidden]
   void* h_n;     // [batch, hidden]
   void* c_n;     // [batch, hidden]

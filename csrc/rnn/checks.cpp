@@ -25,7 +25,7 @@ void check_input(const at::Tensor& input) {
 void check_tensor(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
                   const at::Tensor& input, std::optional<at::ScalarType> dtype) {
   if (!tensor) return;
-  check_beside(kCaller, name, *tensor, "the input", input);
+  check_same_device(kCaller, name, *tensor, "the input", input);
   check_dtype(kCaller, name, *tensor, dtype.value_or(input.scalar_type()));
   check_dense(kCaller, name, *tensor);
   check_shape(kCaller, name, *tensor, shape);
@@ -62,7 +62,7 @@ Sizes check_layer(const at::Tensor& input, const at::Tensor& weight_ih, const at
   check_tensor("weight_hh", weight_hh, {sizes.gates * hidden, hidden}, input);
   check_tensor("lengths", rows.lengths, {sizes.batch}, input, at::kInt);
   check_tensor("starts", rows.starts, {sizes.batch}, input, at::kInt);
-  check_tensor("mask", mask, {sizes.batch, hidden}, input, wide_type(input.scalar_type()));
+  check_tensor("mask", mask, {sizes.batch, hidden}, input, acc_type(input.scalar_type()));
   return sizes;
 }
 

@@ -26,12 +26,12 @@ struct Sizes {
   int64_t saved;
 };
 
-// The type of the cell state, the dropout mask and all sums.
-inline at::ScalarType wide_type(at::ScalarType dtype) {
+// Returns the accumulator type, in which the cell state, the dropout mask and all sums are held.
+inline at::ScalarType acc_type(at::ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-// Where the rows are in the input. See ops.h.
+// Says where the rows are in the input. `forward` in ops.h describes the fields.
 struct Rows {
   const OptionalTensor& lengths;
   const OptionalTensor& starts;

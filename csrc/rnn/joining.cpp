@@ -1,4 +1,4 @@
-// Plans how a PackedSequence's rows are laid one after another.
+// Plans how to join a PackedSequence's rows, which means to lay them one after another.
 #include <ATen/DeviceGuard.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Registers the LSTM's operators. Their fake kernels and autograd are in highway_ext/lstm.
+// Registers the recurrent operators. Their fake kernels and derivatives are in Python.
 #include <torch/library.h>
 
 #include "rnn/ops.h"
@@ -21,7 +21,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
       "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
-// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+// Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.
 TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("lstm_lengths", &prepare_lengths);
   library.impl("lstm_joining", &plan_joining);

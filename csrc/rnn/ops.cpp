@@ -1,5 +1,6 @@
-// A layer is one large product that projects every token, then the recurrence. Its backward pass
-// is the recurrence in reverse, then one large product for each gradient.
+// A layer's forward pass is one large product that projects every token, followed by the
+// recurrence. Its backward pass is the recurrence in reverse, followed by one large product for
+// each gradient.
 #include "rnn/ops.h"
 
 #include <ATen/DeviceGuard.h>
@@ -19,15 +20,15 @@ at::TensorOptions checked_options(const at::Tensor& input) {
   return input.options().dtype(compute_type(input));
 }
 
-// One call of either operator: its checked sizes, its device, and the tensors that it lends to
-// the kernels.
+// The state of one call of either operator: its checked sizes, its device guard, and the temporary
+// tensors that the kernels' pointers point into.
 class Call {
  public:
   Call(const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
        const Rows& rows, const OptionalTensor& mask, bool highway, bool reverse)
       : sizes(check_layer(input, weight_ih, weight_hh, rows, mask, highway)),
         options(checked_options(input)),
-        wide(options.dtype(wide_type(input.scalar_type()))),
+        acc_options(options.dtype(acc_type(input.scalar_type()))),
         device_guard_(input.device()) {
     recurrent = converted(weight_hh).contiguous();
     layer = {.dtype = dtype_of(recurrent),
@@ -38,21 +39,22 @@ class Call {
              .hidden = static_cast<int>(sizes.hidden),
              .padded = static_cast<int>(sizes.padded),
              .tokens = static_cast<int>(sizes.tokens),
-             .advance = static_cast<int>(reverse ? -input.size(1) : input.size(1)),
-             .lengths = static_cast<const int32_t*>(lend_as_it_is(rows.lengths)),
-             .starts = static_cast<const int32_t*>(lend_as_it_is(rows.starts)),
+             .token_stride = static_cast<int>(reverse ? -input.size(1) : input.size(1)),
+             .lengths = static_cast<const int32_t*>(unconverted_data_of(rows.lengths)),
+             .starts = static_cast<const int32_t*>(unconverted_data_of(rows.starts)),
              .weight_hh = recurrent.const_data_ptr(),
-             .mask = lend_as_it_is(mask)};
+             .mask = unconverted_data_of(mask)};
   }
 
   at::Tensor converted(const at::Tensor& tensor) const { return tensor.to(options); }
 
-  // The tensor's contiguous data in the compute type, valid for this call; null for no tensor.
-  const void* lend(const OptionalTensor& tensor) {
-    return tensor ? lend_as_it_is(converted(*tensor)) : nullptr;
+  // Returns the tensor's contiguous data in the compute type, or null if there is no tensor. The
+  // pointer is valid as long as this Call.
+  const void* data_of(const OptionalTensor& tensor) {
+    return tensor ? unconverted_data_of(converted(*tensor)) : nullptr;
   }
 
-  // The input as a [tokens, padded features] matrix.
+  // Returns the input as a [tokens, padded features] matrix.
   at::Tensor tokens_of(const at::Tensor& input, bool clear_padding) const {
     const int64_t columns = round_up(sizes.features, kFeatureAlignment);
     return (clear_padding && layer.has_padding()
@@ -66,15 +68,15 @@ class Call {
                          round_up(sizes.features, kFeatureAlignment));
   }
 
-  // A [steps, batch, hidden] tensor as a [tokens, hidden] matrix, copied only if its strides demand
-  // it. So the gradient of a sum, or of one half of a concatenation, is read where it lies.
-  StridedMatrix lend_matrix(const OptionalTensor& sequence) {
-    if (!sequence) return {};
-    at::Tensor matrix = converted(*sequence).flatten(0, 1);
+  // Views a [steps, batch, hidden] tensor as a [tokens, hidden] matrix, and copies it only if its
+  // strides require that. So the gradient of a sum, or of half a concatenation, is read in place.
+  StridedMatrix matrix_of(const OptionalTensor& tensor) {
+    if (!tensor) return {};
+    at::Tensor matrix = converted(*tensor).flatten(0, 1);
     if (std::max(matrix.stride(0), matrix.stride(1)) > kMaxStride) {
       matrix = matrix.clone(at::MemoryFormat::Contiguous);
     }
-    return {lent_.emplace_back(matrix).const_data_ptr(), matrix.stride(0), matrix.stride(1)};
+    return {temporaries_.emplace_back(matrix).const_data_ptr(), matrix.stride(0), matrix.stride(1)};
   }
 
   at::Tensor product(const at::Tensor& left, const at::Tensor& right) const {
@@ -83,7 +85,7 @@ class Call {
     return result;
   }
 
-  // The reverse of padded_weight.
+  // Undoes padded_weight.
   at::Tensor unpadded_weight(const at::Tensor& weight, int64_t columns) const {
     return weight.unflatten(0, {-1, sizes.padded})
         .narrow(1, 0, sizes.hidden)
@@ -94,34 +96,34 @@ class Call {
 
   at::Tensor new_state() const { return recurrent.new_empty({sizes.batch, sizes.hidden}); }
 
-  // What a state, or its gradient, is after no steps.
+  // Returns a state, or its gradient, after a sequence of no steps.
   at::Tensor carried_over(const OptionalTensor& state) const {
     return state ? new_state().copy_(*state) : new_state().zero_();
   }
 
   const Sizes sizes;
   const at::TensorOptions options;
-  const at::TensorOptions wide;
+  const at::TensorOptions acc_options;
   at::Tensor recurrent;
   Layer layer{};
 
  private:
-  const void* lend_as_it_is(const OptionalTensor& tensor) {
-    return tensor ? lent_.emplace_back(tensor->contiguous()).const_data_ptr() : nullptr;
+  const void* unconverted_data_of(const OptionalTensor& tensor) {
+    return tensor ? temporaries_.emplace_back(tensor->contiguous()).const_data_ptr() : nullptr;
   }
 
   const c10::DeviceGuard device_guard_;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
   const at::AutoDispatchBelowADInplaceOrView untracked_views_;
-  c10::SmallVector<at::Tensor, 8> lent_;
+  c10::SmallVector<at::Tensor, 8> temporaries_;
 };
 
-// The first `blocks` blocks of the padded column sums, as a tensor of its own.
-at::Tensor bias_gradient(const at::Tensor& sums, int64_t blocks, const Sizes& sizes,
+// Copies the first `gates` gates out of the padded column sums.
+at::Tensor bias_gradient(const at::Tensor& sums, int64_t gates, const Sizes& sizes,
                          at::ScalarType dtype) {
-  at::Tensor gradient = sums.new_empty({blocks * sizes.hidden}, dtype);
-  gradient.view({blocks, sizes.hidden})
-      .copy_(sums.view({-1, sizes.padded}).narrow(0, 0, blocks).narrow(1, 0, sizes.hidden));
+  at::Tensor gradient = sums.new_empty({gates * sizes.hidden}, dtype);
+  gradient.view({gates, sizes.hidden})
+      .copy_(sums.view({-1, sizes.padded}).narrow(0, 0, gates).narrow(1, 0, sizes.hidden));
   return gradient;
 }
 
@@ -132,7 +134,7 @@ at::Tensor prepare_lengths(const at::Tensor& lengths, const at::Tensor& input) {
   check_device(kCaller, "input", input);
   const c10::DeviceGuard device_guard(input.device());
   const at::Device place = lengths.is_cpu() ? lengths.device() : input.device();
-  // In float64 a bad length of any dtype stays bad, where a narrower type would wrap it round.
+  // In float64 a bad length of any dtype stays bad. A narrower type could wrap it into range.
   const at::Tensor narrowed =
       checked_lengths(lengths.to(place, at::kDouble).contiguous(), input.size(0));
   return narrowed.is_cpu() ? upload(narrowed, input.device()) : narrowed;
@@ -153,19 +155,20 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> forward(
   const at::Tensor output =
       input.new_empty({input.size(0), input.size(1), sizes.hidden}, call.options);
   const at::Tensor gates = output.new_empty({sizes.tokens, sizes.saved * sizes.padded});
-  const at::Tensor cells = output.new_empty({save ? sizes.tokens : 0, sizes.padded}, call.wide);
+  const at::Tensor cells =
+      output.new_empty({save ? sizes.tokens : 0, sizes.padded}, call.acc_options);
   const bool empty = sizes.tokens == 0;
   const at::Tensor h_n = empty ? call.carried_over(h_0) : call.new_state();
   const at::Tensor c_n = empty ? call.carried_over(c_0) : call.new_state();
   if (!empty) {
-    // What padding projects to is never read, so NaN there does no harm.
+    // The projections of padding are never read, so NaN there does no harm.
     multiply(call.tokens_of(input, /*clear_padding=*/false), call.input_weight(weight_ih).t(),
              gates.narrow(1, 0, sizes.projections * sizes.padded));
     const ForwardArgs args{.layer = call.layer,
-                           .bias_ih = call.lend(bias_ih),
-                           .bias_hh = call.lend(bias_hh),
-                           .h_0 = call.lend(h_0),
-                           .c_0 = call.lend(c_0),
+                           .bias_ih = call.data_of(bias_ih),
+                           .bias_hh = call.data_of(bias_hh),
+                           .h_0 = call.data_of(h_0),
+                           .c_0 = call.data_of(c_0),
                            .gates = gates.data_ptr(),
                            .cells = save ? cells.data_ptr() : nullptr,
                            .output = output.data_ptr(),
@@ -193,7 +196,7 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
   check_tensor("output", output, {input.size(0), input.size(1), sizes.hidden}, input);
   check_tensor("gates", gates, {sizes.tokens, sizes.saved * sizes.padded}, input,
                call.recurrent.scalar_type());
-  check_tensor("cells", cells, {sizes.tokens, sizes.padded}, input, wide_type(dtype));
+  check_tensor("cells", cells, {sizes.tokens, sizes.padded}, input, acc_type(dtype));
   const auto aligned = [&](const at::Tensor& matrix) {
     return padded(matrix.unsqueeze(0), matrix.size(0), matrix.size(1))[0];
   };
@@ -208,10 +211,10 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
     const BackwardArgs args{.layer = call.layer,
                             .gates = saved_gates.const_data_ptr(),
                             .cells = saved_cells.const_data_ptr(),
-                            .output = call.lend(output),
-                            .grad_output = call.lend_matrix(grad_output),
-                            .grad_h_n = call.lend(grad_h_n),
-                            .grad_c_n = call.lend(grad_c_n),
+                            .output = call.data_of(output),
+                            .grad_output = call.matrix_of(grad_output),
+                            .grad_h_n = call.data_of(grad_h_n),
+                            .grad_c_n = call.data_of(grad_c_n),
                             .grad_gates = grad_gates.data_ptr(),
                             .grad_h_0 = grad_h_0.data_ptr(),
                             .grad_c_0 = grad_c_0.data_ptr()};
@@ -229,18 +232,18 @@ backward(const OptionalTensor& grad_output, const OptionalTensor& grad_h_n,
                      .view(input.sizes());
   }
   if (wants_weight_ih) {
-    // Padding has zero gradients, but zero times NaN is NaN.
+    // Padding has zero gradients, but must still be cleared, since zero times NaN is NaN.
     const at::Tensor tokens = call.tokens_of(input, /*clear_padding=*/true);
     grad_weight_ih = call.unpadded_weight(call.product(grad_gates.t(), tokens), sizes.features);
   }
   if (wants_weight_hh) {
     const int64_t gate_columns = sizes.gates * sizes.padded;
-    const at::Tensor fed_states = saved_gates.narrow(1, gate_columns, sizes.padded);
+    const at::Tensor masked_h = saved_gates.narrow(1, gate_columns, sizes.padded);
     grad_weight_hh = call.unpadded_weight(
-        call.product(grad_gates.narrow(1, 0, gate_columns).t(), fed_states), sizes.hidden);
+        call.product(grad_gates.narrow(1, 0, gate_columns).t(), masked_h), sizes.hidden);
   }
   if (wants_biases) {
-    const at::Tensor sums = bias_terms.sum(0, /*keepdim=*/false, wide_type(dtype));
+    const at::Tensor sums = bias_terms.sum(0, /*keepdim=*/false, acc_type(dtype));
     grad_bias_ih = bias_gradient(sums, sizes.projections, sizes, dtype);
     grad_bias_hh = bias_gradient(sums, sizes.gates, sizes, dtype);
   }

@@ -10,7 +10,7 @@ namespace highway_ext::rnn {
 
 // Most CPUs have no 16-bit arithmetic, and ATen's products emulate it slowly.
 at::ScalarType compute_type(const at::Tensor& input) {
-  return input.is_cuda() ? input.scalar_type() : wide_type(input.scalar_type());
+  return input.is_cuda() ? input.scalar_type() : acc_type(input.scalar_type());
 }
 
 at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps) {

@@ -16,44 +16,44 @@ namespace {
 using cuda::Pass;
 using cuda::Path;
 
-at::Tensor scratch(const at::Tensor& beside, size_t bytes) {
-  return beside.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
+at::Tensor scratch(const at::Tensor& like, size_t bytes) {
+  return like.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
 }
 
 // Returns false if the layer is to go stepwise.
 template <typename LaunchKernel>
-bool run_persistent(Pass pass, const Layer& layer, const at::Tensor& beside, LaunchKernel launch) {
+bool run_persistent(Pass pass, const Layer& layer, const at::Tensor& like, LaunchKernel launch) {
   const std::optional<cuda::Plan> chosen = cuda::choose_plan(pass, layer, allows_tf32());
   TORCH_CHECK_NOT_IMPLEMENTED(chosen, "HighwayLSTM: the forced path cannot run hidden size ",
                               layer.hidden, " in this dtype on this card");
   const cuda::Plan& plan = *chosen;
   if (plan.path == Path::kStepwise) return false;
-  const at::Tensor memory = scratch(beside, cuda::workspace_bytes(layer, plan));
+  const at::Tensor memory = scratch(like, cuda::workspace_bytes(layer, plan));
   try {
     launch(plan, cuda::prepare_workspace(pass, layer, plan, memory.data_ptr(), current_stream()));
-  } catch (const NoRoom&) {
+  } catch (const OutOfResources&) {
     TORCH_WARN_ONCE("HighwayLSTM: this CUDA context has no room for a persistent kernel of ",
-                    plan.teams * plan.blocks,
+                    plan.replicas * plan.blocks,
                     " blocks, so such layers take the slower stepwise path");
     return false;
   }
   return true;
 }
 
-// Runs the stepwise path: `launch_beat` makes an operand, and cuBLAS multiplies it by `weight`.
-template <typename Args, typename LaunchBeat>
-void run_stepwise(const Args& args, const at::Tensor& weight, LaunchBeat launch_beat) {
+// Runs the stepwise path: `launch_step` makes an operand, and cuBLAS multiplies it by `weight`.
+template <typename Args, typename LaunchStep>
+void run_stepwise(const Args& args, const at::Tensor& weight, LaunchStep launch_step) {
   const Layer& layer = args.layer;
-  const at::Tensor carried = scratch(weight, cuda::carried_bytes(layer));
+  const at::Tensor state = scratch(weight, cuda::state_bytes(layer));
   const at::Tensor operand = weight.new_empty({layer.batch, weight.size(0)});
   const at::Tensor sums =
-      weight.new_empty({layer.batch, weight.size(1)}, wide_type(weight.scalar_type()));
-  const cuda::StepBuffers buffers{carried.data_ptr(), operand.data_ptr(), sums.data_ptr()};
+      weight.new_empty({layer.batch, weight.size(1)}, acc_type(weight.scalar_type()));
+  const cuda::StepBuffers buffers{state.data_ptr(), operand.data_ptr(), sums.data_ptr()};
   const Blas blas(allows_tf32());
-  launch_beat(args, buffers, 0, current_stream());
+  launch_step(args, buffers, 0, current_stream());
   for (int step = 0; step < layer.steps; ++step) {
     blas.multiply(operand, weight, sums);
-    launch_beat(args, buffers, step + 1, current_stream());
+    launch_step(args, buffers, step + 1, current_stream());
   }
 }
 
@@ -99,7 +99,7 @@ void recur_forward(const ForwardArgs& args, const at::Tensor& weight_hh) {
     kKernels.at(static_cast<int>(plan.path))(args, plan, workspace, current_stream());
   };
   if (run_persistent(Pass::kForward, layer, weight_hh, launch)) return;
-  run_stepwise(args, padded_weight(weight_hh, layer.hidden, layer.padded).t(), cuda::forward_beat);
+  run_stepwise(args, padded_weight(weight_hh, layer.hidden, layer.padded).t(), cuda::forward_step);
 }
 
 at::Tensor recur_backward(const BackwardArgs& args, const at::Tensor& weight_hh,
@@ -113,7 +113,7 @@ at::Tensor recur_backward(const BackwardArgs& args, const at::Tensor& weight_hh,
                                              current_stream());
   };
   if (run_persistent(Pass::kBackward, layer, weight_hh, launch)) return bias_terms;
-  run_stepwise(args, padded_weight(weight_hh, layer.hidden, layer.padded), cuda::backward_beat);
+  run_stepwise(args, padded_weight(weight_hh, layer.hidden, layer.padded), cuda::backward_step);
   return grad_gates;
 }
 

@@ -34,7 +34,7 @@ def _takes_half(
 ) -> bool:
     with torch.cuda.device(device):
         plan, card = _paths.plan(hidden, batch, dtype, highway=highway), native._current_device()
-    return plan.path.name != "stepwise" and 2 * plan.teams * plan.blocks <= card.multiprocessors
+    return plan.path.name != "stepwise" and 2 * plan.replicas * plan.blocks <= card.multiprocessors
 
 
 @functools.lru_cache(64)

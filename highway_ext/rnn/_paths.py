@@ -13,12 +13,12 @@ PASSES = ("forward", "backward")
 
 
 @contextmanager
-def force(path: str, *, one_team: bool = False) -> Iterator[None]:
+def force(path: str, *, one_replica: bool = False) -> Iterator[None]:
     """Makes every layer in the process take this path, or raise NotImplementedError.
 
-    With `one_team`, a small batch gets the tiles and rounds that it takes a large one to reach.
+    With `one_replica`, a small batch gets the tiles and rounds that it takes a large one to reach.
     """
-    native._lstm_force_path(getattr(native._LstmPath, path), one_team)
+    native._lstm_force_path(getattr(native._LstmPath, path), one_replica)
     try:
         yield
     finally:

@@ -35,10 +35,12 @@ def test_a_plan_covers_the_output_and_fits_the_card(
     found = plan(batch, inputs, size, outputs, filter, stride, residual, columns, cores)
     width = (size - 1) // stride + 1
     assert found.columns == columns or columns is None
-    assert (found.tiles - 1) * found.columns < outputs <= found.tiles * found.columns
-    assert width <= found.pitch and 64 * found.units >= batch * width * found.pitch
-    assert (found.parts - 1) * found.part_units < found.units <= found.parts * found.part_units
-    assert found.parts == 1 or found.parts * found.tiles <= cores
+    assert (found.n_tiles - 1) * found.columns < outputs <= found.n_tiles * found.columns
+    assert width <= found.pitch and 64 * found.m_tiles >= batch * width * found.pitch
+    assert (
+        (found.parts - 1) * found.part_m_tiles < found.m_tiles <= found.parts * found.part_m_tiles
+    )
+    assert found.parts == 1 or found.parts * found.n_tiles <= cores
     assert found.shared_bytes <= SHARED_BYTES
     # A slot is released only once the next is in use, so a ring of one would deadlock.
     assert found.strip_slots >= 2 and (found.resident or found.weight_slots >= 2)

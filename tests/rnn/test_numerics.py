@@ -63,7 +63,7 @@ def test_more_rows_than_run_at_once_match_the_reference(everywhere, hidden, batc
 def test_each_way_of_using_the_chip_matches_the_reference(gpu_path, dtype, highway, hidden, batch):
     options = {"direction": "backward", "highway": highway, "recurrent_dropout": 0.25}
     lstm = make_lstm(5, hidden, device="cuda", dtype=dtype, **options)
-    with _paths.force(gpu_path, one_team=True):
+    with _paths.force(gpu_path, one_replica=True):
         assert_matches_reference(lstm, *make_inputs(lstm, 3, batch), ragged(3, batch))
 
 
@@ -81,7 +81,7 @@ def test_each_way_of_using_the_crews_matches_the_reference(dtype, hidden, batch)
     if _paths.plan(hidden, batch, dtype, path="bulk") is None:
         pytest.skip("this card has no bulk path")
     lstm = make_lstm(5, hidden, recurrent_dropout=0.25, device="cuda", dtype=dtype)
-    with _paths.force("bulk", one_team=True):
+    with _paths.force("bulk", one_replica=True):
         assert_matches_reference(lstm, *make_inputs(lstm, 5, batch), ragged(5, batch))
 
 

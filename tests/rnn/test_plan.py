@@ -79,17 +79,17 @@ def test_a_plan_covers_the_layer_and_fits_the_card(
     plan = _paths.plan(hidden, batch, dtype, pass_=pass_, path=path, highway=highway, device=device)
     if plan is None:
         return
-    rows, holders = (64, plan.groups) if path == "bulk" else (8, plan.multipliers)
-    assert batch <= rows * plan.tiles * plan.teams * plan.rounds < 2**31
+    rows, holders = (64, plan.groups) if path == "bulk" else (8, plan.mma_warps)
+    assert batch <= rows * plan.tiles * plan.replicas * plan.rounds < 2**31
     held = plan.blocks * holders * plan.height * plan.slices * 512
     assert held >= (5 if highway else 4) * hidden**2 * dtype.itemsize
-    assert plan.multipliers <= 8
+    assert plan.mma_warps <= 8
     assert plan.shared_bytes <= device.shared_bytes
     if path == "cluster":
         assert 2 <= plan.blocks <= 16
     else:
         assert plan.tiles <= (2 // plan.groups if path == "bulk" else 4)
-        assert plan.teams * plan.blocks <= device.multiprocessors
+        assert plan.replicas * plan.blocks <= device.multiprocessors
 
 
 @pytest.mark.gpu

@@ -103,7 +103,7 @@ with torch.cuda.stream(context.Stream()):
 
 def test_another_path_takes_over_in_a_context_with_too_few_multiprocessors():
     green = pytest.importorskip("torch.cuda.green_contexts")
-    if not hasattr(green.GreenContext, "Stream") or _paths.plan(1024, 8, torch.half).teams == 0:
+    if not hasattr(green.GreenContext, "Stream") or _paths.plan(1024, 8, torch.half).replicas == 0:
         pytest.skip("needs green contexts, and a card on which hidden size 1024 is persistent")
     command, root = [sys.executable, "-c", IN_A_PART_OF_THE_CARD], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=40)

@@ -1,4 +1,4 @@
-// Which instruction set the CPU kernels use: the best available, unless a test forces another.
+// Chooses the CPU kernels' instruction set: the best available, unless a test forces another.
 #pragma once
 
 #include <cstring>
@@ -8,11 +8,11 @@
 
 namespace highway_ext {
 
-// The name of the set in use.
+// Returns the name of the instruction set in use.
 const char* instruction_set();
 
-// Process-wide. A null name brings back the best. Returns false, and changes nothing, if this
-// processor has no set of that name.
+// Forces an instruction set for the whole process. A null name brings back the best one. Returns
+// false, and changes nothing, if this processor has no set of that name.
 bool force_instruction_set(const char* name);
 
 // Calls `function` with a value of the named set's type, or of the best one's if the name is null.

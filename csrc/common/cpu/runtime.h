@@ -1,7 +1,7 @@
 // Threads and memory for the CPU kernels.
 //
-// They are torch's. But the kernels are built once and must outlive a change of torch, so they
-// reach it through pointers, which common/runtime.cpp sets when the library is loaded.
+// Both come from torch. The kernels' library is not rebuilt when torch changes, so it cannot link
+// to torch. It calls through function pointers instead, which common/runtime.cpp sets at load time.
 #pragma once
 
 #include <algorithm>
@@ -24,12 +24,12 @@ extern Runtime runtime;
 
 inline int thread_count() { return runtime.thread_count(); }
 
-// For work that would keep this many busy.
+// Returns how many threads to use for work that is enough to keep `shares` threads busy.
 inline int threads_worth(double shares) {
   return static_cast<int>(std::clamp<double>(shares, 1, thread_count()));
 }
 
-// at::parallel_for.
+// Does what at::parallel_for does.
 template <typename Function>
 void parallel_for(int64_t begin, int64_t end, int64_t grain, const Function& function) {
   const auto visit = [](const void* state, int64_t first, int64_t last) {

@@ -1,4 +1,4 @@
-// Refusing a bad value that only the GPU can see.
+// A device-side assertion, for a bad value that only the GPU can see.
 //
 // As with PyTorch's indexing, the message goes to standard error, the kernel stops, and every later
 // CUDA call in the process raises. The host does not wait for the check.

@@ -11,7 +11,8 @@ namespace {
 constexpr int kThreadsPerTier = 32;
 constexpr int kProbeThreads = kThreadsPerTier * (1 + HIGHWAY_HAS_AMPERE + HIGHWAY_HAS_HOPPER);
 
-// Never launched. Its launch bound tells the host which tier the driver picked for a card.
+// This kernel is never launched. Its launch bound differs by tier, which tells the host which
+// tier's code the driver picked for a card.
 __global__ void __launch_bounds__(kProbeThreads) probe() {}
 
 int attribute(cudaDeviceAttr name, int index) {
@@ -38,7 +39,7 @@ Tier compiled_tier(int index) {
 int count_resident_clusters(int blocks, int shared_bytes) {
   Launch launch(blocks, kThreadsPerTier, nullptr);
   launch.with_shared(shared_bytes).in_clusters_of(blocks);
-  launch.permit(probe, shared_bytes);
+  launch.raise_limits(probe, shared_bytes);
   int count = 0;
   // A partition of a card may be too small for a cluster of this size.
   if (cudaOccupancyMaxActiveClusters(&count, probe, &launch.config()) != cudaSuccess) {

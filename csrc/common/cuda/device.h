@@ -7,7 +7,7 @@
 
 namespace highway_ext {
 
-// The kernels that can run: it depends on the card and on the code that was compiled for it.
+// Which kernels a card can run. That depends on the card, and on the code that was compiled for it.
 enum class Tier : uint8_t {
   kBasic,
   kAmpere,  // mma.sync, cp.async, mbarrier
@@ -21,17 +21,18 @@ struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
   bool cooperative;  // whether a launch can demand that all its blocks are resident
-  // How many clusters of each size run at once, with one block on a multiprocessor.
+  // For each cluster size, how many clusters can run at once with one block on each multiprocessor.
   std::array<int, kMaxClusterBlocks + 1> resident_clusters;
 };
 
-// The driver refused a launch whose blocks cannot be resident together. A context may have only a
-// part of the card that Device describes.
-struct NoRoom : std::runtime_error {
+// Thrown when the driver refuses a launch because its blocks cannot all be resident. This can
+// happen to a valid plan, since a CUDA context may have only a part of the card that Device
+// describes.
+struct OutOfResources : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Throws if this build has no code for the current card.
+// Describes the current card. Throws if this build has no code for it.
 const Device& current_device();
 
 }  // namespace highway_ext

@@ -14,17 +14,17 @@ namespace highway_ext {
 
 inline void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the caller's next CUDA call would report it again.
+  cudaGetLastError();  // Clears the error, or the next CUDA call would report it again.
   const std::string message =
       std::string("highway_ext: CUDA error while ") + doing + ": " + cudaGetErrorString(status);
   if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize ||
       status == cudaErrorLaunchOutOfResources) {
-    throw NoRoom(message);
+    throw OutOfResources(message);
   }
   throw std::runtime_error(message);
 }
 
-// Launch(blocks, threads, stream).with_shared(bytes).run(kernel, arguments...)
+// Builds a launch, as in Launch(blocks, threads, stream).with_shared(bytes).run(kernel, args).
 class Launch {
  public:
   Launch(dim3 blocks, dim3 threads, cudaStream_t stream)
@@ -51,9 +51,10 @@ class Launch {
     return *this;
   }
 
-  // On Hopper the kernel may start before the one ahead of it in the stream has ended. It must call
-  // ptx::follow_previous_kernel before it touches global memory.
-  Launch& overlapping() {
+  // Programmatic dependent launch: on Hopper the kernel may start before the one ahead of it in the
+  // stream has ended. It must call ptx::griddepcontrol_launch_and_wait before it uses global
+  // memory.
+  Launch& with_dependent_launch() {
     attribute_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute_.val.programmaticStreamSerializationAllowed = 1;
     config_.numAttrs = current_device().tier == Tier::kHopper ? 1 : 0;
@@ -62,9 +63,10 @@ class Launch {
 
   const cudaLaunchConfig_t& config() const { return config_; }
 
-  // Lifts a kernel's default limits. They are per kernel, so every thread must set the same ones.
+  // Raises a kernel's limits on shared memory and cluster size. The limits belong to the kernel and
+  // not to a launch, so every host thread must set the same values.
   template <typename Kernel>
-  void permit(Kernel kernel, int shared_bytes) const {
+  void raise_limits(Kernel kernel, int shared_bytes) const {
     cudaFuncAttributes attributes{};
     check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
     shared_bytes -= static_cast<int>(attributes.sharedSizeBytes);
@@ -79,25 +81,26 @@ class Launch {
 
   template <typename Kernel, typename... Arguments>
   void run(Kernel kernel, const Arguments&... arguments) const {
-    if (config_.dynamicSmemBytes > kAlwaysPermitted || is_clustered()) permit_once(kernel);
+    if (config_.dynamicSmemBytes > kDefaultSharedBytes || is_clustered()) raise_limits_once(kernel);
     check_cuda(cudaLaunchKernelEx(&config_, kernel, arguments...), "launching a kernel");
   }
 
  private:
-  // Any kernel may have 48 KB, of which its fixed variables take a little.
-  static constexpr size_t kAlwaysPermitted = 44 << 10;
+  // Any kernel may have 48 KB of shared memory, of which its static variables take a little.
+  static constexpr size_t kDefaultSharedBytes = 44 << 10;
 
   bool is_clustered() const { return attribute_.id == cudaLaunchAttributeClusterDimension; }
 
-  // The limits last as long as the card's context. Each thread keeps its own list, so none waits.
+  // The limits last as long as the card's context. Each thread keeps its own record of the kernels
+  // that it has prepared, so no lock is needed.
   template <typename Kernel>
-  void permit_once(Kernel kernel) const {
-    thread_local std::set<std::tuple<const Device*, const void*, bool>> permitted;
+  void raise_limits_once(Kernel kernel) const {
+    thread_local std::set<std::tuple<const Device*, const void*, bool>> raised;
     const Device& device = current_device();
     const std::tuple key(&device, reinterpret_cast<const void*>(kernel), is_clustered());
-    if (permitted.count(key) > 0) return;
-    permit(kernel, device.shared_bytes);
-    permitted.insert(key);
+    if (raised.count(key) > 0) return;
+    raise_limits(kernel, device.shared_bytes);
+    raised.insert(key);
   }
 
   cudaLaunchAttribute attribute_{};

@@ -8,7 +8,7 @@
 
 namespace highway_ext {
 
-// Moves as one access.
+// Aligned so that it is loaded or stored with as few instructions as possible.
 template <typename T, int kSize>
 struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
   T values[kSize];
@@ -17,14 +17,14 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Vector {
   __device__ const T& operator[](int i) const { return values[i]; }
 };
 
-// 16-bit elements live in 32-bit words. Given the elements themselves, the compiler shuffles them
-// between registers as soon as they are loaded, and so waits for a load that was issued early.
+// 16-bit elements are kept in 32-bit words. If they were kept as elements, the compiler would move
+// them between registers right after the load, and so would wait for a load that was issued early.
 template <typename T>
 using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
 
-// The `index`-th element of a word.
+// Converts the `index`-th element of a word to the accumulator type.
 template <typename T>
-__device__ Wide<T> widen(Word<T> word, int index = 0) {
+__device__ AccType<T> widen(Word<T> word, int index = 0) {
   if constexpr (std::is_same_v<T, __half>) {
     float low, high;
     asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
@@ -44,7 +44,7 @@ struct Packed {
   static constexpr int kPerWord = sizeof(Word<T>) / sizeof(T);
   Vector<Word<T>, kSize / kPerWord> words;
 
-  __device__ static Packed from(const Vector<Wide<T>, kSize>& values) {
+  __device__ static Packed from(const Vector<AccType<T>, kSize>& values) {
     Packed packed;
 #pragma unroll
     for (int i = 0; i < kSize / kPerWord; ++i) {
@@ -61,7 +61,9 @@ struct Packed {
     return packed;
   }
 
-  __device__ Wide<T> operator[](int i) const { return widen<T>(words[i / kPerWord], i % kPerWord); }
+  __device__ AccType<T> operator[](int i) const {
+    return widen<T>(words[i / kPerWord], i % kPerWord);
+  }
 
   __device__ void store_element(int i, std::byte* place) const {
     if constexpr (kPerWord == 2) {

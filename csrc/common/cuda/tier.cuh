@@ -1,5 +1,5 @@
-// Which tiers the architecture being compiled has. A kernel's body is guarded by one of these, and
-// the host asks Device::tier before it launches that kernel.
+// Says which tiers the architecture being compiled supports. A kernel's body is guarded by one of
+// these macros, and the host checks Device::tier before it launches that kernel.
 #pragma once
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
@@ -14,9 +14,9 @@
 #define HIGHWAY_HAS_HOPPER 0
 #endif
 
-// Lets a kernel take its parameter's address without copying it. Pascal makes the copy.
+// Lets a kernel take its parameter's address without copying it. Pascal lacks this, and copies it.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
-#define HIGHWAY_IN_PLACE
+#define HIGHWAY_GRID_CONSTANT
 #else
-#define HIGHWAY_IN_PLACE __grid_constant__
+#define HIGHWAY_GRID_CONSTANT __grid_constant__
 #endif

@@ -1,5 +1,5 @@
-// Hopper's copy engine. One thread starts a copy into shared memory, whose bytes count on
-// `arrived`.
+// Wrappers for Hopper's Tensor Memory Accelerator (TMA). One thread starts a copy into shared
+// memory, and the bytes are counted on the mbarrier `arrived` as they land.
 #pragma once
 
 #include <cuda.h>
@@ -8,53 +8,53 @@
 
 namespace highway_ext::ptx {
 
-// True in one lane of a whole warp. Unlike a test of the lane's number, it lets the compiler keep
-// that lane's values in uniform registers, where the copy engine wants them.
-__device__ inline bool elect_one() {
+// Returns true in one lane of a converged warp. Unlike a test of the lane's index, it lets the
+// compiler keep that lane's values in uniform registers, which TMA instructions need.
+__device__ inline bool elect_sync() {
   uint32_t elected;
   asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}"
                : "=r"(elected));
   return elected != 0;
 }
 
-// The copy engine and wgmma see a thread's writes to shared memory only after this and a barrier.
-__device__ inline void publish_to_async_units() {
+// TMA and wgmma see a thread's writes to shared memory only after this fence and a barrier.
+__device__ inline void fence_proxy_async_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The copy engine sees the writes to global memory that this thread has acquired only after this.
-__device__ inline void pass_global_writes_to_async_units() {
+// TMA sees the writes to global memory that this thread has acquired only after this fence.
+__device__ inline void fence_proxy_async_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
+__device__ inline void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Both ends and the size are multiples of 16 bytes.
-__device__ inline void copy_bulk(uint32_t shared, const void* global, int bytes,
-                                 const Barrier& arrived) {
+// Both addresses and the size must be multiples of 16 bytes.
+__device__ inline void cp_async_bulk(uint32_t shared, const void* global, int bytes,
+                                     const Mbarrier& arrived) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared),
-      "l"(global), "r"(bytes), "r"(shared_address(&arrived))
+      "l"(global), "r"(bytes), "r"(cvta_to_shared(&arrived))
       : "memory");
 }
 
-// Into L2, with the same alignment.
-__device__ inline void prefetch_bulk(const void* global, int bytes) {
+// The address and the size must be multiples of 16 bytes.
+__device__ inline void cp_async_bulk_prefetch_l2(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }
 
-// The im2col mode: walks on from `start` (channel, x, y, image), and loads the pixel that lies
-// `across` and `down` from each place.
-__device__ inline void copy_pixels(uint32_t shared, const CUtensorMap& map, int4 start, int across,
-                                   int down, const Barrier& arrived) {
+// Loads in TMA's im2col mode. It visits consecutive filter positions from `start`, which is
+// (channel, x, y, image), and at each loads the pixel that is offset by (`across`, `down`).
+__device__ inline void tma_load_im2col(uint32_t shared, const CUtensorMap& map, int4 start,
+                                       int across, int down, const Mbarrier& arrived) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2,%3,%4,%5}], [%6], {%7,%8};" ::"r"(shared),
       "l"(&map), "r"(start.x), "r"(start.y), "r"(start.z), "r"(start.w),
-      "r"(shared_address(&arrived)), "h"(static_cast<uint16_t>(across)),
+      "r"(cvta_to_shared(&arrived)), "h"(static_cast<uint16_t>(across)),
       "h"(static_cast<uint16_t>(down))
       : "memory");
 }

@@ -1,4 +1,5 @@
-// Hopper's asynchronous products. All four warps of a warpgroup call these together.
+// Wrappers for Hopper's asynchronous matrix multiply, wgmma. All four warps of a warpgroup must
+// call them together.
 #pragma once
 
 #include "common/cuda/ptx.cuh"
@@ -8,10 +9,10 @@ namespace highway_ext::ptx {
 // A swizzled matrix in shared memory, with rows of kPitch bytes. The swizzle follows the address,
 // so a matrix may start on any row of a larger one, and on any 32 bytes of that row.
 template <int kPitch>
-struct SharedMatrix {
+struct SwizzledMatrix {
   uint32_t start;  // in units of 16 bytes
 
-  __device__ SharedMatrix operator+(int bytes) const {
+  __device__ SwizzledMatrix operator+(int bytes) const {
     return {start + static_cast<uint32_t>(bytes) / 16};
   }
 
@@ -22,31 +23,32 @@ struct SharedMatrix {
   }
 };
 
-// A matrix that is not swizzled: blocks of 8 rows of 16 bytes, each block in one run of memory.
-struct BlockMatrix {
-  uint32_t start;  // in units of 16 bytes; the upper half says how far the next block along is
-  uint32_t down;   // how far the next block down is
+// A matrix in shared memory that is not swizzled. It is made of what PTX calls core matrices, each
+// of which is 8 rows of 16 bytes in one contiguous piece of memory.
+struct UnswizzledMatrix {
+  uint32_t start;  // in units of 16 bytes; its upper half is the leading byte offset
+  uint32_t down;   // the stride byte offset: from one core matrix to the one below it
 
   __device__ uint64_t descriptor() const { return uint64_t{down} << 32 | start; }
 };
 
-// Goes before the first product that uses registers which other instructions have touched.
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// This must come before the first wgmma that uses registers which other instructions have touched.
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void commit_products() {
+__device__ inline void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for all but the latest kPending commits.
+// Waits for all but the latest kPending groups.
 template <int kPending>
-__device__ void wait_for_products() {
+__device__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler does not know that products are asynchronous. This keeps it from moving a use of
-// their registers across a wait.
+// The compiler does not know that wgmma is asynchronous. This emits no instruction, but keeps the
+// compiler from moving a use of the accumulators across a wait.
 template <typename Sum, int kCount>
-__device__ void pin(Sum (&sums)[kCount]) {
+__device__ void fence_accumulators(Sum (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if constexpr (std::is_same_v<Sum, float>) {
@@ -80,10 +82,10 @@ __device__ void pin(Sum (&sums)[kCount]) {
     HIGHWAY_PRODUCT_OF(shape "k8.f32.tf32.tf32", operands, adds, "1, 1", __VA_ARGS__);           \
   }
 
-// sums (64 x 2 kSums) = a (64 x k) b (k x 2 kSums), where k values of T are 32 bytes. For float it
-// is TF32.
+// Computes sums (64 x 2 kSums) = a (64 x k) b (k x 2 kSums), where k values of T are 32 bytes, and
+// adds the old sums if `adds_to_sums`. A float is multiplied as TF32.
 template <typename T, int kSums, typename Matrix>
-__device__ void multiply_floats_async(float (&sums)[kSums], Matrix a, Matrix b, int adds_to_sums) {
+__device__ void wgmma_float(float (&sums)[kSums], Matrix a, Matrix b, int adds_to_sums) {
   if constexpr (kSums == 32) {
     HIGHWAY_PRODUCT("m64n64", "{" HIGHWAY_FIRST_30 "%30,%31}, %32, %33", "%34", HIGHWAY_FLOATS_32)
   } else {

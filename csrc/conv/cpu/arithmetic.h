@@ -5,7 +5,8 @@
 
 namespace highway_ext::conv::cpu {
 
-// torch.set_flush_denormal would change the bits, and on some threads only.
+// Restores the default floating-point environment while it lives. Otherwise
+// torch.set_flush_denormal would change the results, and only on some threads.
 class DefaultArithmetic {
  public:
   DefaultArithmetic() {

@@ -15,7 +15,7 @@ class Operands {
 
   const Row<Sum>* rows() const { return rows_; }
 
-  // The rows will be `padded` long, with zeros past the last pixel.
+  // Starts a tile. Its rows will be `padded` long, with zeros past the last pixel.
   void begin(Range pixels, int padded) {
     const Images& output = args_.output;
     padded_ = padded;
@@ -29,7 +29,7 @@ class Operands {
     }
   }
 
-  // Steps are counted on through the groups, so that a chunk may hold several of them.
+  // Here the steps are numbered across all groups, so that one chunk may hold several groups.
   HIGHWAY_INLINE void gather(Range steps) {
     for (int row = 0; row < std::min(taps_, steps.size()); ++row) {
       const int step = steps.first + row;
@@ -51,7 +51,7 @@ class Operands {
     }
   };
 
-  // The chunk's input channels at one tap. Their rows are a filter apart.
+  // The chunk's input channels at one tap. Their rows are as far apart as the filter has taps.
   struct Planes {
     const T* input;
     Row<Sum>* rows;

@@ -18,7 +18,7 @@ struct alignas(64) Row {
 };
 
 template <typename Sum>
-struct Block {
+struct MicroTile {
   const Row<Sum>* operands;  // [steps]
   const Sum* weights;        // [channels, steps]
   int64_t weight_pitch;
@@ -37,17 +37,17 @@ class Accumulate {
   // Rows are read and written in whole multiples of this.
   static constexpr int kPixels = kVectors * kLanes;
 
-  HIGHWAY_INLINE void operator()(const Block<Sum>& block) const {
+  HIGHWAY_INLINE void operator()(const MicroTile<Sum>& tile) const {
     int channel = 0;
-    advance<kBlockChannels>(block, channel);
-    advance<4>(block, channel);
-    advance<2>(block, channel);
-    advance<1>(block, channel);
+    advance<kMicroTileChannels>(tile, channel);
+    advance<4>(tile, channel);
+    advance<2>(tile, channel);
+    advance<1>(tile, channel);
   }
 
  private:
-  // `a * b + c` may or may not be fused. This becomes one instruction where there is one, and calls
-  // to the C library, which are slow but exact, where there is not.
+  // `a * b + c` may or may not be fused, so this calls std::fma. That is one instruction on a
+  // processor with FMA. On any other it is a call to the C library, which is slow but exact.
   static HIGHWAY_INLINE Vector fused(Vector input, Sum weight, Vector sum) {
     Vector result;
 #pragma omp simd
@@ -58,33 +58,34 @@ class Accumulate {
   }
 
   template <int kChannels>
-  static HIGHWAY_INLINE void advance(const Block<Sum>& block, int& channel) {
-    for (; channel + kChannels <= block.channels; channel += kChannels) {
-      for (int pixel = 0; pixel < block.pixels; pixel += kPixels) {
-        advance_in_registers<kChannels>(block, channel, pixel);
+  static HIGHWAY_INLINE void advance(const MicroTile<Sum>& tile, int& channel) {
+    for (; channel + kChannels <= tile.channels; channel += kChannels) {
+      for (int pixel = 0; pixel < tile.pixels; pixel += kPixels) {
+        advance_in_registers<kChannels>(tile, channel, pixel);
       }
     }
   }
 
   template <int kChannels>
-  static HIGHWAY_INLINE void advance_in_registers(const Block<Sum> block, int channel, int pixel) {
+  static HIGHWAY_INLINE void advance_in_registers(const MicroTile<Sum> tile, int channel,
+                                                  int pixel) {
     constexpr int kSums = kChannels * kVectors;
     const auto place = [&](int i) __attribute__((always_inline)) {
-      return block.sums[channel + i / kVectors].pixels + pixel + i % kVectors * kLanes;
+      return tile.sums[channel + i / kVectors].pixels + pixel + i % kVectors * kLanes;
     };
-    const Sum* weights = block.weights + channel * block.weight_pitch;
+    const Sum* weights = tile.weights + channel * tile.weight_pitch;
 
     Vector sums[kSums];
 #pragma GCC unroll 16
     for (int i = 0; i < kSums; ++i) {
-      sums[i] = block.fresh ? Vector{} : load_vector<Vector>(place(i));
+      sums[i] = tile.fresh ? Vector{} : load_vector<Vector>(place(i));
     }
-    for (int step = 0; step < block.steps; ++step) {
-      const Sum* inputs = block.operands[step].pixels + pixel;
+    for (int step = 0; step < tile.steps; ++step) {
+      const Sum* inputs = tile.operands[step].pixels + pixel;
 #pragma GCC unroll 16
       for (int i = 0; i < kSums; ++i) {
         sums[i] = fused(load_vector<Vector>(inputs + i % kVectors * kLanes),
-                        weights[i / kVectors * block.weight_pitch + step], sums[i]);
+                        weights[i / kVectors * tile.weight_pitch + step], sums[i]);
       }
     }
 #pragma GCC unroll 16

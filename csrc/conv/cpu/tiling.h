@@ -14,7 +14,7 @@ inline constexpr int kChunkSteps = 192;
 // Rows are an odd number of cache lines apart, so that they do not crowd into a few sets.
 inline constexpr int kPitchBytes = kTileBytes + 64;
 // The output channels whose sums are in registers together.
-inline constexpr int kBlockChannels = 6;
+inline constexpr int kMicroTileChannels = 6;
 
 struct Range {
   int first, end;
@@ -38,28 +38,30 @@ class Tiling {
         channels_(args.output.channels),
         tile_pixels_(even_share(pixels_, ceil_div(pixels_, most_pixels), pixel_unit)),
         tiles_(ceil_div(pixels_, tile_pixels_)) {
-    // A group's parts each gather the same operands, so it is split only to fit or to feed threads.
+    // Each part of a group gathers the same operands again. So a group is split only if it is too
+    // large for a tile, or if the threads would otherwise lack work.
     const int wanted = ceil_div(threads == 1 ? 1 : 2 * threads, tiles_);
     const int group_channels = channels_ / args.groups;
     const int groups = std::min(
         {kChunkSteps / args.steps(), kTileChannels / group_channels, args.groups / wanted});
-    bundle_channels_ = std::max(groups, 1) * group_channels;
-    bundles_ = ceil_div(channels_, bundle_channels_);
-    const int parts = std::max(ceil_div(bundle_channels_, kTileChannels),
-                               groups > 0 ? 1 : ceil_div(wanted, bundles_));
-    part_channels_ = even_share(bundle_channels_, parts, kBlockChannels);
-    parts_ = ceil_div(bundle_channels_, part_channels_);
+    merged_channels_ = std::max(groups, 1) * group_channels;
+    merged_groups_ = ceil_div(channels_, merged_channels_);
+    const int parts = std::max(ceil_div(merged_channels_, kTileChannels),
+                               groups > 0 ? 1 : ceil_div(wanted, merged_groups_));
+    part_channels_ = even_share(merged_channels_, parts, kMicroTileChannels);
+    parts_ = ceil_div(merged_channels_, part_channels_);
   }
 
-  int64_t tasks() const { return int64_t{tiles_} * bundles_ * parts_; }
+  int64_t tasks() const { return int64_t{tiles_} * merged_groups_ * parts_; }
 
   Task task(int64_t index) const {
     const int pixel = static_cast<int>(index % tiles_) * tile_pixels_;
     const int block = static_cast<int>(index / tiles_);
-    const int bundle = block / parts_ * bundle_channels_;
-    const int channel = bundle + block % parts_ * part_channels_;
+    const int first_merged = block / parts_ * merged_channels_;
+    const int channel = first_merged + block % parts_ * part_channels_;
     return {{pixel, std::min(pixel + tile_pixels_, pixels_)},
-            {channel, std::min({channel + part_channels_, bundle + bundle_channels_, channels_})}};
+            {channel,
+             std::min({channel + part_channels_, first_merged + merged_channels_, channels_})}};
   }
 
  private:
@@ -69,8 +71,8 @@ class Tiling {
 
   int pixels_, channels_;
   int tile_pixels_, tiles_;
-  int bundle_channels_, bundles_;  // a bundle is one group, or several that are small
-  int part_channels_, parts_;      // of a bundle
+  int merged_channels_, merged_groups_;  // a merged group is one or several small groups
+  int part_channels_, parts_;            // of a merged group
 };
 
 }  // namespace highway_ext::conv::cpu

@@ -11,7 +11,7 @@ namespace highway_ext::conv::cpu {
 template <typename Target, typename T>
 class Worker {
  public:
-  using Sum = Wide<T>;
+  using Sum = AccType<T>;
   static constexpr int kPixelUnit = Accumulate<Target, Sum>::kPixels;
 
   explicit Worker(const ConvolveArgs& args) : operands_(args), args_(args) {}
@@ -40,26 +40,26 @@ class Worker {
 
  private:
   void accumulate(const Task& task, Range channels, Range steps, const Row<Sum>* operands) {
-    Block<Sum> block{.operands = operands,
-                     .weights = weights_,
-                     .weight_pitch = kChunkSteps,
-                     .sums = nullptr,
-                     .channels = 0,
-                     .steps = steps.size(),
-                     .pixels = task.pixels.size(),
-                     .fresh = steps.first == 0};
-    for (int first = channels.first; first < channels.end; first += kBlockChannels) {
-      const Range part = channels.within({first, first + kBlockChannels});
-      block.sums = sums_ + (first - task.channels.first);
-      block.channels = part.size();
+    MicroTile<Sum> tile{.operands = operands,
+                        .weights = weights_,
+                        .weight_pitch = kChunkSteps,
+                        .sums = nullptr,
+                        .channels = 0,
+                        .steps = steps.size(),
+                        .pixels = task.pixels.size(),
+                        .fresh = steps.first == 0};
+    for (int first = channels.first; first < channels.end; first += kMicroTileChannels) {
+      const Range part = channels.within({first, first + kMicroTileChannels});
+      tile.sums = sums_ + (first - task.channels.first);
+      tile.channels = part.size();
       if (std::is_same_v<T, Sum> && filters_are_contiguous()) {
-        block.weight_pitch = args_.weight.batch_stride;
-        block.weights = reinterpret_cast<const Sum*>(args_.weight.data) +
-                        first * block.weight_pitch + steps.first;
+        tile.weight_pitch = args_.weight.batch_stride;
+        tile.weights = reinterpret_cast<const Sum*>(args_.weight.data) + first * tile.weight_pitch +
+                       steps.first;
       } else {
         Target::run([&]() __attribute__((always_inline)) { gather_weights(part, steps); });
       }
-      Target::run(Accumulate<Target, Sum>{}, block);
+      Target::run(Accumulate<Target, Sum>{}, tile);
     }
   }
 
@@ -130,7 +130,7 @@ class Worker {
 
   Operands<T, Sum> operands_;
   Row<Sum> sums_[kTileChannels];
-  Sum weights_[kBlockChannels * kChunkSteps];
+  Sum weights_[kMicroTileChannels * kChunkSteps];
   const ConvolveArgs& args_;
 };
 

@@ -1,4 +1,4 @@
-// The arithmetic of args.h's chain, for every kernel, and how those kernels are named and launched.
+// The parts that all the convolution's kernels share: access to their tensors, and their launch.
 #pragma once
 
 #include "common/cuda/launch.cuh"
@@ -11,8 +11,8 @@ namespace highway_ext::conv::cuda {
 
 // Adding -0 changes nothing, so it stands in for a bias that is absent.
 template <typename T>
-__device__ Wide<T> bias_of(const ConvolveArgs& args, int channel) {
-  return args.bias ? to_wide(reinterpret_cast<const T*>(args.bias)[channel]) : Wide<T>(-0.0);
+__device__ AccType<T> bias_of(const ConvolveArgs& args, int channel) {
+  return args.bias ? to_acc(reinterpret_cast<const T*>(args.bias)[channel]) : AccType<T>(-0.0);
 }
 
 template <typename T>

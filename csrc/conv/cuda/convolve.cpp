@@ -6,7 +6,7 @@
 namespace highway_ext::conv::cuda {
 namespace {
 
-// A warp loads one channel of 32 pixels at a time, which is slow if they are far apart.
+// A warp loads one channel of 32 pixels at a time, which is slow if the pixels are far apart.
 bool is_worth_copying(const ConvolveArgs& args) {
   constexpr int kFarBytes = 32;
   const Images& input = args.input;

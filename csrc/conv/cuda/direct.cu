@@ -8,11 +8,11 @@ namespace highway_ext::conv::cuda {
 constexpr int kDirectThreads = 256;
 constexpr int kDirectRows = 4;
 
-// A block has a few `lines` of the output's slow dimension, and `lanes` of its fast one.
+// A block is `lanes` wide along the output's fast dimension, and `lines` high along its slow one.
 struct DirectParams {
   ConvolveArgs args;
   bool channels_last, has_huge_planes;
-  Divisor blocks_across, width, bands, group_outputs;
+  Divisor blocks_across, width, row_tiles, group_outputs;
 };
 
 namespace {
@@ -27,10 +27,11 @@ struct Coordinate {
       : exists(place < size), bytes(place * static_cast<Offset>(stride_bytes)) {}
 };
 
-// kWidth is the filter's width if it is known, or else 0. An Offset spans a plane of the input.
+// kWidth is the filter's width if it is known at compile time, or else 0. Offset is an integer type
+// that can hold any byte offset within one plane of the input.
 template <typename T, int kWidth, typename Offset>
 __device__ void run_chains(const ConvolveArgs& args, const T* input, const T* weight, int top,
-                           int left, Wide<T> (&sums)[kDirectRows]) {
+                           int left, AccType<T> (&sums)[kDirectRows]) {
   const Images &images = args.input, &filter = args.weight;
 #pragma unroll 1
   for (int channel = 0; channel < filter.channels; ++channel) {
@@ -42,14 +43,14 @@ __device__ void run_chains(const ConvolveArgs& args, const T* input, const T* we
       for (int x = 0; x < (kWidth > 0 ? kWidth : filter.width); ++x, tap += filter.column_stride) {
         const Coordinate<Offset> column(left + x * args.dilation.x, images.width,
                                         images.column_stride * sizeof(T));
-        const Wide<T> factor = to_wide(*tap);
+        const AccType<T> factor = to_acc(*tap);
 #pragma unroll
         for (int row = 0; row < kDirectRows; ++row) {
           const Coordinate<Offset> line(top + row * args.stride.y + y * args.dilation.y,
                                         images.height, images.row_stride * sizeof(T));
           const auto* pixel = reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(input) +
                                                          (line.bytes + column.bytes));
-          sums[row] = fma(line.exists && column.exists ? to_wide(*pixel) : 0, factor, sums[row]);
+          sums[row] = fma(line.exists && column.exists ? to_acc(*pixel) : 0, factor, sums[row]);
         }
       }
     }
@@ -64,15 +65,15 @@ __device__ void convolve_rows(const DirectParams& params) {
   const int fast = across * blockDim.x + threadIdx.x, slow = down * blockDim.y + threadIdx.y;
   const int channel = params.channels_last ? fast : slow;
   const auto [line, x] = params.width.divide(params.channels_last ? slow : fast);
-  const auto [image, band] = params.bands.divide(line);
+  const auto [image, row_tile] = params.row_tiles.divide(line);
   if (channel >= args.output.channels || image >= args.output.batch) return;
 
-  const int y = band * kDirectRows;
+  const int y = row_tile * kDirectRows;
   const int top = y * args.stride.y - args.padding.y, left = x * args.stride.x - args.padding.x;
   const int first_input = params.group_outputs.divide(channel).quotient * args.weight.channels;
   const T* input = elements<T>(args.input) + args.input.index(image, first_input, 0, 0);
   const T* weight = elements<T>(args.weight) + channel * args.weight.batch_stride;
-  Wide<T> sums[kDirectRows]{};
+  AccType<T> sums[kDirectRows]{};
   if (params.has_huge_planes) {
     run_chains<T, 0, uint64_t>(args, input, weight, top, left, sums);
   } else if (args.weight.width == 3) {
@@ -80,20 +81,20 @@ __device__ void convolve_rows(const DirectParams& params) {
   } else {
     run_chains<T, 0, uint32_t>(args, input, weight, top, left, sums);
   }
-  const Wide<T> bias = bias_of<T>(args, channel);
+  const AccType<T> bias = bias_of<T>(args, channel);
   T* output = elements<T>(args.output) + args.output.index(image, channel, y, x);
 #pragma unroll
   for (int row = 0; row < kDirectRows; ++row, output += args.output.row_stride) {
-    if (y + row < args.output.height) *output = from_wide<T>(sums[row] + bias);
+    if (y + row < args.output.height) *output = from_acc<T>(sums[row] + bias);
   }
 }
 
 }  // namespace
 
-#define HIGHWAY_DEFINE(name, T)                                                  \
-  extern "C" __global__ void __launch_bounds__(kDirectThreads, 4)                \
-      highway_conv_##name##_direct(const HIGHWAY_IN_PLACE DirectParams params) { \
-    convolve_rows<T>(params);                                                    \
+#define HIGHWAY_DEFINE(name, T)                                                       \
+  extern "C" __global__ void __launch_bounds__(kDirectThreads, 4)                     \
+      highway_conv_##name##_direct(const HIGHWAY_GRID_CONSTANT DirectParams params) { \
+    convolve_rows<T>(params);                                                         \
   }
 HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_DEFINE)
 
@@ -101,8 +102,8 @@ void convolve_directly(const ConvolveArgs& args, cudaStream_t stream) {
 #define HIGHWAY_LIST(name, T) highway_conv_##name##_direct,
   const KernelFunction<DirectParams> kernels[]{HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_LIST)};
   const Images& output = args.output;
-  const int bands = ceil_div(output.height, kDirectRows);
-  const int places = output.batch * bands * output.width;
+  const int row_tiles = ceil_div(output.height, kDirectRows);
+  const int places = output.batch * row_tiles * output.width;
   const bool channels_last = output.channel_stride == 1 && output.channels > 1;
   const int fast = channels_last ? output.channels : places;
   const int slow = channels_last ? places : output.channels;
@@ -117,7 +118,7 @@ void convolve_directly(const ConvolveArgs& args, cudaStream_t stream) {
   params.has_huge_planes = plane > UINT32_MAX / size_of(args.dtype);
   params.blocks_across = Divisor(across);
   params.width = Divisor(output.width);
-  params.bands = Divisor(bands);
+  params.row_tiles = Divisor(row_tiles);
   params.group_outputs = Divisor(output.channels / args.groups);
   launch_plainly(kernels[static_cast<int>(args.dtype)], int64_t{across} * ceil_div(slow, lines),
                  dim3(lanes, lines), stream, params);

@@ -1,6 +1,6 @@
-// The instrumentable convolution on a GPU.
+// The host functions that launch the instrumentable convolution's kernels.
 //
-// Tools that instrument binaries find a kernel by its name and hook only plain launches. So every
+// Tools that instrument binaries find a kernel by its name, and hook only plain launches. So every
 // kernel here has a short C name, and is launched with no attributes.
 #pragma once
 
@@ -10,18 +10,18 @@
 
 namespace highway_ext::conv::cuda {
 
-// Where a step's input lies from the window's first pixel, and which of the window's rows and
-// columns must be inside the image for it to exist: one bit for each.
+// Describes one step's input. `offset` is its distance from the window's first pixel. `needs` has a
+// bit for the filter row and a bit for the filter column, both of which must lie inside the image.
 struct alignas(8) Step {
   uint32_t offset;  // in bytes
   uint32_t needs;
 };
 
-// No pixel meets this need. It marks the steps that pad the last stage, and pixels past the end.
+// No pixel satisfies this bit. It marks the steps that pad the last stage, and pixels past the end.
 inline constexpr uint32_t kNever = 1u << kMaxRowsAndColumns;
 
-// The filter as the tiled kernel reads it, in the sums' type. Its steps are padded to whole stages,
-// and its channels to whole tiles. The steps that pad it are loaded, but never multiplied.
+// The filter as the tiled kernel reads it, in the accumulator type. Its steps are padded to whole
+// stages, and its channels to whole tiles. The padding steps are loaded, but never multiplied.
 struct PackedFilter {
   void* weights;  // [groups, steps, channels]
   Step* table;    // [steps], and room for a stage more, which is read ahead but not used

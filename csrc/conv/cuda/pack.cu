@@ -1,5 +1,6 @@
-// The two copies that go before a tiled kernel: the filter's, and a channels-last input's. Each
-// turns a matrix round through shared memory, a square at a time, so that both sides are coalesced.
+// The two copies that go before a tiled kernel: one of the filter, and one of a channels-last
+// input. Each transposes a matrix through shared memory, one square at a time, so that both its
+// loads and its stores are coalesced.
 #include "conv/cuda/chain.cuh"
 
 namespace highway_ext::conv::cuda {
@@ -22,7 +23,7 @@ namespace {
 
 // Lanes run along `read`'s second argument, and then along `write`'s first.
 template <typename T, typename Read, typename Write>
-__device__ void turn_square(Read read, Write write) {
+__device__ void transpose_square(Read read, Write write) {
   __shared__ T square[kSide][kSide + 1];
 #pragma unroll
   for (int i = 0; i < kSide; i += kRowsAtOnce) {
@@ -57,16 +58,16 @@ __device__ void pack(const PackParams& params) {
   }
   const T* source =
       elements<T>(weight) + weight.index(group * outputs + first_channel, input, y, x);
-  auto* target = static_cast<Wide<T>*>(packed.weights) +
+  auto* target = static_cast<AccType<T>*>(packed.weights) +
                  (int64_t{group} * packed.steps + first_step) * packed.channels + first_channel;
   const int steps_left = packed.steps - first_step;
-  turn_square<Wide<T>>(
+  transpose_square<AccType<T>>(
       [&](int channel, int) {
         return is_real && first_channel + channel < outputs
-                   ? to_wide(source[channel * weight.batch_stride])
+                   ? to_acc(source[channel * weight.batch_stride])
                    : 0;
       },
-      [&](int channel, int step, Wide<T> value) {
+      [&](int channel, int step, AccType<T> value) {
         if (step < steps_left) target[step * packed.channels + channel] = value;
       });
 }
@@ -81,7 +82,7 @@ __device__ void copy_planes(const PlanesParams& params) {
     if (image >= images.batch || channel >= images.channels) return nullptr;
     return elements<T>(images) + images.index(image, channel, y, x);
   };
-  turn_square<T>(
+  transpose_square<T>(
       [&](int pixel, int channel) {
         const T* source = find(params.from, pixel, channel);
         return source ? *source : T{};
@@ -93,12 +94,13 @@ __device__ void copy_planes(const PlanesParams& params) {
 
 }  // namespace
 
-#define HIGHWAY_DEFINE(name, T)                                                                  \
-  extern "C" __global__ void highway_pack_##name(const HIGHWAY_IN_PLACE PackParams params) {     \
-    pack<T>(params);                                                                             \
-  }                                                                                              \
-  extern "C" __global__ void highway_planes_##name(const HIGHWAY_IN_PLACE PlanesParams params) { \
-    copy_planes<T>(params);                                                                      \
+#define HIGHWAY_DEFINE(name, T)                                                                   \
+  extern "C" __global__ void highway_pack_##name(const HIGHWAY_GRID_CONSTANT PackParams params) { \
+    pack<T>(params);                                                                              \
+  }                                                                                               \
+  extern "C" __global__ void highway_planes_##name(                                               \
+      const HIGHWAY_GRID_CONSTANT PlanesParams params) {                                          \
+    copy_planes<T>(params);                                                                       \
   }
 HIGHWAY_FOR_EACH_DTYPE(HIGHWAY_DEFINE)
 

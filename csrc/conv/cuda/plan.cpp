@@ -6,17 +6,17 @@
 namespace highway_ext::conv::cuda {
 namespace {
 
-// Below this, a tile would be mostly padding.
+// With fewer output channels in a group, a tile would be mostly padding.
 constexpr int kFewestChannels = 8;
 
-// Roughly, the busiest multiprocessor's time.
+// Estimates the time of the busiest multiprocessor, in arbitrary units.
 double cost_of(Kernel kernel, const ConvolveArgs& args, int multiprocessors) {
   const Tile tile = tile_of(kernel);
   const Images& output = args.output;
   const int64_t blocks =
       int64_t{ceil_div(output.batch * output.height * output.width, tile.pixels)} *
       ceil_div(output.channels / args.groups, tile.channels) * args.groups;
-  // A step's products, and then its loads, which grow with the tile's sides.
+  // A step costs its products plus its loads, which grow with the tile's sides.
   const double step = tile.pixels * tile.channels + 12.0 * tile.pixels + 6.0 * tile.channels;
   // A block that is alone on its multiprocessor cannot hide its latencies.
   return std::max(static_cast<double>(ceil_div(blocks, multiprocessors)), 1.5) * step;

@@ -1,4 +1,4 @@
-// The rule that picks a kernel. Plain host code. The choice never changes a result.
+// The rule that picks a kernel, in plain host code. The choice never changes a result.
 #pragma once
 
 #include "conv/args.h"

@@ -1,10 +1,10 @@
 // Convolution as an implicit GEMM on the floating-point cores.
 //
-// A block of four warps owns a tile of pixels by channels, and a thread a small one in registers.
-// Each of a thread's sums is one whole chain, taken in order, so the tile changes no result. The
-// block works through the steps a stage at a time: it gathers the next stage's inputs and weights
-// into one half of shared memory while it multiplies from the other. One barrier a stage says that
-// the next half is in, and that this one is free.
+// A block of four warps owns a tile of pixels by channels, and each thread holds a small part of it
+// in registers. Each of a thread's sums is one whole chain, taken in order, so the tile's size
+// changes no result. The block works through the steps one stage at a time. It gathers the next
+// stage's inputs and weights into one half of shared memory while it multiplies from the other. One
+// barrier for each stage says both that the next half is loaded and that this half is free.
 #include "common/cuda/ptx.cuh"
 #include "conv/cuda/chain.cuh"
 
@@ -24,21 +24,22 @@ struct TiledParams {
 
 namespace {
 
-// A warp's lanes are 8 along the pixels by 4 along the channels, and each has quads of both.
+// A warp's lanes are arranged as 8 along the pixels by 4 along the channels. Each lane takes its
+// pixels and its channels in quads, which are four adjacent values.
 constexpr int kQuad = 4;
 constexpr int kPixelLanes = 8, kChannelLanes = 4;
 
 template <typename Element, Kernel kKernel>
 struct Config {
   using T = Element;
-  using Sum = Wide<T>;
+  using Sum = AccType<T>;
   using Quad = Vector<Sum, kQuad>;
   static constexpr int kPixels = tile_of(kKernel).pixels, kChannels = tile_of(kKernel).channels;
   static constexpr int kPixelQuads = kKernel == Kernel::k64x64 ? 1 : 2, kChannelQuads = 2;
   static constexpr int kWarpPixels = kPixelQuads * kPixelLanes * kQuad;
   static constexpr int kWarpChannels = kChannelQuads * kChannelLanes * kQuad;
-  // These two steer ptxas's choice of registers, and so how many products stall on a register bank.
-  // They are the best of their kind under CUDA 13.0.
+  // These two steer ptxas's choice of registers, and so how many FMAs stall on a bank conflict. The
+  // values are the fastest that were found under CUDA 13.0.
   static constexpr int kBlocksPerMultiprocessor =
       kKernel == Kernel::k64x128 || sizeof(Sum) == 8 ? 3 : 4;
   static constexpr int kBackwardChannels = kKernel == Kernel::k64x64 ? 0 : 1;
@@ -58,9 +59,9 @@ struct Place {
 
 // One thread's share of the loads. A warp gathers a few steps of all the tile's pixels.
 template <typename C>
-class Gatherer {
+class Loader {
  public:
-  __device__ Gatherer(const TiledParams& params, Place place)
+  __device__ Loader(const TiledParams& params, Place place)
       : table_(reinterpret_cast<const Steps*>(params.packed.table + first_step())),
         steps_(*table_),
         weight_stride_(params.packed.channels) {
@@ -72,7 +73,7 @@ class Gatherer {
       const auto [image, y] = params.height.divide(row);
       const int top = y * args.stride.y - args.padding.y, left = x * args.stride.x - args.padding.x;
       const int64_t first = input.index(image, place.group * args.weight.channels, top, left);
-      windows_[i] = ptx::kept(input.data + first * int{sizeof(T)});
+      windows_[i] = ptx::keep_in_register(input.data + first * int{sizeof(T)});
       lacks_[i] = image >= input.batch
                       ? ~0u
                       : kNever | outside(top, args.dilation.y, args.weight.height, input.height) |
@@ -81,17 +82,17 @@ class Gatherer {
     }
     weights_ =
         static_cast<const Sum*>(params.packed.weights) +
-        (int64_t{place.group} * params.packed.steps + threadIdx.x / kRowPieces) * weight_stride_ +
-        place.first_channel + threadIdx.x % kRowPieces * kPerPiece;
+        (int64_t{place.group} * params.packed.steps + threadIdx.x / kRowVectors) * weight_stride_ +
+        place.first_channel + threadIdx.x % kRowVectors * kPerVector;
   }
 
   // Starts the next stage's loads, and the table's for the stage after it.
-  __device__ void request(Stage<C>& stage) {
+  __device__ void start_loads(Stage<C>& stage) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i, weights_ += kRowsAtOnce * weight_stride_) {
+    for (int i = 0; i < kVectors; ++i, weights_ += kRowsAtOnce * weight_stride_) {
       const auto* source = reinterpret_cast<const uint4*>(weights_);
       if constexpr (HIGHWAY_HAS_AMPERE) {
-        ptx::copy_async(piece(stage, i), source);
+        ptx::cp_async(weight_vector(stage, i), source);
       } else {
         held_weights_[i] = *source;
       }
@@ -100,21 +101,21 @@ class Gatherer {
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
-        const std::byte* source = ptx::offset(windows_[i], steps_[step].offset, 1);
+        const std::byte* source = ptx::mad_wide(windows_[i], steps_[step].offset, 1);
         const bool exists = (steps_[step].needs & lacks_[i]) == 0;
         if constexpr (C::kCopiesAsync) {
-          ptx::copy_async_or_zero(&input(stage, step, i), reinterpret_cast<const float*>(source),
-                                  exists);
+          ptx::cp_async_zfill(&input(stage, step, i), reinterpret_cast<const float*>(source),
+                              exists);
         } else {
-          held_inputs_[step][i] = exists ? ptx::load_element<T>(source) : 0;
+          held_inputs_[step][i] = exists ? ptx::ld_global<T>(source) : 0;
         }
       }
     }
     steps_ = *(table_ += kWarps);
   }
 
-  // Ends them.
-  __device__ void deliver(Stage<C>& stage) const {
+  // Completes the loads that start_loads began.
+  __device__ void finish_loads(Stage<C>& stage) const {
     if constexpr (!C::kCopiesAsync) {
 #pragma unroll
       for (int i = 0; i < kSteps * kPixels; ++i) {
@@ -122,10 +123,10 @@ class Gatherer {
       }
     }
     if constexpr (HIGHWAY_HAS_AMPERE) {
-      ptx::wait_for_copies();
+      ptx::cp_async_wait_all();
     } else {
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) *piece(stage, i) = held_weights_[i];
+      for (int i = 0; i < kVectors; ++i) *weight_vector(stage, i) = held_weights_[i];
     }
   }
 
@@ -133,10 +134,10 @@ class Gatherer {
   using T = typename C::T;
   using Sum = typename C::Sum;
   static constexpr int kPixels = C::kPixels / kWarpSize, kSteps = kStageSteps / kWarps;
-  static constexpr int kPerPiece = sizeof(uint4) / sizeof(Sum),
-                       kRowPieces = C::kChannels / kPerPiece;
-  static constexpr int kRowsAtOnce = kTiledThreads / kRowPieces,
-                       kPieces = kStageSteps / kRowsAtOnce;
+  static constexpr int kPerVector = sizeof(uint4) / sizeof(Sum),
+                       kRowVectors = C::kChannels / kPerVector;
+  static constexpr int kRowsAtOnce = kTiledThreads / kRowVectors,
+                       kVectors = kStageSteps / kRowsAtOnce;
 
   using Steps = Vector<Step, kSteps>;
 
@@ -145,11 +146,11 @@ class Gatherer {
   __device__ Sum& input(Stage<C>& stage, int step, int i) const {
     return (&stage.inputs[0][0])[first_input_ + step * C::kPixels + i * kWarpSize];
   }
-  __device__ static uint4* piece(Stage<C>& stage, int i) {
+  __device__ static uint4* weight_vector(Stage<C>& stage, int i) {
     return reinterpret_cast<uint4*>(stage.weights) + threadIdx.x + i * kTiledThreads;
   }
 
-  // One bit for each of `taps` places from `first` on that is not in [0, size).
+  // Returns a mask with a bit for each of the `taps` taps from `first` that is outside [0, size).
   __device__ static uint32_t outside(int first, int dilation, int taps, unsigned size) {
     uint32_t bits = 0;
 #pragma unroll 1
@@ -157,7 +158,7 @@ class Gatherer {
     return bits;
   }
 
-  uint32_t first_input_ = ptx::kept(first_step() * C::kPixels + pixel(0));
+  uint32_t first_input_ = ptx::keep_in_register(first_step() * C::kPixels + pixel(0));
   const Steps* table_;
   Steps steps_;
   const Sum* weights_;
@@ -165,15 +166,15 @@ class Gatherer {
   const std::byte* windows_[kPixels];
   uint32_t lacks_[kPixels];  // the needs that a pixel does not meet
   Word<T> held_inputs_[kSteps][kPixels];
-  uint4 held_weights_[kPieces];
+  uint4 held_weights_[kVectors];
 };
 
 // A thread's chains.
 template <typename C>
 class Chains {
  public:
-  // Shared memory serves a 16-byte load at twice the rate if lanes one or two apart ask for the
-  // same address. So a lane's lowest bit picks channels, and its next pixels.
+  // Shared memory serves a 16-byte load twice as fast if lanes that are one or two apart ask for
+  // the same address. So a lane's lowest bit picks its channels, and the next bits its pixels.
   __device__ Chains() {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     constexpr int kWarpsDown = C::kPixels / C::kWarpPixels;
@@ -191,13 +192,13 @@ class Chains {
     for (int i = 0; i < C::kChannelQuads; ++i) {
       weights[i] = reinterpret_cast<const Quad&>(stage.weights[step][channel(i * kQuad)]);
     }
-    // Going back and forth, each product shares an operand with the last, which spares a register
-    // read.
+    // The pixels are visited back and forth, so that each FMA shares an operand with the one before
+    // it. That saves a register read.
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
 #pragma unroll
-      for (int turn = 0; turn < kPixels; ++turn) {
-        const int p = c % 2 == C::kBackwardChannels ? kPixels - 1 - turn : turn;
+      for (int visited = 0; visited < kPixels; ++visited) {
+        const int p = c % 2 == C::kBackwardChannels ? kPixels - 1 - visited : visited;
         sums_[c][p] = fma(inputs[p / kQuad][p % kQuad], weights[c / kQuad][c % kQuad], sums_[c][p]);
       }
     }
@@ -226,7 +227,7 @@ class Chains {
     const auto write_quad = [&](T& target, auto sum) {
       Vector<T, kQuad> quad;
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) quad[i] = from_wide<T>(sum(i));
+      for (int i = 0; i < kQuad; ++i) quad[i] = from_acc<T>(sum(i));
       reinterpret_cast<Vector<T, kQuad>&>(target) = quad;
     };
     constexpr std::integral_constant<int, 1> kEach;
@@ -248,7 +249,7 @@ class Chains {
     } else {
 #pragma unroll
       for (int p = 0; p < kPixels; ++p) {
-        visit(p, kEach, [&](int c, T& target) { target = from_wide<T>(sums_[c][p]); });
+        visit(p, kEach, [&](int c, T& target) { target = from_acc<T>(sums_[c][p]); });
       }
     }
   }
@@ -259,7 +260,7 @@ class Chains {
   using Quad = typename C::Quad;
   static constexpr int kPixels = C::kPixelQuads * kQuad, kChannels = C::kChannelQuads * kQuad;
 
-  // In the block's tile.
+  // These return positions in the block's tile.
   __device__ int pixel(int p) const { return pixel_ + p / kQuad * kQuad * kPixelLanes + p % kQuad; }
   __device__ int channel(int c) const {
     return channel_ + c / kQuad * kQuad * kChannelLanes + c % kQuad;
@@ -275,21 +276,21 @@ __device__ void convolve_tile(const TiledParams& params) {
   const auto [down, across] = params.tiles.divide(blockIdx.x);
   const auto [group, within] = params.group_tiles.divide(across);
   const Place place{down * C::kPixels, group, within * C::kChannels};
-  Gatherer<C> gatherer(params, place);
+  Loader<C> loader(params, place);
   Chains<C> chains;
 
   int left = params.args.steps(), half = 0;
-  gatherer.request(stages[0]);
+  loader.start_loads(stages[0]);
 #pragma unroll 1
   for (; left >= kStageSteps; left -= kStageSteps, half ^= 1) {
-    gatherer.deliver(stages[half]);
+    loader.finish_loads(stages[half]);
     __syncthreads();
-    if (left > kStageSteps) gatherer.request(stages[half ^ 1]);
+    if (left > kStageSteps) loader.start_loads(stages[half ^ 1]);
 #pragma unroll
     for (int step = 0; step < kStageSteps; ++step) chains.take_step(stages[half], step);
   }
   if (left > 0) {
-    gatherer.deliver(stages[half]);
+    loader.finish_loads(stages[half]);
     __syncthreads();
 #pragma unroll 1
     for (int step = 0; step < left; ++step) chains.take_step(stages[half], step);
@@ -308,11 +309,11 @@ __device__ void convolve_tile(const TiledParams& params) {
   macro(f64, double, 64x64)
 // clang-format on
 
-#define HIGHWAY_DEFINE(name, T, tile)                                           \
-  extern "C" __global__ void __launch_bounds__(                                 \
-      kTiledThreads, Config<T, Kernel::k##tile>::kBlocksPerMultiprocessor)      \
-      highway_conv_##name##_##tile(const HIGHWAY_IN_PLACE TiledParams params) { \
-    convolve_tile<Config<T, Kernel::k##tile>>(params);                          \
+#define HIGHWAY_DEFINE(name, T, tile)                                                \
+  extern "C" __global__ void __launch_bounds__(                                      \
+      kTiledThreads, Config<T, Kernel::k##tile>::kBlocksPerMultiprocessor)           \
+      highway_conv_##name##_##tile(const HIGHWAY_GRID_CONSTANT TiledParams params) { \
+    convolve_tile<Config<T, Kernel::k##tile>>(params);                               \
   }
 HIGHWAY_FOR_EACH_KERNEL(HIGHWAY_DEFINE)
 

@@ -6,13 +6,13 @@
 namespace highway_ext::faults::cpu {
 namespace {
 
-// Multiply-adds that are worth waking a thread for.
+// The number of multiply-adds that are worth waking a thread for.
 constexpr int kGrain = 1 << 14;
 
 }  // namespace
 
-void strike(const StrikeArgs& args) {
-  for (int64_t i = 0; i < args.strikes.count; ++i) args.strike(i);
+void corrupt(const CorruptArgs& args) {
+  for (int64_t i = 0; i < args.corruptions.count; ++i) args.corrupt(i);
 }
 
 void replay(const ReplayArgs& args) {

@@ -1,4 +1,5 @@
-// A thread strikes one stored value, or runs one chain again. Threads share nothing.
+// A thread corrupts one stored value, or replays one chain. Threads share nothing. Each launch has
+// at least one item to do.
 #include "common/cuda/context.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tier.cuh"
@@ -12,12 +13,13 @@ constexpr int kThreads = 64;
 
 __device__ int64_t thread_number() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
-__global__ void __launch_bounds__(kThreads) highway_strike(const StrikeArgs args) {
-  if (thread_number() < args.strikes.count) args.strike(thread_number());
+__global__ void __launch_bounds__(kThreads) highway_strike(const CorruptArgs args) {
+  if (thread_number() < args.corruptions.count) args.corrupt(thread_number());
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) highway_replay(const HIGHWAY_IN_PLACE ReplayArgs args) {
+__global__ void __launch_bounds__(kThreads)
+    highway_replay(const HIGHWAY_GRID_CONSTANT ReplayArgs args) {
   if (thread_number() < args.replays()) {
     replay_chain<T>(args, args.chain_of(thread_number()));
   }
@@ -25,8 +27,8 @@ __global__ void __launch_bounds__(kThreads) highway_replay(const HIGHWAY_IN_PLAC
 
 }  // namespace
 
-void strike(const StrikeArgs& args, const CudaContext& context) {
-  Launch(ceil_div(args.strikes.count, kThreads), kThreads, context.stream)
+void corrupt(const CorruptArgs& args, const CudaContext& context) {
+  Launch(ceil_div(args.corruptions.count, kThreads), kThreads, context.stream)
       .run(highway_strike, args);
 }
 

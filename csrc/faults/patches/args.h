@@ -1,9 +1,11 @@
-// Patches: many faulty versions of one activation, each stored only where it may not be clean.
+// Patches hold many faulty versions of one activation, each only where it may differ from the clean
+// activation.
 //
-// A version is a clean image with one box of pixels replaced. The boxes' pixels are numbered one
-// box after another, row by row, and lie in a [blocks, channels, 1, block pixels] tensor. So any
-// operation on single pixels takes that tensor as it would a batch of images. A window is brought
-// into one pixel by `gather`, which makes a convolution a 1 x 1 one, with the same chains.
+// A *version* is a clean image in which one box of pixels is replaced. The boxes' pixels are
+// numbered box by box and row by row, and are stored in a [blocks, channels, 1, block pixels]
+// tensor. So any operation on single pixels takes that tensor as it would a batch of images.
+// `gather` is an im2col that brings each window into one pixel. That turns a convolution into a 1 x
+// 1 convolution with the same chains.
 #pragma once
 
 #include "common/arithmetic.h"
@@ -22,7 +24,8 @@ struct Box {
   }
 };
 
-// `wanted` boxes follow one another in the order of their pixels. A `held` one may be empty.
+// `held` is the box that is stored, and may be empty. `wanted` is the box to compute. Each
+// version's wanted pixels start where those of the version before it end.
 struct Version {
   int image;
   Box held, wanted;
@@ -35,7 +38,7 @@ struct Patches {
   const Version* versions;
   int count;
 
-  // The last version that starts at or before a wanted pixel. The first starts at 0.
+  // Returns the version that a wanted pixel belongs to. The first version starts at pixel 0.
   HIGHWAY_INLINE int owner_of(int pixel) const {
     return first_where(1, count, [&](int i) { return versions[i].wanted.first_pixel > pixel; }) - 1;
   }
@@ -48,7 +51,7 @@ struct Window {
   HIGHWAY_INLINE int taps() const { return size.y * size.x; }
 };
 
-// A wanted box is of the window's positions.
+// Gathers windows. Here a wanted box is in the coordinates of the convolution's output.
 struct GatherArgs {
   Patches patches;
   Window window;
@@ -56,13 +59,14 @@ struct GatherArgs {
 };
 HIGHWAY_DECLARE_KERNEL(gather, GatherArgs);
 
-// A wanted box is of the image's pixels.
+// Finds where each version differs from the clean image. A wanted box is in image coordinates.
 struct CompareArgs {
   Patches patches;
   int pixels;  // that are wanted
-  // [count, 4], zeroed: for each side of the smallest box round the pixels that differ, the
-  // distance to the image's far side. So it stays zero if none differs, and grows by maxima.
-  int* reaches;
+  // [count, 4], zero on entry. It receives the bounding box of each version's differing pixels, as
+  // the distance from each side of the box to the opposite side of the image. In that form a box
+  // grows by taking maxima, and stays zero if no pixel differs.
+  int* extents;
 };
 HIGHWAY_DECLARE_KERNEL(compare, CompareArgs);
 

@@ -23,9 +23,9 @@ bool lies_within(const Box& box, int64_t height, int64_t width) {
 }
 
 // Checked patches, and the tensors that they point into.
-class Held {
+class CheckedPatches {
  public:
-  Held(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions) {
+  CheckedPatches(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions) {
     check_dense(kCaller, "clean", clean);
     conv::Checks(kCaller).alike("pixels", pixels, "clean", clean);
     check_device(kCaller, "clean", clean);
@@ -47,7 +47,7 @@ class Held {
     clean_ = clean.contiguous(), pixels_ = pixels.contiguous(), versions_ = versions.contiguous();
   }
 
-  // Checks the boxes, and returns the number of wanted pixels. `room` is what those lie in.
+  // Checks the boxes, and returns the number of wanted pixels. Wanted boxes must fit in `room`.
   int count_wanted(Pair room) const {
     const auto* versions = static_cast<const Version*>(versions_.const_data_ptr());
     int64_t end = 0;
@@ -90,7 +90,7 @@ uint64_t bits_of(double value, const at::Tensor& like) {
 
 at::Tensor gather(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions,
                   at::IntArrayRef window, double outside, int64_t block_pixels) {
-  Held held(clean, pixels, versions);
+  CheckedPatches patches(clean, pixels, versions);
   TORCH_CHECK_VALUE(window.size() == 8 && all_within(window, 0, kMaxExtent) &&
                         all_within(window.slice(0, 4), 1, kMaxExtent) &&
                         product_of(clean.size(1), window[0], window[1]) <= kMaxExtent &&
@@ -102,25 +102,25 @@ at::Tensor gather(const at::Tensor& clean, const at::Tensor& pixels, const at::T
                     " is expected");
   const Window shape{pair_of(window), pair_of(window.slice(2)), pair_of(window.slice(4)),
                      pair_of(window.slice(6)), bits_of(outside, clean)};
-  const int wanted = held.count_wanted({static_cast<int>(kMaxPixels / shape.stride.y),
-                                        static_cast<int>(kMaxPixels / shape.stride.x)});
+  const int wanted = patches.count_wanted({static_cast<int>(kMaxPixels / shape.stride.y),
+                                           static_cast<int>(kMaxPixels / shape.stride.x)});
 
   const c10::DeviceGuard device_guard(clean.device());
   at::Tensor output = clean.new_empty({ceil_div(wanted, static_cast<int>(block_pixels)),
                                        clean.size(1) * shape.taps(), 1, block_pixels});
   if (wanted == 0) return output;
-  run_kernel(clean.device(), GatherArgs{held.on_device(), shape, images_of(output)});
+  run_kernel(clean.device(), GatherArgs{patches.on_device(), shape, images_of(output)});
   return output;
 }
 
 at::Tensor compare(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions) {
-  Held held(clean, pixels, versions);
-  const int wanted = held.count_wanted(pair_of(clean.sizes().slice(2)));
+  CheckedPatches patches(clean, pixels, versions);
+  const int wanted = patches.count_wanted(pair_of(clean.sizes().slice(2)));
   const c10::DeviceGuard device_guard(clean.device());
-  at::Tensor reaches = clean.new_zeros({versions.size(0), 4}, at::kInt);
-  if (wanted == 0) return reaches;
-  run_kernel(clean.device(), CompareArgs{held.on_device(), wanted, reaches.data_ptr<int>()});
-  return reaches;
+  at::Tensor extents = clean.new_zeros({versions.size(0), 4}, at::kInt);
+  if (wanted == 0) return extents;
+  run_kernel(clean.device(), CompareArgs{patches.on_device(), wanted, extents.data_ptr<int>()});
+  return extents;
 }
 
 }  // namespace highway_ext::faults::patches

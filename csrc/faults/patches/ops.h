@@ -1,4 +1,4 @@
-// The two operators on patches. args.h has the terms.
+// The two operators on patches. args.h defines the terms.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,7 +9,7 @@ namespace highway_ext::faults::patches {
 at::Tensor gather(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions,
                   at::IntArrayRef window, double outside, int64_t block_pixels);
 
-// Returns CompareArgs::reaches.
+// Returns CompareArgs::extents.
 at::Tensor compare(const at::Tensor& clean, const at::Tensor& pixels, const at::Tensor& versions);
 
 }  // namespace highway_ext::faults::patches

@@ -1,11 +1,11 @@
-// What both devices do for a few channels of one wanted pixel. Values are only bits here.
+// The work for a few channels of one wanted pixel, on either device. Values are copied as bits.
 #pragma once
 
 #include "faults/patches/args.h"
 
 namespace highway_ext::faults::patches {
 
-// Channels whose loads are in flight together.
+// The loads of this many channels are in flight together.
 inline constexpr int kRun = 8;
 
 struct Channels {
@@ -32,7 +32,7 @@ HIGHWAY_INLINE Column<Bits> column_of(const Images& blocks, int pixel) {
   return column_of<Bits>(blocks, pixel / blocks.width, {0, pixel % blocks.width});
 }
 
-// Null outside the image.
+// Returns a version's pixel, from its box or from the clean image. Outside the image, data is null.
 template <typename Bits>
 HIGHWAY_INLINE Column<Bits> find(const Patches& patches, const Version& version, Pair place) {
   const auto is_within = [](int y, int x, int height, int width) {
@@ -46,7 +46,7 @@ HIGHWAY_INLINE Column<Bits> find(const Patches& patches, const Version& version,
              : column_of<Bits>(patches.clean, version.image, place);
 }
 
-// A pixel that no box wants is filled as padding is.
+// Gathers one window. A spare pixel at the end of the output is filled with the padding value.
 template <typename Bits>
 HIGHWAY_INLINE void gather_pixel(const GatherArgs& args, int pixel, Channels channels) {
   const Window& window = args.window;
@@ -77,7 +77,7 @@ HIGHWAY_INLINE void gather_pixel(const GatherArgs& args, int pixel, Channels cha
   }
 }
 
-// Calls `raise(reach, value)` for each side, if the pixel is not clean.
+// If the pixel differs from the clean one, calls `raise(extent, value)` for each side of the box.
 template <typename Bits, typename Raise>
 HIGHWAY_INLINE void compare_pixel(const CompareArgs& args, int pixel, Channels channels,
                                   Raise raise) {
@@ -101,11 +101,11 @@ HIGHWAY_INLINE void compare_pixel(const CompareArgs& args, int pixel, Channels c
   }
   if (changed == 0) return;
 
-  int* reaches = args.reaches + int64_t{owner} * 4;
-  raise(reaches[0], patches.clean.height - place.y);
-  raise(reaches[1], patches.clean.width - place.x);
-  raise(reaches[2], place.y + 1);
-  raise(reaches[3], place.x + 1);
+  int* extents = args.extents + int64_t{owner} * 4;
+  raise(extents[0], patches.clean.height - place.y);
+  raise(extents[1], patches.clean.width - place.x);
+  raise(extents[2], place.y + 1);
+  raise(extents[3], place.x + 1);
 }
 
 // Calls `function` with an unsigned integer of 2, 4 or 8 bytes.

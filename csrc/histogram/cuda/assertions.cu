@@ -19,7 +19,8 @@ Launch over(int64_t items, const CudaContext& context) {
           context.stream};
 }
 
-__global__ void histogram_assert_int64(const HIGHWAY_IN_PLACE Samples samples, bool is_reference) {
+__global__ void histogram_assert_int64(const HIGHWAY_GRID_CONSTANT Samples samples,
+                                       bool is_reference) {
   const View& view = samples.values;
   for (int64_t item = first_item(); item < samples.rows * samples.count; item += item_step()) {
     const int64_t offset = view.rows(item / samples.count) + view.samples(item % samples.count);
@@ -49,8 +50,8 @@ __global__ void histogram_assert_counts(const double* counts, int64_t rows, int6
   }
 }
 
-__global__ void histogram_assert_demands(const HIGHWAY_IN_PLACE Reference reference, int64_t rows,
-                                         Demands demands) {
+__global__ void histogram_assert_demands(const HIGHWAY_GRID_CONSTANT Reference reference,
+                                         int64_t rows, Demands demands) {
   for (int64_t row = first_item(); row < rows; row += item_step()) {
     const Quantiles quantiles(reference, row);
     if (quantiles.empty()) continue;

@@ -138,11 +138,12 @@ __device__ void prefetch_table(const MatchArgs& args, int64_t row) {
   const Reference& reference = args.reference;
   const char* table = Quantiles::table_of(args, row);
   const int64_t bytes = reference.length * (reference.wide ? 8 : 4);
-  if (threadIdx.x * 32 < bytes) ptx::prefetch_to_l2(table + threadIdx.x * 32);
+  if (threadIdx.x * 32 < bytes) ptx::prefetch_l2(table + threadIdx.x * 32);
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, 4) histogram_bin_rows(const HIGHWAY_IN_PLACE Job job) {
+__global__ void __launch_bounds__(kThreads, 4)
+    histogram_bin_rows(const HIGHWAY_GRID_CONSTANT Job job) {
   const int64_t row = blockIdx.x;
   const Span span{0, job.args.input.count};
   if (job.matching()) prefetch_table(job.args, row);
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 4) histogram_bin_rows(const HIGHWAY_
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    histogram_find_extremes(const HIGHWAY_IN_PLACE Samples samples, Tables tables) {
+    histogram_find_extremes(const HIGHWAY_GRID_CONSTANT Samples samples, Tables tables) {
   const auto extremes =
       find_extremes<Real>(samples, blockIdx.y, Span::of_block(tables.span, samples.count));
   if (threadIdx.x > 0) return;
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads, 4)
-    histogram_count_bins(const HIGHWAY_IN_PLACE Job job, Tables tables) {
+    histogram_count_bins(const HIGHWAY_GRID_CONSTANT Job job, Tables tables) {
   const int64_t row = blockIdx.y;
   const int slots = slot_count(job.rule);
   const Span span = Span::of_block(tables.span, job.args.input.count);
@@ -193,14 +194,14 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_tabulate(const HIGHWAY_IN_PLACE Job job, Tables tables) {
+    histogram_tabulate(const HIGHWAY_GRID_CONSTANT Job job, Tables tables) {
   const int64_t row = blockIdx.x, first = row * slot_count(job.rule);
   tabulate(job, row, tables.bins_of(job.rule, row), tables.counts + first, tables.ramps + first);
 }
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads, 4)
-    histogram_write_bins(const HIGHWAY_IN_PLACE Job job, Tables tables) {
+    histogram_write_bins(const HIGHWAY_GRID_CONSTANT Job job, Tables tables) {
   const int64_t row = blockIdx.y;
   const int slots = slot_count(job.rule);
   const uint32_t* running = tables.counts + row * slots;

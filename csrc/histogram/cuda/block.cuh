@@ -121,7 +121,7 @@ __device__ __forceinline__ void claim_batch(uint32_t* counters,
 template <typename Real>
 __device__ void prefetch_batches(const RowReader<Real>& reader, int64_t first, int64_t end) {
   const int64_t position = first + threadIdx.x * kBatchSize;
-  if (reader.plain() != nullptr && position < end) ptx::prefetch_to_l2(reader.plain() + position);
+  if (reader.plain() != nullptr && position < end) ptx::prefetch_l2(reader.plain() + position);
 }
 
 // The samples of a row that one of its blocks works on.

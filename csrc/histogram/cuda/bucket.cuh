@@ -49,7 +49,7 @@ __device__ void prefetch_later_bucket(const Entry* entries, int64_t total, int64
   first += kBlocksAhead * kBatchSize * kFillSixteenths / 16 * blockDim.x;
   for (uint32_t i = threadIdx.x * kPerSector; i < count && first + i < total;
        i += blockDim.x * kPerSector) {
-    ptx::prefetch_to_l2(entries + first + i);
+    ptx::prefetch_l2(entries + first + i);
   }
 }
 

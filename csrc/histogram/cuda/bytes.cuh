@@ -101,7 +101,7 @@ __device__ inline float value_of_byte(const BinRule& rule, int byte) {
 // `counts` is [rows, slots].
 template <int kChannels>
 __global__ void __launch_bounds__(kByteThreads)
-    histogram_count_bytes(const HIGHWAY_IN_PLACE Samples samples, BinRule rule, int64_t span,
+    histogram_count_bytes(const HIGHWAY_GRID_CONSTANT Samples samples, BinRule rule, int64_t span,
                           uint32_t* counts) {
   static_assert(kByteThreads == kByteValues);
   __shared__ uint32_t own[kChannels * kByteValues];
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kByteThreads)
 // `running` and `ramps` are [rows, slots].
 template <int kChannels>
 __global__ void __launch_bounds__(kByteThreads)
-    histogram_write_bytes(const HIGHWAY_IN_PLACE MatchArgs args, BinRule rule, int64_t span,
+    histogram_write_bytes(const HIGHWAY_GRID_CONSTANT MatchArgs args, BinRule rule, int64_t span,
                           const uint32_t* running, const Ramp* ramps) {
   __shared__ uint8_t results[kChannels * kByteValues];
   const float value = value_of_byte(rule, threadIdx.x);

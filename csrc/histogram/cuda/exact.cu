@@ -27,7 +27,7 @@ __device__ const Quantiles& prepare_lookups(const MatchArgs& args, int64_t row, 
   if (threadIdx.x >= blockDim.x - kWarpSize) {
     const Quantiles quantiles(args, row);
     for (uint32_t i = threadIdx.x % kWarpSize * 16; i < count; i += kWarpSize * 16) {
-      ptx::prefetch_to_l2(quantiles.address_near(rank + i));
+      ptx::prefetch_l2(quantiles.address_near(rank + i));
     }
     if (threadIdx.x == blockDim.x - 1) new (storage) Quantiles(quantiles);
   }
@@ -93,7 +93,7 @@ __device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const Match
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
-    histogram_match_rows(const HIGHWAY_IN_PLACE MatchArgs args) {
+    histogram_match_rows(const HIGHWAY_GRID_CONSTANT MatchArgs args) {
   const Quantiles& quantiles = prepare_lookups(args, blockIdx.x, 0, args.input.count);
   Ranker<Order> ranker;
   uint32_t places[kBatchSize];
@@ -139,7 +139,7 @@ struct Slots {
 // Totals the classes, and puts each odd one's result in its first slot.
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_match_ties(const HIGHWAY_IN_PLACE MatchArgs args,
+    histogram_match_ties(const HIGHWAY_GRID_CONSTANT MatchArgs args,
                          Classes<typename Order::Key> classes, Slots<Order> slots) {
   const int64_t row = blockIdx.x;
   classes.total(row);
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_deal_samples(const HIGHWAY_IN_PLACE MatchArgs args,
+    histogram_deal_samples(const HIGHWAY_GRID_CONSTANT MatchArgs args,
                            Classes<typename Order::Key> classes, Slots<Order> slots) {
   const int64_t row = blockIdx.y;
   auto* entries = slots.of_row(args, row);
@@ -198,7 +198,7 @@ __device__ __noinline__ void match_overflow(const MatchArgs& args, const Slots<O
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxRankerThreads, 2)
-    histogram_match_buckets(const HIGHWAY_IN_PLACE MatchArgs args,
+    histogram_match_buckets(const HIGHWAY_GRID_CONSTANT MatchArgs args,
                             Classes<typename Order::Key> classes, Slots<Order> slots) {
   const int64_t row = blockIdx.y;
   const uint32_t start = classes.start_of(row, 2 * blockIdx.x),
@@ -225,7 +225,7 @@ constexpr int kGatherThreads = 512;
 
 template <typename Order>
 __global__ void __launch_bounds__(kGatherThreads)
-    histogram_gather(const HIGHWAY_IN_PLACE MatchArgs args, Slots<Order> slots) {
+    histogram_gather(const HIGHWAY_GRID_CONSTANT MatchArgs args, Slots<Order> slots) {
   const uint32_t* notes = slots.notes_of_row(args, blockIdx.y);
   auto* entries = slots.of_row(args, blockIdx.y);
   const int64_t first = int64_t{blockIdx.x} * kBatchSize * kGatherThreads + threadIdx.x;

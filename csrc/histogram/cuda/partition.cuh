@@ -17,7 +17,7 @@ inline constexpr int kLeastOversampling = 28;
 // One sample from each of `count` equal stretches of a row, so that sorted or periodic rows are
 // sampled fairly too.
 template <typename Real>
-__global__ void histogram_draw(const HIGHWAY_IN_PLACE Samples samples, Real* drawn,
+__global__ void histogram_draw(const HIGHWAY_GRID_CONSTANT Samples samples, Real* drawn,
                                uint32_t count) {
   const uint64_t index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= count) return;
@@ -57,7 +57,7 @@ __global__ void histogram_pick_splitters(Sorted drawn, int oversampling,
 
 template <typename Order>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_count_classes(const HIGHWAY_IN_PLACE Samples samples,
+    histogram_count_classes(const HIGHWAY_GRID_CONSTANT Samples samples,
                             Classes<typename Order::Key> classes) {
   const Classifier<Order> classifier(classes, blockIdx.y);
   uint32_t* counts = classes.ends_of(blockIdx.y);

@@ -26,7 +26,7 @@ __device__ void store_summary(double* summary, int64_t row, uint32_t count) {
 
 template <typename Real>
 __global__ void __launch_bounds__(kMaxRankerThreads, 3)
-    histogram_sort_rows(const HIGHWAY_IN_PLACE Samples samples, Real* table, double* summary) {
+    histogram_sort_rows(const HIGHWAY_GRID_CONSTANT Samples samples, Real* table, double* summary) {
   Ranker<ValueOrder<Real>> ranker;
   uint32_t places[kBatchSize];
   group_row(ranker, samples, blockIdx.x, places);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_deal_values(const HIGHWAY_IN_PLACE Samples samples, Classes<Bits<Real>> classes,
+    histogram_deal_values(const HIGHWAY_GRID_CONSTANT Samples samples, Classes<Bits<Real>> classes,
                           Real* table) {
   deal<ValueOrder<Real>, /*kTiesToo=*/true>(
       samples, classes, table + blockIdx.y * samples.count, [](auto&&...) {}, [](auto&&...) {});

@@ -25,8 +25,8 @@ at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight,
                   const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
                   std::string_view padding, at::IntArrayRef dilation = 1, int64_t groups = 1);
 
-// The same two, with faults. Those on one value apply in the order given. Gradients pass through a
-// struck value as if it were clean.
+// The same two, with faults. Faults in the same value apply in the order given. Gradients pass
+// through a corrupted value as if it were clean.
 at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight,
                   const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
                   at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups,
@@ -37,7 +37,7 @@ at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight,
                   std::string_view padding, at::IntArrayRef dilation, int64_t groups,
                   const std::vector<Fault>& faults);
 
-// cuDNN's settings for one call. One that is absent is as at::globalContext() has it.
+// cuDNN's settings for one call. A setting that is absent is taken from at::globalContext().
 struct CudnnFlags {
   std::optional<bool> benchmark, deterministic, allow_tf32;
 };

@@ -14,7 +14,7 @@ struct HighwayLSTMOptions {
   TORCH_ARG(at::Tensor, bias_hh);  // [5 * hidden], or [4 * hidden]
   TORCH_ARG(at::Tensor, h_0);      // [batch, hidden]; zeros by default
   TORCH_ARG(at::Tensor, c_0);      // likewise
-  TORCH_ARG(at::Tensor, lengths);  // [batch] whole numbers, on the CPU or beside the input
+  TORCH_ARG(at::Tensor, lengths);  // [batch] whole numbers, on the CPU or the input's device
   // Or "backward", which starts at each row's own last token.
   TORCH_ARG(std::string, direction) = "forward";
   // If false, the cell and the parameters are those of torch::nn::LSTM.

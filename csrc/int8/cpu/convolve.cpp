@@ -15,7 +15,7 @@
 namespace highway_ext::int8::cpu {
 namespace {
 
-// Less than this, counted over pixels and panels, is not worth waking a thread for.
+// Fewer steps than this, summed over pixels and panels, are not worth waking a thread for.
 constexpr int64_t kStepsForAThread = 1 << 14;
 
 // There is no AVX-512 kernel.
@@ -25,7 +25,7 @@ using Widest = Avx2;
 using Widest = Baseline;
 #endif
 
-// Not a lambda, so that dense and depthwise layers share one instance.
+// This is not a lambda, so that dense and depthwise layers share one instance of it.
 struct Finish {
   HIGHWAY_INLINE void operator()(Epilogue& epilogue, const PanelHead& panel, Range channels) const {
     epilogue.finish(panel, channels);
@@ -59,10 +59,11 @@ class Worker {
     epilogue_.begin(task);
     Target::run([&]() __attribute__((always_inline)) { stage_.fill(task); });
     for (int panel = task.panels.first; panel < task.panels.end(); ++panel) {
-      const int64_t bundle = layout_.bundle_of(panel) - task.bundles.first;
+      const int64_t merged_group = layout_.merged_group_of(panel) - task.merged_groups.first;
       const Operands<Staged> operands{
           reinterpret_cast<const PanelHead*>(prepared_ + layout_.offset_of(panel)),
-          stage_.values() + bundle * layout_.bundle_inputs, step_offsets_.data(), layout_.steps};
+          stage_.values() + merged_group * layout_.merged_inputs, step_offsets_.data(),
+          layout_.steps};
       Target::run([&]() __attribute__((always_inline)) {
         sum_tile<Target>(operands, origins_, task.pixels(), epilogue_.sums());
       });

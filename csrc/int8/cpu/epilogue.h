@@ -106,8 +106,8 @@ class Epilogue {
     for (int64_t i = 0, size = size_; i < size; ++i) values_[i] = activate(values_[i], constants);
   }
 
-  // `to_byte`, without its calls to the math library. A float near 1.5 * 2^23 has no fraction, so
-  // adding that rounds ties to even, and leaves the integer in the lowest bits.
+  // Does what `to_byte` does, without calling the math library. A float near 1.5 * 2^23 has no
+  // fraction bits, so adding that number rounds to even and leaves the integer in the lowest bits.
   HIGHWAY_INLINE void write_bytes(Range channels) {
     const Constants constants = constants_;
     for (int64_t i = 0, size = size_; i < size; ++i) {
@@ -132,7 +132,7 @@ class Epilogue {
   int size_ = 0;
   alignas(64) int32_t sums_[kSize];
   float values_[kSize];
-  // A residual or an output, in its own type. Lanes past a panel's channels are worked on too.
+  // Holds a residual or an output, in its own type. Lanes past a panel's channels are computed too.
   union {
     float floats_[kSize] = {};
     std::byte bytes_[kSize];

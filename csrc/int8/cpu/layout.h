@@ -1,12 +1,12 @@
-// The CPU's prepared block: the constants, and then the panels.
+// The layout of the CPU's prepared block, which holds the constants and then the panels.
 //
-// A panel is 16 output channels: their biases, their multipliers, and one 32-bit word of weights
-// for each channel at each step of the sum. Weights have their zero point taken off, so they need
+// A panel holds 16 output channels: their biases, their multipliers, and one 32-bit word of weights
+// for each channel at each step of the sum. Weights have their zero point subtracted, so they need
 // 16 bits. In a dense layer a step is one tap of two neighbouring input channels. In a depthwise
-// one it is one tap, and the word's upper half is zero.
+// layer it is one tap, and the word's upper half is zero.
 //
-// The panels of a bundle read the same input channels. A bundle is one group, or as many small
-// groups as fill a panel, with zeros where an output does not read an input.
+// The panels of a *merged group* read the same input channels. A merged group is one group, or as
+// many small groups as fill a panel, with zeros where an output does not read an input.
 #pragma once
 
 #include <algorithm>
@@ -31,30 +31,30 @@ class Layout {
  public:
   explicit Layout(const Filter& filter) : outputs_(filter.outputs) {
     group_outputs = filter.outputs / filter.groups;
-    // From eight outputs a group on, a dense step does as much.
+    // With eight or more outputs in a group, the dense kernel does as much work in a step.
     depthwise = filter.inputs == 1 && filter.groups > 1 && group_outputs < kPanel / 2;
     const int groups = std::clamp(kPanel / group_outputs, 1, filter.groups);
-    bundle_outputs = depthwise ? kPanel : groups * group_outputs;
-    bundle_inputs = depthwise ? kPanel : groups * filter.inputs;
-    bundles = ceil_div(filter.outputs, bundle_outputs);
-    bundle_panels = ceil_div(bundle_outputs, kPanel);
-    tap_steps = depthwise ? 1 : ceil_div(bundle_inputs, 2);
+    merged_outputs = depthwise ? kPanel : groups * group_outputs;
+    merged_inputs = depthwise ? kPanel : groups * filter.inputs;
+    merged_groups = ceil_div(filter.outputs, merged_outputs);
+    merged_panels = ceil_div(merged_outputs, kPanel);
+    tap_steps = depthwise ? 1 : ceil_div(merged_inputs, 2);
     steps = tap_steps * filter.taps();
   }
 
-  int panels() const { return bundles * bundle_panels; }
-  int bundle_of(int panel) const { return panel / bundle_panels; }
+  int panels() const { return merged_groups * merged_panels; }
+  int merged_group_of(int panel) const { return panel / merged_panels; }
 
   int first_output(int panel) const {
-    return bundle_of(panel) * bundle_outputs + panel % bundle_panels * kPanel;
+    return merged_group_of(panel) * merged_outputs + panel % merged_panels * kPanel;
   }
 
   int output_count(int panel) const {
-    const int end = std::min((bundle_of(panel) + 1) * bundle_outputs, outputs_);
+    const int end = std::min((merged_group_of(panel) + 1) * merged_outputs, outputs_);
     return std::min(end - first_output(panel), kPanel);
   }
 
-  // In bytes, from the start of the block.
+  // Returns a panel's offset in bytes from the start of the block.
   int64_t offset_of(int panel) const {
     return kConstantsBytes + panel * (int64_t{sizeof(PanelHead)} + steps * int64_t{sizeof(Step)});
   }
@@ -62,7 +62,7 @@ class Layout {
   bool depthwise;
   int group_outputs;
   // A depthwise layer counts an input channel once for each output that reads it.
-  int bundles, bundle_inputs, bundle_outputs, bundle_panels;
+  int merged_groups, merged_inputs, merged_outputs, merged_panels;
   int tap_steps, steps;
 
  private:
@@ -72,7 +72,7 @@ class Layout {
   int outputs_;
 };
 
-// An int8 or uint8 value, less its zero point.
+// Subtracts the zero point from an int8 or uint8 value.
 class Centering {
  public:
   Centering(Element type, int zero_point)

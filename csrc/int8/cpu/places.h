@@ -1,4 +1,4 @@
-// Moves one panel's channels of a tile, as [pixels, kPanel], to the output or from the residual.
+// Copies one panel's channels of a tile, as [pixels, kPanel], to the output or from the residual.
 #pragma once
 
 #include <cstring>
@@ -54,7 +54,7 @@ class Places {
     } else if (channels.count == kPanel && images_.column_stride == 1 && columns_ >= kRun) {
       for (int64_t row = 0; row < pixels; row += columns_) {
         for (int64_t next = 0; next < columns_; next += kRun) {
-          const int64_t pixel = row + overlapping(next, kRun, columns_);
+          const int64_t pixel = row + overlapped_start(next, kRun, columns_);
           move_block<kWrites, kSize>(tile + pixel * kPanel * kSize, data + offsets_[pixel] * kSize,
                                      stride);
         }

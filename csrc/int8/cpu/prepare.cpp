@@ -22,7 +22,7 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
     const int output = first + lane;
     head->bias[lane] = args.bias.at(output);
     head->multiplier[lane] = multiplier_of(q, output);
-    const int group = output % layout.bundle_outputs / layout.group_outputs;
+    const int group = output % layout.merged_outputs / layout.group_outputs;
     first_inputs[lane] = layout.depthwise ? 0 : group * filter.inputs;
   }
 

@@ -1,5 +1,5 @@
-// Copies the input that a task reads into the form that its sums want: channels-last, less the zero
-// point, and with the padding written out. So the input may have any strides.
+// Copies the input that a task reads into a staging buffer: channels-last, with the zero point
+// subtracted and the padding written out. Because of this copy, the input may have any strides.
 #pragma once
 
 #include <algorithm>
@@ -21,15 +21,15 @@ class Stage {
         tiling_(tiling),
         center_(args.input.type, zero_point),
         repeats_(layout.depthwise ? layout.group_outputs : 1),
-        // The last step of an odd number of channels reads one more, and gives it no weight.
+        // With an odd number of channels, the last step reads one extra, with a weight of zero.
         lines_(tiling.images * tiling.image_pitch / kLine + 1) {}
 
   Staged* values() { return reinterpret_cast<Staged*>(lines_.data()); }
 
   HIGHWAY_INLINE void fill(const Task& task) {
     const TypedImages& input = args_.input;
-    const int first = task.bundles.first * layout_.bundle_inputs;
-    const int count = task.bundles.count * layout_.bundle_inputs;
+    const int first = task.merged_groups.first * layout_.merged_inputs;
+    const int count = task.merged_groups.count * layout_.merged_inputs;
     const Range channels{first, std::min(count, input.channels * repeats_ - first)};
     find_columns(task.columns);
     const bool whole_panels = repeats_ == 1 && channels.count >= kPanel;
@@ -92,7 +92,7 @@ class Stage {
     const Centering center = center_;
     for (const Column column : columns_) {
       for (int next = 0; next < count; next += kPanel) {
-        const int64_t channel = overlapping(next, kPanel, count);
+        const int64_t channel = overlapped_start(next, kPanel, count);
         copy_panel(center, source + column.source + channel, row + column.staged + channel);
       }
     }
@@ -103,9 +103,9 @@ class Stage {
     const int64_t stride = args_.input.channel_stride, pitch = tiling_.pixel_pitch;
     const auto width = static_cast<int64_t>(columns_.size());
     for (int next_channel = 0; next_channel < count; next_channel += kPanel) {
-      const int64_t channel = overlapping(next_channel, kPanel, count);
+      const int64_t channel = overlapped_start(next_channel, kPanel, count);
       for (int64_t next = 0; next < width; next += kRun) {
-        const Column column = columns_[overlapping(next, kRun, width)];
+        const Column column = columns_[overlapped_start(next, kRun, width)];
         std::byte block[kPanel * kRun];
         for (int64_t lane = 0; lane < kPanel; ++lane) {
           std::memcpy(block + lane * kRun, source + (channel + lane) * stride + column.source,

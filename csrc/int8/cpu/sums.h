@@ -53,7 +53,7 @@ HIGHWAY_INLINE void broadcast(Words<16>& words, int32_t word) {
 template <typename Staged>
 struct Operands {
   const PanelHead* panel;
-  const Staged* input;          // the bundle's first channel, in the first staged pixel
+  const Staged* input;          // the merged group's first channel, in the first staged pixel
   const int64_t* step_offsets;  // [steps], from a pixel's origin to what the step multiplies
   int steps;
 };

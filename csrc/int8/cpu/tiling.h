@@ -14,8 +14,8 @@ struct Range {
   int end() const { return first + count; }
 };
 
-// The rows, or the columns, of the input that a tile reads are staged in slots. Either every one
-// from the first to the last has a slot, or each tap of each output has: whichever needs fewer.
+// Maps the input's rows, or its columns, to slots of the staging buffer. Either every row from the
+// tile's first to its last gets a slot, or each tap of each output does, whichever needs fewer.
 class Axis {
  public:
   Axis() = default;
@@ -43,7 +43,7 @@ class Axis {
 
 struct Task {
   Range images, rows, columns;  // of the output
-  Range bundles, panels;
+  Range merged_groups, panels;
 
   int pixels() const { return images.count * rows.count * columns.count; }
 };
@@ -56,7 +56,7 @@ class Tiling {
   Task task(int64_t index) const;
 
   // A whole tile's extent.
-  int images = 1, rows, columns, bundles;
+  int images = 1, rows, columns, merged_groups;
   Axis vertical, horizontal;
   // The staged input is [images, row slots, column slots, channels]. These count its elements.
   int64_t pixel_pitch, row_pitch, image_pitch;
@@ -66,7 +66,7 @@ class Tiling {
 
   const TypedImages& output_;
   const Layout& layout_;
-  int shares_ = 1;  // of the panels of a tile's bundles
+  int shares_ = 1;  // of the panels of a tile's merged groups
 };
 
 }  // namespace highway_ext::int8::cpu

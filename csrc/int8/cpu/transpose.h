@@ -1,4 +1,4 @@
-// Turns small blocks between channels-first and channels-last.
+// Transposes small blocks between channels-first and channels-last.
 #pragma once
 
 #include <cstring>
@@ -7,7 +7,7 @@
 
 namespace highway_ext::int8::cpu {
 
-// The neighbouring pixels of a row that are turned together.
+// The number of neighbouring pixels of a row that are transposed together.
 inline constexpr int kRun = 8;
 
 // `block` is [kRows, kSize / kRows], and both are powers of two. Interleaving the two halves
@@ -25,8 +25,8 @@ HIGHWAY_INLINE void transpose(T (&block)[kSize]) {
   }
 }
 
-// Where a piece starts, when pieces cover `count` and the last one overlaps the one before it.
-HIGHWAY_INLINE int64_t overlapping(int64_t first, int piece, int64_t count) {
+// Returns where a piece starts. The last piece is moved back so that it ends at `count`.
+HIGHWAY_INLINE int64_t overlapped_start(int64_t first, int piece, int64_t count) {
   return std::min(first, count - piece);
 }
 

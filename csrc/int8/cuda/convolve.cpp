@@ -1,7 +1,7 @@
-// Picks the kernel, and brings the input into a layout that it can read.
+// Picks the kernel, and brings the input into a layout that the kernel can read.
 //
-// Another layout is copied a slab at a time: some images, or some rows of one. So the copy is
-// smaller than the input, even when its channels are padded.
+// An input in another layout is copied one *slab* at a time, which is some images or some rows of
+// one image. So the copy is smaller than the input, even when its channels are padded.
 #include <algorithm>
 
 #include "int8/cuda/launchers.h"
@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kSmallestSlab = 1 << 20;
 
 // A dimension of size one may have any stride. This gives it the one that channels-last would.
-TypedImages tidied(TypedImages images) {
+TypedImages with_usual_strides(TypedImages images) {
   if (images.channels == 1) images.channel_stride = 1;
   if (images.width == 1) {
     images.column_stride = images.height > 1  ? images.row_stride
@@ -26,7 +26,7 @@ TypedImages tidied(TypedImages images) {
 }
 
 bool is_readable(const TypedImages& input, const Layout& layout) {
-  return lies_in_runs(input, layout.kind == Kind::kDepthwise ? 4 : kPiece) &&
+  return lies_in_runs(input, layout.kind == Kind::kDepthwise ? 4 : kVectorBytes) &&
          input.column_stride >= input.channels && input.column_stride <= kMaxExtent &&
          input.row_stride >= input.width * input.column_stride &&
          input.batch_stride >= input.height * input.row_stride;
@@ -57,11 +57,11 @@ TypedImages part_of(TypedImages images, Range batch, Range rows) {
   images.data += images.index(batch.first, 0, rows.first, 0) * size_of(images.type);
   images.batch = batch.count;
   images.height = rows.count;
-  return tidied(images);
+  return with_usual_strides(images);
 }
 
-// The convolution that makes these rows of the output. It keeps a row of input even if it needs
-// none.
+// Returns the convolution that computes these rows of the output. Its input keeps at least one row,
+// even if all the taps fall in the padding.
 ConvolveArgs slab_of(ConvolveArgs args, Range batch, Range rows) {
   const int top = rows.first * args.filter.stride.y - args.padding.y;
   const int bottom = top + (rows.count - 1) * args.filter.stride.y + args.filter.span().y;
@@ -74,14 +74,14 @@ ConvolveArgs slab_of(ConvolveArgs args, Range batch, Range rows) {
   return args;
 }
 
-// The size of the fewest equal parts of `total` that have at most `most` each, or else one.
+// Cuts `total` into the fewest equal parts of at most `most`, and returns their size, at least 1.
 int equal_part(int total, int64_t most) {
   return ceil_div(total, ceil_div(total, static_cast<int>(std::clamp<int64_t>(most, 1, total))));
 }
 
 Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Context& context) {
   const TypedImages &input = args.input, &output = args.output;
-  const int channels = round_up(input.channels, kPiece);
+  const int channels = round_up(input.channels, kVectorBytes);
   const int64_t row_bytes = int64_t{input.width} * channels;
   const int64_t input_bytes = int64_t{input.batch} * input.height * input.width * input.channels;
   const int64_t input_rows =
@@ -106,7 +106,7 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
       copy.column_stride = channels;
       copy.row_stride = row_bytes;
       copy.batch_stride = row_bytes * copy.height;
-      stage(slab.input, copy, context);
+      to_channels_last(slab.input, copy, context);
       slab.input = copy;
       kernel = launch(slab, layout, context);
     }
@@ -117,7 +117,8 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
 // Returns the kernel that ran.
 Kernel choose_and_launch(const ConvolveArgs& given, const Context& context) {
   ConvolveArgs args = given;
-  for (TypedImages* images : {&args.input, &args.output, &args.residual}) *images = tidied(*images);
+  for (TypedImages* images : {&args.input, &args.output, &args.residual})
+    *images = with_usual_strides(*images);
   const Layout layout = layout_of(args.filter);
   if (layout.kind == Kind::kStem) {
     convolve_stem(args, layout, context);

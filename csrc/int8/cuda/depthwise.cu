@@ -1,6 +1,6 @@
 // Depthwise convolution with a square filter of 3, 5 or 7 and a stride of 1 or 2, on any card.
 //
-// A thread owns four channels of a few adjacent output columns, and walks down a band of rows with
+// A thread owns four channels of a few adjacent output columns, and walks down a tile of rows with
 // its weights in registers. It regroups each input row so that a word holds four taps of one
 // channel, ready for dp4a, and adds it to every output row that it belongs to. Lanes run along the
 // channels, and share nothing.
@@ -26,11 +26,11 @@ struct Config {
 
 struct Params {
   Problem problem;
-  Divisor row_blocks, bands, runs;
-  int band_rows;
+  Divisor row_blocks, row_tiles, runs;
+  int tile_rows;
 };
 
-// Four taps of one channel, from the pixels that start at `pixels`. Bytes past kTaps hold anything.
+// Packs four taps of one channel into a word, starting at `pixels`. Bytes past kTaps are garbage.
 template <int kTaps>
 __device__ uint32_t taps_of(const uint32_t* pixels, int channel) {
   if constexpr (kTaps == 1) return pixels[0] >> 8 * channel;
@@ -43,13 +43,14 @@ __device__ uint32_t taps_of(const uint32_t* pixels, int channel) {
                      channel % 2 ? 0x7632 : 0x5410);
 }
 
-// The input rows that one output row adds.
+// The input rows that each new output row needs.
 template <typename C>
 struct Rows {
   uint32_t pixels[C::kStride][C::kPixels];
 };
 
-// It has no branches: where two paths meet, the compiler copies registers, and so waits for loads.
+// Reads input rows. It has no branches, because where two branches meet the compiler copies
+// registers, which waits for the loads into them.
 template <typename C>
 class Reader {
  public:
@@ -78,8 +79,8 @@ class Reader {
     return rows;
   }
 
-  // `rows` began blank, so its columns outside the input need no writing. A row outside it is read
-  // from the word of padding.
+  // `rows` started as padding, so its columns outside the input need no writing. A row outside the
+  // input is read from the header's padding word.
   __device__ void read_next(Rows<C>& rows) {
 #pragma unroll
     for (int row = 0; row < C::kStride; ++row, ++y_, row_ += input_.row_stride) {
@@ -88,9 +89,9 @@ class Reader {
       const uint32_t stride = exists ? static_cast<uint32_t>(input_.column_stride) : 0;
 #pragma unroll
       for (int i = 0; i < C::kPixels; ++i) {
-        ptx::load_if(inside_[i], rows.pixels[row][i], first + i * stride);
+        ptx::ld_global_if(inside_[i], rows.pixels[row][i], first + i * stride);
       }
-      if (static_cast<unsigned>(y_ + kRowsAhead) < end_) ptx::prefetch_to_l2(row_ + ahead_);
+      if (static_cast<unsigned>(y_ + kRowsAhead) < end_) ptx::prefetch_l2(row_ + ahead_);
     }
   }
 
@@ -122,14 +123,15 @@ class Window {
           *reinterpret_cast<const Vector<uint32_t, kRun>*>(weights + step * problem.layout.rows +
                                                            channel);
     }
-    const auto terms = *reinterpret_cast<const Vector<Term, kRun>*>(problem.terms() + channel);
+    const auto requants =
+        *reinterpret_cast<const Vector<Requant, kRun>*>(problem.requants() + channel);
 #pragma unroll
     for (int c = 0; c < kRun; ++c) {
-      offsets_[c] = terms[c].offset, multipliers[c] = terms[c].multiplier;
+      offsets_[c] = requants[c].offset, multipliers[c] = requants[c].multiplier;
     }
   }
 
-  // Every open row moves up a place and takes its share of `rows`, and a new one opens.
+  // Each unfinished output row moves up one place and adds its taps of `rows`. A new row starts.
   __device__ void advance(Rows<C> rows) {
 #pragma unroll
     for (auto& row : rows.pixels) {
@@ -148,9 +150,9 @@ class Window {
             const uint32_t* pixels = rows.pixels[row] + column * C::kStride;
             const auto& weights = weights_[open * C::kStride + row];
             sum =
-                ptx::dot4<true>(taps_of < C::kSize == 3 ? 3 : 4 > (pixels, c), weights[0][c], sum);
+                ptx::dp4a<true>(taps_of < C::kSize == 3 ? 3 : 4 > (pixels, c), weights[0][c], sum);
             if constexpr (C::kWords == 2) {
-              sum = ptx::dot4<true>(taps_of<C::kSize - 4>(pixels + 4, c), weights[1][c], sum);
+              sum = ptx::dp4a<true>(taps_of<C::kSize - 4>(pixels + 4, c), weights[1][c], sum);
             }
           }
           sums[open][column][c] = sum;
@@ -192,16 +194,16 @@ __device__ __noinline__ void finish_generally(const Problem& problem, int4 sums,
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
-    depthwise_kernel(const HIGHWAY_IN_PLACE Params params) {
+    depthwise_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   const Problem& problem = params.problem;
   const TypedImages& output = problem.output;
-  const auto [strip, block] = params.row_blocks.divide(blockIdx.x);
-  const auto [image, band] = params.bands.divide(strip);
+  const auto [image_tile, block] = params.row_blocks.divide(blockIdx.x);
+  const auto [image, row_tile] = params.row_tiles.divide(image_tile);
   const auto [group, run] = params.runs.divide(block * kThreads + threadIdx.x);
-  const Pixel first{image, band * params.band_rows, group * C::kColumns};
+  const Pixel first{image, row_tile * params.tile_rows, group * C::kColumns};
   const int channel = run * kRun;
-  const int rows = min(params.band_rows, output.height - first.y), columns = output.width - first.x;
-  ptx::follow_previous_kernel();
+  const int rows = min(params.tile_rows, output.height - first.y), columns = output.width - first.x;
+  ptx::griddepcontrol_launch_and_wait();
   if (columns <= 0) return;
 
   const Constants constants = problem.constants();
@@ -221,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     });
   }
   std::byte* row = output.data + output.index(first.image, 0, first.y, first.x) + channel;
-  dispatch_rounding<Residual::kNone>(rounding_for(constants), [&](auto recipe) {
+  dispatch_rounding<Residual::kNone>(rounding_for(constants), [&](auto config) {
     walk(reader, window, rows, [&](int) {
       std::byte* pixel = row;
 #pragma unroll
@@ -229,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
         float values[kRun];
 #pragma unroll
         for (int c = 0; c < kRun; ++c) values[c] = scale_sum(finished[x][c], multipliers[c]);
-        const uint32_t bytes = to_bytes<decltype(recipe)::kRounding>(values, constants);
+        const uint32_t bytes = to_bytes<decltype(config)::kRounding>(values, constants);
         if (x < columns) *reinterpret_cast<uint32_t*>(pixel) = bytes;
       }
       row += output.row_stride;
@@ -242,7 +244,7 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
   const TypedImages& output = args.output;
   const int runs = output.channels / kRun;
   const int row_blocks = ceil_div(ceil_div(output.width, C::kColumns) * runs, kThreads);
-  // A band starts by reading rows that finish nothing, so take the tallest that keep the card busy.
+  // A tile first reads rows that finish no output, so take the tallest that keeps the card busy.
   const int64_t resident = context.device.multiprocessors * C::kBlocksPerMultiprocessor;
   const auto cost = [&](int rows) {
     const int64_t blocks = int64_t{output.batch} * ceil_div(output.height, rows) * row_blocks;
@@ -252,11 +254,11 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
   for (int taller = 2; taller <= std::min(output.height, 64); ++taller) {
     if (cost(taller) < cost(rows)) rows = taller;
   }
-  const int bands = ceil_div(output.height, rows);
-  Launch(output.batch * bands * row_blocks, kThreads, context.stream)
-      .overlapping()
+  const int row_tiles = ceil_div(output.height, rows);
+  Launch(output.batch * row_tiles * row_blocks, kThreads, context.stream)
+      .with_dependent_launch()
       .run(depthwise_kernel<C>, Params{Problem(args, layout, kRun, kRun), Divisor(row_blocks),
-                                       Divisor(bands), Divisor(runs), rows});
+                                       Divisor(row_tiles), Divisor(runs), rows});
 }
 
 template <int kSize>

@@ -1,7 +1,8 @@
-// Turns a thread's sums for a run of adjacent channels into outputs, in one of two ways.
+// The two epilogues, which turn a thread's sums for a run of adjacent channels into outputs.
 //
-// The packed way is for 8-bit channels-last tensors: a few instructions an output, with every
-// choice made at compile time. The general way takes any type, layout and bias.
+// The *packed* epilogue is for 8-bit channels-last tensors. It takes a few instructions for each
+// output, with every choice made at compile time. The *general* epilogue takes any type, layout and
+// bias.
 #pragma once
 
 #include "common/divisor.h"
@@ -15,7 +16,7 @@ struct Problem : ConvolveArgs {
   Layout layout;
   Divisor width, height;  // the output's
   bool packed;
-  bool stores_runs;  // whether the general way may store a run as a vector
+  bool stores_runs;  // whether the general epilogue may store a run as a vector
 
   Problem(const ConvolveArgs& args, const Layout& layout, int packed_run, int general_run)
       : ConvolveArgs(args),
@@ -24,13 +25,13 @@ struct Problem : ConvolveArgs {
         height(args.output.height),
         packed(is_packed(args, layout, packed_run)),
         stores_runs(lies_in_runs(args.output, general_run) &&
-                    layout.bundle_outputs % general_run == 0) {}
+                    layout.merged_outputs % general_run == 0) {}
 
   __device__ bool has_signed_input() const { return input.type == Element::kInt8; }
   __device__ const Header& header() const { return *reinterpret_cast<const Header*>(prepared); }
   __device__ Constants constants() const { return header().constants; }
-  __device__ const Term* terms() const {
-    return reinterpret_cast<const Term*>(prepared + layout.terms_at);
+  __device__ const Requant* requants() const {
+    return reinterpret_cast<const Requant*>(prepared + layout.requants_at);
   }
   __device__ const int32_t* biases() const {
     return reinterpret_cast<const int32_t*>(prepared + layout.biases_at);
@@ -43,7 +44,7 @@ struct Problem : ConvolveArgs {
 struct Pixel {
   int image, y, x;
 
-  // From its number among the output's pixels.
+  // Finds a pixel from its index among the output's pixels.
   __device__ static Pixel numbered(int number, const Problem& problem) {
     const auto [row, x] = problem.width.divide(number);
     const auto [image, y] = problem.height.divide(row);
@@ -66,18 +67,18 @@ __device__ __forceinline__ void dispatch_flag(bool flag, Function function) {
   flag ? function(std::true_type{}) : function(std::false_type{});
 }
 
-// The packed way
+// The packed epilogue
 
 // Saturation is enough when the zero point is 0 and the activation cuts no more than the type does.
 enum class Rounding { kSaturateUnsigned, kSaturateSigned, kClamp };
 
-// A uint8 residual with a zero point of 0 is plain.
+// kPlain is a uint8 residual with a zero point of 0.
 enum class Residual { kNone, kPlain, kAny };
 
-template <Rounding kRoundingOfRecipe, Residual kResidualOfRecipe>
-struct Recipe {
-  static constexpr Rounding kRounding = kRoundingOfRecipe;
-  static constexpr Residual kResidual = kResidualOfRecipe;
+template <Rounding kRoundingOfConfig, Residual kResidualOfConfig>
+struct EpilogueConfig {
+  static constexpr Rounding kRounding = kRoundingOfConfig;
+  static constexpr Residual kResidual = kResidualOfConfig;
 };
 
 __device__ inline Rounding rounding_for(const Constants& constants) {
@@ -91,20 +92,20 @@ template <Residual kResidual, typename Function>
 __device__ __forceinline__ void dispatch_rounding(Rounding rounding, Function function) {
 #if __CUDA_ARCH__ >= 750
   if (rounding == Rounding::kSaturateUnsigned) {
-    return function(Recipe<Rounding::kSaturateUnsigned, kResidual>{});
+    return function(EpilogueConfig<Rounding::kSaturateUnsigned, kResidual>{});
   }
   if (rounding == Rounding::kSaturateSigned) {
-    return function(Recipe<Rounding::kSaturateSigned, kResidual>{});
+    return function(EpilogueConfig<Rounding::kSaturateSigned, kResidual>{});
   }
 #endif
-  function(Recipe<Rounding::kClamp, kResidual>{});
+  function(EpilogueConfig<Rounding::kClamp, kResidual>{});
 }
 
-// to_byte, four times.
+// Applies to_byte to four values, and packs the results into a word.
 template <Rounding kRounding>
 __device__ uint32_t to_bytes(const float (&values)[4], const Constants& constants) {
   if constexpr (kRounding == Rounding::kClamp) {
-    // A float of this size counts whole numbers in its last bits. Conversions are much slower.
+    // Adding this rounds to an integer in the lowest bits. A conversion would be much slower.
     constexpr float kRounder = 3 << 22;
     uint32_t bytes[4];
 #pragma unroll
@@ -115,27 +116,29 @@ __device__ uint32_t to_bytes(const float (&values)[4], const Constants& constant
     return low_bytes(bytes[0], bytes[1], bytes[2], bytes[3]);
   } else {
     constexpr bool kSigned = kRounding == Rounding::kSaturateSigned;
-    return ptx::saturate_pair<kSigned>(values[0], values[1],
-                                       ptx::saturate_pair<kSigned>(values[2], values[3], 0));
+    return ptx::cvt_pack_sat<kSigned>(values[0], values[1],
+                                      ptx::cvt_pack_sat<kSigned>(values[2], values[3], 0));
   }
 }
 
-// add_residual, four times. A byte becomes a float by taking the last bits of 2^23.
+// Applies add_residual to four values. A byte is converted to a float by putting it into the lowest
+// bits of 2^23, and then subtracting 2^23.
 template <Residual kResidual>
 __device__ void add_residuals(float (&values)[4], uint32_t bytes, Element type,
                               const Constants& constants) {
-  constexpr uint32_t kCarrier = 0x4b000000;
+  constexpr uint32_t kTwoToThe23 = 0x4b000000;
   const float multiplier = constants.residual_multiplier;
   if constexpr (kResidual == Residual::kAny) bytes ^= in_every_byte(lowest(type));
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float carried = __uint_as_float(__byte_perm(bytes, kCarrier, 0x7440 + i));
+    const float biased = __uint_as_float(__byte_perm(bytes, kTwoToThe23, 0x7440 + i));
     if constexpr (kResidual == Residual::kPlain) {
-      // The carrier's product is exact, so this rounds as the byte's own product would.
-      values[i] += fmaf(carried, multiplier, unfused_product(-0x1p23f, multiplier));
+      // The product with 2^23 is exact, so this rounds as the byte's own product would.
+      values[i] += fmaf(biased, multiplier, unfused_product(-0x1p23f, multiplier));
     } else {
-      const float zero = __uint_as_float(kCarrier + constants.residual_zero_point - lowest(type));
-      values[i] = add_residual(values[i], carried - zero, constants);
+      const float zero =
+          __uint_as_float(kTwoToThe23 + constants.residual_zero_point - lowest(type));
+      values[i] = add_residual(values[i], biased - zero, constants);
     }
   }
 }
@@ -148,14 +151,14 @@ __device__ inline Residual residual_for(const Problem& problem, const Constants&
              : Residual::kAny;
 }
 
-// Where a packed tensor keeps a channel of the output pixel with this number.
+// Returns the address of a channel of the pixel with this index, in a packed tensor.
 __device__ inline std::byte* packed_address(const TypedImages& images, int pixel, int channel) {
-  return ptx::offset(images.data + channel, pixel, static_cast<uint32_t>(images.column_stride));
+  return ptx::mad_wide(images.data + channel, pixel, static_cast<uint32_t>(images.column_stride));
 }
 
-// The general way
+// The general epilogue
 
-// Gives `use` each existing element of a run, less the zero point.
+// Calls `use` with each element of a run, less the zero point. Elements past `count` read as 0.
 template <int kRun, typename Use>
 __device__ void read_run(const TypedImages& images, Pixel pixel, int channel, int count,
                          int zero_point, Use use) {
@@ -164,7 +167,7 @@ __device__ void read_run(const TypedImages& images, Pixel pixel, int channel, in
                          images.index(pixel.image, channel, pixel.y, pixel.x);
 #pragma unroll
     for (int i = 0; i < kRun; ++i, source += images.channel_stride) {
-      use(i, (i < count ? to_wide(*source) : 0) - zero_point);
+      use(i, (i < count ? to_acc(*source) : 0) - zero_point);
     }
   };
   switch (images.type) {
@@ -201,12 +204,12 @@ __device__ void write_run(const Problem& problem, Pixel pixel, int channel, int 
   }
 }
 
-// `sums` include their offsets. The first `count` of them, at least one, are channels that exist.
+// `sums` already include their offsets. Only the first `count` channels exist, and `count` is >= 1.
 template <int kRun>
 __device__ void finish_run(const Problem& problem, const Constants& constants, int (&sums)[kRun],
                            const float (&multipliers)[kRun], Pixel pixel, int channel, int count) {
   const auto write = [&](auto value) { write_run<kRun>(problem, pixel, channel, count, value); };
-  if (problem.layout.planes == 2) {
+  if (problem.layout.limbs == 2) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (signbit(multipliers[i])) sums[i] = wrapping_sum(~sums[i], 1);

@@ -1,7 +1,8 @@
-// Sums as tensor cores hold them, and their way to the output.
+// The layout of sums in tensor core accumulators, and the code that stores them to the output.
 //
-// A fragment is a warp's 16 pixels by one panel. Lane 4g + q has pixels g and g + 8, which are its
-// two halves, and of each the 16 channels from 16q on.
+// A fragment is a warp's 16 pixels by one panel. Lane 4g + q holds pixels g and g + 8, which are
+// its two *halves*. Of each pixel it holds the 16 channels from 16q on. A *line* is one of the
+// pixels that a lane holds, numbered across its fragments.
 #pragma once
 
 #include "int8/cuda/epilogue.cuh"
@@ -14,71 +15,72 @@ inline constexpr int kLaneChannels = 16;
 inline constexpr int kGeneralRun = 8;
 inline constexpr int kNoPixel = -1;
 
-using Piece = Vector<uint32_t, 4>;
+using Vector128 = Vector<uint32_t, 4>;
 
 __device__ inline int lane_pixel() { return threadIdx.x % kWarpSize / 4; }
 __device__ inline int place_in_quad() { return threadIdx.x % 4; }
 
-// Where a lane keeps the sum, and where a panel keeps the Term, of the lane's i-th channel.
+// For the lane's i-th channel, these give the index of its sum and of its Requant in the panel.
 __device__ constexpr int sum_index(int half, int i) { return i / 2 * 4 + half * 2 + i % 2; }
-__device__ inline int term_index(int i) { return i / 2 * 8 + place_in_quad() * 2 + i % 2; }
+__device__ inline int requant_index(int i) { return i / 2 * 8 + place_in_quad() * 2 + i % 2; }
 
 // The channels of a warp's panels, as one lane sees them.
 struct LaneChannels {
   int first;  // among the output's
-  int count;  // from there to the end of the bundle
-  int row;    // `first`, counted with every bundle padded to whole panels
-  const Term* terms;
+  int count;  // from there to the end of the merged group
+  int row;    // `first`, counted with every merged group padded to whole panels
+  const Requant* requants;
 
-  // `panel_terms` are those from `first_row` on.
-  __device__ LaneChannels(const Problem& problem, int bundle, int first_row,
-                          const Term* panel_terms)
-      : terms(panel_terms + term_index(0)) {
+  // `panel_requants` are those from `first_row` on.
+  __device__ LaneChannels(const Problem& problem, int merged_group, int first_row,
+                          const Requant* panel_requants)
+      : requants(panel_requants + requant_index(0)) {
     const Layout& layout = problem.layout;
     const int place = first_row + place_in_quad() * kLaneChannels;
-    first = bundle * layout.bundle_outputs + place;
-    count = min((bundle + 1) * layout.bundle_outputs, problem.output.channels) - first;
-    row = bundle * layout.rows + place;
+    first = merged_group * layout.merged_outputs + place;
+    count = min((merged_group + 1) * layout.merged_outputs, problem.output.channels) - first;
+    row = merged_group * layout.rows + place;
   }
 
   __device__ bool exist(int panel) const { return panel * kPanel < count; }
   // Of the lane's channels i and i + 1.
-  __device__ Vector<Term, 2> term_pair(int panel, int i) const {
-    return *reinterpret_cast<const Vector<Term, 2>*>(terms + panel * kPanel + i * 4);
+  __device__ Vector<Requant, 2> requant_pair(int panel, int i) const {
+    return *reinterpret_cast<const Vector<Requant, 2>*>(requants + panel * kPanel + i * 4);
   }
 };
 
-// The packed way for one panel of kLines / 2 fragments. Any residual is in `pieces` to start with.
+// The packed epilogue for one panel of kLines / 2 fragments. On entry, `vectors` holds the
+// residual, if there is one.
 template <typename R, int kLines>
 __device__ void pack_lines(const Problem& problem, const Constants& constants, const int* sums,
-                           const LaneChannels& channels, int panel, Piece (&pieces)[kLines]) {
+                           const LaneChannels& channels, int panel, Vector128 (&vectors)[kLines]) {
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
-    const Vector<Term, 2> terms[2]{channels.term_pair(panel, 4 * word),
-                                   channels.term_pair(panel, 4 * word + 2)};
+    const Vector<Requant, 2> requants[2]{channels.requant_pair(panel, 4 * word),
+                                         channels.requant_pair(panel, 4 * word + 2)};
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Term term = terms[i / 2][i % 2];
+        const Requant requant = requants[i / 2][i % 2];
         const int sum = sums[line / 2 * kFragmentSums + sum_index(line % 2, 4 * word + i)];
-        values[i] = scale_sum(wrapping_sum(sum, term.offset), term.multiplier);
+        values[i] = scale_sum(wrapping_sum(sum, requant.offset), requant.multiplier);
       }
       if constexpr (R::kResidual != Residual::kNone) {
-        add_residuals<R::kResidual>(values, pieces[line][word], problem.residual.type, constants);
+        add_residuals<R::kResidual>(values, vectors[line][word], problem.residual.type, constants);
       }
-      pieces[line][word] = to_bytes<R::kRounding>(values, constants);
+      vectors[line][word] = to_bytes<R::kRounding>(values, constants);
     }
   }
 }
 
-// A lane's pieces of a packed tensor.
+// A lane's 16-byte vectors in a packed tensor.
 template <int kLines>
-class LanePieces {
+class LaneVectors {
  public:
-  __device__ LanePieces(const TypedImages& images, const int (&pixels)[kLines],
-                        const LaneChannels& channels) {
+  __device__ LaneVectors(const TypedImages& images, const int (&pixels)[kLines],
+                         const LaneChannels& channels) {
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       firsts_[line] = packed_address(images, pixels[line], channels.first);
@@ -87,14 +89,14 @@ class LanePieces {
   }
 
   __device__ bool has(int line, int panel) const { return panel * kPanel < counts_[line]; }
-  __device__ Piece& at(int line, int panel) const {
-    return *reinterpret_cast<Piece*>(firsts_[line] + panel * kPanel);
+  __device__ Vector128& at(int line, int panel) const {
+    return *reinterpret_cast<Vector128*>(firsts_[line] + panel * kPanel);
   }
 
-  __device__ void store(int panel, const Piece (&pieces)[kLines]) const {
+  __device__ void store(int panel, const Vector128 (&vectors)[kLines]) const {
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
-      ptx::store_if(has(line, panel), at(line, panel), pieces[line]);
+      ptx::st_global_if(has(line, panel), at(line, panel), vectors[line]);
     }
   }
 
@@ -103,8 +105,8 @@ class LanePieces {
   int counts_[kLines];
 };
 
-// Copies out run number `run` of the kRuns from kFirst on. Registers cannot be indexed, so this is
-// a search.
+// Copies run number `run`, which is among the kRuns from kFirst on. Registers cannot be indexed at
+// run time, so this is a binary search.
 template <int kFirst, int kRuns>
 __device__ __forceinline__ void pick_run(const int* sums, int run, int (&picked)[kGeneralRun]) {
   if constexpr (kRuns == 1) {
@@ -122,9 +124,10 @@ __device__ __forceinline__ void pick_run(const int* sums, int run, int (&picked)
   }
 }
 
-// The copy engine pads with 0 where the zero point belongs. This gives those taps' shares back.
+// TMA pads with 0 where the input zero point belongs. This adds the correction for each tap that
+// fell in the padding.
 template <int kRun>
-__device__ void mend_border(const Problem& problem, Pixel pixel, int row, int (&sums)[kRun]) {
+__device__ void correct_border(const Problem& problem, Pixel pixel, int row, int (&sums)[kRun]) {
   const Filter& filter = problem.filter;
   const int top = pixel.y * filter.stride.y - problem.padding.y;
   const int left = pixel.x * filter.stride.x - problem.padding.x;
@@ -134,31 +137,32 @@ __device__ void mend_border(const Problem& problem, Pixel pixel, int row, int (&
   if (is_inside(top, left) && is_inside(top + filter.span().y - 1, left + filter.span().x - 1)) {
     return;
   }
-  const int* shares =
-      reinterpret_cast<const int*>(problem.prepared + problem.layout.shares_at) + row;
+  const int* corrections =
+      reinterpret_cast<const int*>(problem.prepared + problem.layout.corrections_at) + row;
 #pragma unroll 1
   for (int y = 0; y < filter.size.y; ++y) {
 #pragma unroll 1
-    for (int x = 0; x < filter.size.x; ++x, shares += problem.layout.all_rows()) {
+    for (int x = 0; x < filter.size.x; ++x, corrections += problem.layout.all_rows()) {
       if (is_inside(top + y * filter.dilation.y, left + x * filter.dilation.x)) continue;
-      const auto share = *reinterpret_cast<const Vector<int, kRun>*>(shares);
+      const auto correction = *reinterpret_cast<const Vector<int, kRun>*>(corrections);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) sums[i] = wrapping_sum(sums[i], share[i]);
+      for (int i = 0; i < kRun; ++i) sums[i] = wrapping_sum(sums[i], correction[i]);
     }
   }
 }
 
-// The general way for kBands fragments down by kPanels across. The loop is kept, for short code.
-template <int kBands, int kPanels>
+// The general epilogue for kFragments fragments down by kPanels across. Its loops are not unrolled,
+// to keep the code short.
+template <int kFragments, int kPanels>
 __device__ void store_generally(const Problem& problem, const Constants& constants,
-                                const int (&sums)[kBands * kPanels * kFragmentSums],
-                                const int (&pixels)[2 * kBands], const LaneChannels& channels,
-                                bool mends_border) {
+                                const int (&sums)[kFragments * kPanels * kFragmentSums],
+                                const int (&pixels)[2 * kFragments], const LaneChannels& channels,
+                                bool corrects_border) {
 #pragma unroll 1
-  for (int line = 0; line < 2 * kBands; ++line) {
+  for (int line = 0; line < 2 * kFragments; ++line) {
     int number = pixels[0];
 #pragma unroll
-    for (int i = 1; i < 2 * kBands; ++i) number = line == i ? pixels[i] : number;
+    for (int i = 1; i < 2 * kFragments; ++i) number = line == i ? pixels[i] : number;
     if (number == kNoPixel) continue;
     const Pixel pixel = Pixel::numbered(number, problem);
 #pragma unroll 1
@@ -169,13 +173,13 @@ __device__ void store_generally(const Problem& problem, const Constants& constan
       int picked[kGeneralRun];
       float multipliers[kGeneralRun];
       const int fragment = line / 2 * kPanels + panel;
-      pick_run<0, 4 * kBands * kPanels>(sums, 4 * fragment + line % 2 * 2 + run % 2, picked);
-      if (mends_border) mend_border(problem, pixel, channels.row + place, picked);
+      pick_run<0, 4 * kFragments * kPanels>(sums, 4 * fragment + line % 2 * 2 + run % 2, picked);
+      if (corrects_border) correct_border(problem, pixel, channels.row + place, picked);
 #pragma unroll
       for (int i = 0; i < kGeneralRun; ++i) {
-        const Term term = channels.term_pair(panel, start + i / 2 * 2)[i % 2];
-        picked[i] = wrapping_sum(picked[i], term.offset);
-        multipliers[i] = term.multiplier;
+        const Requant requant = channels.requant_pair(panel, start + i / 2 * 2)[i % 2];
+        picked[i] = wrapping_sum(picked[i], requant.offset);
+        multipliers[i] = requant.multiplier;
       }
       finish_run(problem, constants, picked, multipliers, pixel, channels.first + place,
                  channels.count - place);
@@ -183,26 +187,27 @@ __device__ void store_generally(const Problem& problem, const Constants& constan
   }
 }
 
-// Either way, for kBands fragments of one panel, with the residual read straight from memory.
-template <int kBands>
-__device__ void store_bands(const Problem& problem, const Constants& constants,
-                            const int (&sums)[kBands * kFragmentSums],
-                            const int (&pixels)[2 * kBands], const LaneChannels& channels) {
+// Runs either epilogue on kFragments fragments of one panel. The residual is read from global
+// memory.
+template <int kFragments>
+__device__ void store_fragments(const Problem& problem, const Constants& constants,
+                                const int (&sums)[kFragments * kFragmentSums],
+                                const int (&pixels)[2 * kFragments], const LaneChannels& channels) {
   if (!problem.packs(constants)) {
-    return store_generally<kBands, 1>(problem, constants, sums, pixels, channels, false);
+    return store_generally<kFragments, 1>(problem, constants, sums, pixels, channels, false);
   }
-  const auto store = [&](auto recipe) {
-    using R = decltype(recipe);
-    Piece pieces[2 * kBands]{};
+  const auto store = [&](auto config) {
+    using R = decltype(config);
+    Vector128 vectors[2 * kFragments]{};
     if constexpr (R::kResidual != Residual::kNone) {
-      const LanePieces residual(problem.residual, pixels, channels);
+      const LaneVectors residual(problem.residual, pixels, channels);
 #pragma unroll
-      for (int line = 0; line < 2 * kBands; ++line) {
-        if (residual.has(line, 0)) pieces[line] = residual.at(line, 0);
+      for (int line = 0; line < 2 * kFragments; ++line) {
+        if (residual.has(line, 0)) vectors[line] = residual.at(line, 0);
       }
     }
-    pack_lines<R>(problem, constants, sums, channels, 0, pieces);
-    LanePieces(problem.output, pixels, channels).store(0, pieces);
+    pack_lines<R>(problem, constants, sums, channels, 0, vectors);
+    LaneVectors(problem.output, pixels, channels).store(0, vectors);
   };
   problem.residual.data ? dispatch_rounding<Residual::kAny>(rounding_for(constants), store)
                         : dispatch_rounding<Residual::kNone>(rounding_for(constants), store);

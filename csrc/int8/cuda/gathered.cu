@@ -1,10 +1,10 @@
-// Dense convolution without a copy engine, as an implicit GEMM: mma.sync behind a ring of cp.async
-// stages from Ampere on, and dp4a with two stages of plain loads below that.
+// Dense convolution without TMA, as an implicit GEMM. From Ampere on it uses mma.sync with a
+// pipeline of cp.async stages. On older cards it uses dp4a with two stages of plain loads.
 //
-// A block owns kPixels output pixels by one or two panels, and a warp 32 pixels of one panel. A
-// stage holds the next kDepth bytes of every pixel's window and of every row of weights. Each
-// thread gathers the same piece of a few of them, so it works out one tap a stage. One barrier a
-// stage says both that this stage is in, and that the one before may be overwritten.
+// A block owns kPixels output pixels by one or two panels, and a warp owns 32 pixels of one panel.
+// A stage holds the next kDepth bytes of every pixel's window and of every row of weights. Each
+// thread loads the same 16 bytes of several of those, so it computes only one tap for each stage.
+// One barrier for each stage says both that this stage is loaded and that the one before is free.
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/launchers.h"
 #include "int8/cuda/warp_product.cuh"
@@ -14,8 +14,8 @@ namespace {
 
 constexpr int kPixels = 128;
 constexpr int kDepth = 64;
-constexpr int kPieces = kDepth / kPiece;
-constexpr int kWarpPixels = kWarpBands * kFragmentPixels;
+constexpr int kVectors = kDepth / kVectorBytes;
+constexpr int kWarpPixels = kWarpFragments * kFragmentPixels;
 
 template <Tier kTierOfKernel, int kPanels>
 struct Config {
@@ -24,26 +24,26 @@ struct Config {
   static constexpr int kThreads = kPixels / kWarpPixels * kPanels * kWarpSize;
   static constexpr int kStages = kTier == Tier::kAmpere ? 4 : 2;
   static constexpr int kStageBytes = (kPixels + kColumns) * kDepth;
-  static constexpr int kLinesAtOnce = kThreads / kPieces;  // pixels or rows
+  static constexpr int kLinesAtOnce = kThreads / kVectors;  // pixels or rows
 };
 
 struct Params {
   Problem problem;
-  Divisor tiles, bundle_tiles, filter_width, passes;
+  Divisor tiles, merged_tiles, filter_width, passes;
   int stages;
 };
 
-__device__ void fill_piece(std::byte* shared, uint32_t word) {
+__device__ void fill_vector(std::byte* shared, uint32_t word) {
   *reinterpret_cast<uint4*>(shared) = {word, word, word, word};
 }
 
 // One thread's share of the loads.
 template <typename C>
-class Gatherer {
+class Loader {
  public:
-  __device__ Gatherer(const Params& params, int bundle, int first_row, int first_pixel)
+  __device__ Loader(const Params& params, int merged_group, int first_row, int first_pixel)
       : params_(params),
-        bundle_(bundle),
+        merged_group_(merged_group),
         first_row_(first_row),
         padding_(params.problem.header().padding) {
     const Problem& problem = params.problem;
@@ -60,32 +60,32 @@ class Gatherer {
     const Problem& problem = params_.problem;
     const Layout& layout = problem.layout;
     const TypedImages& input = problem.input;
-    const unsigned depth = stage * kDepth + threadIdx.x % kPieces * kPiece;
+    const unsigned depth = stage * kDepth + threadIdx.x % kVectors * kVectorBytes;
     const int step = depth >> (__ffs(layout.chunk) - 1), byte = depth & (layout.chunk - 1);
     const auto [run, tap_x] = params_.filter_width.divide(step);
     const auto [tap_y, pass] = params_.passes.divide(run);
     const int channel =
-        bundle_ * layout.bundle_inputs + layout.chunk_of(pass) * layout.chunk + byte;
+        merged_group_ * layout.merged_inputs + layout.chunk_of(pass) * layout.chunk + byte;
 #pragma unroll
     for (int i = 0; i < kWindows; ++i) {
       const unsigned y = windows_[i].y + tap_y * problem.filter.dilation.y;
       const unsigned x = windows_[i].x + tap_x * problem.filter.dilation.x;
       if (y < input.height && x < input.width && channel < input.channels) {
-        copy_piece<C::kTier>(place(memory, i),
-                             input.data + input.index(windows_[i].image, 0, y, x) + channel);
+        copy_vector<C::kTier>(place(memory, i),
+                              input.data + input.index(windows_[i].image, 0, y, x) + channel);
       } else {
-        fill_piece(place(memory, i), padding_);
+        fill_vector(place(memory, i), padding_);
       }
     }
-    const std::byte* weights = problem.prepared + layout.step_at(bundle_, step);
+    const std::byte* weights = problem.prepared + layout.step_at(merged_group_, step);
 #pragma unroll
     for (int i = 0; i < C::kColumns / C::kLinesAtOnce; ++i) {
       const int row = first_row_ + line(i);
       if (step < layout.steps && row < layout.rows) {
-        copy_piece<C::kTier>(place(memory, kWindows + i),
-                             weights + swizzle<unsigned>(row * layout.chunk + byte, layout.chunk));
+        copy_vector<C::kTier>(place(memory, kWindows + i),
+                              weights + swizzle<unsigned>(row * layout.chunk + byte, layout.chunk));
       } else {
-        fill_piece(place(memory, kWindows + i), 0);
+        fill_vector(place(memory, kWindows + i), 0);
       }
     }
   }
@@ -93,32 +93,32 @@ class Gatherer {
  private:
   static constexpr int kWindows = kPixels / C::kLinesAtOnce;
 
-  __device__ static int line(int i) { return threadIdx.x / kPieces + i * C::kLinesAtOnce; }
+  __device__ static int line(int i) { return threadIdx.x / kVectors + i * C::kLinesAtOnce; }
   __device__ static std::byte* place(std::byte* memory, int i) {
-    return memory + swizzle(threadIdx.x * kPiece, kDepth) + i * C::kThreads * kPiece;
+    return memory + swizzle(threadIdx.x * kVectorBytes, kDepth) + i * C::kThreads * kVectorBytes;
   }
 
   const Params& params_;
-  int bundle_, first_row_;
+  int merged_group_, first_row_;
   uint32_t padding_;
   Pixel windows_[kWindows];  // the first tap of each
 };
 
 template <typename C, bool kSigned>
-__device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int warp_pixel,
+__device__ void multiply(const Params& params, const Loader<C>& loader, int warp_pixel,
                          int warp_row, WarpSums& sums) {
   extern __shared__ __align__(128) std::byte memory[];
   const auto slot = [&](unsigned stage) { return memory + stage % C::kStages * C::kStageBytes; };
   const auto request = [&](int stage) {
-    if (stage < params.stages) gatherer.load(stage, slot(stage));
-    if constexpr (HIGHWAY_HAS_AMPERE && C::kTier == Tier::kAmpere) ptx::commit_copies();
+    if (stage < params.stages) loader.load(stage, slot(stage));
+    if constexpr (HIGHWAY_HAS_AMPERE && C::kTier == Tier::kAmpere) ptx::cp_async_commit_group();
   };
 #pragma unroll 1
   for (int stage = 0; stage < C::kStages - 1; ++stage) request(stage);
 #pragma unroll 1
   for (int stage = 0; stage < params.stages; ++stage) {
     if constexpr (HIGHWAY_HAS_AMPERE && C::kTier == Tier::kAmpere) {
-      ptx::wait_for_copies_but<C::kStages - 2>();
+      ptx::cp_async_wait_group<C::kStages - 2>();
     }
     __syncthreads();
     request(stage + C::kStages - 1);
@@ -126,10 +126,11 @@ __device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int 
     for (int byte = 0; byte < kDepth; byte += kProductDepth) {
       WarpInput input;
 #pragma unroll
-      for (int band = 0; band < kWarpBands; ++band) {
-        input[band] = load_fragment<C::kTier>([&](int pixel, int piece) {
-          const int line = warp_pixel + band * kFragmentPixels + pixel;
-          return slot(stage) + swizzle<unsigned>(line * kDepth + byte + piece * kPiece, kDepth);
+      for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
+        input[fragment] = load_fragment<C::kTier>([&](int pixel, int vector) {
+          const int line = warp_pixel + fragment * kFragmentPixels + pixel;
+          return slot(stage) +
+                 swizzle<unsigned>(line * kDepth + byte + vector * kVectorBytes, kDepth);
         });
       }
       multiply_in_warp<C::kTier, kSigned, kDepth>(
@@ -140,44 +141,44 @@ __device__ void multiply(const Params& params, const Gatherer<C>& gatherer, int 
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
-    gathered_kernel(const HIGHWAY_IN_PLACE Params params) {
+    gathered_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   const Problem& problem = params.problem;
   const TypedImages& output = problem.output;
   const auto [group, tile] = params.tiles.divide(blockIdx.x);
-  const auto [bundle, place] = params.bundle_tiles.divide(tile);
+  const auto [merged_group, place] = params.merged_tiles.divide(tile);
   const int first_pixel = group * kPixels, first_row = place * C::kColumns;
   const int warp_pixel = threadIdx.x / kWarpSize * kWarpPixels % kPixels;
   const int warp_row = threadIdx.x / kWarpSize * kWarpPixels / kPixels * kPanel;
 
   WarpSums sums{};
-  const Gatherer<C> gatherer(params, bundle, first_row, first_pixel);
+  const Loader<C> loader(params, merged_group, first_row, first_pixel);
   dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
-    multiply<C, decltype(is_signed)::value>(params, gatherer, warp_pixel, warp_row, sums);
+    multiply<C, decltype(is_signed)::value>(params, loader, warp_pixel, warp_row, sums);
   });
 
   const int row = first_row + warp_row;
   if (row >= problem.layout.rows) return;
-  int pixels[2 * kWarpBands];
+  int pixels[2 * kWarpFragments];
 #pragma unroll
-  for (int line = 0; line < 2 * kWarpBands; ++line) {
+  for (int line = 0; line < 2 * kWarpFragments; ++line) {
     const int pixel = first_pixel + warp_pixel + 8 * line + lane_pixel();
     pixels[line] = pixel < output.batch * output.height * output.width ? pixel : kNoPixel;
   }
-  store_bands<kWarpBands>(
+  store_fragments<kWarpFragments>(
       problem, problem.constants(), sums, pixels,
-      {problem, bundle, row, problem.terms() + bundle * problem.layout.rows + row});
+      {problem, merged_group, row, problem.requants() + merged_group * problem.layout.rows + row});
 }
 
 template <typename C>
 void launch(const ConvolveArgs& args, const Layout& layout, cudaStream_t stream) {
-  const int bundle_tiles = ceil_div(layout.rows, C::kColumns);
-  const int tiles = layout.bundles * bundle_tiles;
+  const int merged_tiles = ceil_div(layout.rows, C::kColumns);
+  const int tiles = layout.merged_groups * merged_tiles;
   const int groups = ceil_div(args.output.batch * args.output.height * args.output.width, kPixels);
   Launch(groups * tiles, C::kThreads, stream)
       .with_shared(C::kStages * C::kStageBytes)
       .run(gathered_kernel<C>,
            Params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(tiles),
-                  Divisor(bundle_tiles), Divisor(args.filter.size.x), Divisor(layout.passes),
+                  Divisor(merged_tiles), Divisor(args.filter.size.x), Divisor(layout.passes),
                   static_cast<int>(ceil_div(layout.steps * layout.chunk, kDepth))});
 }
 

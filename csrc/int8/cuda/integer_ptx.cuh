@@ -5,9 +5,9 @@
 
 namespace highway_ext::ptx {
 
-// sum + the dot product of four bytes. Any card.
+// Returns sum plus the dot product of four bytes. It runs on any card.
 template <bool kSigned>
-__device__ int dot4(uint32_t input, uint32_t weights, int sum) {
+__device__ int dp4a(uint32_t input, uint32_t weights, int sum) {
   if constexpr (kSigned) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(input), "r"(weights));
   } else {
@@ -19,7 +19,7 @@ __device__ int dot4(uint32_t input, uint32_t weights, int sum) {
 // Rounds two floats to even, saturates them, and shifts them in below `upper`'s two bytes. The
 // assembler makes this one instruction.
 template <bool kSigned>
-__device__ uint32_t saturate_pair(float first, float second, uint32_t upper) {
+__device__ uint32_t cvt_pack_sat(float first, float second, uint32_t upper) {
 #define HIGHWAY_SATURATE(type)                                         \
   asm("{.reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
       " cvt.pack.sat." type ".s32.b32 %0, b, a, %0;}"                  \
@@ -34,19 +34,19 @@ __device__ uint32_t saturate_pair(float first, float second, uint32_t upper) {
   return upper;
 }
 
-// Four matrices of 8 rows of 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
-__device__ inline uint4 load_matrices(const void* row) {
+// Loads four matrices of 8 rows of 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
+__device__ inline uint4 ldmatrix_x4(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(shared_address(row))
+               : "r"(cvta_to_shared(row))
                : "memory");
   return words;
 }
 
 // sums (16 x 8) += input (16 x 32) weights (32 x 8)
 template <bool kSigned>
-__device__ void mma_bytes(int* sums, const uint4& input, const uint2& weights) {
+__device__ void mma_sync_int8(int* sums, const uint4& input, const uint2& weights) {
 #define HIGHWAY_MMA(type)                                             \
   asm("mma.sync.aligned.m16n8k32.row.col.s32." type                   \
       ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \

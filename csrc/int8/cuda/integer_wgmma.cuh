@@ -1,5 +1,5 @@
-// Hopper's asynchronous products, for 8-bit operands. All four warps of a warpgroup call these
-// together. Weights are always int8; kSigned describes the input.
+// wgmma for 8-bit operands. All four warps of a warpgroup must call it together. Weights are always
+// int8, and kSigned describes the input.
 #pragma once
 
 #include "common/cuda/wgmma.cuh"
@@ -28,7 +28,7 @@ namespace highway_ext::ptx {
 
 // sums (64 x kColumns) = input (64 x 32) weights (32 x kColumns), plus the old sums if `adds`.
 template <bool kSigned, int kColumns, typename Input, typename Weights>
-__device__ void multiply_async(int* sums, Input input, Weights weights, int adds) {
+__device__ void wgmma_int8(int* sums, Input input, Weights weights, int adds) {
   const uint64_t a = input.descriptor(), b = weights.descriptor();
   if constexpr (kColumns == 64) {
     HIGHWAY_WGMMA("m64n64k32", "{" HIGHWAY_FIRST_30 "%30,%31}, %32, %33", "%34",

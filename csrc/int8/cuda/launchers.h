@@ -10,9 +10,9 @@ namespace highway_ext::int8::cuda {
 void check_sums(const std::byte* prepared, const Context& context);
 
 // Copies any layout to dense channels-last, with zeros in the channels that `from` lacks.
-void stage(const TypedImages& from, const TypedImages& to, const Context& context);
+void to_channels_last(const TypedImages& from, const TypedImages& to, const Context& context);
 
-// A stem's input may have any layout. The others' is channels-last, in aligned runs.
+// A stem's input may have any layout. The other kernels need channels-last input, in aligned runs.
 void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context);
 void convolve_depthwise(const ConvolveArgs& args, const Layout& layout, const Context& context);
 void convolve_gathered(const ConvolveArgs& args, const Layout& layout, Tier tier,

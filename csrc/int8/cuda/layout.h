@@ -1,16 +1,16 @@
-// The prepared block on a GPU: a Header, a Term for each output channel, each tap's share of
-// the input zero point, the weights, and the biases. It depends on the filter alone, so every tier
-// reads it.
+// The layout of the prepared block on a GPU. It holds a Header, a Requant for each output channel,
+// each tap's correction for the input zero point, the weights, and the biases. The layout depends
+// only on the filter, so every tier can read it.
 //
 // The dense and stem kernels multiply pixels by a matrix with one row for each output channel:
-//   bundle  groups that are multiplied as one block-diagonal matrix, so that small ones fill a tile
-//   chunk   the bytes of a row that are multiplied in one step
-//   plane   weight - zero point can need nine bits, and is then the sum of two int8 planes
-//   pass    a chunk of one plane
-// The matrix is stored as [bundle][step][row][chunk], already swizzled, so that a tile's step is
-// one plain copy to shared memory. Dense steps count (tap row, pass, tap column). A stem's
-// step is two quads, a quad being four taps along a row, of four channels each; its planes
-// follow each other.
+//   merged group  groups that form one block-diagonal matrix, so that small ones fill a tile
+//   chunk         the bytes of a row that are multiplied in one step
+//   limb          weight - zero point can need nine bits, and is then the sum of two int8 limbs
+//   pass          one chunk of one limb
+//   quad          four taps along a filter row
+// The matrix is stored as [merged group][step][row][chunk], already swizzled, so one plain copy
+// brings a tile's step to shared memory. Dense steps run over (tap row, pass, tap column). A stem's
+// step is two quads of four channels each, and its second limb follows all of its first.
 //
 // Depthwise weights are stored as [tap row][quad][channel] words.
 #pragma once
@@ -21,8 +21,8 @@ namespace highway_ext::int8::cuda {
 
 enum class Kind : uint8_t { kDense, kStem, kDepthwise };
 
-inline constexpr int kPiece = 16;  // bytes that move as one
-inline constexpr int kPanel = 64;  // rows that are permuted together
+inline constexpr int kVectorBytes = 16;  // the widest load or store
+inline constexpr int kPanel = 64;        // rows that are permuted together
 
 struct Header {
   Constants constants;
@@ -30,52 +30,52 @@ struct Header {
   int32_t overflowed;  // a channel that has had an int32 output out of range, or else -1
 };
 
-// output = (sum + offset) * multiplier. The one nine-bit value that two planes cannot make is 255,
-// so a channel that may hold it is stored negated, and the multiplier's sign says so.
-struct alignas(8) Term {
+// output = (sum + offset) * multiplier. Two limbs can make every centred weight except 255. So a
+// channel that may hold 255 is stored negated, which the multiplier's sign records.
+struct alignas(8) Requant {
   int32_t offset;
   float multiplier;
 };
 
-// A tensor core gives a thread rows 8j + 2q and 8j + 2q + 1 of a panel, q being its place in its
-// quad. In this order those are 16 adjacent channels, which it can store without an exchange.
+// A tensor core gives a thread rows 8j + 2q and 8j + 2q + 1 of a panel, where q is its lane % 4.
+// This permutation makes those rows 16 adjacent channels, which it can store without a shuffle.
 HIGHWAY_INLINE constexpr int channel_of_row(int row) {
   return row / kPanel * kPanel + row % 8 / 2 * 16 + row % kPanel / 8 * 2 + row % 2;
 }
 
-// Where byte `offset` of a matrix lies, if its rows of `pitch` bytes are free of bank conflicts.
+// Returns the swizzled offset, which keeps a matrix with rows of `pitch` bytes free of conflicts.
 template <typename Int>
 HIGHWAY_INLINE constexpr Int swizzle(Int offset, int pitch) {
-  return offset ^ (offset / 128 & (pitch / kPiece - 1)) * kPiece;
+  return offset ^ (offset / 128 & (pitch / kVectorBytes - 1)) * kVectorBytes;
 }
 
 struct Layout {
   Kind kind;
-  int bundles, bundle_inputs, bundle_outputs;  // the last bundle may have fewer channels
-  int rows;                                    // of a bundle: its outputs, in whole panels
-  int chunk, planes, passes;
+  int merged_groups, merged_inputs, merged_outputs;  // the last may have fewer channels
+  int rows;  // a merged group's outputs, rounded up to panels
+  int chunk, limbs, passes;
   int64_t steps;
-  int64_t terms_at, shares_at, weights_at, biases_at, bytes;
+  int64_t requants_at, corrections_at, weights_at, biases_at, bytes;
 
-  HIGHWAY_INLINE int all_rows() const { return bundles * rows; }
-  HIGHWAY_INLINE int chunk_of(int pass) const { return pass >> (planes - 1); }
-  HIGHWAY_INLINE int64_t step_at(int bundle, int64_t step) const {
-    return weights_at + (bundle * steps + step) * rows * chunk;
+  HIGHWAY_INLINE int all_rows() const { return merged_groups * rows; }
+  HIGHWAY_INLINE int chunk_of(int pass) const { return pass >> (limbs - 1); }
+  HIGHWAY_INLINE int64_t step_at(int merged_group, int64_t step) const {
+    return weights_at + (merged_group * steps + step) * rows * chunk;
   }
 };
 
 Layout layout_of(const Filter& filter);
 
-// A stem's block computes tiles of kStemTile outputs, or several stacked, from a patch of input.
-// An entry of the patch is a piece: the four pixels under a quad of taps.
+// A stem's block computes a tile of kStemTile outputs, or a stack of them, from a *halo tile*,
+// which is the input under those outputs. An entry of it is 16 bytes: the four pixels under a quad.
 inline constexpr Pair kStemTile{8, 16};
 inline constexpr int kStemChannels = 4;
 inline constexpr int kMaxStemSteps = 18;
 inline constexpr int kStemSharedBytes = 47 << 10;
 
-// How many entries along the patch one quad of taps is from the next.
+// Returns the distance between one quad and the next, in entries of the halo tile.
 int stem_quad_gap(const Filter& filter);
-Pair stem_patch(const Filter& filter, int stack);
-int64_t stem_shared_bytes(const Filter& filter, int stack, int patches);
+Pair stem_halo_tile(const Filter& filter, int stack);
+int64_t stem_shared_bytes(const Filter& filter, int stack, int halo_tiles);
 
 }  // namespace highway_ext::int8::cuda

@@ -7,7 +7,7 @@
 namespace highway_ext::int8::cuda {
 namespace {
 
-// Limits of the copy engine's im2col mode.
+// These are the limits of TMA's im2col mode.
 constexpr int kMaxStride = 8;
 constexpr int kMaxCorner = 127;
 
@@ -17,43 +17,43 @@ bool has_even_pixels(const TypedImages& images) {
          images.column_stride <= kMaxExtent;
 }
 
-bool is_walkable(int input, int output, int stride, int span, int padding) {
+bool suits_tma(int input, int output, int stride, int span, int padding) {
   const int last_corner = (output - 1) * stride - padding - (input - 1);
   return stride <= kMaxStride &&
          std::max({span, std::abs(padding), std::abs(last_corner)}) <= kMaxCorner;
 }
 
 // With a stride of one, the next tap's pixels are the same strip, read from further along. That
-// holds across the end of a row if spare positions leave room there for the padding.
+// also holds across the end of a row, if spare positions there leave room for the padding.
 void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& layout) {
   const Filter& filter = args.filter;
   const int width = args.output.width;
   const int halo = filter.span().x - 1;
   const int right = width + halo - args.input.width - args.padding.x;
   const int pitch = std::max(width, args.input.width + std::max(args.padding.x, right));
-  const bool shared = filter.stride.x == 1 && halo <= kUnit / 2 && pitch - width <= width / 3 &&
-                      is_walkable(args.input.width, pitch, 1, filter.span().x, args.padding.x);
+  const bool shared = filter.stride.x == 1 && halo <= kTileM / 2 && pitch - width <= width / 3 &&
+                      suits_tma(args.input.width, pitch, 1, filter.span().x, args.padding.x);
   plan.pitch = shared ? pitch : width;
   plan.strip_taps = shared ? filter.size.x : 1;
   plan.strips = filter.taps() / plan.strip_taps * layout.passes;
-  plan.strip_pixels = shared ? kUnit + halo : kUnit;
+  plan.strip_pixels = shared ? kTileM + halo : kTileM;
   plan.strip_bytes = round_up(plan.strip_pixels * layout.chunk, 8 * layout.chunk);
-  plan.units = ceil_div(args.output.batch * args.output.height * plan.pitch, kUnit);
+  plan.m_tiles = ceil_div(args.output.batch * args.output.height * plan.pitch, kTileM);
 }
 
 void share_out_work(HopperPlan& plan, const Layout& layout, const Device& device) {
-  plan.tiles = layout.bundles * ceil_div(layout.rows, plan.columns);
-  plan.part_units = ceil_div(plan.units, std::max(device.multiprocessors / plan.tiles, 1));
-  plan.parts = ceil_div(plan.units, plan.part_units);
+  plan.n_tiles = layout.merged_groups * ceil_div(layout.rows, plan.columns);
+  plan.part_m_tiles = ceil_div(plan.m_tiles, std::max(device.multiprocessors / plan.n_tiles, 1));
+  plan.parts = ceil_div(plan.m_tiles, plan.part_m_tiles);
 }
 
-// The weights stay if that leaves each crew two strips. Otherwise both rings look equally far
-// ahead.
+// The weights stay resident if that leaves each consumer two strips. Otherwise the memory is
+// divided so that both ring buffers look equally far ahead.
 bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& device) {
-  const int crews = std::min(crews_for(plan.columns), plan.part_units);
-  const int room = device.shared_bytes - kFixedBytes - crews * plan.residual_bytes;
+  const int warpgroups = std::min(consumers_for(plan.columns), plan.part_m_tiles);
+  const int room = device.shared_bytes - kFixedBytes - warpgroups * plan.residual_bytes;
   const int step_bytes = plan.columns * layout.chunk;
-  const int round_bytes = crews * plan.strip_bytes;
+  const int round_bytes = warpgroups * plan.strip_bytes;
   plan.resident = layout.steps <= kMaxWeightSlots &&
                   layout.steps * step_bytes + int64_t{2} * round_bytes <= room;
   if (plan.resident) {
@@ -67,41 +67,41 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
   }
   const int weight_bytes = plan.weight_slots * step_bytes;
   plan.strip_slots = std::min((room - weight_bytes) / round_bytes, kMaxStripSlots);
-  plan.shared_bytes =
-      kFixedBytes + weight_bytes + plan.strip_slots * round_bytes + crews * plan.residual_bytes;
+  plan.shared_bytes = kFixedBytes + weight_bytes + plan.strip_slots * round_bytes +
+                      warpgroups * plan.residual_bytes;
   return true;
 }
 
-// Roughly, a multiprocessor's cycles. Its products, loads and epilogues mostly overlap, but for the
-// last round's epilogues. The rates were fitted on an H200, to layers of many shapes.
+// Estimates a multiprocessor's cycles. Its products, loads and epilogues mostly overlap, except for
+// the last round's epilogues. The rates were fitted on an H200, to layers of many shapes.
 double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device, bool packed) {
   constexpr double kProductsPerCycle = 4096;
   constexpr double kBytesPerCycle = 64;
-  constexpr double kCyclesPerUnit = 100;
-  const int crews = crews_for(plan.columns);
-  const double units = plan.part_units;
+  constexpr double kCyclesPerTile = 100;
+  const int warpgroups = consumers_for(plan.columns);
+  const double m_tiles = plan.part_m_tiles;
   const double depth = static_cast<double>(layout.steps) * layout.chunk;
-  const double weight_loads = plan.resident ? 1 : ceil_div(plan.part_units, crews);
+  const double weight_loads = plan.resident ? 1 : ceil_div(plan.part_m_tiles, warpgroups);
   const double cycles_per_column = !packed ? 12 : plan.residual_bytes > 0 ? 4 : 2;
 
-  const double products = units * kUnit * plan.columns * depth / kProductsPerCycle;
-  const double loads = depth *
-                       (weight_loads * plan.columns + units * plan.strip_pixels / plan.strip_taps) /
-                       kBytesPerCycle;
-  const double epilogues = units * (kCyclesPerUnit + cycles_per_column * plan.columns);
-  // Two crews cannot hide the general epilogue's latency.
-  const double starved = !packed && crews < kMaxCrews ? epilogues : 0;
-  const double last_round = 8.0 * std::min(plan.part_units, crews) * plan.columns;
+  const double products = m_tiles * kTileM * plan.columns * depth / kProductsPerCycle;
+  const double loads =
+      depth * (weight_loads * plan.columns + m_tiles * plan.strip_pixels / plan.strip_taps) /
+      kBytesPerCycle;
+  const double epilogues = m_tiles * (kCyclesPerTile + cycles_per_column * plan.columns);
+  // Two consumers are too few to hide the general epilogue's latency.
+  const double starved = !packed && warpgroups < kMaxConsumers ? epilogues : 0;
+  const double last_round = 8.0 * std::min(plan.part_m_tiles, warpgroups) * plan.columns;
   const double overlapped =
       std::cbrt(std::pow(products, 3) + std::pow(loads, 3) + std::pow(epilogues, 3));
-  return ceil_div(plan.tiles * plan.parts, device.multiprocessors) *
+  return ceil_div(plan.n_tiles * plan.parts, device.multiprocessors) *
          (overlapped + starved + last_round);
 }
 
 }  // namespace
 
 bool lies_in_runs(const TypedImages& images, int run) {
-  const int bytes = std::min(run * size_of(images.type), kPiece);
+  const int bytes = std::min(run * size_of(images.type), kVectorBytes);
   return images.channel_stride == 1 && reinterpret_cast<uintptr_t>(images.data) % bytes == 0 &&
          (images.channels | images.column_stride | images.row_stride | images.batch_stride) % run ==
              0;
@@ -111,27 +111,27 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
   const auto suits = [&](const TypedImages& images) {
     return is_byte(images.type) && lies_in_runs(images, run) && has_even_pixels(images);
   };
-  return layout.planes == 1 && layout.bundle_outputs % run == 0 && suits(args.output) &&
+  return layout.limbs == 1 && layout.merged_outputs % run == 0 && suits(args.output) &&
          (args.residual.data == nullptr || suits(args.residual));
 }
 
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
                                       const Device& device, std::optional<int> columns) {
   const Filter& filter = args.filter;
-  if (!is_walkable(args.input.height, args.output.height, filter.stride.y, filter.span().y,
-                   args.padding.y) ||
-      !is_walkable(args.input.width, args.output.width, filter.stride.x, filter.span().x,
-                   args.padding.x)) {
+  if (!suits_tma(args.input.height, args.output.height, filter.stride.y, filter.span().y,
+                 args.padding.y) ||
+      !suits_tma(args.input.width, args.output.width, filter.stride.x, filter.span().x,
+                 args.padding.x)) {
     return std::nullopt;
   }
-  const bool packed = is_packed(args, layout, kPiece);
+  const bool packed = is_packed(args, layout, kVectorBytes);
   std::optional<HopperPlan> best;
   double least = INFINITY;
   for (const int width : {64, 128, 256}) {
     if (columns && width != *columns) continue;
     HopperPlan plan{};
     plan.columns = width;
-    plan.residual_bytes = packed && args.residual.data ? kUnit * width : 0;
+    plan.residual_bytes = packed && args.residual.data ? kTileM * width : 0;
     lay_out_strips(plan, args, layout);
     share_out_work(plan, layout, device);
     if (!share_out_memory(plan, layout, device)) continue;

@@ -1,6 +1,6 @@
-// Fills the prepared block that layout.h describes. A block of threads does one row, and so one
-// output channel: its weights, its Term and its shares of the input zero point. One more block
-// writes the Header. Each asserts the scales and zero points that are its own.
+// Fills the prepared block that layout.h describes. A thread block does one row, which is one
+// output channel: its weights, its Requant and its corrections for the input zero point. One more
+// thread block writes the Header. Each asserts that its own scales and zero points are valid.
 #include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/epilogue.cuh"
@@ -22,12 +22,12 @@ class Row {
   __device__ Row(const Params& params, int number) : params_(params), number_(number) {
     const Layout& layout = params.layout;
     const Quantization& q = params.quantization;
-    const auto [bundle, row] = params.rows.divide(number);
-    bundle_ = bundle;
+    const auto [merged_group, row] = params.rows.divide(number);
+    merged_group_ = merged_group;
     row_ = row;
     place_ = layout.kind == Kind::kDepthwise ? row : channel_of_row(row);
-    channel_ = bundle * layout.bundle_outputs + place_;
-    exists_ = place_ < layout.bundle_outputs && channel_ < params.filter.outputs;
+    channel_ = merged_group * layout.merged_outputs + place_;
+    exists_ = place_ < layout.merged_outputs && channel_ < params.filter.outputs;
     if (!exists_) return;
     // Flipping the top bit makes either type an int8.
     flip_ = q.weight_type == Element::kUInt8 ? 128 : 0;
@@ -49,20 +49,20 @@ class Row {
     }
   }
 
-  // The kernels multiply the input as it is, so the offset takes off the zero point times the
-  // weights. `total` is in shared memory.
-  __device__ void write_term(uint32_t& total) const {
+  // The kernels multiply the input as it is, so the offset subtracts the zero point times the sum
+  // of the weights. `total` is in shared memory.
+  __device__ void write_requant(uint32_t& total) const {
     const Layout& layout = params_.layout;
     const Quantization& q = params_.quantization;
     int zero_point = q.input_zero_point.at();
     // The depthwise kernel turns uint8 into int8.
     if (layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8) zero_point -= 128;
-    const uint32_t shares = zero_point == 0 ? 0 : write_shares(zero_point, total);
+    const uint32_t corrections = zero_point == 0 ? 0 : write_corrections(zero_point, total);
     // The last warp has the fewest weights to write.
     if (threadIdx.x != blockDim.x - 1) return;
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
-    reinterpret_cast<Term*>(params_.prepared + layout.terms_at)[number_] = {
-        static_cast<int32_t>(sign_ * bias - shares),
+    reinterpret_cast<Requant*>(params_.prepared + layout.requants_at)[number_] = {
+        static_cast<int32_t>(sign_ * bias - corrections),
         copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_)};
     if (exists_) reinterpret_cast<uint32_t*>(params_.prepared + layout.biases_at)[channel_] = bias;
   }
@@ -90,16 +90,16 @@ class Row {
     }
     const int offset = row_ * layout.chunk + byte;
     *reinterpret_cast<Vector<uint32_t, kWords>*>(
-        params_.prepared + layout.step_at(bundle_, step) +
+        params_.prepared + layout.step_at(merged_group_, step) +
         (layout.kind == Kind::kDepthwise ? offset : swizzle(offset, layout.chunk))) = words;
   }
 
-  // A second plane lies `gap` steps after the first.
+  // A second limb lies `gap` steps after the first.
   template <int kWords, typename Value>
-  __device__ void write_planes(int step, int gap, int byte, Value value) const {
+  __device__ void write_limbs(int step, int gap, int byte, Value value) const {
     const auto first = [&](int i) { return clamp(value(i), -128, 127); };
     write<kWords>(step, byte, first);
-    if (params_.layout.planes == 1) return;
+    if (params_.layout.limbs == 1) return;
     write<kWords>(step + gap, byte, [&](int i) { return value(i) - first(i); });
   }
 
@@ -109,35 +109,35 @@ class Row {
     const Filter& filter = params_.filter;
     const TypedImages& weights = params_.weight;
     const int group_start = params_.group_outputs.divide(place_).quotient * filter.inputs;
-    const int pieces = layout.chunk_of(layout.passes) * layout.chunk / kPiece;
+    const int vectors = layout.chunk_of(layout.passes) * layout.chunk / kVectorBytes;
     const unsigned inputs = exists_ ? filter.inputs : 0;
-    for (int item = threadIdx.x; item < pieces * filter.taps(); item += blockDim.x) {
-      const auto [piece, tap] = params_.taps.divide(item);
+    for (int item = threadIdx.x; item < vectors * filter.taps(); item += blockDim.x) {
+      const auto [vector, tap] = params_.taps.divide(item);
       const auto [y, x] = params_.width.divide(tap);
-      const int first = piece * kPiece - group_start;
+      const int first = vector * kVectorBytes - group_start;
       const std::byte* source = weights.data + weights.index(channel_, first, y, x);
-      int bytes[kPiece];
+      int bytes[kVectorBytes];
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i, source += weights.channel_stride) {
+      for (int i = 0; i < kVectorBytes; ++i, source += weights.channel_stride) {
         bytes[i] = first + i < inputs ? static_cast<int>(*source) : zero_point_ ^ flip_;
       }
-      const int chunk = piece * kPiece >> (__ffs(layout.chunk) - 1);
-      const int byte = piece * kPiece - chunk * layout.chunk;
-      const int step = (y * layout.passes + chunk * layout.planes) * filter.size.x + x;
-      if (layout.planes == 1) {
+      const int chunk = vector * kVectorBytes >> (__ffs(layout.chunk) - 1);
+      const int byte = vector * kVectorBytes - chunk * layout.chunk;
+      const int step = (y * layout.passes + chunk * layout.limbs) * filter.size.x + x;
+      if (layout.limbs == 1) {
         write<4>(step, byte, [&](int i) { return bytes[i] ^ flip_; });
         continue;
       }
-      write_planes<4>(step, filter.size.x, byte, [&](int i) { return centered(bytes[i]); });
+      write_limbs<4>(step, filter.size.x, byte, [&](int i) { return centered(bytes[i]); });
     }
   }
 
   __device__ void write_stem() const {
     const int quads = ceil_div(params_.filter.size.x, 4);
-    const int steps = static_cast<int>(params_.layout.steps) / params_.layout.planes;
+    const int steps = static_cast<int>(params_.layout.steps) / params_.layout.limbs;
     for (int word = threadIdx.x; word < steps * 8; word += blockDim.x) {
       const int y = word / 4 / quads, x = word % (4 * quads);
-      write_planes<1>(word / 8, steps, word % 8 * 4, [&](int i) { return weight(i, y, x); });
+      write_limbs<1>(word / 8, steps, word % 8 * 4, [&](int i) { return weight(i, y, x); });
     }
   }
 
@@ -148,12 +148,12 @@ class Row {
     write<1>(step, 0, [&](int i) { return weight(0, step / words, step % words * 4 + i); });
   }
 
-  // A tap's share is the zero point times the sum of its weights. Returns the sum of the shares.
-  __device__ uint32_t write_shares(uint32_t zero_point, uint32_t& total) const {
+  // A tap's correction is the zero point times the sum of its weights. Returns their total.
+  __device__ uint32_t write_corrections(uint32_t zero_point, uint32_t& total) const {
     const Layout& layout = params_.layout;
     const int lane = threadIdx.x % kWarpSize;
-    auto* shares = reinterpret_cast<uint32_t*>(params_.prepared + layout.shares_at) +
-                   bundle_ * layout.rows + place_;
+    auto* corrections = reinterpret_cast<uint32_t*>(params_.prepared + layout.corrections_at) +
+                        merged_group_ * layout.rows + place_;
     if (threadIdx.x == 0) total = 0;
     __syncthreads();
     for (int tap = threadIdx.x / kWarpSize; tap < params_.filter.taps();
@@ -165,15 +165,16 @@ class Row {
       for (int gap = kWarpSize / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
       if (lane != 0) continue;
       atomicAdd(&total, zero_point * sum);
-      if (layout.kind == Kind::kDense) shares[int64_t{tap} * layout.all_rows()] = zero_point * sum;
+      if (layout.kind == Kind::kDense)
+        corrections[int64_t{tap} * layout.all_rows()] = zero_point * sum;
     }
     __syncthreads();
     return total;
   }
 
   const Params& params_;
-  int number_, bundle_, row_;
-  int place_, channel_;  // in its bundle, and among all
+  int number_, merged_group_, row_;
+  int place_, channel_;  // in its merged group, and among all
   bool exists_;
   int flip_ = 0, zero_point_ = 0, sign_ = 1;
 };
@@ -229,20 +230,20 @@ __device__ void check_channel(const Quantization& q, int channel) {
 #undef HIGHWAY_CHECK_ZERO_POINT
 
 __global__ void __launch_bounds__(kMostThreads, 2)
-    prepare_kernel(const HIGHWAY_IN_PLACE Params params) {
+    prepare_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   __shared__ uint32_t total;
-  ptx::follow_previous_kernel();
+  ptx::griddepcontrol_launch_and_wait();
   if (blockIdx.x == 0) return write_header(params);
   const Row row(params, blockIdx.x - 1);
   row.write_weights();
-  row.write_term(total);
+  row.write_requant(total);
   if (threadIdx.x == blockDim.x - 1 && row.exists()) {
     check_channel(params.quantization, row.channel());
   }
 }
 
 __global__ void check_sums_kernel(const Header* header) {
-  ptx::follow_previous_kernel();
+  ptx::griddepcontrol_launch_and_wait();
   HIGHWAY_DEVICE_CHECK(header->overflowed < 0, "bias must leave every sum within int32",
                        "bias[%d] takes a sum out of int32\n", header->overflowed);
 }
@@ -253,18 +254,18 @@ void prepare(const PrepareArgs& args, const CudaContext& context) {
   const Filter& filter = args.filter;
   const Layout layout = layout_of(filter);
   const int64_t items =
-      layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kPiece * layout.planes : 4);
+      layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kVectorBytes * layout.limbs : 4);
   const auto threads =
       static_cast<int>(std::min<int64_t>(round_up(items, kWarpSize) + kWarpSize, kMostThreads));
   Launch(1 + layout.all_rows(), threads, context.stream)
-      .overlapping()
+      .with_dependent_launch()
       .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
                                   Divisor(filter.size.x), Divisor(filter.outputs / filter.groups)});
 }
 
 void check_sums(const std::byte* prepared, const Context& context) {
   Launch(1, 1, context.stream)
-      .overlapping()
+      .with_dependent_launch()
       .run(check_sums_kernel, reinterpret_cast<const Header*>(prepared));
 }
 

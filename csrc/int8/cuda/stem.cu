@@ -1,13 +1,13 @@
 // Convolution of up to four input channels, read from any layout.
 //
-// A pixel is one word, so a tensor core's 32 bytes of depth are two quads of taps. A block keeps
+// A pixel is one word, so a tensor core's 32 bytes of depth hold two quads of taps. A block keeps
 // one panel of weights in shared memory, and takes tiles of the output in turn. It spreads the
-// input under a tile into a patch, in which entry x of a row holds the four pixels under output x's
-// first quad. Its other quads are entries further along, so every operand is a run of the patch
-// that the tensor cores read as it lies.
+// input under a tile into a halo tile, in which entry x of a row holds the four pixels under output
+// x's first quad. That output's other quads are entries further along. So every operand is a
+// contiguous part of the halo tile, which the tensor cores read in place.
 //
-// With two patches, the next is loaded while this one is used. A barrier says that a patch is in,
-// and that the one before it is free.
+// With two halo tiles, the next is loaded while this one is used. One barrier says both that a halo
+// tile is loaded and that the one before it is free.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tma.cuh"
 #include "int8/cuda/integer_wgmma.cuh"
@@ -17,20 +17,21 @@
 namespace highway_ext::int8::cuda {
 namespace {
 
-// A warp has two rows of a tile, which are its fragments' halves. A band is eight columns.
+// A warp has two rows of a tile, which are its fragments' halves. A fragment is eight columns wide.
 constexpr int kThreadBits = 7, kThreads = 1 << kThreadBits;
 static_assert(kThreads == kStemTile.y / 2 * kWarpSize);
-constexpr int kBandColumns = kStemTile.x / kWarpBands;
+constexpr int kFragmentColumns = kStemTile.x / kWarpFragments;
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kStepEntries = kPanel * kProductDepth / kPiece;
+constexpr int kStepEntries = kPanel * kProductDepth / kVectorBytes;
 
 struct Params {
   Problem problem;
   Divisor panels, tiles_across, tiles_down;
-  int steps, tiles, tile_stride, stack, patches;
-  Pair patch;
+  int steps, tiles, tile_stride, stack, halo_tiles;
+  Pair halo_tile;
   bool reads_words;
-  // For each step, its first quad's distance into the patch, and above that the second's from it.
+  // For each step, the low 16 bits are its first quad's offset in the halo tile, and the high 16
+  // bits are the second quad's distance from the first.
   uint32_t quads[kMaxStemSteps];
 };
 
@@ -41,7 +42,7 @@ __device__ Pixel corner_of(const Params& params, int tile) {
   return {image, down * params.stack * kStemTile.y, across * kStemTile.x};
 }
 
-// One thread's share of a column of the patch's words, all inside the input.
+// One thread's share of a column of the halo tile's words, all of which lie inside the input.
 struct Column {
   const std::byte* source;
   uint32_t* target;
@@ -58,7 +59,7 @@ __device__ void copy_words(Column column) {
     if constexpr (kTier == Tier::kBasic) {
       *column.target = *source;
     } else {
-      ptx::copy_async(column.target, source);
+      ptx::cp_async(column.target, source);
     }
   }
 }
@@ -86,13 +87,14 @@ __device__ void gather_bytes(Column column, Offset offset) {
   }
 }
 
-// The patch's words are cut into columns a power of two wide, which the threads share evenly.
+// The halo tile's words are cut into columns a power of two wide, which the threads share evenly.
 template <Tier kTier>
-__device__ void load_patch(const Params& params, Pixel corner, uint32_t padding, uint4* patch) {
+__device__ void load_halo_tile(const Params& params, Pixel corner, uint32_t padding,
+                               uint4* halo_tile) {
   const Problem& problem = params.problem;
   const TypedImages& input = problem.input;
   const Filter& filter = problem.filter;
-  const int words = 4 * params.patch.x;
+  const int words = 4 * params.halo_tile.x;
   const int top = corner.y * filter.stride.y - problem.padding.y;
 #pragma unroll 1
   for (int first = 0, bits; first < words; first += 1 << bits) {
@@ -100,15 +102,16 @@ __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding,
     const int word = first + (threadIdx.x & (1 << bits) - 1), step = kThreads >> bits;
     const int x =
         (corner.x + word / 4) * filter.stride.x - problem.padding.x + word % 4 * filter.dilation.x;
-    uint32_t* const target = reinterpret_cast<uint32_t*>(patch) + word;
+    uint32_t* const target = reinterpret_cast<uint32_t*>(halo_tile) + word;
     int row = threadIdx.x >> bits;
     const auto pad_until = [&](int end) {
 #pragma unroll 1
       for (; row < end; row += step) target[row * words] = padding;
     };
-    pad_until(static_cast<unsigned>(x) < input.width ? min(-top, params.patch.y) : params.patch.y);
-    const int count =
-        max(min(input.height - top, params.patch.y) - row + step - 1, 0) >> (kThreadBits - bits);
+    pad_until(static_cast<unsigned>(x) < input.width ? min(-top, params.halo_tile.y)
+                                                     : params.halo_tile.y);
+    const int count = max(min(input.height - top, params.halo_tile.y) - row + step - 1, 0) >>
+                      (kThreadBits - bits);
     const Column column{input.data + input.index(corner.image, 0, top + row, x),
                         target + row * words, step * input.row_stride, step * words, count};
     if (params.reads_words) {
@@ -120,32 +123,33 @@ __device__ void load_patch(const Params& params, Pixel corner, uint32_t padding,
                    [&](int c) { return min(c, input.channels - 1) * input.channel_stride; });
     }
     row += count * step;
-    pad_until(params.patch.y);
+    pad_until(params.halo_tile.y);
   }
 }
 
-// `entries` are the first of the tile's patch.
+// `entries` points at the start of the halo tile.
 template <Tier kTier, bool kSigned>
 __device__ __forceinline__ void multiply(const Params& params, const uint4* weights,
                                          const uint4* entries, WarpSums& sums) {
-  const uint32_t down = params.problem.filter.stride.y * params.patch.x;
+  const uint32_t down = params.problem.filter.stride.y * params.halo_tile.x;
   if constexpr (kTier == Tier::kHopper) {
-    const uint32_t first = ptx::shared_address(entries) / kPiece;
-    ptx::SharedMatrix<kProductDepth> panel{ptx::shared_address(weights) / kPiece};
+    const uint32_t first = ptx::cvta_to_shared(entries) / kVectorBytes;
+    ptx::SwizzledMatrix<kProductDepth> panel{ptx::cvta_to_shared(weights) / kVectorBytes};
 #pragma unroll
     for (int step = 0; step < kMaxStemSteps; ++step) {
-      ptx::begin_products();
+      ptx::wgmma_fence();
 #pragma unroll
-      for (int band = 0; band < kWarpBands; ++band) {
-        const ptx::BlockMatrix input{first + params.quads[step] + band * kBandColumns, down};
-        ptx::multiply_async<kSigned, kPanel>(sums + band * kFragmentSums, input, panel, step);
+      for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
+        const ptx::UnswizzledMatrix input{first + params.quads[step] + fragment * kFragmentColumns,
+                                          down};
+        ptx::wgmma_int8<kSigned, kPanel>(sums + fragment * kFragmentSums, input, panel, step);
       }
-      ptx::commit_products();
+      ptx::wgmma_commit_group();
       panel.start += kStepEntries;
       if (step + 1 == params.steps) break;
     }
-    ptx::wait_for_products<0>();
-    ptx::pin(sums);
+    ptx::wgmma_wait_group<0>();
+    ptx::fence_accumulators(sums);
   } else {
     entries += threadIdx.x / kWarpSize * 2 * down;
 #pragma unroll
@@ -155,10 +159,10 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
       const uint32_t quads = params.quads[step];
       WarpInput input;
 #pragma unroll
-      for (int band = 0; band < kWarpBands; ++band) {
-        input[band] = load_fragment<kTier>([&](int pixel, int piece) {
-          return entries + (quads & 0xffff) + piece * (quads >> 16) + pixel / 8 * down +
-                 band * kBandColumns + pixel % 8;
+      for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
+        input[fragment] = load_fragment<kTier>([&](int pixel, int vector) {
+          return entries + (quads & 0xffff) + vector * (quads >> 16) + pixel / 8 * down +
+                 fragment * kFragmentColumns + pixel % 8;
         });
       }
       multiply_in_warp<kTier, kSigned, kProductDepth>(
@@ -169,8 +173,8 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
 
 template <Tier kTier>
 __device__ void compute_tile(const Params& params, const Constants& constants,
-                             const LaneChannels& channels, const uint4* weights, const uint4* patch,
-                             Pixel corner) {
+                             const LaneChannels& channels, const uint4* weights,
+                             const uint4* halo_tile, Pixel corner) {
   const Problem& problem = params.problem;
   const TypedImages& output = problem.output;
   const int end = min(corner.y + params.stack * kStemTile.y, output.height);
@@ -178,68 +182,70 @@ __device__ void compute_tile(const Params& params, const Constants& constants,
   for (int top = corner.y; top < end; top += kStemTile.y) {
     WarpSums sums;
     dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
-      multiply<kTier, decltype(is_signed)::value>(params, weights, patch, sums);
+      multiply<kTier, decltype(is_signed)::value>(params, weights, halo_tile, sums);
     });
-    int pixels[2 * kWarpBands];
+    int pixels[2 * kWarpFragments];
 #pragma unroll
-    for (int line = 0; line < 2 * kWarpBands; ++line) {
+    for (int line = 0; line < 2 * kWarpFragments; ++line) {
       const int y = top + threadIdx.x / kWarpSize * 2 + line % 2;
-      const int x = corner.x + line / 2 * kBandColumns + lane_pixel();
+      const int x = corner.x + line / 2 * kFragmentColumns + lane_pixel();
       const bool exists = y < output.height && x < output.width;
       pixels[line] = exists ? (corner.image * output.height + y) * output.width + x : kNoPixel;
     }
-    store_bands<kWarpBands>(problem, constants, sums, pixels, channels);
-    patch += kStemTile.y * problem.filter.stride.y * params.patch.x;
+    store_fragments<kWarpFragments>(problem, constants, sums, pixels, channels);
+    halo_tile += kStemTile.y * problem.filter.stride.y * params.halo_tile.x;
   }
 }
 
 template <Tier kTier>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    stem_kernel(const HIGHWAY_IN_PLACE Params params) {
+    stem_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   if constexpr (kTier <= static_cast<Tier>(HIGHWAY_HAS_AMPERE + HIGHWAY_HAS_HOPPER)) {
     extern __shared__ __align__(256) uint4 stem_memory[];
-    __shared__ __align__(16) Term terms[kPanel];
+    __shared__ __align__(16) Requant requants[kPanel];
     const Problem& problem = params.problem;
     uint4* const weights =
-        ptx::shared_pointer<uint4>(ptx::kept_uniform(ptx::shared_address(stem_memory)));
-    const auto patch = [&](int turn) {
+        ptx::cvta_from_shared<uint4>(ptx::warp_uniform(ptx::cvta_to_shared(stem_memory)));
+    const auto halo_tile = [&](int iteration) {
       return weights + params.steps * kStepEntries +
-             (turn & params.patches - 1) * params.patch.y * params.patch.x;
+             (iteration & params.halo_tiles - 1) * params.halo_tile.y * params.halo_tile.x;
     };
     const auto [first_tile, panel] = params.panels.divide(blockIdx.x);
-    const LaneChannels channels(problem, 0, panel * kPanel, terms);
+    const LaneChannels channels(problem, 0, panel * kPanel, requants);
 
     const Constants constants = problem.constants();
     const uint32_t padding = problem.header().padding;
-    if (threadIdx.x < kPanel) terms[threadIdx.x] = problem.terms()[panel * kPanel + threadIdx.x];
+    if (threadIdx.x < kPanel)
+      requants[threadIdx.x] = problem.requants()[panel * kPanel + threadIdx.x];
     static_assert(kStepEntries == kThreads);
 #pragma unroll 4
     for (int step = 0; step < params.steps; ++step) {
       const auto* source =
           reinterpret_cast<const uint4*>(problem.prepared + problem.layout.step_at(0, step));
-      copy_piece<kTier>(weights + step * kStepEntries + threadIdx.x,
-                        source + panel * kStepEntries + threadIdx.x);
+      copy_vector<kTier>(weights + step * kStepEntries + threadIdx.x,
+                         source + panel * kStepEntries + threadIdx.x);
     }
 
-    // The first turn only loads, if there are two patches.
-    const int ahead = params.patches - 1;
-    for (int turn = -ahead, tile; (tile = first_tile + turn * params.tile_stride) < params.tiles;
-         ++turn) {
+    // With two halo tiles, the first iteration only loads.
+    const int ahead = params.halo_tiles - 1;
+    for (int iteration = -ahead, tile;
+         (tile = first_tile + iteration * params.tile_stride) < params.tiles; ++iteration) {
       const int next = tile + ahead * params.tile_stride;
       if (next < params.tiles) {
-        load_patch<kTier>(params, corner_of(params, next), padding, patch(turn + ahead));
+        load_halo_tile<kTier>(params, corner_of(params, next), padding,
+                              halo_tile(iteration + ahead));
       }
-      const auto meet = [] {
-        if constexpr (kTier != Tier::kBasic) ptx::wait_for_copies();
-        if constexpr (kTier == Tier::kHopper) ptx::publish_to_async_units();
+      const auto wait_for_loads = [] {
+        if constexpr (kTier != Tier::kBasic) ptx::cp_async_wait_all();
+        if constexpr (kTier == Tier::kHopper) ptx::fence_proxy_async_shared();
         __syncthreads();
       };
-      if (ahead == 0) meet();
-      if (turn >= 0) {
-        compute_tile<kTier>(params, constants, channels, weights, patch(turn),
+      if (ahead == 0) wait_for_loads();
+      if (iteration >= 0) {
+        compute_tile<kTier>(params, constants, channels, weights, halo_tile(iteration),
                             corner_of(params, tile));
       }
-      meet();
+      wait_for_loads();
     }
   }
 }
@@ -250,11 +256,11 @@ void place_quads(Params& params) {
   // The weights past the last quad are zero, so any entry will do for them.
   const auto distance = [&](int quad) {
     quad = std::min(quad, filter.size.y * in_row - 1);
-    return quad / in_row * filter.dilation.y * params.patch.x +
+    return quad / in_row * filter.dilation.y * params.halo_tile.x +
            quad % in_row * stem_quad_gap(filter);
   };
   for (int step = 0; step < params.steps; ++step) {
-    const int quad = 2 * (step % (params.steps / params.problem.layout.planes));
+    const int quad = 2 * (step % (params.steps / params.problem.layout.limbs));
     params.quads[step] = distance(quad) | (distance(quad + 1) - distance(quad)) << 16;
   }
 }
@@ -268,12 +274,12 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
       ceil_div(context.device.multiprocessors * kBlocksPerMultiprocessor, panels);
   const int across = ceil_div(output.width, kStemTile.x);
   const auto down = [&](int stack) { return ceil_div(output.height, stack * kStemTile.y); };
-  const auto fits = [&](int stack, int patches) {
-    return stem_shared_bytes(args.filter, stack, patches) <= kStemSharedBytes;
+  const auto fits = [&](int stack, int halo_tiles) {
+    return stem_shared_bytes(args.filter, stack, halo_tiles) <= kStemSharedBytes;
   };
   // Stacked tiles share the rows between them, if there are still enough to go round.
   const int stack = fits(2, 2) && output.batch * down(2) * across >= 2 * most_blocks ? 2 : 1;
-  const int patches = fits(stack, 2) ? 2 : 1;
+  const int halo_tiles = fits(stack, 2) ? 2 : 1;
   const int tiles = output.batch * down(stack) * across;
   const int blocks = std::min(most_blocks, tiles);
   Params params{Problem(args, layout, kLaneChannels, kGeneralRun)};
@@ -284,15 +290,15 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
   params.tiles = tiles;
   params.tile_stride = blocks;
   params.stack = stack;
-  params.patches = patches;
-  params.patch = stem_patch(args.filter, stack);
+  params.halo_tiles = halo_tiles;
+  params.halo_tile = stem_halo_tile(args.filter, stack);
   params.reads_words = lies_in_runs(args.input, kStemChannels);
   place_quads(params);
   const Tier tier = context.device.tier;
-  // It does not overlap the kernel before: it would inherit that one's split of L1 and shared
-  // memory.
+  // This is not a dependent launch, because it would then inherit the previous kernel's split
+  // between L1 and shared memory.
   Launch(blocks * panels, kThreads, context.stream)
-      .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, patches)))
+      .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, halo_tiles)))
       .run(tier == Tier::kHopper   ? stem_kernel<Tier::kHopper>
            : tier == Tier::kAmpere ? stem_kernel<Tier::kAmpere>
                                    : stem_kernel<Tier::kBasic>,

@@ -6,7 +6,7 @@
 namespace highway_ext::int8::cuda {
 namespace {
 
-// Found at run time, so that the library loads on a machine without a driver.
+// The function is looked up at run time, so that the library loads on a machine without a driver.
 PFN_cuTensorMapEncodeIm2col_v12000 find_encoder() {
   void* function = nullptr;
   cudaDriverEntryPointQueryResult result{};
@@ -28,7 +28,7 @@ int driver_version() {
   return version;
 }
 
-// The runtime gives a new thread its context when it needs one. The driver does not.
+// The CUDA runtime gives a new thread its context on demand, but a driver call does not.
 void bind_context() {
   int index = 0;
   check_cuda(cudaGetDevice(&index), "finding the current device");
@@ -47,7 +47,8 @@ CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const Hop
                            wide(input.batch)};
   const cuuint64_t strides[]{wide(input.column_stride), wide(input.row_stride),
                              wide(input.batch_stride)};
-  // The first tap of the first and last positions, from the image's first and last pixels.
+  // TMA's bounding box: where the first tap lies for the first and the last position, relative to
+  // the image's first and last pixels.
   const int first[]{-args.padding.x, -args.padding.y};
   const int last[]{first[0] + (plan.pitch - 1) * stride.x - (input.width - 1),
                    first[1] + (args.output.height - 1) * stride.y - (input.height - 1)};

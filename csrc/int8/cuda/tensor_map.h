@@ -1,4 +1,4 @@
-// Tells Hopper's copy engine how to walk a convolution's input.
+// Builds the TMA descriptor of a convolution's input.
 #pragma once
 
 #include <cuda.h>

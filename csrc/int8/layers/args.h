@@ -1,4 +1,4 @@
-// What the kernels of the layers between convolutions are given. Every value has been checked.
+// The arguments of the kernels for the layers between convolutions. Every value has been checked.
 //
 // No tensor is empty or has more than kMaxElements. Unless a comment says otherwise, a tensor is
 // channels-last with no gaps, and an input is 8-bit.

@@ -14,7 +14,7 @@ class LayerChecks : public Checks {
   using Checks::Checks;
 
   void images(const char* name, const at::Tensor& tensor) const {
-    beside(name, tensor);
+    same_device(name, tensor);
     TORCH_CHECK_VALUE(tensor.dim() == 4, caller(), ": ", name, " has shape ", tensor.sizes(),
                       ", but [batch, channels, height, width] is expected");
     shape(name, tensor.sizes());

@@ -1,5 +1,5 @@
-// Between 8-bit values and floats. The results are those of arithmetic.h, but come from additions
-// and byte shuffles: a GPU converts between integers and floats at an eighth of the speed.
+// Conversions between 8-bit values and floats. They give the results of arithmetic.h, but use
+// additions and byte shuffles, because a GPU's conversion instructions are eight times slower.
 #pragma once
 
 #include "int8/layers/runs.h"
@@ -7,7 +7,7 @@
 namespace highway_ext::int8::layers {
 
 // NaN becomes `low`.
-HIGHWAY_INLINE float confine(float value, float low, float high) {
+HIGHWAY_INLINE float clamp_or_low(float value, float low, float high) {
 #ifdef __CUDA_ARCH__
   return fminf(fmaxf(value, low), high);
 #else
@@ -16,12 +16,12 @@ HIGHWAY_INLINE float confine(float value, float low, float high) {
 #endif
 }
 
-// A word whose lowest byte is rint(value) + zero_point. Past 2^23, a float has no fraction.
+// Returns a word whose lowest byte is rint(value) + zero_point. Past 2^23, floats are integers.
 HIGHWAY_INLINE uint32_t rounded_byte(float value, int zero_point) {
   return bit_cast<uint32_t>(value + 0x1.8p23f) + zero_point;
 }
 
-// What turns each int8 of a word into a uint8 that is 128 more, by exclusive or.
+// Returns the XOR mask that turns each int8 of a word into a uint8 that is 128 more.
 HIGHWAY_INLINE uint32_t sign_bits(Element type) { return type == Element::kInt8 ? 0x80808080 : 0; }
 
 // Reads 8-bit values as floats, less their zero point.
@@ -57,7 +57,7 @@ class Writer {
     float bounded[kSize];
     HIGHWAY_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      bounded[i] = confine(values[i], constants_.low, constants_.high);
+      bounded[i] = clamp_or_low(values[i], constants_.low, constants_.high);
     }
     if (is_byte(type_)) {
       Run<kSize> run{};
@@ -85,14 +85,14 @@ class Writer {
 //
 // A GPU's division is slow, and slower still for zero. Given the rounded reciprocal, a product and
 // two fused steps give the same rounded quotient (Markstein), so long as nothing overflows or
-// underflows. Clamping first, and moving an extreme scale by a power of two, see to that.
+// underflows. Clamping first, and moving an extreme scale by a power of two, ensure that.
 class Encoder {
  public:
   HIGHWAY_INLINE Encoder(float scale, int zero_point, Element type)
       : shift_(scale < 0x1p-60f  ? 0x1p64f
                : scale > 0x1p60f ? 0x1p-64f
                                  : 1.0f),
-        scale_(unfused_product(confine(scale, 0x1p-149f, FLT_MAX), shift_)),
+        scale_(unfused_product(clamp_or_low(scale, 0x1p-149f, FLT_MAX), shift_)),
         reciprocal_(1 / scale_),
         low_(unfused_product(static_cast<float>(lowest(type) - zero_point), scale_)),
         high_(unfused_product(static_cast<float>(highest(type) - zero_point), scale_)),
@@ -100,7 +100,8 @@ class Encoder {
 
   // The result is in the lowest byte.
   HIGHWAY_INLINE uint32_t operator()(float value) const {
-    return rounded_byte(divide(confine(unfused_product(value, shift_), low_, high_)), zero_point_);
+    return rounded_byte(divide(clamp_or_low(unfused_product(value, shift_), low_, high_)),
+                        zero_point_);
   }
 
  private:

@@ -1,4 +1,4 @@
-// Between float tensors and channels-last 8-bit ones.
+// Conversions between float tensors and channels-last 8-bit ones.
 #pragma once
 
 #include "int8/layers/coding.h"
@@ -19,7 +19,7 @@ struct QuantizeInOrder {
   HIGHWAY_INLINE void operator()(uint32_t item) const {
     const uint32_t first = item * kRun;
     if (first + kRun <= elements) return convert<kRun>(first);
-    HIGHWAY_KEEP_LOOP
+    HIGHWAY_NO_UNROLL
     for (uint32_t i = first; i < elements; ++i) convert<1>(i);
   }
 
@@ -34,9 +34,9 @@ struct QuantizeInOrder {
   }
 };
 
-// Cuts a float tensor and its 8-bit twin into tiles of kChannels by kPixels of one row, which a
-// thread transposes in its registers. Tiles are numbered across a slab of a few of them first, and
-// then along the row, so that a warp touches whole sectors of both tensors.
+// Cuts a float tensor and its 8-bit counterpart into tiles of kChannels by kPixels of one row,
+// which a thread transposes in its registers. Tiles are numbered across a few sets of channels
+// first, and then along the row, so that a warp touches whole sectors of both tensors.
 template <int kChannels, int kPixels>
 class Tiling {
  public:
@@ -47,10 +47,10 @@ class Tiling {
 
   explicit Tiling(const TypedImages& floats)
       : floats_(floats),
-        across_(slab_width(floats.channels / kChannels)),
+        across_(tiles_together(floats.channels / kChannels)),
         columns_(floats.width / kPixels),
         rows_(floats.height),
-        slabs_(floats.channels / kChannels / across_.value()) {}
+        channel_sets_(floats.channels / kChannels / across_.value()) {}
 
   uint32_t count() const { return elements_of(floats_) / (kChannels * kPixels); }
 
@@ -58,17 +58,17 @@ class Tiling {
     const uint32_t within = across_.split(item);
     const uint32_t x = columns_.split(item) * kPixels;
     const uint32_t y = rows_.split(item);
-    const uint32_t channel = (slabs_.split(item) * across_.value() + within) * kChannels;
+    const uint32_t channel = (channel_sets_.split(item) * across_.value() + within) * kChannels;
     return {item * floats_.batch_stride + channel * floats_.channel_stride +
                 y * floats_.row_stride + x * floats_.column_stride,
             ((item * floats_.height + y) * floats_.width + x) * floats_.channels + channel};
   }
 
  private:
-  static int slab_width(int tiles) { return kChannels > 1 && tiles % 4 == 0 ? 4 : tiles; }
+  static int tiles_together(int tiles) { return kChannels > 1 && tiles % 4 == 0 ? 4 : tiles; }
 
   TypedImages floats_;
-  Divisor across_, columns_, rows_, slabs_;
+  Divisor across_, columns_, rows_, channel_sets_;
 };
 
 // A tile has 16 channels, one, or all that there are.

@@ -1,7 +1,7 @@
-// Operations that make each run of the output from one run of each input.
+// Operations that compute each run of the output from one run of each input.
 //
-// One run a thread would leave too few loads in flight. So the runs are dealt into kHands equal
-// stretches, and an item loads one from each stretch before it stores any.
+// With one run for each thread, too few loads would be in flight. So the runs are cut into kUnroll
+// equal ranges, and an item loads one run from each range before it stores any.
 #pragma once
 
 #include "int8/layers/coding.h"
@@ -9,23 +9,23 @@
 
 namespace highway_ext::int8::layers {
 
-// `Step` has a count of `runs`, and can `read` one and `write` what it read.
-template <typename Step, int kHands>
-struct Dealt {
-  Step step;
-  uint32_t items = ceil_div(step.runs, kHands);
+// `RunOp` has a count of `runs`. It can `read` one run, and `write` what it has read.
+template <typename RunOp, int kUnroll>
+struct Unrolled {
+  RunOp op;
+  uint32_t items = ceil_div(op.runs, kUnroll);
 
   HIGHWAY_INLINE void operator()(uint32_t item) const {
-    decltype(step.read(0)) held[kHands];
+    decltype(op.read(0)) held[kUnroll];
     HIGHWAY_UNROLL
-    for (int hand = 0; hand < kHands; ++hand) {
-      const uint32_t run = item + hand * items;
-      held[hand] = step.read(run < step.runs ? run : item);
+    for (int range = 0; range < kUnroll; ++range) {
+      const uint32_t run = item + range * items;
+      held[range] = op.read(run < op.runs ? run : item);
     }
     HIGHWAY_UNROLL
-    for (int hand = 0; hand < kHands; ++hand) {
-      const uint32_t run = item + hand * items;
-      if (run < step.runs) step.write(run, held[hand]);
+    for (int range = 0; range < kUnroll; ++range) {
+      const uint32_t run = item + range * items;
+      if (run < op.runs) op.write(run, held[range]);
     }
   }
 };

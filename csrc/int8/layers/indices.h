@@ -1,4 +1,4 @@
-// From an item's number to its place.
+// Maps an item's number to its coordinates.
 #pragma once
 
 #include "common/divisor.h"

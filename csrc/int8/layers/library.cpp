@@ -1,4 +1,4 @@
-// Registers the layers between convolutions. Their fake kernels are in highway_ext/_int8/layers.py.
+// Registers the layers between convolutions. Their fake kernels are in Python.
 #include <torch/library.h>
 
 #include <string>
@@ -25,7 +25,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   define("int8_upsample_nearest2d(Tensor x, SymInt[2] size, float[]? scale_factor, bool exact)");
 }
 
-// One entry for every device, so that a wrong or mixed one gets our error, not the dispatcher's.
+// Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.
 TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("int8_quantize", &quantize);
   library.impl("int8_dequantize", &dequantize);

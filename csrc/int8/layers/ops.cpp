@@ -14,10 +14,10 @@ namespace {
 
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
-at::Tensor new_images(const LayerChecks& check, const at::Tensor& beside, at::IntArrayRef sizes,
+at::Tensor new_images(const LayerChecks& check, const at::Tensor& like, at::IntArrayRef sizes,
                       at::ScalarType dtype, at::MemoryFormat format = kChannelsLast) {
   check.shape("the result", sizes);
-  return at::empty(sizes, beside.options().dtype(dtype), format);
+  return at::empty(sizes, like.options().dtype(dtype), format);
 }
 
 // Some of a batch's images: all of them, unless they have too many elements for a kernel.
@@ -32,7 +32,7 @@ class Part {
     return images;
   }
 
-  // For a channels-last tensor, whose dimensions of size one may have had any stride.
+  // The tensor must be channels-last. This gives its dimensions of size one their usual strides.
   TypedImages packed(const at::Tensor& tensor, Element type) const {
     TypedImages images = strided(tensor, type);
     images.column_stride = images.channels;
@@ -73,7 +73,7 @@ Quantization checked_quantization(const LayerChecks& check, Element input_type, 
 
 Rescaling rescaling_of(const Quantization& q) { return {multiplier_of(q, 0), constants_of(q)}; }
 
-// The outputs along one side, as PyTorch counts them: no window starts in the far padding.
+// Counts the outputs along one side as PyTorch does: no window starts in the far padding.
 int64_t pooled_size(const LayerChecks& check, const at::Tensor& x, const Window& window,
                     int Pair::*axis, bool ceil_mode) {
   const int64_t inputs = x.size(axis == &Pair::y ? 2 : 3);
@@ -117,7 +117,7 @@ at::Tensor quantize(const at::Tensor& x, double scale, const std::optional<at::T
   const int origin = check.zero_point("zero_point", zero_point, to);
   Parameter<float> step{check.scale("scale", scale), nullptr, 0};
   if (scales) {
-    check.beside("scale", *scales);
+    check.same_device("scale", *scales);
     TORCH_CHECK_VALUE(scales->numel() == 1 && scales->scalar_type() == at::kFloat,
                       "quantize: scale is ", name_of(scales->scalar_type()), scales->sizes(),
                       ", but one float32 is expected");

@@ -11,7 +11,7 @@
 
 namespace highway_ext::int8::layers {
 
-// ONNX's QuantizeLinear. `scales` is one float32 beside x, and takes the place of `scale`.
+// ONNX's QuantizeLinear. `scales` is one float32 on x's device, and replaces `scale`.
 at::Tensor quantize(const at::Tensor& x, double scale, const std::optional<at::Tensor>& scales,
                     int64_t zero_point, at::ScalarType dtype);
 
@@ -25,7 +25,7 @@ at::Tensor requantize(const at::Tensor& x, double scale, int64_t zero_point,
                       int64_t residual_zero_point, int64_t activation, double output_scale,
                       int64_t output_zero_point, at::ScalarType dtype);
 
-// Along the channels.
+// Concatenates along the channels.
 at::Tensor concatenate(at::TensorList tensors, at::ArrayRef<double> scales,
                        at::IntArrayRef zero_points, double output_scale, int64_t output_zero_point,
                        at::ScalarType dtype);

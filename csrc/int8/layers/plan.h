@@ -1,7 +1,7 @@
-// The rule that picks a layer's operation: the widest runs that its sizes and addresses allow.
+// Picks a layer's operation, which uses the widest runs that the sizes and addresses allow.
 //
-// An operation is a count of independent `items`, and a call that does one of them. `drive` is
-// given it, and is all that differs between the CPU and the GPU.
+// An operation has a count of independent `items`, and a call operator that does one of them. It is
+// passed to `execute`, which is the only part that differs between the CPU and the GPU.
 #pragma once
 
 #include <type_traits>
@@ -52,7 +52,7 @@ inline bool is_channels_last(const TypedImages& images) {
          (images.batch == 1 || images.batch_stride == row * images.height);
 }
 
-// Each image as one long row, if its rows follow each other.
+// Views each image as one long row, if its rows are contiguous.
 inline TypedImages with_rows_joined(TypedImages images) {
   if (images.row_stride == images.width * images.column_stride) {
     images.width *= images.height;
@@ -69,36 +69,36 @@ inline bool rows_split_into(int pixels, const TypedImages& images) {
          starts_run(images, pixels);
 }
 
-template <typename Drive>
-void plan_layer(QuantizeArgs args, const Drive& drive) {
+template <typename Execute>
+void plan_layer(QuantizeArgs args, const Execute& execute) {
   const bool in_order = is_channels_last(args.input) && starts_run(args.input, 16);
   args.input = with_rows_joined(args.input);
   with_float_type(args.input.type, [&](auto type) {
     constexpr Element kType = decltype(type)::value;
     const int channels = args.input.channels;
     if (starts_run(args.output, 16)) {
-      if (in_order) return drive(QuantizeInOrder<kType>{args});
+      if (in_order) return execute(QuantizeInOrder<kType>{args});
       if (rows_split_into(16, args.input)) {
-        if (channels == 3) return drive(QuantizeTiles<kType, 3, 16>{args});
-        if (channels == 4) return drive(QuantizeTiles<kType, 4, 16>{args});
+        if (channels == 3) return execute(QuantizeTiles<kType, 3, 16>{args});
+        if (channels == 4) return execute(QuantizeTiles<kType, 4, 16>{args});
       }
       if (channels % 16 == 0) {
-        if (rows_split_into(4, args.input)) return drive(QuantizeTiles<kType, 16, 4>{args});
-        return drive(QuantizeTiles<kType, 16, 1>{args});
+        if (rows_split_into(4, args.input)) return execute(QuantizeTiles<kType, 16, 4>{args});
+        return execute(QuantizeTiles<kType, 16, 1>{args});
       }
     }
-    drive(QuantizeTiles<kType, 1, 1>{args});
+    execute(QuantizeTiles<kType, 1, 1>{args});
   });
 }
 
-template <typename Drive>
-void plan_layer(DequantizeArgs args, const Drive& drive) {
+template <typename Execute>
+void plan_layer(DequantizeArgs args, const Execute& execute) {
   args.output = with_rows_joined(args.output);
   with_float_type(args.output.type, [&](auto type) {
     constexpr Element kType = decltype(type)::value;
-    if (!splits_into(16, args.input)) return drive(DequantizeTiles<kType, 1, 1>{args});
-    if (rows_split_into(4, args.output)) return drive(DequantizeTiles<kType, 16, 4>{args});
-    drive(DequantizeTiles<kType, 16, 1>{args});
+    if (!splits_into(16, args.input)) return execute(DequantizeTiles<kType, 1, 1>{args});
+    if (rows_split_into(4, args.output)) return execute(DequantizeTiles<kType, 16, 4>{args});
+    execute(DequantizeTiles<kType, 16, 1>{args});
   });
 }
 
@@ -110,8 +110,8 @@ inline bool changes_nothing(const RequantizeArgs& args) {
          constants.high - constants.low == 255;
 }
 
-template <typename Drive>
-void plan_layer(RequantizeArgs args, const Drive& drive) {
+template <typename Execute>
+void plan_layer(RequantizeArgs args, const Execute& execute) {
   if (args.output.column_stride == args.output.channels) {
     // With no gaps in the output, a run may cross from one pixel to the next.
     const auto elements = static_cast<int>(elements_of(args.input));
@@ -121,54 +121,56 @@ void plan_layer(RequantizeArgs args, const Drive& drive) {
   }
   const auto choose = [&](auto run) {
     constexpr int kRun = decltype(run)::value;
-    constexpr int kHands = kRun == 16 ? 2 : 4;
-    if (changes_nothing(args)) return drive(Dealt<Copy<kRun>, 4>{{args}});
-    if (args.residual.data) return drive(Dealt<Requantize<kRun, true>, kHands>{{args}});
-    drive(Dealt<Requantize<kRun, false>, kHands>{{args}});
+    constexpr int kUnroll = kRun == 16 ? 2 : 4;
+    if (changes_nothing(args)) return execute(Unrolled<Copy<kRun>, 4>{{args}});
+    if (args.residual.data) return execute(Unrolled<Requantize<kRun, true>, kUnroll>{{args}});
+    execute(Unrolled<Requantize<kRun, false>, kUnroll>{{args}});
   };
   // Sixteen floats would be several stores a thread, each of half a sector.
   with_run(is_byte(args.output.type) ? 16 : 4, choose, args.input, args.residual, args.output);
 }
 
-template <bool kSigned, typename Drive>
-void plan_max_pool(const MaxPoolArgs& args, const Drive& drive) {
+template <bool kSigned, typename Execute>
+void plan_max_pool(const MaxPoolArgs& args, const Execute& execute) {
   const Window& window = args.window;
   if (splits_into(16, args.input, args.output) && window.size.y == window.size.x &&
       window.dilation.y == 1 && window.dilation.x == 1) {
-    if (window.size.y == 2) return drive(MaxPool<16, kSigned, 2>{args});
-    if (window.size.y == 3) return drive(MaxPool<16, kSigned, 3>{args});
+    if (window.size.y == 2) return execute(MaxPool<16, kSigned, 2>{args});
+    if (window.size.y == 3) return execute(MaxPool<16, kSigned, 3>{args});
   }
-  const auto choose = [&](auto run) { drive(MaxPool<decltype(run)::value, kSigned, 0>{args}); };
+  const auto choose = [&](auto run) { execute(MaxPool<decltype(run)::value, kSigned, 0>{args}); };
   with_run(16, choose, args.input, args.output);
 }
 
-template <typename Drive>
-void plan_layer(const MaxPoolArgs& args, const Drive& drive) {
-  if (args.input.type == Element::kInt8) return plan_max_pool<true>(args, drive);
-  plan_max_pool<false>(args, drive);
+template <typename Execute>
+void plan_layer(const MaxPoolArgs& args, const Execute& execute) {
+  if (args.input.type == Element::kInt8) return plan_max_pool<true>(args, execute);
+  plan_max_pool<false>(args, execute);
 }
 
-template <typename Drive>
-void plan_layer(AveragePoolArgs args, const Drive& drive) {
+template <typename Execute>
+void plan_layer(AveragePoolArgs args, const Execute& execute) {
   if (args.adaptive && args.output.height == 1 && args.output.width == 1) {
     // There are few outputs, so short runs make more threads, each with many loads in flight.
     args.input = with_rows_joined(args.input);
-    if (splits_into(4, args.input, args.output)) return drive(AveragePool<4, 32>{args});
-    return drive(AveragePool<1, 32>{args});
+    if (splits_into(4, args.input, args.output)) return execute(AveragePool<4, 32>{args});
+    return execute(AveragePool<1, 32>{args});
   }
-  const auto choose = [&](auto run) { drive(AveragePool<decltype(run)::value, 2>{args}); };
+  const auto choose = [&](auto run) { execute(AveragePool<decltype(run)::value, 2>{args}); };
   with_run(16, choose, args.input, args.output);
 }
 
-template <typename Drive>
-void plan_layer(const UpsampleArgs& args, const Drive& drive) {
-  const auto choose = [&](auto run) { drive(Dealt<Upsample<decltype(run)::value>, 4>{{args}}); };
+template <typename Execute>
+void plan_layer(const UpsampleArgs& args, const Execute& execute) {
+  const auto choose = [&](auto run) {
+    execute(Unrolled<Upsample<decltype(run)::value>, 4>{{args}});
+  };
   with_run(16, choose, args.input, args.output);
 }
 
-template <typename Drive>
-void plan(const Layer& layer, const Drive& drive) {
-  std::visit([&](const auto& args) { plan_layer(args, drive); }, layer);
+template <typename Execute>
+void plan(const Layer& layer, const Execute& execute) {
+  std::visit([&](const auto& args) { plan_layer(args, execute); }, layer);
 }
 
 }  // namespace highway_ext::int8::layers

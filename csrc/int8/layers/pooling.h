@@ -18,8 +18,9 @@ class Maxima {
     }
   }
 
-  // Processors compare 16-bit halves, where the upper byte decides: so that of the greater half is
-  // the greater one, whatever lies below it. The even bytes are shifted up to take their turn.
+  // Both devices have a maximum of 16-bit values, in which the upper byte decides. So the upper
+  // byte of the result is the larger upper byte, whatever the lower bytes hold. That handles the
+  // odd bytes, and the even bytes are shifted up to be handled in the same way.
   HIGHWAY_INLINE void include(const Run<kRun>& run) {
     Run<kRun> shifted;
     HIGHWAY_UNROLL
@@ -75,7 +76,7 @@ struct MaxPool {
     const int left = place.x * window.stride.x - window.padding.x;
     Maxima<kRun, kSigned> maxima;
     if constexpr (kSize > 0) {
-      // A tap in the padding moves to the edge, which is in the window too: no load has a branch.
+      // A tap in the padding is clamped to the edge, which is in the window too, to avoid a branch.
       HIGHWAY_UNROLL
       for (int tap = 0; tap < kSize * kSize; ++tap) {
         const int y = smaller(larger(top + tap / kSize, 0), grid.height - 1);
@@ -116,7 +117,7 @@ struct AveragePool {
     const Extent columns = extent(place.x, &Pair::x, grid.width, args.output.width);
     int sums[kRun] = {};
     for (int y = rows.begin; y < rows.end; ++y) {
-      HIGHWAY_KEEP_LOOP
+      HIGHWAY_NO_UNROLL
       for (int x = columns.begin; x < columns.end; x += kLoads) {
         add_pixels(sums, grid.offset_of(place, y, x), columns.end - x);
       }

@@ -1,4 +1,4 @@
-// Runs: adjacent elements that move as one access, and live in 32-bit words.
+// A run is a few adjacent elements that are loaded or stored together, and held in 32-bit words.
 #pragma once
 
 #include <cassert>
@@ -9,7 +9,7 @@
 
 namespace highway_ext::int8::layers {
 
-// The widest access that tiles this many bytes. A run's address is a multiple of it.
+// Returns the widest access size that divides `bytes`. A run's address is a multiple of it.
 HIGHWAY_INLINE constexpr int access_bytes(int bytes) {
   return bytes % 16 == 0 ? 16 : bytes & -bytes;
 }

@@ -10,14 +10,15 @@
 
 namespace highway_ext::rnn {
 
-// The order of the blocks in the weights, and in every [..., blocks, hidden] buffer.
-enum Block : int { kInput, kForget, kCandidate, kOutput, kHighwayGate, kLinear };
+// The order of the gates in the weights, and in every [..., gates, hidden] buffer. The highway's
+// linear projection is stored as one more gate, which has no recurrent weights and no activation.
+enum Gate : int { kInput, kForget, kCandidate, kOutput, kHighwayGate, kLinear };
 
-// Blocks that have recurrent weights.
+// The number of gates that have recurrent weights.
 HIGHWAY_INLINE constexpr int gate_count(bool highway) { return highway ? 5 : 4; }
-// Blocks that have input weights.
+// The number of gates that have input weights.
 HIGHWAY_INLINE constexpr int projection_count(bool highway) { return highway ? 6 : 4; }
-// Blocks that a step saves: its activated gates, then the masked h that it was fed.
+// The number of vectors that a step saves: its activated gates, and then its masked input h.
 HIGHWAY_INLINE constexpr int saved_count(bool highway) { return gate_count(highway) + 1; }
 
 // Takes one step: activates the gates of `z` in place, updates `c`, and returns the new h.
@@ -40,44 +41,45 @@ HIGHWAY_INLINE Real advance_cell(Real (&z)[projection_count(kHighway)], Real& c)
 // One step's partial derivatives. They depend on saved values alone, so a kernel can compute them
 // while it waits for the gradient of h.
 template <bool kHighway, typename Real>
-struct Slopes {
-  Real of_block[projection_count(kHighway)];  // of c' for i, f and g; of h' for the others
+struct CellDerivatives {
+  Real of_gate[projection_count(kHighway)];  // of c' for i, f and g; of h' for the others
   Real h_by_c;
   Real c_by_previous_c;
 };
 
 template <typename Math, bool kHighway, typename Real>
-HIGHWAY_INLINE Slopes<kHighway, Real> slopes_of(const Real (&gate)[gate_count(kHighway)],
-                                                const Real& previous_c, const Real& h) {
+HIGHWAY_INLINE CellDerivatives<kHighway, Real> derivatives_of(
+    const Real (&gate)[gate_count(kHighway)], const Real& previous_c, const Real& h) {
   const Real i = gate[kInput], f = gate[kForget], g = gate[kCandidate], o = gate[kOutput];
   const Real squashed = Math::tanh(i * g + f * previous_c);
-  Slopes<kHighway, Real> slopes;
+  CellDerivatives<kHighway, Real> derivatives;
   Real passed = o;
   if constexpr (kHighway) {
     const Real r = gate[kHighwayGate];
     passed = r * o;
     // (1 - r) (plain - linear) equals plain - h', so the linear part need not be saved.
-    slopes.of_block[kHighwayGate] = r * (o * squashed - h);
-    slopes.of_block[kLinear] = 1 - r;
+    derivatives.of_gate[kHighwayGate] = r * (o * squashed - h);
+    derivatives.of_gate[kLinear] = 1 - r;
   }
-  slopes.of_block[kInput] = g * i * (1 - i);
-  slopes.of_block[kForget] = previous_c * f * (1 - f);
-  slopes.of_block[kCandidate] = i * (1 - g * g);
-  slopes.of_block[kOutput] = passed * squashed * (1 - o);
-  slopes.h_by_c = passed * (1 - squashed * squashed);
-  slopes.c_by_previous_c = f;
-  return slopes;
+  derivatives.of_gate[kInput] = g * i * (1 - i);
+  derivatives.of_gate[kForget] = previous_c * f * (1 - f);
+  derivatives.of_gate[kCandidate] = i * (1 - g * g);
+  derivatives.of_gate[kOutput] = passed * squashed * (1 - o);
+  derivatives.h_by_c = passed * (1 - squashed * squashed);
+  derivatives.c_by_previous_c = f;
+  return derivatives;
 }
 
-// Undoes one step: gives the pre-activations' gradients, and moves `grad_c` one step back.
+// Computes the gradients of one step's pre-activations, and moves `grad_c` one step back.
 template <bool kHighway, typename Real>
-HIGHWAY_INLINE void backpropagate_cell(const Slopes<kHighway, Real>& slopes, const Real& grad_h,
-                                       Real& grad_c, Real (&grad_z)[projection_count(kHighway)]) {
-  grad_c += grad_h * slopes.h_by_c;
-  for (int block = 0; block < projection_count(kHighway); ++block) {
-    grad_z[block] = slopes.of_block[block] * (block < kOutput ? grad_c : grad_h);
+HIGHWAY_INLINE void backpropagate_cell(const CellDerivatives<kHighway, Real>& derivatives,
+                                       const Real& grad_h, Real& grad_c,
+                                       Real (&grad_z)[projection_count(kHighway)]) {
+  grad_c += grad_h * derivatives.h_by_c;
+  for (int gate = 0; gate < projection_count(kHighway); ++gate) {
+    grad_z[gate] = derivatives.of_gate[gate] * (gate < kOutput ? grad_c : grad_h);
   }
-  grad_c *= slopes.c_by_previous_c;
+  grad_c *= derivatives.c_by_previous_c;
 }
 
 }  // namespace highway_ext::rnn

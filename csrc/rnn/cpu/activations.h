@@ -1,7 +1,7 @@
-// Sigmoid and tanh of a vector: the `Math` that cell.h asks for.
+// Sigmoid and tanh of a vector: the `Math` that a cell takes.
 //
-// In float32 both come from one exponential, and are good to a few units in the last place. They
-// saturate exactly, and NaN goes through. Float64 is for checking, so it takes libm's.
+// In float32 both come from one exponential, and are accurate to a few units in the last place.
+// They saturate exactly, and they propagate NaN. Float64 is used for checking, so it calls libm.
 #pragma once
 
 #include <cmath>
@@ -34,7 +34,7 @@ class Activations<Config, float> {
   }
 
  private:
-  // scale * (1 + fraction), where scale is a power of two.
+  // Stands for scale * (1 + fraction), where scale is a power of two.
   struct Exponential {
     Vector scale;
     Vector fraction;

@@ -1,8 +1,8 @@
 // The backward recurrence. A tile multiplies the gate gradients of its rows' next step by its slice
-// of the weights, which gives the gradient of h, and takes that back through the cell.
+// of the weights. That gives the gradient of h, which it backpropagates through the cell.
 //
-// The product reads grad_gates itself, and the gradient of c lives in grad_c_0 throughout, so
-// there is no other state. Step -1 has no cell: its gradient of h is grad_h_0.
+// The product reads grad_gates itself, and the gradient of c is kept in grad_c_0 throughout, so
+// there is no other state. Step -1 has no cell, and its gradient of h is grad_h_0.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +51,7 @@ class Backward {
 
   HIGHWAY_INLINE void operator()(const Tile& tile) const {
     const Slice<Config> slice(layer_, tile.slice);
-    // Rows at their last token have no next step. Being the shortest, they come last.
+    // Rows at their last token have no next step. They are the shortest, so they come last.
     typename Product::Operands operands{{}, /*gate_stride=*/layer_.padded, /*count=*/0, tile.slice};
     for (int i = 0; i < tile.count; ++i) {
       const int row = tile.rows[i];
@@ -74,7 +74,7 @@ class Backward {
           grad_h = units.load(grad_h_n_(row));
         }
         if (tile.step >= 0) {
-          undo_cell(row, token_of(row, tile.step), units, grad_h);
+          backpropagate(row, token_of(row, tile.step), units, grad_h);
         } else {
           units.store(grad_h_0_(row), grad_h);
         }
@@ -84,7 +84,7 @@ class Backward {
 
  private:
   HIGHWAY_INLINE int token_of(int row, int step) const {
-    return layer_.token_of(layer_.track_of(row), step);
+    return layer_.token_of(layer_.sequence_of(row), step);
   }
 
   HIGHWAY_INLINE const Scalar* grad_output_of(int token) const {
@@ -95,16 +95,16 @@ class Backward {
     grad_c_.copy_row(row, grad_c_n_);
     if (!layer_.has_padding()) return;
     for (int step = layer_.length_of(row); step < layer_.steps; ++step) {
-      for (int block = 0; block < kProjections; ++block) {
-        grad_gates_.clear(layer_.padding_of(row, step), block);
+      for (int gate = 0; gate < kProjections; ++gate) {
+        grad_gates_.clear(layer_.padding_of(row, step), gate);
       }
     }
   }
 
   HIGHWAY_INLINE void prefetch(int token, const Slice<Config>& slice) const {
     for (int gate = 0; gate < kGates; ++gate) slice.prefetch(gates_(token, gate));
-    for (int block = 0; block < kProjections; ++block) {
-      slice.prefetch(grad_gates_(token, block));
+    for (int gate = 0; gate < kProjections; ++gate) {
+      slice.prefetch(grad_gates_(token, gate));
     }
     slice.prefetch(cells_(token));
     slice.prefetch(output_(token));
@@ -113,22 +113,22 @@ class Backward {
     }
   }
 
-  HIGHWAY_INLINE void undo_cell(int row, int token, const Units<Config>& units,
-                                Vector grad_h) const {
+  HIGHWAY_INLINE void backpropagate(int row, int token, const Units<Config>& units,
+                                    Vector grad_h) const {
     if (grad_output_.data != nullptr) {
       grad_h += units.load(grad_output_of(token), grad_output_.unit_stride);
     }
     Vector gates[kGates];
     for (int gate = 0; gate < kGates; ++gate) gates[gate] = units.load_padded(gates_(token, gate));
-    const auto slopes = slopes_of<Activations<Config>, Config::kHighway>(
+    const auto derivatives = derivatives_of<Activations<Config>, Config::kHighway>(
         gates, units.load_padded(cells_(token)), units.load(output_(token)));
     Vector grad_c = units.load(grad_c_(row));
     Vector grad_z[kProjections];
-    backpropagate_cell(slopes, grad_h, grad_c, grad_z);
+    backpropagate_cell(derivatives, grad_h, grad_c, grad_z);
 
     units.store(grad_c_(row), grad_c);
-    for (int block = 0; block < kProjections; ++block) {
-      units.store_padded(grad_gates_(token, block), grad_z[block]);
+    for (int gate = 0; gate < kProjections; ++gate) {
+      units.store_padded(grad_gates_(token, gate), grad_z[gate]);
     }
   }
 

@@ -1,8 +1,8 @@
-// The forward recurrence. A tile multiplies its rows' fed states by its slice of the weights, and
-// applies the cell to the sums while they are still in the nearest cache.
+// The forward recurrence. A tile multiplies its rows' masked h by its slice of the weights, and
+// applies the cell to the sums while they are still in L1.
 //
-// c lives in c_n throughout. The fed state, mask * h, is double-buffered by the step's parity,
-// since one slice writes the next step's while another still reads this step's.
+// c is kept in c_n throughout. The masked h is double-buffered by the step's parity, since one
+// slice writes the next step's values while another still reads this step's.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +25,7 @@ class Forward {
   using Product = RecurrentProduct<Config>;
   static constexpr int kGates = Config::kGates;
   static constexpr int kProjections = Config::kProjections;
-  static constexpr int kFedBlock = Config::kSaved - 1;
+  static constexpr int kMaskedH = Config::kSaved - 1;
 
  public:
   explicit Forward(const ForwardArgs& args)
@@ -38,10 +38,10 @@ class Forward {
         output_(args.output, layer_.hidden),
         h_n_(args.h_n, layer_.hidden),
         c_(args.c_n, layer_.hidden),
-        fed_(layer_.batch, layer_.padded, 2),
+        masked_h_(layer_.batch, layer_.padded, 2),
         bias_(kProjections, layer_.padded),
         product_(layer_, Pass::kForward) {
-    for (int block = 0; block < kProjections; ++block) bias_.clear(block);
+    for (int gate = 0; gate < kProjections; ++gate) bias_.clear(gate);
     add_bias(args.bias_ih, kProjections);
     add_bias(args.bias_hh, kGates);
   }
@@ -57,7 +57,7 @@ class Forward {
     const Slice<Config> slice(layer_, tile.slice);
     typename Product::Operands operands{{}, /*gate_stride=*/0, tile.count, tile.slice};
     for (int i = 0; i < tile.count; ++i) {
-      operands.rows[i] = fed_(tile.rows[i], tile.step % 2);
+      operands.rows[i] = masked_h_(tile.rows[i], tile.step % 2);
       prefetch(tile.rows[i], tile.step, slice);
     }
     typename Product::Sums sums;
@@ -74,11 +74,11 @@ class Forward {
  private:
   bool saving() const { return static_cast<bool>(cells_); }
 
-  void add_bias(const void* bias, int blocks) const {
+  void add_bias(const void* bias, int gates) const {
     if (bias == nullptr) return;
     const Matrix<const Scalar> values(bias, layer_.hidden);
-    for (int block = 0; block < blocks; ++block) {
-      for (int unit = 0; unit < layer_.hidden; ++unit) bias_(block)[unit] += values(block)[unit];
+    for (int gate = 0; gate < gates; ++gate) {
+      for (int unit = 0; unit < layer_.hidden; ++unit) bias_(gate)[unit] += values(gate)[unit];
     }
   }
 
@@ -86,20 +86,20 @@ class Forward {
     h_n_.copy_row(row, h_0_);
     c_.copy_row(row, c_0_);
     for (int unit = 0; unit < layer_.hidden; ++unit) {
-      fed_(row)[unit] = mask_ ? mask_(row)[unit] * h_n_(row)[unit] : h_n_(row)[unit];
+      masked_h_(row)[unit] = mask_ ? mask_(row)[unit] * h_n_(row)[unit] : h_n_(row)[unit];
     }
     if (!layer_.has_padding()) return;
     for (int step = layer_.length_of(row); step < layer_.steps; ++step) {
       const int token = layer_.padding_of(row, step);
       output_.clear(token);
-      if (saving()) gates_.clear(token, kFedBlock);
+      if (saving()) gates_.clear(token, kMaskedH);
     }
   }
 
   HIGHWAY_INLINE void prefetch(int row, int step, const Slice<Config>& slice) const {
-    const int token = layer_.token_of(layer_.track_of(row), step);
-    for (int block = 0; block < kProjections; ++block) {
-      slice.prefetch(gates_(token, block));
+    const int token = layer_.token_of(layer_.sequence_of(row), step);
+    for (int gate = 0; gate < kProjections; ++gate) {
+      slice.prefetch(gates_(token, gate));
     }
     slice.prefetch(output_(token));
     if (saving()) slice.prefetch(cells_(token));
@@ -107,12 +107,12 @@ class Forward {
 
   HIGHWAY_INLINE void apply_cell(int row, int step, const Units<Config>& units,
                                  const Vector (&recurrent)[kGates]) const {
-    const Track track = layer_.track_of(row);
-    const int token = layer_.token_of(track, step);
+    const Sequence sequence = layer_.sequence_of(row);
+    const int token = layer_.token_of(sequence, step);
     Vector z[kProjections];
-    for (int block = 0; block < kProjections; ++block) {
-      z[block] = units.load_padded(gates_(token, block)) + units.load_padded(bias_(block));
-      if (block < kGates) z[block] += recurrent[block];
+    for (int gate = 0; gate < kProjections; ++gate) {
+      z[gate] = units.load_padded(gates_(token, gate)) + units.load_padded(bias_(gate));
+      if (gate < kGates) z[gate] += recurrent[gate];
     }
     const Vector previous_c = units.load(c_(row));
     Vector c = previous_c;
@@ -120,11 +120,11 @@ class Forward {
 
     units.store(c_(row), c);
     units.store(output_(token), h);
-    units.store(fed_(row, (step + 1) % 2), mask_ ? units.load(mask_(row)) * h : h);
-    if (step == track.length - 1) units.store(h_n_(row), h);
+    units.store(masked_h_(row, (step + 1) % 2), mask_ ? units.load(mask_(row)) * h : h);
+    if (step == sequence.length - 1) units.store(h_n_(row), h);
     if (saving()) {
       for (int gate = 0; gate < kGates; ++gate) units.store_padded(gates_(token, gate), z[gate]);
-      units.store_padded(gates_(token, kFedBlock), units.load(fed_(row, step % 2)));
+      units.store_padded(gates_(token, kMaskedH), units.load(masked_h_(row, step % 2)));
       units.store_padded(cells_(token), previous_c);
     }
   }
@@ -132,8 +132,8 @@ class Forward {
   Layer layer_;
   Matrix<const Scalar> mask_, h_0_, c_0_;
   Matrix<Scalar> gates_, cells_, output_, h_n_, c_;
-  Scratch<Scalar> fed_;   // [batch, 2, padded]
-  Scratch<Scalar> bias_;  // [projections, padded]: both biases, summed
+  Scratch<Scalar> masked_h_;  // [batch, 2, padded]
+  Scratch<Scalar> bias_;      // [projections, padded]: both biases, summed
   Product product_;
 };
 

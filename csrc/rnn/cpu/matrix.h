@@ -11,26 +11,26 @@
 
 namespace highway_ext::rnn::cpu {
 
-// A view of contiguous [rows, blocks, width] memory, which may be absent.
+// A view of contiguous [rows, gates, width] memory. Its pointer is null for an absent tensor.
 template <typename Scalar>
 class Matrix {
  public:
   using Pointer = std::conditional_t<std::is_const_v<Scalar>, const void*, void*>;
 
-  Matrix(Pointer data, int64_t width, int blocks = 1)
-      : data_(static_cast<Scalar*>(data)), width_(width), blocks_(blocks) {}
+  Matrix(Pointer data, int64_t width, int gates = 1)
+      : data_(static_cast<Scalar*>(data)), width_(width), gates_(gates) {}
 
   explicit operator bool() const { return data_ != nullptr; }
 
-  Scalar* operator()(int64_t row, int block = 0) const {
-    return data_ + (row * blocks_ + block) * width_;
+  Scalar* operator()(int64_t row, int gate = 0) const {
+    return data_ + (row * gates_ + gate) * width_;
   }
 
-  void clear(int64_t row, int block = 0) const {
-    std::fill_n((*this)(row, block), width_, Scalar{0});
+  void clear(int64_t row, int gate = 0) const {
+    std::fill_n((*this)(row, gate), width_, Scalar{0});
   }
 
-  // Copies a row of a matrix that is as wide. An absent one counts as zeros.
+  // Copies a row from a matrix of the same width. An absent matrix counts as zeros.
   void copy_row(int64_t row, const Matrix<const Scalar>& source) const {
     if (!source) return clear(row);
     std::copy_n(source(row), width_, (*this)(row));
@@ -39,19 +39,19 @@ class Matrix {
  private:
   Scalar* data_;
   int64_t width_;
-  int blocks_;
+  int gates_;
 };
 
 // A matrix that owns its memory, which starts on a cache line and is not initialised.
 template <typename Scalar>
 class Scratch : public Matrix<Scalar> {
  public:
-  Scratch(int64_t rows, int64_t width, int blocks = 1)
-      : Scratch(runtime.allocate(rows * blocks * width * sizeof(Scalar)), width, blocks) {}
+  Scratch(int64_t rows, int64_t width, int gates = 1)
+      : Scratch(runtime.allocate(rows * gates * width * sizeof(Scalar)), width, gates) {}
 
  private:
-  Scratch(std::shared_ptr<void> memory, int64_t width, int blocks)
-      : Matrix<Scalar>(memory.get(), width, blocks), memory_(std::move(memory)) {}
+  Scratch(std::shared_ptr<void> memory, int64_t width, int gates)
+      : Matrix<Scalar>(memory.get(), width, gates), memory_(std::move(memory)) {}
 
   std::shared_ptr<void> memory_;
 };

@@ -1,9 +1,10 @@
-// The recurrent product, for one tile: a few batch rows by one slice of hidden units.
+// The recurrent matrix product for one tile, which is a few batch rows by a slice of hidden units.
 //
 // weight_hh is packed into a [hidden, kSliceUnits] panel for each slice and gate, so a tile reads
-// its weights in order, and holds its sums in registers. Both passes take one product for each
-// gate: forward, of h with the gate's transposed weights; backward, of the gate's gradient with
-// its weights. Every sum adds its terms in the same order, whatever the height of its tile.
+// its weights in order and holds its sums in registers. Both passes compute one product for each
+// gate. The forward pass multiplies h by the gate's transposed weights, and the backward pass
+// multiplies the gate's gradient by its weights. Every sum adds its terms in the same order,
+// whatever the height of its tile.
 #pragma once
 
 #include <algorithm>
@@ -82,7 +83,7 @@ class RecurrentProduct {
   HIGHWAY_INLINE void dispatch_height(const Operands& operands, Sums& sums) const {
     if constexpr (kRows > 0) {
       if (operands.count < kRows) return dispatch_height<kRows - 1>(operands, sums);
-      // A short tile has too few sums to hide an FMA's latency, unless it takes gates together.
+      // A short tile has too few sums to hide an FMA's latency, so it does several gates at once.
       constexpr int kTogether = std::min(Config::kTileRows / kRows, kGates);
       constexpr int kLeft = kGates % kTogether;
       for (int gate = 0; gate < kGates - kLeft; gate += kTogether) {

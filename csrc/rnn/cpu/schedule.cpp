@@ -1,6 +1,6 @@
-// Batch rows are independent, so where there are enough, each thread takes bands of them through
-// the whole sequence and waits for nobody. Otherwise the threads share each step by hidden units:
-// they meet once a step, but each reads only its own part of the weights.
+// Batch rows are independent. If there are enough of them, each thread takes shards of the batch
+// through the whole sequence, and never waits. Otherwise the threads divide each step by hidden
+// units. They then synchronise once a step, but each reads only its own part of the weights.
 #include "rnn/cpu/schedule.h"
 
 #include <algorithm>
@@ -16,16 +16,16 @@ namespace {
 constexpr int64_t kWorkPerThread = int64_t{1} << 18;
 constexpr int64_t kCopyWork = 16;   // of moving one value
 constexpr int64_t kCellWork = 256;  // of one unit's activations
-constexpr int kLoadBoundRows = 3;   // fewer rows take as long: they wait for the weights
+constexpr int kLoadBoundRows = 3;   // with fewer rows, loading the weights sets the time
 
-// Every band reads all the weights. The larger they are, the slower the cache that holds them,
-// and the more rows it takes to pay for that.
+// Every shard reads all the weights. Larger weights sit in a slower cache, so a shard needs more
+// rows to make up for reading them.
 constexpr int64_t kWeightBytesPerRow = int64_t{128} << 10;
-constexpr int64_t kAmpleBandRows = 32;
-constexpr int kMaxBandRows = 72;  // so that a band's states stay in cache
+constexpr int64_t kAmpleShardRows = 32;
+constexpr int kMaxShardRows = 72;  // so that a shard's states stay in cache
 
-// Batch rows, the longest first, so that those still running at any step are a prefix.
-using Band = std::vector<int>;
+// Some batch rows, sorted with the longest first, so that those still running are always a prefix.
+using Shard = std::vector<int>;
 
 class Schedule {
  public:
@@ -39,32 +39,32 @@ class Schedule {
         unit_work_(int64_t{gate_count(layer.highway)} * layer.hidden + kCellWork) {}
 
   void run() const {
-    const Band rows = sorted_rows();
+    const Shard rows = sorted_rows();
     const int threads = useful_threads();
-    if (threads > 1 && !suits_bands(threads)) return sweep(rows, /*share_steps=*/true);
-    const int bands =
-        std::min(round_up(ceil_div(layer_.batch, kMaxBandRows), threads), layer_.batch);
-    parallel_for(0, bands, ceil_div(bands, threads), [&](int64_t begin, int64_t end) {
-      for (int64_t band = begin; band < end; ++band) {
-        sweep(deal(rows, band, bands), /*share_steps=*/false);
+    if (threads > 1 && !suits_shards(threads)) return run_sequence(rows, /*share_steps=*/true);
+    const int shards =
+        std::min(round_up(ceil_div(layer_.batch, kMaxShardRows), threads), layer_.batch);
+    parallel_for(0, shards, ceil_div(shards, threads), [&](int64_t begin, int64_t end) {
+      for (int64_t shard = begin; shard < end; ++shard) {
+        run_sequence(take_shard(rows, shard, shards), /*share_steps=*/false);
       }
     });
   }
 
  private:
-  Band sorted_rows() const {
-    Band rows(layer_.batch);
+  Shard sorted_rows() const {
+    Shard rows(layer_.batch);
     std::iota(rows.begin(), rows.end(), 0);
     std::stable_sort(rows.begin(), rows.end(),
                      [&](int a, int b) { return layer_.length_of(a) > layer_.length_of(b); });
     return rows;
   }
 
-  // Dealt like cards, the bands get nearly equal numbers of tokens.
-  static Band deal(const Band& rows, size_t band, size_t bands) {
-    Band hand;
-    for (size_t i = band; i < rows.size(); i += bands) hand.push_back(rows[i]);
-    return hand;
+  // Takes the sorted rows round-robin, so that the shards get nearly equal numbers of tokens.
+  static Shard take_shard(const Shard& rows, size_t shard, size_t shards) {
+    Shard taken;
+    for (size_t i = shard; i < rows.size(); i += shards) taken.push_back(rows[i]);
+    return taken;
   }
 
   int useful_threads() const {
@@ -74,33 +74,33 @@ class Schedule {
     return threads_worth(static_cast<double>(shares));
   }
 
-  bool suits_bands(int threads) const {
+  bool suits_shards(int threads) const {
     const int64_t weight_bytes =
         int64_t{size_of(layer_.dtype)} * gate_count(layer_.highway) * layer_.hidden * layer_.hidden;
-    return layer_.batch / threads >= std::min(weight_bytes / kWeightBytesPerRow, kAmpleBandRows);
+    return layer_.batch / threads >= std::min(weight_bytes / kWeightBytesPerRow, kAmpleShardRows);
   }
 
-  void sweep(const Band& band, bool share_steps) const {
-    const int steps = layer_.length_of(band.front());
+  void run_sequence(const Shard& shard, bool share_steps) const {
+    const int steps = layer_.length_of(shard.front());
     if (pass_ == Pass::kForward) {
-      for (int step = 0; step < steps; ++step) take_step(band, step, share_steps);
+      for (int step = 0; step < steps; ++step) take_step(shard, step, share_steps);
     } else {
-      for (int step = steps - 1; step >= -1; --step) take_step(band, step, share_steps);
+      for (int step = steps - 1; step >= -1; --step) take_step(shard, step, share_steps);
     }
   }
 
-  void take_step(const Band& band, int step, bool share) const {
+  void take_step(const Shard& shard, int step, bool share) const {
     const auto runs = [&](int row) { return layer_.length_of(row) > step; };
     const int rows =
-        static_cast<int>(std::partition_point(band.begin(), band.end(), runs) - band.begin());
+        static_cast<int>(std::partition_point(shard.begin(), shard.end(), runs) - shard.begin());
     const int64_t tiles_per_slice = ceil_div(rows, shape_.rows);
     const auto visit_tiles = [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        // Going back and forth, a step starts with the weights that the last one left in cache.
+        // Steps alternate in direction, so that each starts with the weights that are still cached.
         const int64_t tile = step % 2 == 0 ? i : begin + end - 1 - i;
         const int first = static_cast<int>(tile % tiles_per_slice) * shape_.rows;
         const int slice = static_cast<int>(tile / tiles_per_slice);
-        visit_({&band[first], std::min(rows - first, shape_.rows), slice, step});
+        visit_({&shard[first], std::min(rows - first, shape_.rows), slice, step});
       }
     };
     if (!share) return visit_tiles(0, slices_ * tiles_per_slice);

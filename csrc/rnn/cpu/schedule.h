@@ -24,15 +24,15 @@ struct TileShape {
   int units;
 };
 
-// Visits every tile. A row's step starts only when all slices of its step before are done. The
-// backward pass counts down, and ends with a step -1, in which even empty rows take part.
+// Visits every tile. A row's step starts only when all slices of its previous step are done. The
+// backward pass counts down, and ends with a step -1 in which even empty rows take part.
 void for_each_tile(const Layer& layer, Pass pass, TileShape shape,
                    c10::function_ref<void(const Tile&)> visit);
 
 // Visits every batch row, for work that writes about `elements` values a row.
 void for_each_row(const Layer& layer, int64_t elements, c10::function_ref<void(int)> visit);
 
-// How many items make it worth waking a thread, if each copies this many values.
+// Returns how many items are worth waking a thread for, if each copies `elements` values.
 int64_t grain_for(int64_t elements);
 
 }  // namespace highway_ext::rnn::cpu

@@ -11,7 +11,7 @@
 
 namespace highway_ext::rnn::cpu {
 
-// All that is fixed in one instance of the kernels.
+// The compile-time parameters of one instance of the kernels.
 template <typename InstructionSet, typename ScalarType, bool kWithHighway>
 struct KernelConfig {
   using Target = InstructionSet;
@@ -37,7 +37,7 @@ struct Slice {
       : first(index * Config::kSliceUnits),
         width(std::min(layer.hidden - first, Config::kSliceUnits)) {}
 
-  // A tile's cache lines are too scattered for the hardware to foresee.
+  // A tile's cache lines are too scattered for the hardware prefetcher.
   HIGHWAY_INLINE void prefetch(const typename Config::Scalar* row, int64_t stride = 1) const {
     __builtin_prefetch(row + first * stride);
     __builtin_prefetch(row + (first + width - 1) * stride);
@@ -67,14 +67,14 @@ class Units {
     return load_vector<Vector>(lanes);
   }
 
-  // For a row of `padded` units, which usually has room for the whole of its last vector.
+  // Loads from a row of `padded` units, which usually has room for the whole of its last vector.
   HIGHWAY_INLINE Vector load_padded(const Scalar* row) const {
     return count_ + padding_ >= Config::kLanes ? load_vector<Vector>(row + first_) : load(row);
   }
 
   HIGHWAY_INLINE void store(Scalar* row, const Vector& vector) const { store(row, vector, 0); }
 
-  // Whoever stores the last unit also clears the padding.
+  // The call that stores the last unit also clears the padding.
   HIGHWAY_INLINE void store_padded(Scalar* row, const Vector& vector) const {
     store(row, vector, padding_);
   }
@@ -89,7 +89,7 @@ class Units {
     copy_and_pad(lanes, count_, padding, row + first_);
   }
 
-  // The rare cases stay out of line: unrolled at every use, they would dwarf the kernels.
+  // The rare cases are not inlined, because a copy at every use would outgrow the kernels.
   [[gnu::noinline]] static void gather(const Scalar* source, int64_t stride, int count,
                                        Scalar* lanes) {
     for (int lane = 0; lane < count; ++lane) lanes[lane] = source[lane * stride];

@@ -1,7 +1,7 @@
 // One thread's share of the backward cell, on every GPU path: a few adjacent units of a row.
 //
-// Steps run from the last to the first, so a short row idles until its own last step comes, with
-// zero gradients. As in the forward cell, only `retreat` has to wait for the recurrent sums.
+// Steps run from the last to the first, so a short row has zero gradients until its own last step
+// comes. As in the forward cell, only one piece, `backpropagate`, waits for the recurrent sums.
 #pragma once
 
 #include "rnn/cuda/units.cuh"
@@ -15,25 +15,25 @@ class BackwardCells {
   static constexpr int kProjections = projection_count(kHighway);
   static constexpr int kSaved = saved_count(kHighway);
   using Stored = Packed<T, kUnits>;
-  using Values = Vector<Wide<T>, kUnits>;
+  using Values = Vector<AccType<T>, kUnits>;
 
-  // What a row takes from one step to the one before.
-  struct Carried {
+  // What a row carries from one step to the one before.
+  struct State {
     Values grad_c;
     Values mask;
     Stored grad_h_n;  // zero once the row's last step has used it
-    Track track;
+    Sequence sequence;
   };
 
-  // Must start as zeros, which stand for whatever does not exist.
+  // This must start as zeros, which then stand for any input that does not exist.
   struct Inputs {
     Stored gates[kGates];
     Values previous_c;
-    typename CallersTensor<T, kUnits>::Words h, grad_output;
+    typename UserTensor<T, kUnits>::Words h, grad_output;
   };
 
-  struct Step {
-    Slopes<kHighway, Wide<T>> slopes[kUnits];
+  struct Derivatives {
+    CellDerivatives<kHighway, AccType<T>> cells[kUnits];
     Values grad_output;
   };
 
@@ -47,41 +47,41 @@ class BackwardCells {
         gates_(args.gates, args.layer, kSaved, unit),
         cells_(args.cells, args.layer, 1, unit),
         grad_gates_(args.grad_gates, args.layer, kProjections, unit),
-        output_(callers(args.output)),
+        output_(user_tensor(args.output)),
         grad_output_(args.grad_output, args.layer, unit) {
     const int padded = args.layer.padded;
 #pragma unroll
-    for (int block = 0; block < kGates; ++block) {
-      prefetcher_.template assign<T>(block, unit, args.gates, kSaved * padded, block * padded);
+    for (int gate = 0; gate < kGates; ++gate) {
+      prefetcher_.template assign<T>(gate, unit, args.gates, kSaved * padded, gate * padded);
     }
-    prefetcher_.template assign<Wide<T>>(kGates, unit, args.cells, padded);
+    prefetcher_.template assign<AccType<T>>(kGates, unit, args.cells, padded);
     prefetcher_.template assign<T>(kGates + 1, unit, args.grad_output.data,
                                    args.grad_output.token_stride, 0, args.grad_output.unit_stride);
     if (kHighway) prefetcher_.template assign<T>(kGates + 2, unit, args.output, args.layer.hidden);
   }
 
-  __device__ Carried start(int row) const {
-    Carried carried{};
-    carried.track = track_for(args_.layer, row, unit_);
-    if (carried.track.length == kAbsent) return carried;
-    carried.grad_c = callers(args_.grad_c_n).read(row);
-    carried.mask = callers<Wide<T>>(args_.layer.mask).read(row, 1);
-    carried.grad_h_n = Stored::from(callers(args_.grad_h_n).read(row));
-    return carried;
+  __device__ State start(int row) const {
+    State state{};
+    state.sequence = sequence_for(args_.layer, row, unit_);
+    if (state.sequence.length == kAbsent) return state;
+    state.grad_c = user_tensor(args_.grad_c_n).read(row);
+    state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
+    state.grad_h_n = Stored::from(user_tensor(args_.grad_h_n).read(row));
+    return state;
   }
 
-  __device__ void prefetch(Track track, int number) const {
-    if (number < 0 || number >= track.length) return;
-    prefetcher_.prefetch(args_.layer.token_of(track, number));
+  __device__ void prefetch(Sequence sequence, int step) const {
+    if (step < 0 || step >= sequence.length) return;
+    prefetcher_.prefetch(args_.layer.token_of(sequence, step));
   }
 
-  // For every unit, not just this thread's.
-  __device__ void prefetch_whole(Track track, int number) const {
-    if (number < 0 || number >= track.length) return;
+  // Prefetches the token's data for all units, and not just for this thread's.
+  __device__ void prefetch_whole(Sequence sequence, int step) const {
+    if (step < 0 || step >= sequence.length) return;
     const int padded = args_.layer.padded, hidden = args_.layer.hidden,
-              token = args_.layer.token_of(track, number);
+              token = args_.layer.token_of(sequence, step);
     prefetch_token<T>(args_.gates, token, kSaved * padded, kGates * padded);
-    prefetch_token<Wide<T>>(args_.cells, token, padded, padded);
+    prefetch_token<AccType<T>>(args_.cells, token, padded, padded);
     if (kHighway) prefetch_token<T>(args_.output, token, hidden, hidden);
     const StridedMatrix& grad = args_.grad_output;
     if (grad.data != nullptr && grad.unit_stride == 1) {
@@ -89,103 +89,105 @@ class BackwardCells {
     }
   }
 
-  __device__ void load(Track track, int number, Inputs& inputs) const {
-    if (number < 0 || number >= track.length) return;
-    const int token = args_.layer.token_of(track, number);
+  __device__ void load(Sequence sequence, int step, Inputs& inputs) const {
+    if (step < 0 || step >= sequence.length) return;
+    const int token = args_.layer.token_of(sequence, step);
 #pragma unroll
-    for (int block = 0; block < kGates; ++block) inputs.gates[block] = gates_.at(token, block);
+    for (int gate = 0; gate < kGates; ++gate) inputs.gates[gate] = gates_.at(token, gate);
     inputs.previous_c = cells_.template at<Values>(token);
     if (kHighway) output_.load(token, inputs.h);
     grad_output_.load(token, inputs.grad_output);
   }
 
-  __device__ Step differentiate(const Inputs& inputs) const {
-    Step step;
+  __device__ Derivatives differentiate(const Inputs& inputs) const {
+    Derivatives derivatives;
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      Wide<T> gates[kGates];
+      AccType<T> gates[kGates];
 #pragma unroll
-      for (int block = 0; block < kGates; ++block) gates[block] = inputs.gates[block][i];
-      step.slopes[i] =
-          slopes_of<Math<T>, kHighway>(gates, inputs.previous_c[i], output_.element(inputs.h, i));
-      step.grad_output[i] = grad_output_.element(inputs.grad_output, i);
+      for (int gate = 0; gate < kGates; ++gate) gates[gate] = inputs.gates[gate][i];
+      derivatives.cells[i] = derivatives_of<Math<T>, kHighway>(gates, inputs.previous_c[i],
+                                                               output_.element(inputs.h, i));
+      derivatives.grad_output[i] = grad_output_.element(inputs.grad_output, i);
     }
-    return step;
+    return derivatives;
   }
 
-  // `sums` is the later step's gradients times the recurrent weights.
-  __device__ Gradients retreat(int number, const Step& step, const Values& sums, Carried& carried) {
+  // `sums` is the next step's gate gradients times the recurrent weights.
+  __device__ Gradients backpropagate(int step, const Derivatives& derivatives, const Values& sums,
+                                     State& state) {
     Gradients gradients{};
-    if (number >= carried.track.length) return gradients;
-    const Values from_later = grad_h_of(sums, carried);
-    carried.grad_h_n = {};
+    if (step >= state.sequence.length) return gradients;
+    const Values from_later = grad_h_of(sums, state);
+    state.grad_h_n = {};
     Values grad_z[kProjections];
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      Wide<T> unit[kProjections];
-      backpropagate_cell(step.slopes[i], step.grad_output[i] + from_later[i], carried.grad_c[i],
-                         unit);
+      AccType<T> unit[kProjections];
+      backpropagate_cell(derivatives.cells[i], derivatives.grad_output[i] + from_later[i],
+                         state.grad_c[i], unit);
 #pragma unroll
-      for (int block = 0; block < kProjections; ++block) {
-        grad_z[block][i] = unit[block];
-        bias_terms_[block][i] += unit[block];
+      for (int gate = 0; gate < kProjections; ++gate) {
+        grad_z[gate][i] = unit[gate];
+        bias_terms_[gate][i] += unit[gate];
       }
     }
 #pragma unroll
-    for (int block = 0; block < kProjections; ++block) {
-      gradients.z[block] = Stored::from(grad_z[block]);
+    for (int gate = 0; gate < kProjections; ++gate) {
+      gradients.z[gate] = Stored::from(grad_z[gate]);
     }
     return gradients;
   }
 
-  __device__ void store(int row, Track track, int number, const Gradients& gradients) const {
+  __device__ void store(int row, Sequence sequence, int step, const Gradients& gradients) const {
     const Layer& layer = args_.layer;
-    const int own = layer.token_of(track, number), padding = layer.padding_of(row, number);
-    const int token = number < track.length ? own : padding;
-    if (track.length <= (layer.is_joined() ? number : kAbsent)) return;
+    const int own = layer.token_of(sequence, step), padding = layer.padding_of(row, step);
+    const int token = step < sequence.length ? own : padding;
+    if (sequence.length <= (layer.is_joined() ? step : kAbsent)) return;
 #pragma unroll
-    for (int block = 0; block < kProjections; ++block) {
-      grad_gates_.at(token, block) = gradients.z[block];
+    for (int gate = 0; gate < kProjections; ++gate) {
+      grad_gates_.at(token, gate) = gradients.z[gate];
     }
   }
 
   // `sums` is the first step's gradients times the recurrent weights.
-  __device__ void finish(int row, const Values& sums, const Carried& carried) const {
-    if (carried.track.length == kAbsent) return;
-    callers(args_.grad_h_0).write(row, Stored::from(grad_h_of(sums, carried)));
-    callers(args_.grad_c_0).write(row, Stored::from(carried.grad_c));
+  __device__ void finish(int row, const Values& sums, const State& state) const {
+    if (state.sequence.length == kAbsent) return;
+    user_tensor(args_.grad_h_0).write(row, Stored::from(grad_h_of(sums, state)));
+    user_tensor(args_.grad_c_0).write(row, Stored::from(state.grad_c));
   }
 
-  // Stores the sum of every gradient that this thread has made, which saves a pass over them all.
-  __device__ void store_bias_terms(Wide<T>* terms, int term_row) const {
+  // Stores the sum of all the gate gradients that this thread has computed. The biases' gradients
+  // come from these sums, which saves a pass over grad_gates.
+  __device__ void store_bias_terms(AccType<T>* terms, int term_row) const {
     if (unit_ >= args_.layer.padded) return;
-    const PaddedBuffer<Wide<T>, kUnits> buffer(terms, args_.layer, kProjections, unit_);
+    const PaddedBuffer<AccType<T>, kUnits> buffer(terms, args_.layer, kProjections, unit_);
 #pragma unroll
-    for (int block = 0; block < kProjections; ++block) {
-      buffer.template at<Values>(term_row, block) = bias_terms_[block];
+    for (int gate = 0; gate < kProjections; ++gate) {
+      buffer.template at<Values>(term_row, gate) = bias_terms_[gate];
     }
   }
 
  private:
-  __device__ static Values grad_h_of(const Values& sums, const Carried& carried) {
+  __device__ static Values grad_h_of(const Values& sums, const State& state) {
     Values grad_h;
 #pragma unroll
-    for (int i = 0; i < kUnits; ++i) grad_h[i] = carried.mask[i] * sums[i] + carried.grad_h_n[i];
+    for (int i = 0; i < kUnits; ++i) grad_h[i] = state.mask[i] * sums[i] + state.grad_h_n[i];
     return grad_h;
   }
 
   template <typename U = T>
-  __device__ CallersTensor<U, kUnits> callers(const void* data) const {
+  __device__ UserTensor<U, kUnits> user_tensor(const void* data) const {
     return {data, args_.layer, unit_};
   }
 
   const BackwardArgs& args_;
   const int unit_;
   const PaddedBuffer<T, kUnits> gates_;
-  const PaddedBuffer<Wide<T>, kUnits> cells_;
+  const PaddedBuffer<AccType<T>, kUnits> cells_;
   const PaddedBuffer<T, kUnits> grad_gates_;
-  const CallersTensor<T, kUnits> output_;
-  const CallersTensor<T, kUnits> grad_output_;
+  const UserTensor<T, kUnits> output_;
+  const UserTensor<T, kUnits> grad_output_;
   Prefetcher<kUnits> prefetcher_;
   Values bias_terms_[kProjections] = {};
 };

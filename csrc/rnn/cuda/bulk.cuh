@@ -1,126 +1,127 @@
-// What the two bulk kernels share. They are for batches so large that a step is bound by its
-// product, and not by its hand-off.
+// The parts that the two bulk kernels share. They are for batches so large that a step's time is
+// set by its matrix product, and not by the exchange between blocks.
 //
-// A block keeps its weights in shared memory, and multiplies with wgmma. Each of its two crews owns
-// one group of one tile of 64 rows, and applies the cell to sums that never leave its registers.
+// A block keeps its weights in shared memory, and multiplies with wgmma. Each of its two consumer
+// warpgroups owns one group of one tile of 64 rows, and applies the cell to sums that never leave
+// its registers.
 //
-// A tile's loader waits for the operand's mailbox to fill, and passes it through a ring in shared
-// memory, so that the product starts when the first stage is in. `filled` counts a stage's bytes,
-// and `drained` the warps that have finished with it.
+// A tile's producer waits until the operand is complete in global memory. It then streams the
+// operand through a ring buffer in shared memory, so the product can start when the first stage is
+// in. The barrier `full` counts a stage's bytes, and `empty` counts the warps that are done with
+// it.
 #pragma once
 
 #include "common/cuda/launch.cuh"
 #include "common/cuda/tma.cuh"
 #include "common/cuda/wgmma.cuh"
-#include "rnn/cuda/mailboxes.cuh"
+#include "rnn/cuda/exchange.cuh"
 #include "rnn/cuda/weights.cuh"
 
 namespace highway_ext::rnn::cuda::bulk {
 
-// Registers move between whole warpgroups, so the loaders have one, mostly idle.
-inline constexpr int kThreads = (kCrews + 1) * kCrewThreads;
-inline constexpr int kCrewRegisters = 232, kLoaderRegisters = 40;
+// setmaxnreg works on whole warpgroups, so the producers have one too, although it is mostly idle.
+inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+inline constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 
-// A thread has these adjacent units, of two rows.
+// A thread owns kUnits adjacent units in each of kRows rows.
 inline constexpr int kUnits = 4, kRows = 2;
-// Its sums for each 16 columns of a product.
-inline constexpr int kLevelSums = kUnits * kRows;
+// The number of sums that a thread holds for each 16 columns of a product.
+inline constexpr int kFragmentSums = kUnits * kRows;
 
-__device__ constexpr int sum_index(int level, int row, int unit) {
-  return level * kLevelSums + unit / 2 * 4 + row * 2 + unit % 2;
+__device__ constexpr int sum_index(int fragment_row, int row, int unit) {
+  return fragment_row * kFragmentSums + unit / 2 * 4 + row * 2 + unit % 2;
 }
 
-// Either factor lies in panels of one stage's slices, which are swizzled in pieces of 16 bytes.
+// Both factors are stored in panels that are one stage wide, swizzled in units of 16 bytes.
 inline constexpr int kPitch = kStageSlices * kSliceBytes;
-using Panel = ptx::SharedMatrix<kPitch>;
+using Panel = ptx::SwizzledMatrix<kPitch>;
 
 __device__ inline int place_in_panels(int rows, int row, int byte) {
   return (byte / kPitch * rows + row) * kPitch + (byte % kPitch ^ row % 8 * 16);
 }
 
-// A place in a tile's ring. The loader and each crew walk it alike.
+// A position in a tile's ring buffer. The producer and each consumer advance through it alike.
 class Ring {
  public:
   __device__ Ring(const Plan& plan, int tile)
-      : first_(ptx::shared_address(shared_memory()) + plan.spilled_bytes +
+      : first_(ptx::cvta_to_shared(shared_memory()) + plan.spilled_bytes +
                tile * plan.stages * kStageBytes),
-        barriers_(reinterpret_cast<ptx::Barrier*>(shared_memory() + plan.shared_bytes() -
-                                                  (tile + 1) * kBarrierBytes)),
+        barriers_(reinterpret_cast<ptx::Mbarrier*>(shared_memory() + plan.shared_bytes() -
+                                                   (tile + 1) * kBarrierBytes)),
         stages_(plan.stages) {}
 
-  __device__ ptx::Barrier& filled() const { return barriers_[2 * stage_]; }
-  __device__ ptx::Barrier& drained() const { return barriers_[2 * stage_ + 1]; }
+  __device__ ptx::Mbarrier& full() const { return barriers_[2 * stage_]; }
+  __device__ ptx::Mbarrier& empty() const { return barriers_[2 * stage_ + 1]; }
   __device__ uint32_t address() const { return first_ + stage_ * kStageBytes; }
-  __device__ int lap() const { return lap_; }
+  __device__ int phase() const { return phase_; }
 
   __device__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, ++lap_;
+    if (++stage_ == stages_) stage_ = 0, ++phase_;
   }
 
  private:
   uint32_t first_;
-  ptx::Barrier* barriers_;
-  int stages_, stage_ = 0, lap_ = 0;
+  ptx::Mbarrier* barriers_;
+  int stages_, stage_ = 0, phase_ = 0;
 };
 
-// A crew's weights are kLevels fragments high.
-template <typename T, int kLevels>
-class Crew {
+// A consumer warpgroup, whose weights are kHeight fragments high.
+template <typename T, int kHeight>
+class Warpgroup {
  public:
-  using Sums = float[kLevels * kLevelSums];
+  using Sums = float[kHeight * kFragmentSums];
 
   const int warp, tile;
   const int group;  // among the block's
 
-  __device__ Crew(const Plan& plan, int block_warp)
-      : warp(block_warp % kCrewWarps),
-        tile(block_warp / kCrewWarps / plan.groups),
-        group(block_warp / kCrewWarps % plan.groups),
+  __device__ Warpgroup(const Plan& plan, int block_warp)
+      : warp(block_warp % kWarpgroupWarps),
+        tile(block_warp / kWarpgroupWarps / plan.groups),
+        group(block_warp / kWarpgroupWarps % plan.groups),
         plan_(plan),
         ring_(plan, tile),
-        weights_{(ptx::shared_address(shared_memory()) +
-                  group * kLevels * plan.slices * kFragmentBytes) /
+        weights_{(ptx::cvta_to_shared(shared_memory()) +
+                  group * kHeight * plan.slices * kFragmentBytes) /
                  16} {}
 
   __device__ static int unit() { return lane_index() % 4 * kUnits; }
   __device__ int row(int i) const { return warp * 16 + i * 8 + lane_index() / 4; }
 
-  // Writes the thread's units of its `i`-th row, in the operand's `index`-th run of 16 columns.
+  // Writes the thread's units of its `i`-th row into the operand's `index`-th set of 16 columns.
   __device__ void write_operand(std::byte* operand, int index, int i,
                                 const Packed<T, kUnits>& values) const {
     const int byte = (index * kGroupUnits + unit()) * sizeof(T);
     *reinterpret_cast<Packed<T, kUnits>*>(operand + place_in_panels(kBulkTileRows, row(i), byte)) =
-        Seat<T, kUnits>::rounded(values);
+        CellCoords<T, kUnits>::rounded(values);
   }
 
-  // Whether it falls to this thread to call its `i`-th row's next token into L2. DRAM serves a
-  // whole token much better than each group's 32 bytes of it, so the team's groups divide the rows.
-  __device__ bool calls_for(int i, int team_group) const {
-    return lane_index() % 4 == 0 && row(i) % (plan_.blocks * plan_.groups) == team_group;
+  // Returns whether this thread prefetches the next token of its `i`-th row into L2. DRAM is much
+  // faster for a whole token than for each group's 32 bytes of it, so the groups divide the rows.
+  __device__ bool prefetches_row(int i, int replica_group) const {
+    return lane_index() % 4 == 0 && row(i) % (plan_.blocks * plan_.groups) == replica_group;
   }
 
-  // Multiplies the next operand that the loader brings.
+  // Multiplies the next operand that the producer loads.
   __device__ __forceinline__ void multiply(Sums& sums) {
-    ptx::Barrier* finished = nullptr;
-    ptx::pin(sums);
+    ptx::Mbarrier* finished = nullptr;
+    ptx::fence_accumulators(sums);
 #pragma unroll 1
     for (int first = 0; first < plan_.slices; first += kStageSlices, ring_.advance()) {
       const Panel operand{ring_.address() / 16};
-      const Panel weights = weights_ + first * kLevels * kFragmentBytes;
-      ring_.filled().wait(ring_.lap());
-      ptx::begin_products();
+      const Panel weights = weights_ + first * kHeight * kFragmentBytes;
+      ring_.full().wait(ring_.phase());
+      ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kStageSlices; ++i) {
-        ptx::multiply_floats_async<T>(sums, operand + i * kSliceBytes, weights + i * kSliceBytes,
-                                      first + i);
+        ptx::wgmma_float<T>(sums, operand + i * kSliceBytes, weights + i * kSliceBytes, first + i);
       }
-      ptx::commit_products();
-      ptx::wait_for_products<1>();
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<1>();
       if (first > 0 && lane_index() == 0) finished->arrive();
-      finished = &ring_.drained();
+      finished = &ring_.empty();
     }
-    ptx::wait_for_products<0>();
-    ptx::pin(sums);
+    ptx::wgmma_wait_group<0>();
+    ptx::fence_accumulators(sums);
     if (lane_index() == 0) finished->arrive();
   }
 
@@ -130,71 +131,75 @@ class Crew {
   Panel weights_;
 };
 
-// The whole block calls this. `find(group, level, slice)` gives a fragment's level and slice in the
-// workspace, which may lie outside `shape`.
-template <int kLevels, typename Find>
+// Initialises the barriers and loads the block's weights. The whole block calls this. `find(group,
+// fragment_row, slice)` returns a fragment's row and slice in the workspace. A fragment outside
+// `shape` is zeros.
+template <int kHeight, typename Find>
 __device__ void set_up(const Plan& plan, const Workspace& workspace, FragmentShape shape,
                        Find find) {
   if (threadIdx.x < plan.tiles) {
-    for (Ring ring(plan, threadIdx.x); ring.lap() == 0; ring.advance()) {
-      ring.filled().init(1);
-      ring.drained().init(plan.groups * kCrewWarps);
+    for (Ring ring(plan, threadIdx.x); ring.phase() == 0; ring.advance()) {
+      ring.full().init(1);
+      ring.empty().init(plan.groups * kWarpgroupWarps);
     }
   }
   const auto* fragments = reinterpret_cast<const uint4*>(workspace.fragments) + lane_index();
   for (int i = warp_index(); i < plan.groups * plan.slices; i += kThreads / kWarpSize) {
 #pragma unroll
-    for (int level = 0; level < kLevels; ++level) {
-      const auto [down, along] = find(i / plan.slices, level, i % plan.slices);
-      const int place =
-          place_in_panels(kLevels * kGroupUnits, level * kGroupUnits + lane_index() % kGroupUnits,
-                          i * kSliceBytes + lane_index() / kGroupUnits * 16);
+    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+      const auto [down, along] = find(i / plan.slices, fragment_row, i % plan.slices);
+      const int place = place_in_panels(kHeight * kGroupUnits,
+                                        fragment_row * kGroupUnits + lane_index() % kGroupUnits,
+                                        i * kSliceBytes + lane_index() / kGroupUnits * 16);
       *reinterpret_cast<uint4*>(shared_memory() + place) =
           down < shape.height && along < shape.slices
               ? fragments[(down * shape.slices + along) * kWarpSize]
               : uint4{};
     }
   }
-  ptx::publish_to_async_units();
+  ptx::fence_proxy_async_shared();
   __syncthreads();
 }
 
-__device__ inline void load(const Plan& plan, const Workspace& workspace, int tile, int box,
-                            int beats) {
-  const auto mail = Mailboxes::for_operands(plan, workspace);
+__device__ inline void produce(const Plan& plan, const Workspace& workspace, int tile, int slot,
+                               int total_steps) {
+  const auto exchange = Exchange::for_operands(plan, workspace);
   Ring ring(plan, tile);
-  for (int beat = 0; beat < beats; ++beat) {
-    const int buffer = mail.buffer_of(tile, box, beat);
-    mail.wait_for_senders(buffer, beat);
-    ptx::pass_global_writes_to_async_units();
-    for (int done = 0; done < plan.operand_mail.bytes; done += kStageBytes, ring.advance()) {
-      if (ring.lap() > 0) ring.drained().wait(ring.lap() - 1);
-      ring.filled().arrive_expecting(kStageBytes);
-      ptx::copy_bulk(ring.address(), mail.contents(buffer) + done, kStageBytes, ring.filled());
+  for (int steps_done = 0; steps_done < total_steps; ++steps_done) {
+    const int buffer = exchange.buffer_of(tile, slot, steps_done);
+    exchange.wait_for_senders(buffer, steps_done);
+    ptx::fence_proxy_async_global();
+    for (int done = 0; done < plan.operand_exchange.bytes; done += kStageBytes, ring.advance()) {
+      if (ring.phase() > 0) ring.empty().wait(ring.phase() - 1);
+      ring.full().arrive_expect_tx(kStageBytes);
+      ptx::cp_async_bulk(ring.address(), exchange.contents(buffer) + done, kStageBytes,
+                         ring.full());
     }
   }
 }
 
-// The loaders read mailbox `box`. `run_crew` gets the warp's index.
-template <typename RunCrew>
+// Runs the block's two roles. The producers read the exchange's slot `slot`, and `run_consumer` is
+// given the warp's index.
+template <typename RunConsumer>
 __device__ __forceinline__ void run_roles(const Layer& layer, const Plan& plan,
-                                          const Workspace& workspace, int box, RunCrew run_crew) {
+                                          const Workspace& workspace, int slot,
+                                          RunConsumer run_consumer) {
   const int warp = warp_index();
-  if (warp < kCrews * kCrewWarps) {
-    ptx::grow_registers<kCrewRegisters>();
-    if (warp < plan.groups * plan.tiles * kCrewWarps) run_crew(warp);
+  if (warp < kConsumers * kWarpgroupWarps) {
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
+    if (warp < plan.groups * plan.tiles * kWarpgroupWarps) run_consumer(warp);
   } else {
-    ptx::shrink_registers<kLoaderRegisters>();
-    const int tile = warp - kCrews * kCrewWarps;
-    if (tile < plan.tiles && ptx::elect_one()) {
-      load(plan, workspace, tile, box, plan.rounds * layer.steps);
+    ptx::setmaxnreg_dec<kProducerRegisters>();
+    const int tile = warp - kConsumers * kWarpgroupWarps;
+    if (tile < plan.tiles && ptx::elect_sync()) {
+      produce(plan, workspace, tile, slot, plan.rounds * layer.steps);
     }
   }
 }
 
 template <typename Kernel, typename... Arguments>
 void launch(Kernel kernel, const Plan& plan, cudaStream_t stream, const Arguments&... arguments) {
-  Launch(dim3(plan.blocks, plan.teams), kThreads, stream)
+  Launch(dim3(plan.blocks, plan.replicas), kThreads, stream)
       .with_shared(plan.shared_bytes())
       .cooperatively()
       .run(kernel, arguments...);

@@ -1,12 +1,14 @@
 // Backward recurrence for large batches.
 //
-// The gate gradients are five times as large as h, so a crew reads only a quarter of them: those of
-// its *band*, which is every fourth group. It makes partials for its *column* of four neighbouring
-// groups, keeps its own, and trades the other three with the crews that own them.
+// The gate gradients are five times as large as h, so the product is split four ways along K. A
+// warpgroup reads only the gradients of its *split*, which is every fourth group. It computes
+// partials for a *column* of four neighbouring groups, keeps the one for its own group, and
+// exchanges the other three with the warpgroups that own them.
 //
-// A thread trades only with its three counterparts, so partials need no counter and no fence. Each
-// piece of 16 bytes carries its beat in its lowest bit, and the reader waits for that. A crew can
-// be only one beat ahead of its column, so two buffers are enough.
+// A thread exchanges only with its three counterparts, so the partials need no counter and no
+// fence. Instead, the lowest bit of each 16-byte vector is a flag that identifies the step, and the
+// reader polls for it. A warpgroup can be only one step ahead of its column, so two buffers are
+// enough.
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/bulk.cuh"
 
@@ -16,44 +18,45 @@ namespace {
 using bulk::kRows;
 using bulk::kUnits;
 
-__device__ int band_of_block() { return blockIdx.x % kBulkBands; }
+__device__ int split_of_block() { return blockIdx.x % kBulkSplits; }
 
-// Level 0 of a crew's product is for its own group.
-[[maybe_unused]] __device__ int group_at(const Plan& plan, int own_group, int level) {
-  const int column = blockIdx.x / kBulkBands * plan.groups + own_group;
-  return column * kBulkBands + (band_of_block() + level) % kBulkBands;
+// Returns the group that a fragment row computes for. Row 0 is for the warpgroup's own group.
+[[maybe_unused]] __device__ int group_at(const Plan& plan, int own_group, int fragment_row) {
+  const int column = blockIdx.x / kBulkSplits * plan.groups + own_group;
+  return column * kBulkSplits + (split_of_block() + fragment_row) % kBulkSplits;
 }
 
-template <typename Crew>
-class Trade {
+template <typename Warpgroup>
+class SplitKReduction {
  public:
-  __device__ Trade(const Plan& plan, const Workspace& workspace, const Crew& crew)
-      : plan_(plan), crew_(crew), mail_(Mailboxes::for_partials(plan, workspace)) {}
+  __device__ SplitKReduction(const Plan& plan, const Workspace& workspace,
+                             const Warpgroup& warpgroup)
+      : plan_(plan), warpgroup_(warpgroup), exchange_(Exchange::for_partials(plan, workspace)) {}
 
-  __device__ void send(int beat, const typename Crew::Sums& sums) const {
+  __device__ void send(int steps_done, const typename Warpgroup::Sums& sums) const {
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const int level = 1 + piece / kRows;
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const int fragment_row = 1 + vector / kRows;
       const auto bits = [&](int unit) {
-        return __float_as_uint(sums[bulk::sum_index(level, piece % kRows, unit)]);
+        return __float_as_uint(sums[bulk::sum_index(fragment_row, vector % kRows, unit)]);
       };
-      ptx::store_whole(place(level, beat, piece),
-                       {bits(0) & ~1u | stamp(beat), bits(1), bits(2), bits(3)});
+      ptx::st_relaxed_b128(place(fragment_row, steps_done, vector),
+                           {bits(0) & ~1u | flag_of(steps_done), bits(1), bits(2), bits(3)});
     }
   }
 
-  // Adds the other bands' partials to the crew's own, in a fixed order.
-  __device__ void receive(int beat, const typename Crew::Sums& sums,
+  // Adds the other splits' partials to the warpgroup's own, in a fixed order.
+  __device__ void receive(int steps_done, const typename Warpgroup::Sums& sums,
                           Vector<float, kUnits> (&totals)[kRows]) const {
-    uint4 pieces[kPieces];
+    uint4 vectors[kVectors];
     for (uint32_t stale = 1; stale % 2 == 1;) {
       stale = 0;
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        pieces[piece] = ptx::load_whole(place(0, beat, piece));
+      for (int vector = 0; vector < kVectors; ++vector) {
+        vectors[vector] = ptx::ld_relaxed_b128(place(0, steps_done, vector));
       }
 #pragma unroll
-      for (const uint4& piece : pieces) stale |= piece.x ^ stamp(beat);
+      for (const uint4& vector : vectors) stale |= vector.x ^ flag_of(steps_done);
     }
     __syncwarp();
 #pragma unroll
@@ -61,8 +64,8 @@ class Trade {
 #pragma unroll
       for (int unit = 0; unit < kUnits; ++unit) totals[i][unit] = sums[bulk::sum_index(0, i, unit)];
 #pragma unroll
-      for (int piece = i; piece < kPieces; piece += kRows) {
-        const uint4 bits = pieces[piece];
+      for (int vector = i; vector < kVectors; vector += kRows) {
+        const uint4 bits = vectors[vector];
         totals[i][0] += __uint_as_float(bits.x & ~1u), totals[i][1] += __uint_as_float(bits.y);
         totals[i][2] += __uint_as_float(bits.z), totals[i][3] += __uint_as_float(bits.w);
       }
@@ -70,79 +73,80 @@ class Trade {
   }
 
  private:
-  static constexpr int kPieces = (kBulkBands - 1) * kRows;
+  static constexpr int kVectors = (kBulkSplits - 1) * kRows;
 
-  // The mailboxes start as zeros, and each buffer serves every other beat.
-  __device__ static uint32_t stamp(int beat) { return ~beat >> 1 & 1; }
+  // The buffers start as zeros and each serves every other step, so the flag goes 1, 1, 0, 0.
+  __device__ static uint32_t flag_of(int steps_done) { return ~steps_done >> 1 & 1; }
 
-  __device__ uint4* place(int level, int beat, int piece) const {
-    const int buffer = mail_.buffer_of(crew_.tile, group_at(plan_, crew_.group, level), beat);
-    return reinterpret_cast<uint4*>(mail_.contents(buffer)) + piece * kCrewThreads +
-           threadIdx.x % kCrewThreads;
+  __device__ uint4* place(int fragment_row, int steps_done, int vector) const {
+    const int buffer = exchange_.buffer_of(
+        warpgroup_.tile, group_at(plan_, warpgroup_.group, fragment_row), steps_done);
+    return reinterpret_cast<uint4*>(exchange_.contents(buffer)) + vector * kWarpgroupThreads +
+           threadIdx.x % kWarpgroupThreads;
   }
 
   const Plan& plan_;
-  const Crew& crew_;
-  const Mailboxes mail_;
+  const Warpgroup& warpgroup_;
+  const Exchange exchange_;
 };
 
 template <typename T, bool kHighway>
-__device__ void run_crew(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
-                         float* bias_terms, int warp) {
+__device__ void run_consumer(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
+                             float* bias_terms, int warp) {
   using Cells = BackwardCells<T, kHighway, kUnits>;
-  using Crew = bulk::Crew<T, kBulkBands>;
-  Crew crew(plan, warp);
-  const int group = group_at(plan, crew.group, 0), column = group / kBulkBands;
-  Cells cells(args, group * kGroupUnits + crew.unit());
-  const auto mail = Mailboxes::for_operands(plan, workspace);
-  const Trade trade(plan, workspace, crew);
+  using Warpgroup = bulk::Warpgroup<T, kBulkSplits>;
+  Warpgroup warpgroup(plan, warp);
+  const int group = group_at(plan, warpgroup.group, 0), column = group / kBulkSplits;
+  Cells cells(args, group * kGroupUnits + warpgroup.unit());
+  const auto exchange = Exchange::for_operands(plan, workspace);
+  const SplitKReduction reduction(plan, workspace, warpgroup);
 
-  const bool calls[]{crew.calls_for(0, group), crew.calls_for(1, group)};
-  typename Crew::Sums sums{};
-  for (int round = 0, beat = 0; round < plan.rounds; ++round) {
-    const int first_row = plan.first_row(round, blockIdx.y, crew.tile);
-    typename Cells::Carried carried[kRows];
-    typename Cells::Step steps[kRows];
+  const bool prefetches[]{warpgroup.prefetches_row(0, group), warpgroup.prefetches_row(1, group)};
+  typename Warpgroup::Sums sums{};
+  for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
+    const int first_row = plan.first_row(round, blockIdx.y, warpgroup.tile);
+    typename Cells::State state[kRows];
+    typename Cells::Derivatives derivatives[kRows];
     typename Cells::Values totals[kRows]{};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      carried[i] = cells.start(first_row + crew.row(i));
+      state[i] = cells.start(first_row + warpgroup.row(i));
       typename Cells::Inputs inputs{};
-      cells.load(carried[i].track, args.layer.steps - 1, inputs);
-      steps[i] = cells.differentiate(inputs);
+      cells.load(state[i].sequence, args.layer.steps - 1, inputs);
+      derivatives[i] = cells.differentiate(inputs);
     }
-    for (int number = args.layer.steps - 1; number >= 0; --number, ++beat) {
-      const int buffer = mail.buffer_of(crew.tile, band_of_block(), beat);
+    for (int step = args.layer.steps - 1; step >= 0; --step, ++steps_done) {
+      const int buffer = exchange.buffer_of(warpgroup.tile, split_of_block(), steps_done);
       typename Cells::Gradients gradients[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        gradients[i] = cells.retreat(number, steps[i], totals[i], carried[i]);
+        gradients[i] = cells.backpropagate(step, derivatives[i], totals[i], state[i]);
 #pragma unroll
         for (int gate = 0; gate < Cells::kGates; ++gate) {
-          crew.write_operand(mail.contents(buffer), column * Cells::kGates + gate, i,
-                             gradients[i].z[gate]);
+          warpgroup.write_operand(exchange.contents(buffer), column * Cells::kGates + gate, i,
+                                  gradients[i].z[gate]);
         }
       }
-      mail.post(buffer, lane_index() == 0);
+      exchange.signal(buffer, lane_index() == 0);
       typename Cells::Inputs inputs[kRows]{};
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        cells.load(carried[i].track, number - 1, inputs[i]);
-        if (calls[i]) cells.prefetch_whole(carried[i].track, number - 2);
-        cells.store(first_row + crew.row(i), carried[i].track, number, gradients[i]);
+        cells.load(state[i].sequence, step - 1, inputs[i]);
+        if (prefetches[i]) cells.prefetch_whole(state[i].sequence, step - 2);
+        cells.store(first_row + warpgroup.row(i), state[i].sequence, step, gradients[i]);
       }
 
-      crew.multiply(sums);
-      trade.send(beat, sums);
+      warpgroup.multiply(sums);
+      reduction.send(steps_done, sums);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) steps[i] = cells.differentiate(inputs[i]);
-      trade.receive(beat, sums, totals);
+      for (int i = 0; i < kRows; ++i) derivatives[i] = cells.differentiate(inputs[i]);
+      reduction.receive(steps_done, sums, totals);
     }
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) cells.finish(first_row + crew.row(i), totals[i], carried[i]);
+    for (int i = 0; i < kRows; ++i) cells.finish(first_row + warpgroup.row(i), totals[i], state[i]);
   }
-  const int first_term = plan.first_row(0, blockIdx.y, crew.tile) / kRows;
-  cells.store_bias_terms(bias_terms, first_term + threadIdx.x % kCrewThreads / 4);
+  const int first_term = plan.first_row(0, blockIdx.y, warpgroup.tile) / kRows;
+  cells.store_bias_terms(bias_terms, first_term + threadIdx.x % kWarpgroupThreads / 4);
 }
 
 template <typename T, bool kHighway>
@@ -150,14 +154,15 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
     lstm_bulk_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
 #if HIGHWAY_HAS_HOPPER
   constexpr int kGroupSlices = gate_count(kHighway) * slices_per_group(sizeof(T));
-  bulk::set_up<kBulkBands>(plan, workspace, fragment_shape(Pass::kBackward, args.layer),
-                           [&](int group, int level, int slice) {
-                             const int source = slice / kGroupSlices * kBulkBands + band_of_block();
-                             return make_int2(group_at(plan, group, level),
-                                              source * kGroupSlices + slice % kGroupSlices);
-                           });
-  bulk::run_roles(args.layer, plan, workspace, band_of_block(), [&](int warp) {
-    run_crew<T, kHighway>(args, plan, workspace, bias_terms, warp);
+  bulk::set_up<kBulkSplits>(plan, workspace, fragment_shape(Pass::kBackward, args.layer),
+                            [&](int group, int fragment_row, int slice) {
+                              const int source =
+                                  slice / kGroupSlices * kBulkSplits + split_of_block();
+                              return make_int2(group_at(plan, group, fragment_row),
+                                               source * kGroupSlices + slice % kGroupSlices);
+                            });
+  bulk::run_roles(args.layer, plan, workspace, split_of_block(), [&](int warp) {
+    run_consumer<T, kHighway>(args, plan, workspace, bias_terms, warp);
   });
 #endif
 }

@@ -1,7 +1,7 @@
 // Forward recurrence for large batches.
 //
-// A crew holds every gate of its 16 units, and sums over the whole of h, so there are no partials.
-// It posts its share of the new h to the tile's one mailbox.
+// A warpgroup holds every gate of its 16 units and sums over the whole of h, so there are no
+// partials. It writes its share of the new h to the tile's one exchange slot.
 #include "rnn/cuda/bulk.cuh"
 #include "rnn/cuda/forward_cells.cuh"
 
@@ -12,58 +12,58 @@ using bulk::kRows;
 using bulk::kUnits;
 
 template <typename T, bool kHighway>
-__device__ void run_crew(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
-                         int warp) {
+__device__ void run_consumer(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
+                             int warp) {
   using Cells = ForwardCells<T, kHighway, kUnits>;
-  using Crew = bulk::Crew<T, Cells::kGates>;
-  Crew crew(plan, warp);
-  const int group = blockIdx.x * plan.groups + crew.group;
-  const Cells cells(args, group * kGroupUnits + crew.unit());
-  const auto mail = Mailboxes::for_operands(plan, workspace);
+  using Warpgroup = bulk::Warpgroup<T, Cells::kGates>;
+  Warpgroup warpgroup(plan, warp);
+  const int group = blockIdx.x * plan.groups + warpgroup.group;
+  const Cells cells(args, group * kGroupUnits + warpgroup.unit());
+  const auto exchange = Exchange::for_operands(plan, workspace);
 
-  const bool calls[]{crew.calls_for(0, group), crew.calls_for(1, group)};
-  typename Cells::Carried carried[kRows];
+  const bool prefetches[]{warpgroup.prefetches_row(0, group), warpgroup.prefetches_row(1, group)};
+  typename Cells::State state[kRows];
   typename Cells::Inputs inputs[kRows]{};
-  typename Crew::Sums sums{};
-  const auto publish = [&](int beat) {
-    const int buffer = mail.buffer_of(crew.tile, 0, beat);
+  typename Warpgroup::Sums sums{};
+  const auto publish = [&](int steps_done) {
+    const int buffer = exchange.buffer_of(warpgroup.tile, 0, steps_done);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      crew.write_operand(mail.contents(buffer), group, i, carried[i].operand);
+      warpgroup.write_operand(exchange.contents(buffer), group, i, state[i].operand);
     }
-    mail.post(buffer, lane_index() == 0);
+    exchange.signal(buffer, lane_index() == 0);
   };
 
-  for (int round = 0, beat = 0; round < plan.rounds; ++round) {
-    const int first_row = plan.first_row(round, blockIdx.y, crew.tile);
+  for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
+    const int first_row = plan.first_row(round, blockIdx.y, warpgroup.tile);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      carried[i] = cells.start(first_row + crew.row(i));
-      cells.load(carried[i].track, 0, inputs[i]);
+      state[i] = cells.start(first_row + warpgroup.row(i));
+      cells.load(state[i].sequence, 0, inputs[i]);
     }
-    publish(beat);
-    for (int number = 0; number < args.layer.steps; ++number, ++beat) {
-      typename Cells::Step steps[kRows];
+    publish(steps_done);
+    for (int step = 0; step < args.layer.steps; ++step, ++steps_done) {
+      typename Cells::Activations activations[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        steps[i] = cells.add_bias(inputs[i]);
-        cells.load(carried[i].track, number + 1, inputs[i]);
-        if (calls[i]) cells.prefetch_whole(carried[i].track, number + 2);
+        activations[i] = cells.add_bias(inputs[i]);
+        cells.load(state[i].sequence, step + 1, inputs[i]);
+        if (prefetches[i]) cells.prefetch_whole(state[i].sequence, step + 2);
       }
-      crew.multiply(sums);
+      warpgroup.multiply(sums);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
 #pragma unroll
         for (int at = 0; at < Cells::kGates * kUnits; ++at) {
-          steps[i].z[at / kUnits][at % kUnits] +=
+          activations[i].z[at / kUnits][at % kUnits] +=
               sums[bulk::sum_index(at / kUnits, i, at % kUnits)];
         }
-        cells.advance(steps[i], carried[i]);
+        cells.advance(activations[i], state[i]);
       }
-      if (number + 1 < args.layer.steps) publish(beat + 1);
+      if (step + 1 < args.layer.steps) publish(steps_done + 1);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        cells.store(first_row + crew.row(i), number, steps[i], carried[i]);
+        cells.store(first_row + warpgroup.row(i), step, activations[i], state[i]);
       }
     }
   }
@@ -79,8 +79,8 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
                          return make_int2((blockIdx.x * plan.groups + group) * kGates + gate,
                                           slice);
                        });
-  bulk::run_roles(args.layer, plan, workspace, /*box=*/0,
-                  [&](int warp) { run_crew<T, kHighway>(args, plan, workspace, warp); });
+  bulk::run_roles(args.layer, plan, workspace, /*slot=*/0,
+                  [&](int warp) { run_consumer<T, kHighway>(args, plan, workspace, warp); });
 #endif
 }
 

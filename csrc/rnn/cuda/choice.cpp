@@ -9,24 +9,24 @@
 namespace highway_ext::rnn::cuda {
 namespace {
 
-// A persistent path's time for one round, with h's row in KB.
+// The coefficients of a persistent path's time for one round. `row` is one row of h, in KB.
 struct PersistentRates {
   double fixed, by_row, by_tile, by_row_and_tile;
 };
 
-// For each pass, and for the cluster, grid and bulk paths.
+// There is a line for each pass, with an entry for each of the cluster, grid and bulk paths.
 constexpr PersistentRates kPersistent[2][3]{
     {{0.09, 0.70, 0.51, 0.14}, {1.82, 0.53, 0.07, 0.00}, {1.51, 0.46, 0.23, 0.86}},
     {{0.07, 0.64, 0.48, 0.32}, {2.61, 0.50, 0.20, 0.02}, {2.41, 1.00, 1.04, 1.02}}};
 
-// With one gate's weights and the whole of h in MB.
+// The coefficients of the stepwise path's time. One gate's weights and the whole of h are in MB.
 struct StepwiseRates {
   double fixed, by_weights, by_states, by_product;
 };
 
 constexpr StepwiseRates kStepwise[2]{{4.81, 0.69, 8.49, 5.92}, {5.55, 0.93, 11.46, 5.68}};
 constexpr double kFittedMultiprocessors = 132;
-// Outside a CUDA graph, the host takes this long over a step's two launches.
+// Outside a CUDA graph, the host needs this long for a step's two launches.
 constexpr double kLaunches = 10;
 
 double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
@@ -41,7 +41,7 @@ double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Device& de
   }
   const PersistentRates& rates = kPersistent[static_cast<int>(pass)][static_cast<int>(plan.path)];
   const int rounds = plan.path == Path::kCluster
-                         ? ceil_div(plan.teams, device.resident_clusters[plan.blocks])
+                         ? ceil_div(plan.replicas, device.resident_clusters[plan.blocks])
                          : plan.rounds;
   const int tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
   return rounds *

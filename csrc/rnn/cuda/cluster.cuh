@@ -1,4 +1,4 @@
-// What the two cluster kernels share: the register split between the roles, and the order of work.
+// The parts that the two cluster kernels share: the roles' registers, and the order of work.
 #pragma once
 
 #include "rnn/cuda/tile.cuh"
@@ -10,40 +10,41 @@ inline constexpr int kClusterCellUnits =
     kClusterBlockGroups * kGroupUnits * kTileRows / (kCellWarps * kWarpSize);
 
 // A block starts with 168 registers a thread.
-inline constexpr int kMultiplierRegisters = 208;
+inline constexpr int kMmaRegisters = 208;
 inline constexpr int kCellRegisters = 88;
-static_assert(kMultiplierWarps * kMultiplierRegisters + kCellWarps * kCellRegisters <=
-              (kMultiplierWarps + kCellWarps) * 168);
+static_assert(kMmaWarps * kMmaRegisters + kCellWarps * kCellRegisters <=
+              (kMmaWarps + kCellWarps) * 168);
 
-// A tile at one of its steps. Both roles take every tile through a beat before the next beat.
-struct Turn {
-  int beat = 0;
+// One tile at one step. Both roles take every tile through a step before they start the next step.
+struct TileStep {
+  int steps_done = 0;
   int tile = 0;
 
-  __device__ Turn next(const Plan& plan) const {
-    return tile + 1 < plan.tiles ? Turn{beat, tile + 1} : Turn{beat + 1, 0};
+  __device__ TileStep next(const Plan& plan) const {
+    return tile + 1 < plan.tiles ? TileStep{steps_done, tile + 1} : TileStep{steps_done + 1, 0};
   }
 
-  // Of what is double-buffered.
-  __device__ int buffer() const { return beat & 1; }
-  __device__ int phase() const { return beat >> 1; }
+  // The buffer and the barrier phase to use, for data that is double-buffered.
+  __device__ int buffer() const { return steps_done & 1; }
+  __device__ int phase() const { return steps_done >> 1; }
 };
 
 // Runs the block's two roles. `multiply` gets the warp's index, and `run_cells` the thread's.
 template <typename Multiply, typename RunCells>
 __device__ __forceinline__ void run_cluster_roles(const Plan& plan, Multiply multiply,
                                                   RunCells run_cells) {
-  // No block may send to a peer before that has its barriers, or leave while data is on its way.
-  ptx::sync_cluster();
+  // A block must not send to a peer before the peer has initialised its barriers, and must not exit
+  // while data is on its way to it.
+  ptx::barrier_cluster_sync();
   const int warp = warp_index();
-  if (warp < kMultiplierWarps) {
-    ptx::grow_registers<kMultiplierRegisters>();
-    if (warp < plan.multipliers) multiply(warp);
-    ptx::sync_cluster();
+  if (warp < kMmaWarps) {
+    ptx::setmaxnreg_inc<kMmaRegisters>();
+    if (warp < plan.mma_warps) multiply(warp);
+    ptx::barrier_cluster_sync();
   } else {
-    ptx::shrink_registers<kCellRegisters>();
-    run_cells(threadIdx.x - kMultiplierWarps * kWarpSize);
-    ptx::sync_cluster();
+    ptx::setmaxnreg_dec<kCellRegisters>();
+    run_cells(threadIdx.x - kMmaWarps * kWarpSize);
+    ptx::barrier_cluster_sync();
   }
 }
 

@@ -1,12 +1,13 @@
 // Backward recurrence for layers whose recurrent weights fit in one cluster.
 //
-// A block holds the same weights as in the forward pass, transposed. So its operand, the gate
-// gradients of its own 32 units, never leaves it: that would be five times the traffic of h. Its
-// multipliers make a partial for every group in the layer instead, and send each from their
-// registers to the block that owns the group, where it counts towards `partials_ready`.
+// A block holds the same weights as in the forward pass, transposed. Its operand is the gate
+// gradients of its own 32 units, and never leaves the block, since sending it would take five times
+// the traffic of h. Instead, its MMA warps compute a partial for every group in the layer. They
+// send each from their registers to the block that owns the group, where it counts towards
+// `partials_ready`.
 //
-// `multiplied` protects the operand. A peer can be only one step ahead, because its next step needs
-// our partials, so two sets of those are enough.
+// The barrier `multiplied` protects the operand. A peer can be only one step ahead, because its
+// next step needs our partials, so two sets of partials are enough.
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/cluster.cuh"
@@ -27,18 +28,18 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   const int partial_offset =
       blockIdx.x * kClusterBlockGroups * kPartialBytes + partial_offset_of_lane();
 
-  for (Turn turn; turn.beat < layer.steps; turn = turn.next(plan)) {
-    const BackwardTile tile(plan, turn.tile);
-    tile.barriers().operand_ready[0].wait(turn.beat);
+  for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
+    const BackwardTile tile(plan, work.tile);
+    tile.barriers().operand_ready[0].wait(work.steps_done);
     float4 sums[kHeight];
     weights.multiply(tile.operand(), sums);
 #pragma unroll
-    for (int level = 0; level < kHeight; ++level) {
-      const unsigned group = warp * kHeight + level, owner = group / kClusterBlockGroups;
-      ptx::store_to_peer(owner, plan.blocks,
-                         tile.partials(turn.buffer()) + partial_offset +
-                             group % kClusterBlockGroups * kPartialBytes,
-                         as_partial(sums[level]), tile.barriers().partials_ready[turn.buffer()]);
+    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+      const unsigned group = warp * kHeight + fragment_row, owner = group / kClusterBlockGroups;
+      ptx::st_async(owner, plan.blocks,
+                    tile.partials(work.buffer()) + partial_offset +
+                        group % kClusterBlockGroups * kPartialBytes,
+                    as_partial(sums[fragment_row]), tile.barriers().partials_ready[work.buffer()]);
     }
     tile.barriers().multiplied.arrive();
   }
@@ -48,64 +49,64 @@ template <typename T, bool kHighway>
 __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bias_terms,
                           int thread) {
   using Cells = BackwardCells<T, kHighway, kClusterCellUnits>;
-  using Carried = typename Cells::Carried;
-  const Seat<T, kClusterCellUnits> seat(thread);
-  Cells cells(args, (blockIdx.x * kClusterBlockGroups + seat.group) * kGroupUnits + seat.unit);
-  const int first_row = plan.first_row(0, blockIdx.y, 0) + seat.row;
+  using State = typename Cells::State;
+  const CellCoords<T, kClusterCellUnits> coords(thread);
+  Cells cells(args, (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
+  const int first_row = plan.first_row(0, blockIdx.y, 0) + coords.row;
   const auto row_of = [&](int tile) { return first_row + tile * kTileRows; };
-  const auto step_of = [&](Turn turn) { return args.layer.steps - 1 - turn.beat; };
+  const auto step_of = [&](TileStep work) { return args.layer.steps - 1 - work.steps_done; };
   typename Cells::Inputs inputs{};
-  const auto load = [&](Turn turn) {
-    const Track track = BackwardTile(plan, turn.tile).carried<Carried>(thread).track;
-    cells.prefetch(track, step_of(turn) - kPrefetchSteps);
-    cells.load(track, step_of(turn), inputs);
+  const auto load = [&](TileStep work) {
+    const Sequence sequence = BackwardTile(plan, work.tile).state<State>(thread).sequence;
+    cells.prefetch(sequence, step_of(work) - kPrefetchSteps);
+    cells.load(sequence, step_of(work), inputs);
   };
-  // What the multipliers made of this tile's operand in the beat before.
-  const auto collect = [&](Turn turn) {
+  // Returns the sums that the MMA warps computed from this tile's previous operand.
+  const auto collect = [&](TileStep work) {
     typename Cells::Values sums{};
-    if (turn.beat == 0) return sums;
-    const Turn before{turn.beat - 1, turn.tile};
-    const BackwardTile tile(plan, turn.tile);
-    tile.barriers().multiplied.wait(before.beat);
+    if (work.steps_done == 0) return sums;
+    const TileStep before{work.steps_done - 1, work.tile};
+    const BackwardTile tile(plan, work.tile);
+    tile.barriers().multiplied.wait(before.steps_done);
     tile.barriers().partials_ready[before.buffer()].wait(before.phase());
-    seat.template add_partials<1, kBackwardPartialsAtOnce>(
-        &sums, tile.partials(before.buffer()) + seat.group * kPartialBytes, plan.partials,
+    coords.template add_partials<1, kBackwardPartialsAtOnce>(
+        &sums, tile.partials(before.buffer()) + coords.group * kPartialBytes, plan.partials,
         kClusterBlockGroups);
     return sums;
   };
 
   for (int index = 0; index < plan.tiles; ++index) {
-    BackwardTile(plan, index).carried<Carried>(thread) = cells.start(row_of(index));
+    BackwardTile(plan, index).state<State>(thread) = cells.start(row_of(index));
   }
 
-  Turn turn;
-  load(turn);
-  for (; turn.beat < args.layer.steps; turn = turn.next(plan)) {
-    const BackwardTile tile(plan, turn.tile);
-    Carried carried = tile.carried<Carried>(thread);
-    const auto step = cells.differentiate(inputs);
-    load(turn.next(plan));
+  TileStep work;
+  load(work);
+  for (; work.steps_done < args.layer.steps; work = work.next(plan)) {
+    const BackwardTile tile(plan, work.tile);
+    State state = tile.state<State>(thread);
+    const auto derivatives = cells.differentiate(inputs);
+    load(work.next(plan));
 
-    const auto gradients = cells.retreat(step_of(turn), step, collect(turn), carried);
+    const auto gradients = cells.backpropagate(step_of(work), derivatives, collect(work), state);
 #pragma unroll
     for (int gate = 0; gate < Cells::kGates; ++gate) {
-      seat.write_operand(tile.operand(), seat.group * Cells::kGates + gate, gradients.z[gate]);
+      coords.write_operand(tile.operand(), coords.group * Cells::kGates + gate, gradients.z[gate]);
     }
     tile.barriers().operand_ready[0].arrive();
     if (thread == 0) {
-      tile.barriers().partials_ready[turn.buffer()].arrive_expecting(
+      tile.barriers().partials_ready[work.buffer()].arrive_expect_tx(
           plan.blocks * kClusterBlockGroups * kPartialBytes);
     }
 
-    tile.carried<Carried>(thread) = carried;
-    cells.store(row_of(turn.tile), carried.track, step_of(turn), gradients);
+    tile.state<State>(thread) = state;
+    cells.store(row_of(work.tile), state.sequence, step_of(work), gradients);
   }
 
-  for (; turn.tile < plan.tiles; ++turn.tile) {
-    cells.finish(row_of(turn.tile), collect(turn),
-                 BackwardTile(plan, turn.tile).carried<Carried>(thread));
+  for (; work.tile < plan.tiles; ++work.tile) {
+    cells.finish(row_of(work.tile), collect(work),
+                 BackwardTile(plan, work.tile).state<State>(thread));
   }
-  cells.store_bias_terms(bias_terms, blockIdx.y * kTileRows + seat.row);
+  cells.store_bias_terms(bias_terms, blockIdx.y * kTileRows + coords.row);
 }
 
 template <typename T, bool kHighway>
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 void cluster_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                       float* bias_terms, cudaStream_t stream) {
   dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
-    Launch(dim3(plan.blocks, plan.teams), kBlockThreads, stream)
+    Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .in_clusters_of(plan.blocks)
         .run(lstm_cluster_backward<decltype(element), highway()>, args, plan, workspace,

@@ -1,4 +1,4 @@
-// The copies that bring a layer's arguments into shape.
+// The kernels that pad a layer's tensors, and that check its lengths and convert them to int32.
 #include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"

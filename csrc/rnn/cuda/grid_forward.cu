@@ -1,8 +1,8 @@
 // Forward recurrence for layers whose recurrent weights need more blocks than a cluster has.
 //
-// A block holds every gate of its 16 units, and its multipliers split the sum over h between them.
-// Their partials stay in the block. A tile's cell warp posts its share of the new h to the team's
-// one mailbox for that tile, collects the whole of h from it, and hands that to the multipliers.
+// A block holds every gate of its 16 units, and its MMA warps split the sum over h between them.
+// Their partials stay in the block. A tile's cell warp writes its share of the new h to the
+// replica's one exchange slot for that tile. It then reads the whole of h back for the MMA warps.
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/forward_cells.cuh"
 #include "rnn/cuda/grid.cuh"
@@ -20,10 +20,10 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   const int operand_offset = warp * plan.slices * kOperandSliceBytes;
   const int partial_offset = warp * kGates * kPartialBytes + partial_offset_of_lane();
 
-  for (int beat = 0; beat < plan.rounds * layer.steps; ++beat) {
+  for (int steps_done = 0; steps_done < plan.rounds * layer.steps; ++steps_done) {
     for (int index = 0; index < plan.tiles; ++index) {
       const GridTile tile(plan, index);
-      tile.barriers().operand_ready[0].wait(beat);
+      tile.barriers().operand_ready[0].wait(steps_done);
       float4 sums[kGates];
       weights.multiply(tile.operand() + operand_offset, sums);
 #pragma unroll
@@ -40,34 +40,34 @@ template <typename T, bool kHighway>
 __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                           int index) {
   using Cells = ForwardCells<T, kHighway, kGridCellUnits>;
-  const Seat<T, kGridCellUnits> seat(lane_index());
-  const Cells cells(args, blockIdx.x * kGroupUnits + seat.unit);
+  const CellCoords<T, kGridCellUnits> coords(lane_index());
+  const Cells cells(args, blockIdx.x * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
-  const auto mail = Mailboxes::for_operands(plan, workspace);
-  const auto publish = [&](int beat, const typename Cells::Stored& h) {
-    const int buffer = mail.buffer_of(index, 0, beat);
-    seat.write_operand(mail.contents(buffer), blockIdx.x, h);
-    mail.post(buffer, lane_index() == 0);
+  const auto exchange = Exchange::for_operands(plan, workspace);
+  const auto publish = [&](int steps_done, const typename Cells::Stored& h) {
+    const int buffer = exchange.buffer_of(index, 0, steps_done);
+    coords.write_operand(exchange.contents(buffer), blockIdx.x, h);
+    exchange.signal(buffer, lane_index() == 0);
   };
 
   typename Cells::Inputs inputs{};
-  for (int round = 0, beat = 0; round < plan.rounds; ++round) {
-    const int row = plan.first_row(round, blockIdx.y, index) + seat.row;
-    auto carried = cells.start(row);
-    publish(beat, carried.operand);
-    for (int number = 0; number < args.layer.steps; ++number, ++beat) {
-      mail.collect(mail.buffer_of(index, 0, beat), beat, tile.operand());
+  for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
+    const int row = plan.first_row(round, blockIdx.y, index) + coords.row;
+    auto state = cells.start(row);
+    publish(steps_done, state.operand);
+    for (int step = 0; step < args.layer.steps; ++step, ++steps_done) {
+      exchange.receive(exchange.buffer_of(index, 0, steps_done), steps_done, tile.operand());
       tile.barriers().operand_ready[0].arrive();
-      cells.prefetch(carried.track, number + kPrefetchSteps);
-      cells.load(carried.track, number, inputs);
-      auto step = cells.add_bias(inputs);
+      cells.prefetch(state.sequence, step + kPrefetchSteps);
+      cells.load(state.sequence, step, inputs);
+      auto activations = cells.add_bias(inputs);
 
-      tile.barriers().multiplied.wait(beat);
-      seat.template add_partials<Cells::kGates, kForwardPartialsAtOnce>(
-          step.z, tile.partials(), plan.partials, Cells::kGates);
-      cells.advance(step, carried);
-      if (number + 1 < args.layer.steps) publish(beat + 1, carried.operand);
-      cells.store(row, number, step, carried);
+      tile.barriers().multiplied.wait(steps_done);
+      coords.template add_partials<Cells::kGates, kForwardPartialsAtOnce>(
+          activations.z, tile.partials(), plan.partials, Cells::kGates);
+      cells.advance(activations, state);
+      if (step + 1 < args.layer.steps) publish(steps_done + 1, state.operand);
+      cells.store(row, step, activations, state);
     }
   }
 }
@@ -93,7 +93,7 @@ void grid_forward(const ForwardArgs& args, const Plan& plan, const Workspace& wo
                   cudaStream_t stream) {
   dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
     using T = decltype(element);
-    Launch(dim3(plan.blocks, plan.teams), kBlockThreads, stream)
+    Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .cooperatively()
         .run(plan.moves_registers ? lstm_grid_forward<T, highway(), true>

@@ -1,4 +1,4 @@
-// How the host starts the LSTM's kernels. All of them need at least one token.
+// The host functions that launch the recurrent kernels. All of them need at least one token.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -15,8 +15,8 @@ namespace highway_ext::rnn::cuda {
 // Scratch memory for one launch. It starts with `counter_bytes` of zeros.
 struct Workspace {
   std::byte* counters;
-  std::byte* fragments;  // the recurrent weights, in the order that multipliers load them
-  std::byte* mail;
+  std::byte* fragments;  // the recurrent weights, in the order that the MMA warps load them
+  std::byte* exchange;
   size_t counter_bytes;
 };
 
@@ -35,8 +35,8 @@ void bulk_forward(const ForwardArgs& args, const Plan& plan, const Workspace& wo
 
 // `bias_terms` is [bias_term_rows, projections, padded]. Its rows add up to those of grad_gates.
 inline int bias_term_rows(const Plan& plan) {
-  if (plan.path == Path::kBulk) return plan.teams * plan.tiles * kBulkTileRows / 2;
-  return plan.teams * (plan.path == Path::kGrid ? plan.tiles : 1) * kTileRows;
+  if (plan.path == Path::kBulk) return plan.replicas * plan.tiles * kBulkTileRows / 2;
+  return plan.replicas * (plan.path == Path::kGrid ? plan.tiles : 1) * kTileRows;
 }
 void cluster_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                       float* bias_terms, cudaStream_t stream);
@@ -48,17 +48,17 @@ void bulk_backward(const BackwardArgs& args, const Plan& plan, const Workspace& 
 // The stepwise path
 
 struct StepBuffers {
-  void* carried;     // carried_bytes of state
+  void* state;       // state_bytes of state
   void* operand;     // forward [batch, padded], backward [batch, gates, padded]
-  const void* sums;  // wide: the operand times the recurrent weights
+  const void* sums;  // the operand times the recurrent weights, in the accumulator type
 };
 
-size_t carried_bytes(const Layer& layer);
+size_t state_bytes(const Layer& layer);
 
-// Call these for `beat` from 0 to steps, and compute `sums` from `operand` between each two.
-void forward_beat(const ForwardArgs& args, const StepBuffers& buffers, int beat,
+// Call these with `steps_done` from 0 to steps. Between two calls, compute `sums` from `operand`.
+void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int steps_done,
                   cudaStream_t stream);
-void backward_beat(const BackwardArgs& args, const StepBuffers& buffers, int beat,
+void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int steps_done,
                    cudaStream_t stream);
 
 // Copies

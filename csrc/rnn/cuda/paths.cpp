@@ -11,12 +11,12 @@ static_assert(SharedPath::is_always_lock_free);
 
 SharedPath forced{};
 std::array<SharedPath, 2> taken{};
-std::atomic<bool> forced_one_team{false};
+std::atomic<bool> forced_one_replica{false};
 
 std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, bool tf32) {
   Device device = current_device();
   const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);
-  if (!plan || !forced_one_team) return plan;
+  if (!plan || !forced_one_replica) return plan;
   device.multiprocessors = plan->blocks;
   device.resident_clusters.fill(1);
   return plan_path(path, pass, layer, device, tf32);
@@ -24,9 +24,9 @@ std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, bool t
 
 }  // namespace
 
-void force_path(std::optional<Path> path, bool one_team) {
+void force_path(std::optional<Path> path, bool one_replica) {
   forced = path;
-  forced_one_team = one_team;
+  forced_one_replica = one_replica;
 }
 
 std::optional<Path> last_path(Pass pass) { return taken[static_cast<int>(pass)]; }

@@ -8,9 +8,9 @@
 
 namespace highway_ext::rnn::cuda {
 
-// Makes every layer take this path. With `one_team`, the plan has a single replica, so that a small
-// batch gets as many tiles and rounds as a large one would.
-void force_path(std::optional<Path> path, bool one_team);
+// Makes every layer take this path. With `one_replica`, the plan has a single replica, so that a
+// small batch gets as many tiles and rounds as a large one would.
+void force_path(std::optional<Path> path, bool one_replica);
 
 // Returns the path that the latest pass of this kind took.
 std::optional<Path> last_path(Pass pass);

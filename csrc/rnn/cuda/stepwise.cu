@@ -1,7 +1,7 @@
 // The cell kernels of the stepwise path, which runs on any card, at any size and in any dtype.
 //
-// The host multiplies with cuBLAS between two launches, so a sequence of n steps has n + 1 beats.
-// A thread owns two units of one row, and parks what it carries in global memory.
+// The host multiplies with cuBLAS between two launches, so n steps take n + 1 launches. A thread
+// owns two units of one row, and keeps their state in global memory from one launch to the next.
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/forward_cells.cuh"
@@ -17,12 +17,12 @@ HIGHWAY_INLINE int64_t thread_count(const Layer& layer) {
   return static_cast<int64_t>(layer.batch) * (layer.padded / kUnits);
 }
 
-struct Place {
+struct ThreadCoords {
   int64_t thread;
   int row;
   int unit;
 
-  __device__ explicit Place(const Layer& layer)
+  __device__ explicit ThreadCoords(const Layer& layer)
       : thread(static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x),
         row(thread / (layer.padded / kUnits)),
         unit(thread % (layer.padded / kUnits) * kUnits) {}
@@ -30,90 +30,91 @@ struct Place {
 
 template <typename T, bool kHighway>
 __global__ void __launch_bounds__(kThreads)
-    lstm_forward_beat(ForwardArgs args, StepBuffers buffers, int beat) {
+    lstm_forward_step(ForwardArgs args, StepBuffers buffers, int steps_done) {
   using Cells = ForwardCells<T, kHighway, kUnits>;
-  const Place place(args.layer);
-  ptx::follow_previous_kernel();
-  if (place.thread >= thread_count(args.layer)) return;
-  const PaddedBuffer<Wide<T>, kUnits> products(buffers.sums, args.layer, Cells::kGates, place.unit);
-  const PaddedBuffer<T, kUnits> operand(buffers.operand, args.layer, 1, place.unit);
-  const Cells cells(args, place.unit);
-  auto& parked = static_cast<typename Cells::Carried*>(buffers.carried)[place.thread];
+  const ThreadCoords coords(args.layer);
+  ptx::griddepcontrol_launch_and_wait();
+  if (coords.thread >= thread_count(args.layer)) return;
+  const PaddedBuffer<AccType<T>, kUnits> products(buffers.sums, args.layer, Cells::kGates,
+                                                  coords.unit);
+  const PaddedBuffer<T, kUnits> operand(buffers.operand, args.layer, 1, coords.unit);
+  const Cells cells(args, coords.unit);
+  auto& saved_state = static_cast<typename Cells::State*>(buffers.state)[coords.thread];
 
-  auto carried = beat == 0 ? cells.start(place.row) : parked;
-  if (beat > 0) {
+  auto state = steps_done == 0 ? cells.start(coords.row) : saved_state;
+  if (steps_done > 0) {
     typename Cells::Inputs inputs{};
-    cells.load(args.layer.track_of(place.row), beat - 1, inputs);
-    auto step = cells.add_bias(inputs);
+    cells.load(args.layer.sequence_of(coords.row), steps_done - 1, inputs);
+    auto activations = cells.add_bias(inputs);
 #pragma unroll
     for (int gate = 0; gate < Cells::kGates; ++gate) {
-      const auto sums = products.at(place.row, gate);
+      const auto sums = products.at(coords.row, gate);
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i) step.z[gate][i] += sums[i];
+      for (int i = 0; i < kUnits; ++i) activations.z[gate][i] += sums[i];
     }
-    cells.advance(step, carried);
-    cells.store(place.row, beat - 1, step, carried);
+    cells.advance(activations, state);
+    cells.store(coords.row, steps_done - 1, activations, state);
   }
-  parked = carried;
-  operand.at(place.row) = carried.operand;
+  saved_state = state;
+  operand.at(coords.row) = state.operand;
 }
 
 template <typename T, bool kHighway>
 __global__ void __launch_bounds__(kThreads)
-    lstm_backward_beat(BackwardArgs args, StepBuffers buffers, int beat) {
+    lstm_backward_step(BackwardArgs args, StepBuffers buffers, int steps_done) {
   using Cells = BackwardCells<T, kHighway, kUnits>;
   using Values = typename Cells::Values;
-  const Place place(args.layer);
-  ptx::follow_previous_kernel();
-  if (place.thread >= thread_count(args.layer)) return;
-  const PaddedBuffer<Wide<T>, kUnits> products(buffers.sums, args.layer, 1, place.unit);
-  const PaddedBuffer<T, kUnits> operand(buffers.operand, args.layer, Cells::kGates, place.unit);
-  Cells cells(args, place.unit);
-  auto& parked = static_cast<typename Cells::Carried*>(buffers.carried)[place.thread];
+  const ThreadCoords coords(args.layer);
+  ptx::griddepcontrol_launch_and_wait();
+  if (coords.thread >= thread_count(args.layer)) return;
+  const PaddedBuffer<AccType<T>, kUnits> products(buffers.sums, args.layer, 1, coords.unit);
+  const PaddedBuffer<T, kUnits> operand(buffers.operand, args.layer, Cells::kGates, coords.unit);
+  Cells cells(args, coords.unit);
+  auto& saved_state = static_cast<typename Cells::State*>(buffers.state)[coords.thread];
 
-  auto carried = beat == 0 ? cells.start(place.row) : parked;
-  const Values sums = beat == 0 ? Values{} : products.template at<Values>(place.row);
-  const int number = args.layer.steps - 1 - beat;
-  if (number < 0) return cells.finish(place.row, sums, carried);
+  auto state = steps_done == 0 ? cells.start(coords.row) : saved_state;
+  const Values sums = steps_done == 0 ? Values{} : products.template at<Values>(coords.row);
+  const int step = args.layer.steps - 1 - steps_done;
+  if (step < 0) return cells.finish(coords.row, sums, state);
 
   typename Cells::Inputs inputs{};
-  cells.load(args.layer.track_of(place.row), number, inputs);
-  const auto gradients = cells.retreat(number, cells.differentiate(inputs), sums, carried);
-  cells.store(place.row, carried.track, number, gradients);
-  parked = carried;
+  cells.load(args.layer.sequence_of(coords.row), step, inputs);
+  const auto gradients = cells.backpropagate(step, cells.differentiate(inputs), sums, state);
+  cells.store(coords.row, state.sequence, step, gradients);
+  saved_state = state;
 #pragma unroll
   for (int gate = 0; gate < Cells::kGates; ++gate) {
-    operand.at(place.row, gate) = gradients.z[gate];
+    operand.at(coords.row, gate) = gradients.z[gate];
   }
 }
 
 }  // namespace
 
-size_t carried_bytes(const Layer& layer) {
+size_t state_bytes(const Layer& layer) {
   size_t each = 0;
   dispatch_cell(layer, [&](auto element, auto highway) {
     using T = decltype(element);
-    each = std::max(sizeof(typename ForwardCells<T, highway(), kUnits>::Carried),
-                    sizeof(typename BackwardCells<T, highway(), kUnits>::Carried));
+    each = std::max(sizeof(typename ForwardCells<T, highway(), kUnits>::State),
+                    sizeof(typename BackwardCells<T, highway(), kUnits>::State));
   });
   return each * thread_count(layer);
 }
 
-void forward_beat(const ForwardArgs& args, const StepBuffers& buffers, int beat,
+void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int steps_done,
                   cudaStream_t stream) {
   dispatch_cell(args.layer, [&](auto element, auto highway) {
     Launch(ceil_div(thread_count(args.layer), kThreads), kThreads, stream)
-        .overlapping()
-        .run(lstm_forward_beat<decltype(element), highway()>, args, buffers, beat);
+        .with_dependent_launch()
+        .run(lstm_forward_step<decltype(element), highway()>, args, buffers, steps_done);
   });
 }
 
-void backward_beat(const BackwardArgs& args, const StepBuffers& buffers, int beat,
+void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int steps_done,
                    cudaStream_t stream) {
   dispatch_cell(args.layer, [&](auto element, auto highway) {
     Launch(ceil_div(thread_count(args.layer), kThreads), kThreads, stream)
-        .overlapping()
-        .run(lstm_backward_beat<decltype(element), highway()>, args, buffers, beat);
+        .with_dependent_launch()
+        .run(lstm_backward_step<decltype(element), highway()>, args, buffers, steps_done);
   });
 }
 

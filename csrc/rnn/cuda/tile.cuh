@@ -1,11 +1,11 @@
 // A tile's shared memory, and where each thread finds its values in it.
 //
-// An operand is [slices, kTileRows, kSliceBytes]. A multiplier's lane takes the 8 bytes at
-// 8 * lane of a slice as its share of the mma's B matrix. That permutes the summed dimension, which
-// is harmless, as the weights' fragments are permuted alike.
+// An operand is [slices, kTileRows, kSliceBytes]. Each lane of an MMA warp takes the 8 bytes at 8 *
+// lane of a slice as its share of the mma's B matrix. That permutes the summed dimension, which is
+// harmless because the weights' fragments are permuted in the same way.
 //
-// A partial is one mma's result: a float4 for each pair of units and pair of rows, swizzled so that
-// neither the multiplier's stores nor the cell threads' loads meet a bank conflict.
+// A partial is one mma's result, with a float4 for each pair of units and pair of rows. It is
+// swizzled so that neither the MMA warp's stores nor the cell threads' loads have bank conflicts.
 #pragma once
 
 #include "common/cuda/ptx.cuh"
@@ -19,12 +19,12 @@ __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
 
 // Every thread arrives for itself. One lane could arrive for its warp, but that is no faster, and
-// racecheck cannot follow it. What other blocks of a cluster write has two buffers, since they may
-// be a step ahead.
+// racecheck cannot follow it. Data from other blocks of a cluster has two buffers, and so two
+// barriers, since those blocks may be a step ahead.
 struct Barriers {
-  ptx::Barrier operand_ready[2];
-  ptx::Barrier multiplied;  // this block's multipliers have finished with the operand
-  ptx::Barrier partials_ready[2];
+  ptx::Mbarrier operand_ready[2];
+  ptx::Mbarrier multiplied;  // this block's MMA warps have finished with the operand
+  ptx::Mbarrier partials_ready[2];
 };
 static_assert(sizeof(Barriers) <= kBarrierBytes);
 
@@ -49,19 +49,19 @@ class Tile {
     return operand(kOperands) + buffer * plan_.partial_bytes;
   }
 
-  // A cell thread's own slot, in the cluster kernels.
-  template <typename Carried>
-  __device__ Carried& carried(int thread) const {
-    static_assert(sizeof(Carried) <= kCarriedBytes);
-    return *reinterpret_cast<Carried*>(partials(kPartialSets) + thread * kCarriedBytes);
+  // Returns a cell thread's own state, in the cluster kernels.
+  template <typename State>
+  __device__ State& state(int thread) const {
+    static_assert(sizeof(State) <= kStateBytes);
+    return *reinterpret_cast<State*>(partials(kPartialSets) + thread * kStateBytes);
   }
 
   // The whole block calls this, and synchronises afterwards. The buffers are zeroed because their
-  // sizes are rounded up, and what nobody writes is summed all the same.
+  // sizes are rounded up, and the part that nobody writes is summed too.
   __device__ static void init_all(const Plan& plan, int operand_warps) {
     if (threadIdx.x < plan.tiles) {
       Barriers& barriers = Tile(plan, threadIdx.x).barriers();
-      barriers.multiplied.init(plan.multipliers * kWarpSize);
+      barriers.multiplied.init(plan.mma_warps * kWarpSize);
       for (int buffer = 0; buffer < 2; ++buffer) {
         barriers.operand_ready[buffer].init(operand_warps * kWarpSize);
         barriers.partials_ready[buffer].init(1);
@@ -84,7 +84,7 @@ __device__ inline int partial_offset(int unit_pair, int row_pair) {
   return (row_pair * 8 + (unit_pair ^ (2 * row_pair + row_pair % 2))) * sizeof(float4);
 }
 
-// Where in a partial a multiplier's lane puts its sums, and in which order.
+// These two give the offset and the order in which an MMA warp's lane stores its sums in a partial.
 __device__ inline int partial_offset_of_lane() {
   return partial_offset(lane_index() / 4, lane_index() % 4);
 }
@@ -94,21 +94,21 @@ __device__ inline uint4 as_partial(const float4& sums) {
           __float_as_uint(sums.w)};
 }
 
-// A cell thread's place in a tile, when each has kUnits units of one row.
+// A cell thread's coordinates in a tile, when each thread has kUnits units of one row.
 template <typename T, int kUnits>
-struct Seat {
+struct CellCoords {
   static constexpr int kRowThreads = kGroupUnits / kUnits;
 
   int group;  // among the block's
   int row;
   int unit;  // within the group
 
-  __device__ explicit Seat(unsigned thread)
+  __device__ explicit CellCoords(unsigned thread)
       : group(thread / (kRowThreads * kTileRows)),
         row(thread / kRowThreads % kTileRows),
         unit(thread % kRowThreads * kUnits) {}
 
-  // Where its units are in the operand's `index`-th run of 16 columns.
+  // Returns the offset of the thread's units in the operand's `index`-th set of 16 columns.
   __device__ int operand_offset(int index) const {
     const unsigned bytes = unit * sizeof(T);
     return (index * slices_per_group(sizeof(T)) + bytes / kSliceBytes) * kOperandSliceBytes +
@@ -118,7 +118,7 @@ struct Seat {
   __device__ static Packed<T, kUnits> rounded(Packed<T, kUnits> values) {
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i) values.words[i] = ptx::round_for_mma(values.words[i]);
+      for (int i = 0; i < kUnits; ++i) values.words[i] = ptx::cvt_rna_tf32(values.words[i]);
     }
     return values;
   }

@@ -1,7 +1,7 @@
-// What the forward and backward cell threads share: activations, and access to a thread's units.
+// The parts that the forward and backward cells share: activations, and access to a thread's units.
 //
-// A cell warp has a scheduler to itself but no other warp to hide behind, so its instruction count
-// sets the pace. Hence the care over addresses.
+// A cell warp has no other warp on its scheduler to hide its latency, so its instruction count sets
+// the speed. That is why the address arithmetic here is written with such care.
 #pragma once
 
 #include "common/cuda/numeric.cuh"
@@ -11,20 +11,20 @@
 
 namespace highway_ext::rnn::cuda {
 
-// Activations that are as accurate as T can show.
+// Activations, each as fast as it can be while still accurate to T's precision.
 template <typename T>
 struct Math {
-  __device__ static Wide<T> tanh(Wide<T> x) {
+  __device__ static AccType<T> tanh(AccType<T> x) {
     if constexpr (sizeof(T) == 2) {
-      return ptx::approximate_tanh(x);
+      return ptx::tanh_approx(x);
     } else {
       return ::tanh(x);
     }
   }
 
-  __device__ static Wide<T> sigmoid(Wide<T> x) {
+  __device__ static AccType<T> sigmoid(AccType<T> x) {
     if constexpr (sizeof(T) == 2) {
-      return 0.5f * ptx::approximate_tanh(0.5f * x) + 0.5f;
+      return 0.5f * ptx::tanh_approx(0.5f * x) + 0.5f;
     } else if constexpr (sizeof(T) == 4) {
       return __fdividef(1.0f, 1.0f + __expf(-x));
     } else {
@@ -33,58 +33,58 @@ struct Math {
   }
 };
 
-// The length of a row that is not in the batch, or of any row for a group past the last.
+// This stands in for the length when a row is past the batch, or a group is past the hidden size.
 inline constexpr int kAbsent = -1;
 static_assert(kAlignment % kGroupUnits == 0,
               "a group lies wholly inside the padded size, or not at all");
 
-// A step lasts less than a trip to DRAM, so its inputs are called into L2 this many steps early.
+// A step takes less time than a load from DRAM, so its inputs are prefetched this many steps early.
 inline constexpr int kPrefetchSteps = 3;
 
 // A thread's kUnits adjacent units in one of our own [tokens, blocks, padded] buffers.
 template <typename T, int kUnits>
 class PaddedBuffer {
  public:
-  __device__ PaddedBuffer(const void* data, const Layer& layer, int blocks, int unit)
-      : base_(ptx::offset(static_cast<const std::byte*>(data), unit, sizeof(T))),
-        block_bytes_(layer.padded * sizeof(T)),
-        token_bytes_(blocks * block_bytes_) {}
+  __device__ PaddedBuffer(const void* data, const Layer& layer, int gates, int unit)
+      : base_(ptx::mad_wide(static_cast<const std::byte*>(data), unit, sizeof(T))),
+        gate_bytes_(layer.padded * sizeof(T)),
+        token_bytes_(gates * gate_bytes_) {}
 
   template <typename Result = Packed<T, kUnits>>
-  __device__ Result& at(int token, int block = 0) const {
-    std::byte* first = ptx::offset(base_, token, token_bytes_);
-    return *reinterpret_cast<Result*>(block == 0 ? first : ptx::offset(first, block_bytes_, block));
+  __device__ Result& at(int token, int gate = 0) const {
+    std::byte* first = ptx::mad_wide(base_, token, token_bytes_);
+    return *reinterpret_cast<Result*>(gate == 0 ? first : ptx::mad_wide(first, gate_bytes_, gate));
   }
 
  private:
   const std::byte* base_;
-  uint32_t block_bytes_;
+  uint32_t gate_bytes_;
   uint32_t token_bytes_;
 };
 
-// The same units in one of the caller's [rows, hidden] tensors. That has any size and alignment, so
-// it may have to be accessed one guarded element at a time.
+// A thread's units in one of the user's [rows, hidden] tensors. Such a tensor may have any size and
+// alignment, so it may have to be accessed one element at a time, with a bounds check for each.
 template <typename T, int kUnits>
-class CallersTensor {
+class UserTensor {
  public:
-  // With two units, the test costs as much as it saves.
+  // With only two units, testing for a vector access costs as much as it saves.
   static constexpr bool kTriesWhole = kUnits > 2;
   using Whole = Packed<T, kUnits>;
-  // One element in each, or all of them in the first few.
+  // Holds one element in each word or, after a vector load, all the elements in the first few.
   using Words = Vector<Word<T>, kUnits>;
-  using Values = Vector<Wide<T>, kUnits>;
+  using Values = Vector<AccType<T>, kUnits>;
 
-  __device__ CallersTensor(const StridedMatrix& matrix, const Layer& layer, int unit)
+  __device__ UserTensor(const StridedMatrix& matrix, const Layer& layer, int unit)
       : row_bytes_(matrix.token_stride * sizeof(T)),
         unit_bytes_(matrix.unit_stride * sizeof(T)),
-        base_(ptx::offset(static_cast<const std::byte*>(matrix.data), unit, unit_bytes_)),
+        base_(ptx::mad_wide(static_cast<const std::byte*>(matrix.data), unit, unit_bytes_)),
         present_(matrix.data != nullptr),
         units_(layer.hidden - unit),
         is_whole_(kTriesWhole && present_ && units_ >= kUnits && unit_bytes_ == sizeof(T) &&
                   (reinterpret_cast<uintptr_t>(base_) | row_bytes_) % sizeof(Whole) == 0) {}
 
-  __device__ CallersTensor(const void* data, const Layer& layer, int unit)
-      : CallersTensor({data, layer.hidden, 1}, layer, unit) {}
+  __device__ UserTensor(const void* data, const Layer& layer, int unit)
+      : UserTensor({data, layer.hidden, 1}, layer, unit) {}
 
   // Leaves a word alone if its unit does not exist, or the tensor is null.
   __device__ void load(int row, Words& words) const {
@@ -96,12 +96,12 @@ class CallersTensor {
     }
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      if (present_ && i < units_) words[i] = ptx::load_element<T>(place(row, i));
+      if (present_ && i < units_) words[i] = ptx::ld_global<T>(place(row, i));
     }
   }
 
-  // Unpacking is apart from `load`, which would otherwise wait for its data.
-  __device__ Wide<T> element(const Words& words, int i) const {
+  // Unpacking is separate from `load`, which would otherwise have to wait for its data.
+  __device__ AccType<T> element(const Words& words, int i) const {
     if constexpr (Whole::kPerWord == 2 && kTriesWhole) {
       return widen<T>(__byte_perm(words[i], words[i / 2], is_whole_ ? 0x54 + i % 2 * 0x22 : 0x10));
     } else {
@@ -110,7 +110,7 @@ class CallersTensor {
   }
 
   // Gives `otherwise` if the tensor is null, and zero for a unit that does not exist.
-  __device__ Values read(int row, Wide<T> otherwise = 0) const {
+  __device__ Values read(int row, AccType<T> otherwise = 0) const {
     Words words = {};
     load(row, words);
     Values values;
@@ -132,7 +132,7 @@ class CallersTensor {
 
  private:
   __device__ std::byte* place(int row, int i) const {
-    return ptx::offset(base_, row, row_bytes_) + i * unit_bytes_;
+    return ptx::mad_wide(base_, row, row_bytes_) + i * unit_bytes_;
   }
 
   uint32_t row_bytes_;
@@ -143,12 +143,12 @@ class CallersTensor {
   bool is_whole_;
 };
 
-// Calls up to eight streams of per-token data into L2. The threads of a group read the same
+// Prefetches up to eight streams of per-token data into L2. The threads of a group read the same
 // sectors, so they divide the streams between them.
 template <int kUnits>
 class Prefetcher {
  public:
-  // The group's first unit in a [tokens, ...] tensor of T, which may be null.
+  // Points a stream at the group's first unit in a [tokens, ...] tensor of T, which may be null.
   template <typename T>
   __device__ void assign(int stream, int unit, const void* data, int64_t token_stride,
                          int64_t first_column = 0, int64_t unit_stride = 1) {
@@ -162,7 +162,7 @@ class Prefetcher {
   __device__ void prefetch(int token) const {
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
-      if (strides_[i] != 0) ptx::prefetch_to_l2(ptx::offset(bases_[i], token, strides_[i]));
+      if (strides_[i] != 0) ptx::prefetch_l2(ptx::mad_wide(bases_[i], token, strides_[i]));
     }
   }
 
@@ -174,16 +174,17 @@ class Prefetcher {
   uint32_t strides_[kStreams] = {};
 };
 
-// Calls the first `elements` of a token into L2, but for any ragged ends. Hopper.
+// Prefetches a token's first `elements` into L2, except for unaligned ends. It needs Hopper.
 template <typename T>
 __device__ void prefetch_token(const void* data, int token, int64_t stride, int elements) {
   const auto first = reinterpret_cast<uintptr_t>(static_cast<const T*>(data) + token * stride);
   const uintptr_t begin = round_up(first, 16), end = (first + elements * sizeof(T)) / 16 * 16;
-  if (begin < end) ptx::prefetch_bulk(reinterpret_cast<const void*>(begin), end - begin);
+  if (begin < end)
+    ptx::cp_async_bulk_prefetch_l2(reinterpret_cast<const void*>(begin), end - begin);
 }
 
-__device__ inline Track track_for(const Layer& layer, int row, int unit) {
-  return row < layer.batch && unit < layer.padded ? layer.track_of(row) : Track{kAbsent, 0};
+__device__ inline Sequence sequence_for(const Layer& layer, int row, int unit) {
+  return row < layer.batch && unit < layer.padded ? layer.sequence_of(row) : Sequence{kAbsent, 0};
 }
 
 // Calls `function` with a value of the layer's element type, and its highway flag as a type.

@@ -1,7 +1,8 @@
-// Fills a persistent kernel's workspace: zero counters, and the weights as fragments.
-//
-// Doing this apart lets the kernels load any hidden size, in either orientation, as whole aligned
+// Fills a persistent kernel's workspace: it zeroes the counters, and packs the weights as
 // fragments.
+//
+// Packing in a kernel of its own lets the persistent kernels load whole aligned fragments, for any
+// hidden size and for either pass.
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/units.cuh"
 #include "rnn/cuda/weights.cuh"
@@ -20,7 +21,7 @@ __device__ T reordered_weight(const Layer& layer, int gate_row, int column) {
       layer.weight_hh)[(gate * layer.hidden + unit) * layer.hidden + column];
 }
 
-// Where in its fragment the `i`-th element of the `lane`-th uint4 lies: x down, and y along.
+// Returns the row (x) and the column (y) in a fragment of the `i`-th element of a lane's uint4.
 //
 // For mma.sync, a uint4 covers two adjacent matrix rows (the mma's rows g and g + 8), and the same
 // 8 bytes of the slice that the lane takes of an operand. For wgmma, it is half of one row, and the
@@ -57,49 +58,48 @@ __global__ void __launch_bounds__(kThreads)
     const int2 place = place_in_fragment<T>(path, lane, i);
     const int row = fragment / shape.slices * kGroupUnits + place.x;
     const int column = fragment % shape.slices * kPerSlice + place.y;
-    values[i] =
-        ptx::round_for_mma(pass == Pass::kForward ? reordered_weight<T>(layer, row, column)
-                                                  : reordered_weight<T>(layer, column, row));
+    values[i] = ptx::cvt_rna_tf32(pass == Pass::kForward ? reordered_weight<T>(layer, row, column)
+                                                         : reordered_weight<T>(layer, column, row));
   }
   reinterpret_cast<decltype(values)*>(workspace.fragments)[thread] = values;
 #endif
 }
 
-// Both passes have this many.
+// The count is the same for both passes.
 size_t fragment_count(const Layer& layer) {
   const FragmentShape shape = fragment_shape(Pass::kForward, layer);
   return static_cast<size_t>(shape.height) * shape.slices;
 }
 
-// Mailboxes alternate between two buffers.
-size_t buffer_count(const Plan& plan, const MailboxPlan& mail) {
-  return size_t{2} * plan.teams * plan.tiles * mail.count;
+// Each slot has two buffers.
+size_t buffer_count(const Plan& plan, const ExchangePlan& exchange) {
+  return size_t{2} * plan.replicas * plan.tiles * exchange.count;
 }
 
-size_t mail_bytes(const Plan& plan) {
-  return buffer_count(plan, plan.operand_mail) * plan.operand_mail.bytes +
-         buffer_count(plan, plan.partial_mail) * plan.partial_mail.bytes;
+size_t exchange_bytes(const Plan& plan) {
+  return buffer_count(plan, plan.operand_exchange) * plan.operand_exchange.bytes +
+         buffer_count(plan, plan.partial_exchange) * plan.partial_exchange.bytes;
 }
 
 size_t counter_bytes(const Plan& plan) {
-  return (buffer_count(plan, plan.operand_mail) + buffer_count(plan, plan.partial_mail)) *
+  return (buffer_count(plan, plan.operand_exchange) + buffer_count(plan, plan.partial_exchange)) *
          kCounterBytes;
 }
 
 }  // namespace
 
 size_t workspace_bytes(const Layer& layer, const Plan& plan) {
-  return counter_bytes(plan) + fragment_count(layer) * kFragmentBytes + mail_bytes(plan);
+  return counter_bytes(plan) + fragment_count(layer) * kFragmentBytes + exchange_bytes(plan);
 }
 
 Workspace prepare_workspace(Pass pass, const Layer& layer, const Plan& plan, void* memory,
                             cudaStream_t stream) {
   Workspace workspace{static_cast<std::byte*>(memory), nullptr, nullptr, counter_bytes(plan)};
   workspace.fragments = workspace.counters + workspace.counter_bytes;
-  workspace.mail = workspace.fragments + fragment_count(layer) * kFragmentBytes;
-  // Its last stage may have slices that no block writes, and its partials are stamped from zero.
+  workspace.exchange = workspace.fragments + fragment_count(layer) * kFragmentBytes;
+  // The bulk path's last stage may have slices that no block writes, and its flags must start at 0.
   if (plan.path == Path::kBulk) {
-    check_cuda(cudaMemsetAsync(workspace.mail, 0, mail_bytes(plan), stream),
+    check_cuda(cudaMemsetAsync(workspace.exchange, 0, exchange_bytes(plan), stream),
                "clearing a workspace");
   }
   dispatch_tensor_core_cell(layer, [&](auto element, auto) {

@@ -32,8 +32,9 @@ void gather(const GatherArgs& args) {
 void compare(const CompareArgs& args) {
   with_bits(args.patches.element_bytes, [&](auto bits) {
     for (int pixel = 0; pixel < args.pixels; ++pixel) {
-      compare_pixel<decltype(bits)>(args, pixel, {0, args.patches.clean.channels},
-                                    [](int& reach, int value) { reach = std::max(reach, value); });
+      compare_pixel<decltype(bits)>(
+          args, pixel, {0, args.patches.clean.channels},
+          [](int& extent, int value) { extent = std::max(extent, value); });
     }
   });
 }

@@ -1,5 +1,6 @@
 // A thread takes a slice of one wanted pixel's channels. Lanes are neighbouring pixels, so the
-// accesses to a channel are coalesced. Threads share only the reaches, which grow atomically.
+// accesses to a channel are coalesced. Threads share only the bounding boxes, which they grow with
+// atomics. Each launch has at least one pixel and one channel to do.
 #include <algorithm>
 
 #include "common/cuda/context.h"
@@ -11,9 +12,9 @@ namespace highway_ext::faults::patches::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-// Enough values for a thread to repay its search for the pixel's owner.
+// A thread copies this many values, which is enough to pay for its search for the pixel's version.
 constexpr int kGatherValues = 128;
-// A comparison mostly ends at once, so its slices are long. They bound the worst case.
+// A comparison usually stops at its first channels, so slices are long. They bound the worst case.
 constexpr int kCompareChannels = 256;
 constexpr int kMostSlices = 65535;
 
@@ -26,18 +27,18 @@ __device__ Channels own_channels(const Patches& patches, int slice) {
 
 template <typename Bits>
 __global__ void __launch_bounds__(kThreads)
-    gather_patches(const HIGHWAY_IN_PLACE GatherArgs args, int slice) {
+    gather_patches(const HIGHWAY_GRID_CONSTANT GatherArgs args, int slice) {
   if (own_pixel() >= args.output.batch * args.output.width) return;
   gather_pixel<Bits>(args, own_pixel(), own_channels(args.patches, slice));
 }
 
 template <typename Bits>
 __global__ void __launch_bounds__(kThreads)
-    compare_patches(const HIGHWAY_IN_PLACE CompareArgs args, int slice) {
+    compare_patches(const HIGHWAY_GRID_CONSTANT CompareArgs args, int slice) {
   if (own_pixel() >= args.pixels) return;
   compare_pixel<Bits>(args, own_pixel(), own_channels(args.patches, slice),
-                      [](int& reach, int value) {
-                        if (__ldcg(&reach) < value) atomicMax(&reach, value);
+                      [](int& extent, int value) {
+                        if (__ldcg(&extent) < value) atomicMax(&extent, value);
                       });
 }
 

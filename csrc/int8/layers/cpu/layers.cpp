@@ -4,7 +4,7 @@
 
 namespace highway_ext::int8::layers::cpu {
 
-// Items that are worth waking a thread for.
+// The number of items that are worth waking a thread for.
 constexpr int64_t kGrain = 1024;
 
 void run(const Layer& layer) {

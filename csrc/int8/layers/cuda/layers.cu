@@ -15,7 +15,7 @@ constexpr int kThreads = 128;
 template <typename Operation>
 __global__ void __launch_bounds__(kThreads) for_each_item(const Operation operation) {
   const uint32_t item = blockIdx.x * kThreads + threadIdx.x;
-  ptx::follow_previous_kernel();
+  ptx::griddepcontrol_launch_and_wait();
   if (item < operation.items) operation(item);
 }
 
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) for_each_item(const Operation operat
 void run(const Layer& layer, const CudaContext& context) {
   plan(layer, [&](auto operation) {
     Launch(ceil_div(operation.items, kThreads), kThreads, context.stream)
-        .overlapping()
+        .with_dependent_launch()
         .run(for_each_item<decltype(operation)>, operation);
   });
 }
