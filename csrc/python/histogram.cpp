@@ -8,14 +8,11 @@
 namespace highway_ext {
 namespace {
 
-// A tensor as it is. Another library's array is borrowed as the package's own functions borrow it.
-at::Tensor tensor_of(const char* label, py::handle value, bool writable = false) {
-  if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
-  TORCH_CHECK_TYPE(py::hasattr(py::type::of(value), "__dlpack__"), label, "'s type is ",
-                   std::string(py::repr(py::type::of(value))),
-                   ", but a Tensor or a DLPack array is expected");
-  const py::object borrow = py::module_::import("highway_ext._dlpack").attr("borrow");
-  return borrow(label, value, writable).cast<at::Tensor>();
+// Only the installed package's wrappers of these functions take other libraries' arrays.
+at::Tensor tensor_of(const char* label, py::handle value) {
+  TORCH_CHECK_TYPE(THPVariable_Check(value.ptr()), label, "'s type is ",
+                   std::string(py::repr(py::type::of(value))), ", but a Tensor is expected");
+  return THPVariable_Unpack(value.ptr());
 }
 
 at::Tensor count_channels(py::handle tensor, int64_t bins) {
@@ -25,7 +22,7 @@ at::Tensor count_channels(py::handle tensor, int64_t bins) {
 }
 
 void match_channels(py::handle features, py::handle counts) {
-  const at::Tensor samples = tensor_of("matchHistogram: features", features, /*writable=*/true);
+  const at::Tensor samples = tensor_of("matchHistogram: features", features);
   const at::Tensor target = tensor_of("matchHistogram: histogram", counts);
   const py::gil_scoped_release unlocked;
   histogram::match_channels(samples, target);
