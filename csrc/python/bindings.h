@@ -15,6 +15,7 @@ namespace highway_ext {
 [[gnu::weak]] void bind_dlpack_import(pybind11::module_& module);
 [[gnu::weak]] void bind_histogram(pybind11::module_& module);
 [[gnu::weak]] void bind_histogram_paths(pybind11::module_& module);
+[[gnu::weak]] void bind_int8(pybind11::module_& module);
 [[gnu::weak]] void bind_int8_paths(pybind11::module_& module);
 [[gnu::weak]] void bind_rnn_paths(pybind11::module_& module);
 

@@ -67,12 +67,7 @@ void bind_convolving(py::module_& module, const char* name, const char* operator
 
 }  // namespace
 
-void bind_int8_gpu_kernels(py::module_& module);  // in int8_cuda.cpp
-
-void bind_int8_paths(py::module_& module) {
-#ifdef HIGHWAY_EXT_WITH_CUDA
-  bind_int8_gpu_kernels(module);
-#endif
+void bind_int8(py::module_& module) {
   bind_convolving<>(module, "_int8_convolve", "highway_ext::int8_convolve");
   bind_convolving<const at::Tensor&, const at::Tensor&, const at::Tensor&>(
       module, "_int8_straight_through", "highway_ext::int8_straight_through");

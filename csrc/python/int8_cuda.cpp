@@ -35,7 +35,7 @@ std::optional<HopperPlan> plan_square(const Device& device, int batch, int input
 
 }  // namespace
 
-void bind_int8_gpu_kernels(py::module_& module) {
+void bind_int8_paths(py::module_& module) {
   py::enum_<Kind>(module, "_Int8Kind", py::module_local())
       .value("dense", Kind::kDense)
       .value("stem", Kind::kStem)
