@@ -49,14 +49,18 @@ class Fault(Versioned):
         layer: a name from `model.named_modules()`. `conv2d` ignores it, so there it may be None.
         site: "weight", "bias", "input", "output", "accumulator", "input_operand" or
             "weight_operand". The last three are in the sum behind one output.
-        index: of the value, without the batch. For the last three sites it is the output's.
+        index: the value's position, without the batch. For the last three sites it is the
+            output's position.
         bits: one or several, counted from the least significant, 0.
         kind: "flip", "stuck_at_0", "stuck_at_1", or "value", which `value` implies.
         value: what replaces the value, in place of `bits`.
         step: the multiply, from 0, whose operand or whose result is struck.
-        image: its place in the batch, or None for every image.
+        image: the struck image's position in the batch, or None for every image.
         call: which of the layer's calls in a forward pass, from 0, or None for every call. The
             default is None for a weight or a bias, and 0 for any other site.
+
+    Returns:
+        An immutable, hashable description, to pass to `inject` or to `conv2d`.
 
     Example:
         >>> Fault("conv1", "accumulator", (5, 0, 3), bits=30, step=17)
@@ -138,7 +142,7 @@ class Fault(Versioned):
 
 
 def operand_of(fault: Fault) -> int:
-    """The mask of its bits, or the bits of its value as a float64, in a signed 64-bit integer."""
+    """Returns the fault's mask of bits, or the bits of its float64 value, as a signed integer."""
     if fault.value is not None:
         packed = struct.pack("d", fault.value)
     else:
@@ -147,7 +151,7 @@ def operand_of(fault: Fault) -> int:
 
 
 def effect_of(kind: Kind, operand: int) -> dict[str, Any]:
-    """The keywords of the Fault that has this operand."""
+    """Undoes `operand_of`: returns the keywords that give a Fault this kind and operand."""
     if kind == Kind.VALUE:
         return {"kind": "value", "value": struct.unpack("d", struct.pack("q", operand))[0]}
     return {"kind": KINDS[kind], "bits": [bit for bit in range(64) if operand >> bit & 1]}

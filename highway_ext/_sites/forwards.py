@@ -1,4 +1,7 @@
-"""What replaces a module's `forward` on the instance, since hooks miss `module.forward(x)`."""
+"""The base of the objects that we set as a module's `forward`, on the instance.
+
+PyTorch's forward hooks would not do, since they miss a direct call of `module.forward(x)`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +13,14 @@ from .._core.stored import Versioned, stored_as
 
 @stored_as("Forward")
 class Forward(Versioned):
-    """Runs the forward that it has replaced, or else that of the module's class.
-
-    Pickles name this class.
-    """
+    """Runs the forward that it has replaced, or else that of the module's class."""
 
     def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None) -> None:
         self.module, self.replaced = module, replaced
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """For those who read its signature."""
+        """The forward underneath, where `inspect.signature` looks for it."""
         return self.replaced or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +30,7 @@ class Forward(Versioned):
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether code that is not ours has replaced its forward on the instance."""
+    """Returns whether code that is not ours has replaced its forward on the instance."""
     forward = vars(module).get("forward")
     while isinstance(forward, Forward):
         forward = forward.replaced

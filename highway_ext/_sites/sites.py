@@ -13,6 +13,10 @@ class Site(IntEnum):
     WEIGHT_OPERAND = 6
 
 
+# The sites inside a chain, which is the sequence of multiply-adds behind one output.
+IN_CHAIN = (Site.ACCUMULATOR, Site.INPUT_OPERAND, Site.WEIGHT_OPERAND)
+
+
 class Kind(IntEnum):
     FLIP = 0
     STUCK_AT_0 = 1

@@ -64,8 +64,7 @@ def _as_fill(value: Any) -> int:
 
 
 def _slide(image: Tensor, kernel: Tensor, padding: list[int]) -> Tensor:
-    tensors = image[None], kernel.flip(0, 1)[None, None], None, None
-    return convolve(_check, tensors, (1, padding, 1, 1), (None,) * 8)[0]
+    return convolve(_check, image[None], kernel.flip(0, 1)[None, None], padding=padding)[0]
 
 
 def _sums(image: Tensor, kernel: Tensor, mode: str) -> Tensor:
@@ -90,7 +89,7 @@ def _sums(image: Tensor, kernel: Tensor, mode: str) -> Tensor:
 
 
 def _extended(image: Tensor, kernel_shape: torch.Size, mode: str, mirrored: bool) -> Tensor:
-    """With the border that the kernel reaches, which may be many times as wide as the image."""
+    """Adds the border that the kernel reaches, which may be many times as wide as the image."""
     for axis, (size, taps) in enumerate(zip(image.shape, kernel_shape, strict=True)):
         before, after = (taps - 1, taps - 1) if mode == "full" else (taps // 2, (taps - 1) // 2)
         places = torch.arange(-before, size + after, device=image.device)
@@ -115,7 +114,7 @@ def _holds(dtype: torch.dtype, sums: Tensor) -> bool:
 
 
 def _in_scipys_dtype(sums: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Or in a wider one, if that would wrap or round a sum."""
+    """Returns the sums in SciPy's dtype, or in a wider one if SciPy's would wrap or round one."""
     own = getattr(torch, np.result_type(_numpy_dtype(first), _numpy_dtype(second)).name)
     wider = (torch.float32, torch.float64) if own.is_floating_point else (torch.int32, torch.int64)
     exact = (dtype for dtype in (own, *wider) if dtype == wider[-1] or _holds(dtype, sums))
@@ -127,14 +126,18 @@ def convolve2d(
 ) -> Any:
     """The true convolution, with the kernel flipped, of two matrices of int8 or of uint8 values.
 
-    They may have any real dtype, and are checked, which waits for the GPU. The result is the same
-    kind of array as `in1`, on its device. The sums are exact. They have SciPy's dtype if that holds
-    them all, and otherwise a wider one.
+    The matrices may have any real dtype. Their values are checked, which waits for the GPU.
 
     Args:
+        in1: the image, [height, width]: a NumPy, CuPy or torch array, or nested lists.
+        in2: the kernel, likewise.
         mode: `"full"`, `"same"` or `"valid"`.
         boundary: what lies outside `in1`: `"fill"`, `"wrap"` or `"symm"`.
         fillvalue: a whole number, for `"fill"`.
+
+    Returns:
+        The exact sums, in the same kind of array as `in1` and on its device. They have SciPy's
+        dtype if that holds them all, and otherwise a wider one.
 
     Example:
         >>> convolve2d(np.array([[1, 2, 3]]), np.array([[1, -1]]))

@@ -28,7 +28,7 @@ def shape(check: Checks, name: str, value: Any) -> Sequence[Any]:
 
 
 def padding(check: Checks, value: Integers | str) -> Sequence[int] | None:
-    """None stands for "same"."""
+    """Returns the padding as integers, or None for "same"."""
     if not isinstance(value, str):
         return integers(check, "padding", value)
     return None if check.choice("padding", value, ("same", "valid")) == "same" else (0,)

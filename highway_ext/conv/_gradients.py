@@ -28,15 +28,22 @@ def conv_backward_weight(
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
 ) -> Tensor:
-    """The gradient of a 1-D, 2-D or 3-D convolution with respect to its weight.
+    """Computes the gradient of a 1-D, 2-D or 3-D convolution with respect to its weight.
 
     Args:
         input: [batch, in_channels, *sizes], or without the batch.
         weight_size: [out_channels, in_channels / groups, *filter sizes], the result's shape.
-        grad_output: of the convolution's output shape.
-        stride, padding, dilation, groups: the convolution's. `padding` may be "same" or "valid".
-        benchmark, deterministic, allow_tf32: cuDNN's settings for this call. None is PyTorch's
-            current one.
+        grad_output: the gradient with respect to the convolution's output.
+        stride: the convolution's: a number, or one for each dimension.
+        padding: likewise, or "same" or "valid".
+        dilation: the convolution's: a number, or one for each dimension.
+        groups: the convolution's number of groups.
+        benchmark: whether cuDNN times its algorithms first. None takes PyTorch's current setting.
+        deterministic: whether cuDNN must give repeatable bits. None takes the current setting.
+        allow_tf32: whether cuDNN may round float32 to TF32. None takes the current setting.
+
+    Returns:
+        The gradient, of shape `weight_size`.
 
     Example:
         >>> conv_backward_weight(torch.tensor([[[1.0, 2, 4]]]), (1, 1, 2), torch.ones(1, 1, 2))
@@ -70,13 +77,22 @@ def conv_backward_input(
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
 ) -> Tensor:
-    """The gradient of a 1-D, 2-D or 3-D convolution with respect to its input.
+    """Computes the gradient of a 1-D, 2-D or 3-D convolution with respect to its input.
 
     Args:
         input_size: [batch, in_channels, *sizes], or without the batch: the result's shape.
         weight: [out_channels, in_channels / groups, *filter sizes].
+        grad_output: the gradient with respect to the convolution's output.
+        stride: the convolution's: a number, or one for each dimension.
+        padding: likewise, or "same" or "valid".
+        dilation: the convolution's: a number, or one for each dimension.
+        groups: the convolution's number of groups.
+        benchmark: whether cuDNN times its algorithms first. None takes PyTorch's current setting.
+        deterministic: whether cuDNN must give repeatable bits. None takes the current setting.
+        allow_tf32: whether cuDNN may round float32 to TF32. None takes the current setting.
 
-    The other arguments are those of `conv_backward_weight`.
+    Returns:
+        The gradient, of shape `input_size`.
 
     Example:
         >>> conv_backward_input((1, 1, 3), torch.tensor([[[1.0, 2]]]), torch.ones(1, 1, 2))

@@ -1,4 +1,4 @@
-"""instrument."""
+"""`instrument`, which moves a model's Conv2d and Linear layers onto our convolution."""
 
 import warnings
 
@@ -9,18 +9,18 @@ from .._core import torch_private
 from .._core.arguments import Checks
 from .._core.models import Model, copy_of
 from .._sites.forwards import has_foreign_forward
-from .._sites.hooks import Tappable
+from .._sites.protocol import OffersSites
 from ._linear import why_weight_unsuited
 from ._subclasses import swap
 
 
 def uncalled_layers(model: nn.Module) -> set[nn.Module]:
-    """The Linear layers of which PyTorch's own code reads only the weights."""
+    """Returns the Linear layers that PyTorch never calls, since it reads their weights directly."""
     return {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
 
 
 def why_unsuited(module: nn.Module) -> str | None:
-    """Why a Linear will not run on our kernel, whatever its input."""
+    """Returns why a Linear cannot run on our kernel whatever its input is, or else None."""
     weight = module._parameters.get("weight")
     if isinstance(module, nn.Linear) and weight is not None and not nn.parameter.is_lazy(weight):
         return why_weight_unsuited(weight)
@@ -28,10 +28,10 @@ def why_unsuited(module: nn.Module) -> str | None:
 
 
 def _why_doubtful(module: nn.Module) -> str | None:
-    """Why the module may still run a convolution or a product that is not ours."""
-    if isinstance(module, Tappable) and has_foreign_forward(module):
+    """Returns why the module may still run a convolution or product of PyTorch's, or else None."""
+    if isinstance(module, OffersSites) and has_foreign_forward(module):
         return "its forward was replaced on the instance"
-    if isinstance(module, (Tappable, nn.Linear)):
+    if isinstance(module, (OffersSites, nn.Linear)):
         return why_unsuited(module)
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript"
@@ -43,7 +43,7 @@ def _why_doubtful(module: nn.Module) -> str | None:
 
 
 def instrumented_copy(check: Checks, model: Model) -> Model:
-    """For a public function, whose caller gets the warnings."""
+    """Does the work of `instrument`. Warnings point at the caller of the function that calls it."""
     check.module("model", model)
     twin = copy_of(model)
     uncalled = uncalled_layers(twin)
@@ -67,7 +67,7 @@ def instrumented_copy(check: Checks, model: Model) -> Model:
     if doubts:
         message = f"these were not instrumented: {', '.join(doubts)}"
         warnings.warn(f"{check.caller}: {message}", stacklevel=3)
-    elif not any(isinstance(module, Tappable) for module in twin.modules()):
+    elif not any(isinstance(module, OffersSites) for module in twin.modules()):
         warnings.warn(f"{check.caller}: the model has no nn.Conv2d or nn.Linear", stacklevel=3)
     return twin
 
@@ -78,6 +78,12 @@ def instrument(model: Model) -> Model:
     The copy has the same state dict, hooks, sharing and modes. A subclass keeps its own code, whose
     calls of `F.conv2d` or `F.linear` become calls of `conv2d`. A warning names any other kind of
     convolution layer, which is left as it is.
+
+    Args:
+        model: any `nn.Module`. It is left as it was.
+
+    Returns:
+        The copy, which is called as `model` is.
 
     Example:
         >>> instrument(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3)))[0]

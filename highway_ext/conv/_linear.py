@@ -1,7 +1,6 @@
 """InstrumentableLinear."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -14,14 +13,16 @@ from .._core import torch_private
 from .._core.arguments import FLOAT_DTYPES, is_dense
 from .._core.loader import BUILT
 from .._core.stored import stored_as
-from ._layer import UNTRACEABLE, InstrumentableLayer, change_class
+from .._sites.protocol import UNTRACEABLE
+from ._layer import InstrumentableLayer, change_class
 
 # The limits of csrc/common/images.h.
 _MAX_CHANNELS, _MAX_WEIGHTS, _MAX_PIXELS = 2**20, 2**30, 2**30
-_CLEAN = InstrumentableLayer()
+_UNHOOKED = InstrumentableLayer()
 
 
 def why_weight_unsuited(weight: Tensor) -> str | None:
+    """Returns why `conv2d` cannot take a Linear layer's weight, or None if it can."""
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}"
     if not is_dense(weight) or _is_wrapper(weight):
@@ -36,12 +37,12 @@ def why_weight_unsuited(weight: Tensor) -> str | None:
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is a quantized or a distributed tensor, which knows only PyTorch's operators."""
+    """Returns whether it is a quantized or distributed tensor, which our operators cannot read."""
     return not torch.compiler.is_compiling() and hasattr(tensor, "__tensor_flatten__")
 
 
 def _why_unsuited(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    """Why a call, which F.linear may take, is not one for conv2d."""
+    """Returns why `conv2d` cannot take this call, which is then left to `F.linear`, or None."""
     if reason := why_weight_unsuited(weight):
         return reason
     if not isinstance(input, Tensor) or not is_dense(input):
@@ -68,22 +69,19 @@ def _is_under_func_grad() -> bool:
 
 @stored_as("linear")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """What torch.fx records."""
-    return linear_in(_CLEAN, input, weight, bias)
+    """`F.linear` on `conv2d`. A graph from torch.fx holds a call of this function."""
+    return linear_in(_UNHOOKED, input, weight, bias)
 
 
 def linear_in(layer: InstrumentableLayer, input: Any, weight: Any, bias: Any = None) -> Tensor:
-    """F.linear, as a 1x1 convolution of [batch, in_features, 1, tokens]."""
+    """Computes the layer's `F.linear` as a 1x1 convolution of [batch, in_features, 1, tokens]."""
     if isinstance(input, Proxy) or isinstance(weight, Proxy):
-        if layer._tap is not None or layer._checksum is not None:
+        if layer._must_offer_call():
             raise torch.fx.proxy.TraceError(UNTRACEABLE)
         return handle_torch_function(linear, (input, weight), input, weight, bias)
     if reason := _why_unsuited(input, weight, bias):
         output = F.linear(input, weight, bias)
-        if layer._tap is not None:
-            raise ValueError(f"inject: {layer!r} cannot take faults, since {reason}")
-        if layer._checksum is not None and output.numel():
-            warnings.warn(f"add_checksums: {layer!r} was not checked, since {reason}", stacklevel=2)
+        layer._decline_call(reason, output)
         return output
     tokens = input.shape[1:-1]
     batch = input.shape[0] if input.dim() > 1 else 1
@@ -95,7 +93,19 @@ def linear_in(layer: InstrumentableLayer, input: Any, weight: Any, bias: Any = N
 class InstrumentableLinear(InstrumentableLayer, nn.Linear):
     """`nn.Linear`, with the same arguments and state dict, computed by `highway_ext.conv2d`.
 
-    Each output is one chain over the input features, so its bits do not depend on the batch.
+    Each output is one chain over the input features, so its bits do not depend on the batch. Call
+    it as `layer(input)`, with [..., in_features]. A call that `conv2d` cannot take, such as one
+    with a sparse input, is left to `F.linear` and takes no faults.
+
+    Args:
+        in_features: the size of the input's last dimension.
+        out_features: the size of the output's last dimension.
+        bias: whether the layer adds a bias.
+        device: where the parameters are made.
+        dtype: float16, bfloat16, float32 or float64.
+
+    Returns:
+        A call returns [..., out_features].
 
     Example:
         >>> layer, tokens = InstrumentableLinear(300, 8), torch.randn(4, 5, 300)

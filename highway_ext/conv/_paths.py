@@ -19,6 +19,6 @@ def force(kernel: str) -> Iterator[None]:
 
 
 def last_taken() -> str | None:
-    """The kernel of the process's latest convolution."""
+    """Returns the kernel of the process's latest convolution."""
     kernel = native._conv_last_kernel()
     return None if kernel is None else kernel.name

@@ -13,16 +13,17 @@ from torch.overrides import TorchFunctionMode
 from .._core.operators import operators
 from .._core.stored import stored_as
 from ._functions import OPERATOR, conv2d
-from ._layer import PADDED, InstrumentableLayer, change_class
+from ._layer import InstrumentableLayer, change_class
 from ._linear import InstrumentableLinear, linear, linear_in
 from ._module import InstrumentableConv2d
-from ._strikes import Padded
 
 _COUNTERPARTS: dict[type, type] = {nn.Conv2d: InstrumentableConv2d, nn.Linear: InstrumentableLinear}
+# A subclass whose forward calls `super().forward` reaches one of these, and not F.conv2d.
+_OUR_CONVOLUTIONS = (conv2d, linear, OPERATOR, operators.conv2d_with_faults)
 
 
 class _Redirection(TorchFunctionMode):
-    """Sends this thread's calls of F.conv2d, or of F.linear, to the layer's own."""
+    """Makes this thread's calls of F.conv2d, or of F.linear, run on the layer's convolution."""
 
     def __init__(
         self, layer: InstrumentableLayer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -41,17 +42,17 @@ class _Redirection(TorchFunctionMode):
         if func is F.linear and isinstance(layer, nn.Linear):
             self.has_convolved = True
             return linear_in(layer, *args, **kwargs)
-        if func is conv2d or func is linear or func is OPERATOR:
+        if func in _OUR_CONVOLUTIONS:
             self.has_convolved = True
         result = func(*args, **kwargs)
-        if layer._tap is not None:
-            self.has_convolved |= func is operators.conv2d_with_faults
-            if func is F.pad and args[0] is self.input and result is not self.input:
-                setattr(result, PADDED, Padded(args[0], lambda x: func(x, *args[1:], **kwargs)))
+        if func is F.pad and args[0] is self.input:
+            _, *options = args
+            layer._report_padding(result, self.input, lambda x: func(x, *options, **kwargs))
         return result
 
 
 def _redirected(original: Any) -> Callable[..., Any]:
+    """Returns a forward that runs the class's own under a `_Redirection`."""
     function = "F.conv2d" if issubclass(original, nn.Conv2d) else "F.linear"
 
     @functools.wraps(original.forward)
@@ -77,7 +78,7 @@ def _new_instance(original: type) -> nn.Module:
 
 @functools.cache
 def counterpart_of(original: Any) -> type[nn.Module]:
-    """A subclass of both `original` and InstrumentableConv2d or InstrumentableLinear."""
+    """Returns a subclass of both `original` and InstrumentableConv2d or InstrumentableLinear."""
     if original in _COUNTERPARTS:
         return _COUNTERPARTS[original]
     if issubclass(original, InstrumentableLayer):
@@ -108,7 +109,12 @@ def swap_back(layer: nn.Module) -> None:
 
 
 def instrumented_view(layer: nn.Module) -> Any:
-    """An instrumented layer that shares all its attributes with this one, which keeps its class."""
+    """Returns an instrumented layer that shares every attribute with this one.
+
+    The layer itself keeps its class. If it is already instrumented, it is its own view.
+    """
+    if isinstance(layer, InstrumentableLayer):
+        return layer
     view = object.__new__(type(layer))
     object.__setattr__(view, "__dict__", vars(layer))
     swap(view)
@@ -121,7 +127,10 @@ def forward_on_our_kernel(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """One call of a plain layer's forward, or of what has `replaced` it on the instance."""
+    """Calls a layer that is not instrumented as if it were.
+
+    `replaced` is the forward that has been set on the instance, if there is one.
+    """
     view = instrumented_view(layer)
     if replaced is None:
         return type(view).forward(view, *args, **kwargs)

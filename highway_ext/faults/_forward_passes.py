@@ -17,9 +17,11 @@ from torch import nn
 
 from .._core.torch_private import never_compiled
 from .._sites.forwards import Forward
-from .._sites.hooks import Attachment, Tappable, tapping
-from .._sites.places import NO_ROWS, Places
+from .._sites.protocol import OffersSites
 from ..conv._subclasses import forward_on_our_kernel
+from ._attachments import Attachment
+from ._hooks import hooked
+from ._places import NO_ROWS, Places
 from ._recomputation import (
     Deadline,
     History,
@@ -31,12 +33,12 @@ from ._recomputation import (
 
 __all__ = ["Passes", "bits_of"]
 
-# Gives the ROWs for a layer's call, from its number and its places.
+# Given a layer, the number of its call and that call's Places, it returns the ROWs that strike.
 Aim = Callable[[nn.Module, int, Places], np.ndarray]
 
 
 class _Watched(Attachment, Forward):
-    """A module's forward, whose entries are the Passes that watch it."""
+    """Stands in for a module's forward. A thread's entries are the Passes that watch the module."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.thread.entries:
@@ -46,7 +48,7 @@ class _Watched(Attachment, Forward):
     @never_compiled
     def _call_watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, watchers = self.module, tuple(self.thread.entries)
-        if not isinstance(module, Tappable) and any(module in each.layers for each in watchers):
+        if not isinstance(module, OffersSites) and any(module in each.layers for each in watchers):
             run = functools.partial(forward_on_our_kernel, module, self.replaced, args, kwargs)
         else:
             run = functools.partial(Forward.__call__, self, *args, **kwargs)
@@ -60,7 +62,7 @@ class _Watched(Attachment, Forward):
 
 
 def _holders(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
-    """The layers, and every module that holds one under any name."""
+    """Returns the layers, and every module that holds one of them under any name."""
     modules = dict(model.named_modules(remove_duplicate=False))
     found = {model}
     for name, module in modules.items():
@@ -115,7 +117,7 @@ class Passes:
                 stack.enter_context(_Watched.holding(module, "forward", self))
             for layer in self.layers:
                 source = functools.partial(self._rows, layer)
-                stack.enter_context(tapping(layer, source))  # type: ignore[arg-type]
+                stack.enter_context(hooked(layer, source))
             self._deadline = Deadline(self.caller)
             stack.callback(self._deadline.expire)
             yield
@@ -126,7 +128,7 @@ class Passes:
         return NO_ROWS if call is None else self.aim(layer, call, places)
 
     def enter(self, module: nn.Module, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
-        """`run` is the module's forward on those arguments."""
+        """Returns `run()`, the module's forward on those arguments, and counts the call."""
         if not self._depth:
             self._begin(module)
         # A forward pass from before the block had no faults, so its recomputation has none.

@@ -1,4 +1,4 @@
-"""inject."""
+"""`inject`, which applies Faults to a model's layers for the length of a `with` block."""
 
 import difflib
 import functools
@@ -12,30 +12,23 @@ from torch import nn
 
 from .._core.arguments import Checks
 from .._sites.fault import STORED_SITES, Fault, listed
-from .._sites.hooks import Tappable
-from .._sites.places import Places
-from ..conv._instrument import uncalled_layers, why_unsuited
-from ..conv._subclasses import instrumented_view
+from .._sites.protocol import OffersSites
+from ..conv._instrument import uncalled_layers
 from ._forward_passes import Passes
+from ._places import Places
+from .targets import has_kind, kind_of, takes_faults, why_no_faults
+
+__all__ = ["inject", "sharers", "takes_faults"]
 
 _check = Checks("inject")
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a name
-
-
-def takes_faults(module: nn.Module) -> bool:
-    """Whether it is an instrumented or an int8 layer."""
-    return isinstance(module, Tappable) and not why_unsuited(module)
-
-
-def _could_take_faults(module: nn.Module) -> bool:
-    return isinstance(module, (Tappable, nn.Conv2d, nn.Linear))
 
 
 def _unknown_layer(name: str | None, modules: dict[str, nn.Module]) -> ValueError:
     def bare(path: str) -> str:
         return ".".join(part for part in path.lower().split(".") if part not in _WRAPPERS)
 
-    names = [path for path, module in modules.items() if _could_take_faults(module)]
+    names = [path for path, module in modules.items() if has_kind(module)]
     near = [path for path in names if bare(path) == bare(name or "")]
     near = near or difflib.get_close_matches(name or "", names) or names[:3]
     hint = f", such as {' or '.join(map(repr, near))}," if near else ""
@@ -48,19 +41,14 @@ def _layer_named(
     if name not in modules:
         raise _unknown_layer(name, modules)
     layer = modules[name]
-    if layer in uncalled:
-        reason: str | None = "MultiheadAttention never calls it"
-    elif _could_take_faults(layer):
-        reason = why_unsuited(layer)
-    else:
-        reason = f"it is a {type(layer).__name__}, and not a Conv2d, a Linear or an int8 layer"
+    reason = "MultiheadAttention never calls it" if layer in uncalled else why_no_faults(layer)
     if reason:
         raise ValueError(f"inject: layer {name!r} cannot take faults, since {reason}")
     return layer
 
 
 def sharers(model: nn.Module, layer: nn.Module, site: str) -> dict[nn.Module, str]:
-    """The other modules that hold the layer's "weight" or "bias", and the names they give it."""
+    """Maps each other module that holds the layer's "weight" or "bias" to its name for it."""
     stored = layer._parameters.get(site)
     return {
         module: name
@@ -71,19 +59,20 @@ def sharers(model: nn.Module, layer: nn.Module, site: str) -> dict[nn.Module, st
 
 
 class _Injection:
-    """Faults by layer, and the record of which have struck."""
+    """Holds each layer's faults, and records which of them have struck."""
 
     def __init__(self, faults: dict[nn.Module, list[Fault]]) -> None:
         self.faults = faults
         self._calls = {layer: {fault.call for fault in own} for layer, own in faults.items()}
         self._rows: dict[tuple[nn.Module, int | None], tuple[Places, np.ndarray]] = {}
-        # What has neither struck nor been reported. A tied weight may strike in any of its layers.
+        # These faults have neither struck nor been reported. One in a tied weight counts as having
+        # struck when any layer that holds the weight is called.
         self._idle = {
             (f.layer, f.site, f.call): (layer, f) for layer in faults for f in faults[layer]
         }
 
     def numbered(self) -> set[nn.Module]:
-        """The layers whose faults differ from call to call."""
+        """Returns the layers whose faults differ from call to call."""
         return {layer for layer, calls in self._calls.items() if calls != {None}}
 
     def aim(self, layer: nn.Module, call: int, places: Places) -> np.ndarray:
@@ -97,7 +86,10 @@ class _Injection:
         return known[1]
 
     def finished(self, counts: Counter[nn.Module]) -> None:
-        """A layer that this pass has skipped may have its turn in another."""
+        """Refuses a fault whose `call` is past the number of calls that its layer has just made.
+
+        A layer that this pass did not call at all is excused, since another pass may call it.
+        """
         for layer, fault in self._idle.values():
             if fault.call is not None and 0 < counts[layer] <= fault.call:
                 self._idle.clear()
@@ -115,7 +107,7 @@ class _Injection:
 
 
 def _faults_by_layer(model: nn.Module, faults: Sequence[Fault]) -> dict[nn.Module, list[Fault]]:
-    """A lasting fault in a tied weight or bias belongs to each layer that holds it."""
+    """Groups the faults. One that lasts in a tied weight or bias goes to each layer holding it."""
     modules, uncalled = dict(model.named_modules(remove_duplicate=False)), uncalled_layers(model)
 
     @functools.cache
@@ -123,7 +115,7 @@ def _faults_by_layer(model: nn.Module, faults: Sequence[Fault]) -> dict[nn.Modul
         layers = [_layer_named(name, modules, uncalled)]
         tied = sharers(model, layers[0], stored_site) if stored_site else {}
         for other, attribute in tied.items():
-            if attribute == stored_site and _could_take_faults(other) and other not in uncalled:
+            if attribute == stored_site and has_kind(other) and other not in uncalled:
                 layers.append(other)
             else:
                 warnings.warn(
@@ -145,12 +137,11 @@ def _faults_by_layer(model: nn.Module, faults: Sequence[Fault]) -> dict[nn.Modul
 def _injecting(model: nn.Module, faults: Sequence[Fault]) -> Iterator[None]:
     layers = _faults_by_layer(model, faults)
     for layer, own in layers.items():
-        view = layer if isinstance(layer, Tappable) else instrumented_view(layer)
-        if (foreseen := view._foreseen_places()) is not None:
+        if (foreseen := kind_of(layer).foresee(layer)) is not None:
             for fault in own:
                 foreseen.check("inject", fault)
     if plain := [
-        n for n, m in model.named_modules() if m in layers and not isinstance(m, Tappable)
+        n for n, m in model.named_modules() if m in layers and not isinstance(m, OffersSites)
     ]:
         warnings.warn(
             f"inject: {plain} run on our convolution only inside the block, so even without "
@@ -177,6 +168,10 @@ def inject(model: nn.Module, faults: Fault | Iterable[Fault]) -> AbstractContext
     Args:
         model: from `instrument` or `quantize_model`. In any other, the layers that the faults name
             run on our convolution until the block ends, in this thread alone.
+        faults: one `Fault`, or an iterable of them.
+
+    Returns:
+        A context manager. The faults apply from entering it until leaving it.
 
     Example:
         >>> model = instrument(torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Flatten()))

@@ -8,15 +8,16 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._sites.fault import SITES, Fault, effect_of
-from .._sites.hooks import tapping
-from .._sites.places import NO_ROWS, Places
 from .._sites.sites import Kind, Site
 from ._forward_passes import Passes
+from ._hooks import hooked
+from ._places import NO_ROWS, Places
 from ._table import Target
 from .campaign._crashes import Misfit
 
 
 def _fitting(target: Target, places: Places, table: np.ndarray) -> np.ndarray:
+    """Returns the table, if the call has the shapes that the faults were drawn for."""
     if not target.shapes.items() <= places.shapes.items():
         site = Site.INPUT if Site.INPUT in target.shapes else next(iter(target.shapes))
         found, expected = (list(each.shapes.get(site, ())) for each in (places, target))
@@ -30,7 +31,7 @@ def _fitting(target: Target, places: Places, table: np.ndarray) -> np.ndarray:
 def injected(
     model: nn.Module, targets: Sequence[Target], table: np.ndarray
 ) -> AbstractContextManager[None]:
-    """`inject`, for an array of FAULT rows."""
+    """Does what `inject` does, for an array of FAULT rows."""
     ordered = table[np.argsort(table["target"], kind="stable")]
     numbers, starts = np.unique(ordered["target"], return_index=True)
     parts: dict[nn.Module, list[tuple[Target, np.ndarray]]] = {}
@@ -49,7 +50,7 @@ def injected(
 def require_valid(
     model: nn.Module, targets: Sequence[Target], example: Tensor, table: np.ndarray
 ) -> None:
-    """Has each layer check its faults, in a pass in which none strikes."""
+    """Raises an error unless every fault fits its layer. It runs the model once, without faults."""
     faults: dict[nn.Module, list[Fault]] = {}
     for row in table:
         fault = fault_of(targets, row)
@@ -66,18 +67,18 @@ def require_valid(
 def call_with_faults(
     layer: Any, target: Target, table: np.ndarray, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """One call of one layer, hooks and all, with these FAULT rows."""
+    """Calls one layer, including its forward hooks, with these FAULT rows."""
     waiting = [table]
 
     def source(places: Places) -> np.ndarray:
         return _fitting(target, places, waiting.pop()) if waiting else NO_ROWS
 
-    with tapping(layer, source):
+    with hooked(layer, source):
         return layer(*args, **kwargs)
 
 
 def fault_of(targets: Sequence[Target], row: np.void) -> Fault:
-    """The Fault that a FAULT row stands for."""
+    """Returns the Fault that a FAULT row stands for."""
     target, site = targets[row["target"]], Site(int(row["site"]))
     return Fault(
         target.layer,

@@ -1,4 +1,4 @@
-"""What activation checkpointing needs, since it runs layers again during the backward pass."""
+"""Keeps faults right under activation checkpointing, which reruns layers in the backward pass."""
 
 import threading
 from collections import deque
@@ -22,7 +22,7 @@ def is_in_backward() -> bool:
 
 
 def is_checkpointed() -> bool:
-    """Whether the backward pass may run the current code again."""
+    """Returns whether the backward pass may run the current code again."""
     hooks = torch_private.saved_tensors_hooks(True)
     if hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__:
         return True
@@ -42,9 +42,10 @@ _thread = _Thread()
 
 @contextmanager
 def backward_in_this_thread() -> Iterator[None]:
-    """Autograd would run a GPU's part on a worker thread, which knows nothing of this one's faults.
+    """Makes autograd run backward passes in this thread until the block ends.
 
-    The setting is the thread's own. Such blocks may end in any order.
+    Otherwise a GPU's part would run on a worker thread, which does not see this thread's faults.
+    Each thread has its own setting, and its blocks may end in any order.
     """
     blocks = _thread.blocks
     if not blocks:
@@ -67,7 +68,11 @@ class Deadline:
         self._waiting: list[Tensor] = []
 
     def watch(self, output: Any) -> None:
-        """A reentrant checkpoint around the whole pass gives `output` its gradient only later."""
+        """Guards the backward pass from `output`, starting at the next pass or the block's end.
+
+        It cannot start now, since a reentrant checkpoint around the whole pass gives `output` its
+        `grad_fn` only after the pass has returned.
+        """
         self._hook_waiting()
         self._waiting = [
             leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, Tensor)
@@ -97,7 +102,7 @@ def bits_of(tensor: Tensor) -> Tensor:
 
 
 def _fingerprint(arguments: tuple[Any, ...]) -> Tensor | None:
-    """The sum of the input's bits, which stays on its device."""
+    """Returns the sum of the input's bit patterns, on the input's device."""
     input = next((item for item in arguments if isinstance(item, Tensor)), None)
     if input is None or not is_dense(input):
         return None
@@ -105,7 +110,10 @@ def _fingerprint(arguments: tuple[Any, ...]) -> Tensor | None:
 
 
 class History:
-    """Checkpointing repeats a pass in pieces, last first. A call is known by its input."""
+    """Recognises by its input which of a layer's calls checkpointing is repeating.
+
+    Counting would not do, since checkpointing repeats a pass in pieces, the last piece first.
+    """
 
     def __init__(self, caller: str) -> None:
         self.caller = caller

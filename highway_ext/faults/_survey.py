@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from .._sites.fault import SITES, STORED_SITES
-from .._sites.places import NO_ROWS, Places
 from .._sites.sites import Site
 from ._forward_passes import Passes
-from ._inject import sharers, takes_faults
+from ._inject import sharers
+from ._places import NO_ROWS, Places
 from ._table import Target
+from .targets import takes_faults
 
 
 def survey(model: nn.Module, example: Tensor, others: Iterable[Tensor] = ()) -> list[Target]:
-    """Every call of a layer that takes faults, in order of execution, for a batch `example`.
+    """Returns a Target for every call of a layer that takes faults, in order of execution.
 
-    After them come the calls that only the `others` make, which are batches of the same size.
+    The calls that the batch `example` makes come first. After them come those that only the
+    `others` make, which are further batches of the same size.
     """
     names = {module: name for name, module in model.named_modules() if takes_faults(module)}
     targets: dict[tuple[nn.Module, int], Target] = {}
@@ -51,7 +53,10 @@ def survey(model: nn.Module, example: Tensor, others: Iterable[Tensor] = ()) -> 
 
 
 def lasting_targets(model: nn.Module, calls: Sequence[Target], site: Site) -> list[Target]:
-    """Each weight, or each bias, that the calls read, once, under the first layer to read it."""
+    """Returns a Target for each weight, or for each bias, that the calls read.
+
+    One that several layers share is listed once, under the first layer that reads it.
+    """
     name = SITES[site]
     holders: dict[int, list[str]] = {}
     identities = {}
@@ -70,6 +75,6 @@ def lasting_targets(model: nn.Module, calls: Sequence[Target], site: Site) -> li
         if all((other.shapes, other.widths) == (first.shapes, first.widths) for other in others):
             tied = tuple(path for path in holders[identity] if path != first.layer)
             found.append(replace(first, call=None, tied=tied))
-        else:  # Each call makes its own from the parameter, and they have no place in common.
+        else:  # Each call derives a differently shaped tensor from it, so each is a target.
             found += [first, *others]
     return found

@@ -9,7 +9,7 @@ from .._sites.sites import Site
 FAULT = np.dtype(
     [
         ("trial", np.int64),  # The faults of one trial strike together.
-        ("target", np.int32),  # in a list of Targets
+        ("target", np.int32),  # an index into a list of Targets
         ("site", np.uint8),
         ("kind", np.uint8),
         ("image", np.int64),  # or -1 for all
@@ -22,11 +22,11 @@ FAULT = np.dtype(
 
 @dataclass(frozen=True)
 class Target:
-    """One call of one layer, or a weight or bias at every call. It has the sites in `shapes`."""
+    """What a campaign aims at: one call of one layer, or a weight or bias in all of its calls."""
 
     layer: str
     call: int | None  # None for every call
-    shapes: dict[Site, tuple[int, ...]]  # that a Fault's index lies in
+    shapes: dict[Site, tuple[int, ...]]  # for each of its sites, what a Fault's index lies in
     widths: dict[Site, int]  # in bits
     steps: int  # in a chain; 0 in an int8 layer, where only the finished sum takes faults
     tied: tuple[str, ...] = ()  # the other layers that hold this weight or bias

@@ -49,7 +49,7 @@ def pair(check: Checks, name: str, value: Pair) -> list[int]:
 
 
 def sides(check: Checks, padding: Padding) -> list[int] | None:
-    """Top, left, bottom and right, or None for "same"."""
+    """Returns the padding at the top, left, bottom and right, or None for "same"."""
     if type(padding) is int and 0 <= padding < 2**63:
         return [padding] * 4
     if isinstance(padding, str):
@@ -64,7 +64,10 @@ def activation(check: Checks, value: object) -> str | None:
 
 
 def finite(check: Checks, name: str, tensor: Tensor) -> Tensor:
-    """Its values in float32, and on the CPU, so that they do not depend on where it was."""
+    """Returns the tensor in float32 on the CPU, and refuses one with a value that is not finite.
+
+    On the CPU, whatever is computed from it is the same wherever the tensor came from.
+    """
     values = tensor.detach().to("cpu", torch.float32)
     if not values.isfinite().all():
         found = values[~values.isfinite()][0].item()
@@ -85,8 +88,31 @@ def value_tensor(check: Checks, name: str, value: Any) -> Tensor:
     return check.array(name, value, expected)
 
 
-def values(check: Checks, *given: Any) -> tuple[list[Tensor | None], list[float], list[bool]]:
-    """Sorts the scales and zero points, in the order of VALUES, into tensors and numbers."""
+def values(
+    check: Checks,
+    input_scale: Value | None = None,
+    weight_scale: Value | None = None,
+    output_scale: Value | None = None,
+    residual_scale: Value | None = None,
+    input_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    output_zero_point: Value | None = None,
+    residual_zero_point: Value | None = None,
+) -> tuple[list[Tensor | None], list[float], list[bool]]:
+    """Returns the operators' arguments `tensors`, `numbers` and `given`, in the order of VALUES.
+
+    Each scale or zero point goes into `tensors` or into `numbers`, according to its type.
+    """
+    given = (
+        input_scale,
+        weight_scale,
+        output_scale,
+        residual_scale,
+        input_zero_point,
+        weight_zero_point,
+        output_zero_point,
+        residual_zero_point,
+    )
     tensors: list[Tensor | None] = [None] * len(VALUES)
     plain = [0.0] * len(VALUES)
     for i, value in enumerate(given):

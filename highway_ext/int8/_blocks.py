@@ -16,9 +16,9 @@ Names = tuple[str | None, ...]
 
 class Block(NamedTuple):
     bytes: Tensor
-    watch: Any = None  # None if it serves one call alone
-    format: list[int] | None = None
-    late_format: Tensor | None = None  # on its way to the host, until `watch` has settled
+    watch: Any = None  # It notices changes to the buffers. A block for a single call has none.
+    format: list[int] | None = None  # the layer's `format` buffer, if the host has read it
+    late_format: Tensor | None = None  # or else a copy that arrives once `watch` has settled
 
     def known_format(self) -> list[int] | None:
         if self.late_format is None:
@@ -27,14 +27,14 @@ class Block(NamedTuple):
 
 
 def are_plain(buffers: Buffers) -> bool:
-    """Whether they hold values, unlike fake and meta tensors, and a new tensor would too."""
+    """Returns whether the buffers and any new tensor hold values, unlike fake or meta tensors."""
     with torch_private.without_function_modes():
         tensors = *buffers.values(), torch.empty(0, device="cpu")
     return all(tensor is None or native._int8_is_plain(tensor) for tensor in tensors)
 
 
 class Blocks:
-    """The block of the latest buffers, and those of any others that a CUDA graph still reads.
+    """Keeps a layer's latest block, and any earlier ones that a CUDA graph still reads.
 
     `names` are those of the buffers that a block depends on, in the order of Sources.
     """
@@ -48,7 +48,11 @@ class Blocks:
     def renew(
         self, buffers: Buffers, settings: Any, prepare: Callable[[], Tensor], wait: bool
     ) -> Block:
-        """For plain buffers. The same memory keeps its block's address, for a graph's sake."""
+        """Prepares and keeps a new block. The buffers must hold values: see `are_plain`.
+
+        If they lie in the same memory as an earlier block's did, the new block takes that block's
+        address, so that a CUDA graph which reads it sees the new weights.
+        """
         # A TorchFunctionMode sees the same calls whether or not the block was current.
         with self._lock, torch_private.without_function_modes():
             storages = [t.untyped_storage() for t in buffers.values() if t is not None]

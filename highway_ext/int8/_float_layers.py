@@ -49,7 +49,7 @@ def _next_weights(conv: nn.Conv2d) -> tuple[Tensor, Tensor | None]:
 
 
 def weights_of(conv: nn.Conv2d) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias that its next call would use. It must do nothing but convolve."""
+    """Returns the weight and bias of the layer's next call, which must do nothing but convolve."""
     _require_plain(conv)
     if conv._forward_pre_hooks or is_parametrized(conv):
         weight, bias = _next_weights(conv)
@@ -69,7 +69,10 @@ def weights_of(conv: nn.Conv2d) -> tuple[Tensor, Tensor | None]:
 
 
 def options_of(conv: nn.Conv2d, weight: Tensor) -> dict[str, Any]:
-    """The sizes are the weight's, since cutting channels out of a layer leaves its own stale."""
+    """Returns the arguments that build an Int8Conv2d like `conv`.
+
+    The sizes are read from the weight, since pruning channels leaves the layer's attributes stale.
+    """
     outputs, inputs, *kernel_size = weight.shape
     options = {name: getattr(conv, name) for name in _OPTIONS}
     if conv.padding_mode != "zeros" and not isinstance(conv.padding, str):
@@ -81,7 +84,7 @@ def options_of(conv: nn.Conv2d, weight: Tensor) -> dict[str, Any]:
 
 
 def extremes(data: Any, check_shape: Callable[[str, torch.Size], None]) -> Tensor:
-    """The least and the greatest value of every batch."""
+    """Returns the least and the greatest value of every batch, in one flat tensor."""
     expected = "a Tensor, or an iterable of them or of (input, label) pairs"
     if not (is_array(data) or isinstance(data, Iterable)):
         raise TypeError(_check.complaint("calibration_data's type", type(data), expected))

@@ -1,7 +1,5 @@
 """int8_conv2d and quantized_conv2d."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,15 +16,27 @@ _quantized_check = Checks("quantized_conv2d")
 
 def convolve(
     check: Checks,
-    tensors: tuple[Any, Any, Any, Any],
-    geometry: tuple[Pair, Padding, Pair, int],
-    values: tuple[Value | None, ...],
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    *,
+    residual: Array | None = None,
+    input_scale: Value | None = None,
+    weight_scale: Value | None = None,
+    output_scale: Value | None = None,
+    residual_scale: Value | None = None,
+    input_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    output_zero_point: Value | None = None,
+    residual_zero_point: Value | None = None,
     out_dtype: torch.dtype | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """`values` are in the order of `arguments.VALUES`. Without `out_dtype`, returns the sums."""
-    input, weight, bias, residual = tensors
-    stride, padding, dilation, groups = geometry
+    """Runs `quantized_conv2d` for `check`'s caller. Without `out_dtype`, returns the int32 sums."""
     input = check.array("input", input)
     require_support(check.caller + ": input", input)
     return _operators.conv2d(
@@ -39,7 +49,17 @@ def convolve(
         _arguments.sides(check, padding),
         _arguments.pair(check, "dilation", dilation),
         check.integer("groups", groups),
-        *_arguments.values(check, *values),
+        *_arguments.values(
+            check,
+            input_scale,
+            weight_scale,
+            output_scale,
+            residual_scale,
+            input_zero_point,
+            weight_zero_point,
+            output_zero_point,
+            residual_zero_point,
+        ),
         out_dtype,
         activation,
     )
@@ -57,20 +77,25 @@ def int8_conv2d(
     input_zero_point: Value = 0,
     weight_zero_point: Value = 0,
 ) -> Tensor:
-    """`F.conv2d` of 8-bit integers less their zero points, exactly, in int32: ONNX's ConvInteger.
+    """Convolves 8-bit integers exactly, in int32, as ONNX's ConvInteger does.
 
-    Any DLPack array can stand for a tensor.
+    The zero points are subtracted first. Any DLPack array can stand for a tensor.
 
     Args:
         input: [batch, channels, height, width] or [channels, height, width]; int8 or uint8. The
             result is channels-last if it is.
         weight: [out_channels, channels / groups, kernel height, kernel width]; int8 or uint8.
         bias: [out_channels], int32.
-        stride, dilation, groups: as in `F.conv2d`.
+        stride: the filter's step: a number, or (height, width).
         padding: a number, a pair, `(top, left, bottom, right)`, `"same"` or `"valid"`. It holds the
             input's zero point, so it adds nothing.
+        dilation: the distance between the filter's taps: a number, or (height, width).
+        groups: the number of groups that the channels are split into.
         input_zero_point: a number, or a tensor of one element.
         weight_zero_point: likewise, or one for each output channel.
+
+    Returns:
+        The int32 sums, [batch, out_channels, output height, output width], or without the batch.
 
     Example:
         >>> image = torch.tensor([[[255, 255, 0]]], dtype=torch.uint8)
@@ -79,9 +104,15 @@ def int8_conv2d(
     """
     return convolve(
         _integer_check,
-        (input, weight, bias, None),
-        (stride, padding, dilation, groups),
-        (None, None, None, None, input_zero_point, weight_zero_point, None, None),
+        input,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        input_zero_point=input_zero_point,
+        weight_zero_point=weight_zero_point,
     )
 
 
@@ -121,16 +152,30 @@ def quantized_conv2d(
     An 8-bit value stands for `(value - zero_point) * scale`. The result has no gradient.
 
     Args:
-        bias: int32, in units of `input_scale * weight_scale`.
-        input_scale: a number, or a tensor of one element, as every scale and zero point is.
-        weight_scale, weight_zero_point: these may also be one for each output channel.
-        output_scale, output_zero_point: for an 8-bit output alone.
+        input: [batch, channels, height, width] or [channels, height, width]; int8 or uint8.
+        weight: [out_channels, channels / groups, kernel height, kernel width]; int8 or uint8.
+        bias: [out_channels], int32, in units of `input_scale * weight_scale`.
+        stride: as in `int8_conv2d`.
+        padding: as in `int8_conv2d`.
+        dilation: as in `int8_conv2d`.
+        groups: as in `int8_conv2d`.
+        input_scale: a number, or a tensor of one element, as every scale and zero point may be.
+        weight_scale: one scale, or one for each output channel.
+        output_scale: the scale of an 8-bit output. A float output has none.
+        input_zero_point: the input value that stands for 0.
+        weight_zero_point: one zero point, or one for each output channel.
+        output_zero_point: the zero point of an 8-bit output.
         out_dtype: int8, uint8, float16, bfloat16 or float32. By default it is float32 without
             `output_scale`. With it, it is the dtype of `output_zero_point` if that has 8 bits, and
             otherwise the input's.
         activation: `"relu"`, `"relu6"` or None.
         residual: shaped like the output, and added before the activation. An 8-bit one needs
             `residual_scale`; it may also be float16, bfloat16 or float32.
+        residual_scale: the scale of an 8-bit residual.
+        residual_zero_point: the zero point of an 8-bit residual.
+
+    Returns:
+        [batch, out_channels, output height, output width] in `out_dtype`, or without the batch.
 
     Example:
         >>> image = torch.tensor([[[1, 3, 5, 7]]], dtype=torch.int8)
@@ -142,13 +187,24 @@ def quantized_conv2d(
     input = check.array("input", input)
     if out_dtype is None:
         out_dtype = _default_dtype(input, output_scale, output_zero_point)
-    scales = input_scale, weight_scale, output_scale, residual_scale
-    zero_points = input_zero_point, weight_zero_point, output_zero_point, residual_zero_point
     return convolve(
         check,
-        (input, weight, bias, residual),
-        (stride, padding, dilation, groups),
-        (*scales, *zero_points),
-        check.dtype("out_dtype", out_dtype),
-        _arguments.activation(check, activation),
+        input,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        residual=residual,
+        input_scale=input_scale,
+        weight_scale=weight_scale,
+        output_scale=output_scale,
+        residual_scale=residual_scale,
+        input_zero_point=input_zero_point,
+        weight_zero_point=weight_zero_point,
+        output_zero_point=output_zero_point,
+        residual_zero_point=residual_zero_point,
+        out_dtype=check.dtype("out_dtype", out_dtype),
+        activation=_arguments.activation(check, activation),
     )

@@ -55,10 +55,20 @@ def requantize(
     output: Encoding,
     activation: str | None = None,
 ) -> Tensor:
-    """The activation of one tensor, or of the sum of two, rounded once."""
-    residual = (tensors[1], *encodings[1][:2]) if len(tensors) > 1 else (None, 1.0, 0)
-    number = _ACTIVATIONS.index(activation)
-    return call_untracked(_requantize, tensors[0], *encodings[0][:2], *residual, number, *output)
+    """Applies the activation to one tensor, or to the sum of two, and rounds once."""
+    first, last = encodings[0], encodings[-1]
+    has_residual = len(tensors) > 1
+    return call_untracked(
+        _requantize,
+        tensors[0],
+        first.scale,
+        first.zero_point,
+        tensors[1] if has_residual else None,
+        last.scale if has_residual else 1.0,
+        last.zero_point if has_residual else 0,
+        _ACTIVATIONS.index(activation),
+        *output,
+    )
 
 
 def cat(tensors: Sequence[Tensor], encodings: Sequence[Encoding], output: Encoding) -> Tensor:
@@ -84,18 +94,29 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return call_untracked(_avg_pool, x, *encoding[:2], *window, *output)
+    return call_untracked(
+        _avg_pool,
+        x,
+        encoding.scale,
+        encoding.zero_point,
+        kernel_size,
+        stride,
+        padding,
+        ceil_mode,
+        count_include_pad,
+        divisor_override,
+        *output,
+    )
 
 
 def adaptive_avg_pool2d(x: Tensor, encoding: Encoding, output: Encoding, size: Pair) -> Tensor:
-    return call_untracked(_adaptive_avg_pool, x, *encoding[:2], size, *output)
+    return call_untracked(_adaptive_avg_pool, x, encoding.scale, encoding.zero_point, size, *output)
 
 
 def upsample_nearest2d(
     x: Tensor, size: Pair, scale_factor: Sequence[float] | None = None, exact: bool = False
 ) -> Tensor:
-    """With `scale_factor`, it and not the ratio of the sizes picks the pixels, as in PyTorch."""
+    """Resizes `x`. As in PyTorch, a given `scale_factor` picks the pixels in place of `size`."""
     return call_untracked(_upsample, x, size, scale_factor, exact)
 
 
@@ -137,39 +158,77 @@ def _fake_dequantize(
 
 @torch.library.register_fake(_requantize)
 def _fake_requantize(
-    x: Tensor, scale: float, zero_point: int, residual: Tensor | None, *others: Any
+    x: Tensor,
+    scale: float,
+    zero_point: int,
+    residual: Tensor | None,
+    residual_scale: float,
+    residual_zero_point: int,
+    activation: int,
+    output_scale: float,
+    output_zero_point: int,
+    dtype: torch.dtype,
 ) -> Tensor:
     require_one_device("requantize", "x", x, residual=residual)
-    return _images(x, x.shape, others[-1])
+    return _images(x, x.shape, dtype)
 
 
 @torch.library.register_fake(_cat)
-def _fake_cat(tensors: list[Tensor], *others: Any) -> Tensor:
+def _fake_cat(
+    tensors: list[Tensor],
+    scales: list[float],
+    zero_points: list[int],
+    output_scale: float,
+    output_zero_point: int,
+    dtype: torch.dtype,
+) -> Tensor:
     first = tensors[0]
     named = {f"tensors[{i}]": tensor for i, tensor in enumerate(tensors)}
     require_one_device("cat", "tensors[0]", first, **named)
     channels = sum(tensor.shape[1] for tensor in tensors)
-    return _images(first, [first.shape[0], channels, *first.shape[2:]], others[-1])
+    return _images(first, [first.shape[0], channels, *first.shape[2:]], dtype)
 
 
 @torch.library.register_fake(_max_pool)
-def _fake_max_pool(x: Tensor, *window: Any) -> Tensor:
-    return _images(x, _pooled_shape(x, *window), x.dtype)
+def _fake_max_pool(
+    x: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool
+) -> Tensor:
+    return _images(x, _pooled_shape(x, kernel_size, stride, padding, dilation, ceil_mode), x.dtype)
 
 
 @torch.library.register_fake(_avg_pool)
-def _fake_avg_pool(x: Tensor, scale: float, zero_point: int, *others: Any) -> Tensor:
-    kernel_size, stride, padding, ceil_mode = others[:4]
-    return _images(x, _pooled_shape(x, kernel_size, stride, padding, (1, 1), ceil_mode), others[-1])
+def _fake_avg_pool(
+    x: Tensor,
+    scale: float,
+    zero_point: int,
+    kernel_size: Pair,
+    stride: Pair,
+    padding: Pair,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+    output_scale: float,
+    output_zero_point: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return _images(x, _pooled_shape(x, kernel_size, stride, padding, (1, 1), ceil_mode), dtype)
 
 
 @torch.library.register_fake(_adaptive_avg_pool)
 def _fake_adaptive_avg_pool(
-    x: Tensor, scale: float, zero_point: int, size: Pair, *others: Any
+    x: Tensor,
+    scale: float,
+    zero_point: int,
+    size: Pair,
+    output_scale: float,
+    output_zero_point: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    return _images(x, [*x.shape[:2], *size], others[-1])
+    return _images(x, [*x.shape[:2], *size], dtype)
 
 
 @torch.library.register_fake(_upsample)
-def _fake_upsample(x: Tensor, size: Pair, *others: Any) -> Tensor:
+def _fake_upsample(
+    x: Tensor, size: Pair, scale_factor: Sequence[float] | None, exact: bool
+) -> Tensor:
     return _images(x, [*x.shape[:2], *size], x.dtype)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from .._core import torch_private
 from .._core.arguments import Checks
 from .._core.dlpack import Array
-from . import _arguments, _float_layers, _layers, _operators, _strikes
+from . import _arguments, _float_layers, _layers, _operators
 from ._arguments import BYTES, FLOATS, Value
 from ._blocks import Block
+from ._operators import Call, Operands
 from ._prepared import PreparedLayer
 from ._state import FORMAT_VERSION, State
 
@@ -22,12 +23,12 @@ _LARGEST = {torch.int8: 127, torch.uint8: 255}
 
 
 def _scale_for(peak: Tensor, dtype: torch.dtype) -> Tensor:
-    """The scale at which `peak` is the largest value. All zeros can have any."""
+    """Returns the scale that maps `peak` to the dtype's largest value, or 1 for a peak of 0."""
     return torch.where(peak > 0, (peak / _LARGEST[dtype]).clamp(min=_SMALLEST_SCALE), 1)
 
 
 def _one_scale(value: Value) -> Tensor:
-    """Loading it checks its value."""
+    """Returns `input_scale` as one float32. Its value is checked later, when the layer loads it."""
     scale = _arguments.value_tensor(_check, "input_scale", value)
     if scale.dtype == torch.bool or scale.is_complex():
         raise TypeError(_check.complaint("input_scale", value, "a real number"))
@@ -39,11 +40,28 @@ def _one_scale(value: Value) -> Tensor:
 class Int8Conv2d(PreparedLayer):
     """`nn.Conv2d` in int8: float in, float out. Make one with `from_float`.
 
-    It takes float16, bfloat16 or float32, and returns the input's dtype and memory format. The
-    gradient passes straight through the rounding to the input; the weights are not trained.
+    Call it as `layer(input)`, with [batch, in_channels, height, width] or without the batch, in
+    float16, bfloat16 or float32. The gradient passes straight through the rounding to the input;
+    the weights are not trained.
 
     The constructor takes the arguments of `nn.Conv2d`, and gives a layer of zeros to load a state
     dict into.
+
+    Args:
+        in_channels: the number of channels in the input.
+        out_channels: the number of channels in the output.
+        kernel_size: the filter's size: a number, or (height, width).
+        stride: the filter's step: a number, or (height, width).
+        padding: what is added on each side: a number, (height, width), "same" or "valid".
+        dilation: the distance between the filter's taps: a number, or (height, width).
+        groups: the number of groups that the channels are split into.
+        bias: whether the layer adds a bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        device: where the buffers are made.
+
+    Returns:
+        A call returns [batch, out_channels, output height, output width], or without the batch, in
+        the input's dtype and memory format.
 
     Example:
         >>> conv, x = torch.nn.Conv2d(3, 8, 3), torch.rand(2, 3, 10, 10)
@@ -52,10 +70,12 @@ class Int8Conv2d(PreparedLayer):
         True
     """
 
-    # The zero point is 0. As a tensor on a GPU, it would count as the worst one for the depth.
+    # The input's zero point is always 0, so it is left out. The host cannot read one on a GPU, and
+    # would assume the worst value when it checks that the sums fit in int32.
     _sources = tuple(None if n == "input_zero_point" else n for n in PreparedLayer._sources)
     _format_size = 2
-    # Compiled code cannot read `format`. It saves a pass over the input by relying on this.
+    # Compiled code cannot read `format`, so it relies on this copy of `calibrated` to skip the
+    # pass that finds the input's scale.
     _was_calibrated = False
 
     def __init__(
@@ -124,11 +144,19 @@ class Int8Conv2d(PreparedLayer):
         Without `calibration_data` or `input_scale`, each call finds the scale of its own input.
 
         Args:
+            conv: the float layer.
             calibration_data: typical inputs of `conv`: a batch, or an iterable of batches or of
                 `(input, label)` pairs. Later inputs are clipped to their largest magnitude.
             input_scale: what one step of the 8-bit input is worth.
             input_dtype: int8, or uint8, which is twice as fine but clips negative inputs to 0. By
                 default it is uint8 only if `calibration_data` has no negative value.
+
+        Returns:
+            The int8 layer, on the device of `conv`.
+
+        Example:
+            >>> Int8Conv2d.from_float(torch.nn.Conv2d(3, 8, 3), input_scale=0.05).calibrated
+            True
         """
         weight, bias = _float_layers.weights_of(conv)
         if input_dtype not in (None, *BYTES):
@@ -196,15 +224,17 @@ class Int8Conv2d(PreparedLayer):
         block = self._block()
         scale, gain = self._scale_and_gain(x, block)
         quantized = _layers.quantize(x.detach(), scale, 0, self.input_dtype)
-        others = self._arguments(quantized, None, gain, x.dtype, channels_last, block)
-        if self._tap is None:
-            output = _operators.straight_through(x, weight, weight_scale, *others)
+        operands = self._with_operands(
+            Operands, quantized, None, gain, x.dtype, channels_last, block
+        )
+        if self._must_offer_call():
+            output = self._offer_call(Call(operands, weight, weight_scale, source=x))
         else:
-            output = _strikes.strike(self, others, x)
+            output = _operators.straight_through(x, weight, weight_scale, operands)
         return output if input.dim() == 4 else output[0]
 
     def _is_calibrated(self, block: Block) -> bool | None:
-        """None if the host cannot tell without waiting."""
+        """Returns whether the scale is fixed, or None if the host would have to wait to tell."""
         if block.watch is not None:
             format = block.known_format()
             if format is not None and not format[1]:
@@ -216,14 +246,15 @@ class Int8Conv2d(PreparedLayer):
         return True if self._was_calibrated else None
 
     def _scale_and_gain(self, x: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
+        """Returns the scale to quantize `x` with, and its ratio to the block's, or None for 1."""
         calibrated, buffers = self._is_calibrated(block), cast(State, self._buffers)
         if calibrated or not x.numel():
             return buffers["input_scale"], None
         peak = torch.linalg.vector_norm(x.detach(), torch.inf, dtype=torch.float32)
-        # A product, since a GPU would turn a division into one, and round differently.
+        # A GPU would turn a division into a product and round differently, so both multiply.
         scale = gain = (peak * (1 / _LARGEST[self.input_dtype])).clamp(min=_SMALLEST_SCALE)
-        # Through the gain, an input that is not finite shows in the output. The CPU would refuse it
-        # as a scale.
+        # A NaN in the input reaches the output through the gain. The scale must not be NaN, since
+        # the CPU's kernel would refuse it.
         if x.is_cpu:
             scale = gain.nan_to_num(nan=1)
         if calibrated is None:

@@ -9,7 +9,7 @@ TIERS = ("basic", "ampere", "hopper")
 
 
 def best_tier() -> str:
-    """That of the current card."""
+    """Returns the highest tier of kernels that the current card can run."""
     return native._current_device().tier.name
 
 
@@ -31,6 +31,6 @@ def force(tier: str, *, columns: int | None = None, cramped: bool = False) -> It
 
 
 def last_taken() -> tuple[str, str] | None:
-    """The kind (dense, stem or depthwise) and the tier of the process's latest convolution."""
+    """Returns the kind (dense, stem or depthwise) and the tier of the latest convolution."""
     kernel = native._int8_last_kernel()
     return None if kernel is None else (kernel.kind.name, kernel.tier.name)

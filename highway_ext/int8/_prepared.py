@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ from .._core import torch_private
 from .._core.arguments import Checks
 from .._core.loader import native, require_support
 from .._core.stored import FixedDtypes, stored_as
-from .._sites.hooks import Tappable
-from .._sites.places import Places
-from . import _arguments, _operators, _strikes
+from .._sites.protocol import OffersSites
+from . import _arguments, _operators
 from ._arguments import BYTES, FLOATS, Padding, Pair, Value, finite
 from ._blocks import Block, Blocks, Names, are_plain
+from ._operators import Call, Operands
 from ._state import (
     DTYPES,
     FORMAT_VERSION,
@@ -24,11 +24,17 @@ from ._state import (
     check_version,
 )
 
-_SETTINGS = ("stride", "dilation", "groups", "activation")  # that a block depends on
+_Result = TypeVar("_Result")
+
+# Besides the buffers, a block depends on these attributes.
+_SETTINGS = ("stride", "dilation", "groups", "activation")
 
 
-class PreparedLayer(Tappable, FixedDtypes):
-    """Keeps a filter in buffers that suit any device, and beside them the block for this one.
+class PreparedLayer(OffersSites, FixedDtypes):
+    """A convolution that keeps its filter in two forms: as buffers, and as a prepared block.
+
+    The buffers suit any device, and are what is stored. The block holds the same weights and scales
+    packed for the current device's kernel.
 
     The weight is int8 with zero point 0, `bias` is int32 in the sums' units, and `float_bias` is in
     the units of a float output. As in ONNX, a zero point is stored in the dtype of the tensor that
@@ -49,10 +55,11 @@ class PreparedLayer(Tappable, FixedDtypes):
     residual_scale: Tensor | None
     residual_zero_point: Tensor | None
     format: Tensor  # the stored format's version, and then whatever a subclass adds
-    # The buffers that the operator takes, in its order. Without a name, the argument is absent.
+    # These are the buffers that `prepare` takes, in its order. None marks an argument left out.
     _sources: Names = ("weight", "bias", *_arguments.VALUES)
     _format_size = 1
-    # The operator pads with zeros alone. This is what F.pad adds beforehand, in its order.
+    # The operator pads only with zeros. For another mode, F.pad first adds this border, which is
+    # left, right, top and bottom.
     _border: tuple[int, int, int, int] | None = None
     padding_mode: Any = "zeros"
 
@@ -125,14 +132,17 @@ class PreparedLayer(Tappable, FixedDtypes):
 
     @property
     def input_dtype(self) -> torch.dtype:
+        """The dtype of the quantized input: int8 or uint8."""
         return self._dtype_of(self._buffers["input_zero_point"], None)
 
     @property
     def out_dtype(self) -> torch.dtype:
+        """The output dtype that the block is prepared for. A float type serves for all three."""
         return self._dtype_of(self._buffers["output_zero_point"], self._out_dtype)
 
     @property
     def residual_dtype(self) -> torch.dtype | None:
+        """The dtype of the residual that each call adds, or None if there is none."""
         return self._dtype_of(self._buffers["residual_zero_point"], self._residual_dtype)
 
     @staticmethod
@@ -145,7 +155,7 @@ class PreparedLayer(Tappable, FixedDtypes):
         return None if self.weight.is_meta else self._block().bytes
 
     def _dtypes(self, state: State) -> State:
-        """The dtypes of the tensors that the zero points describe."""
+        """Returns the dtypes of the tensors that the zero points describe."""
         declared = {"input": None, "output": self._out_dtype, "residual": self._residual_dtype}
         named = {f"{owner}_zero_point": dtype for owner, dtype in declared.items()}
         return {name: self._dtype_of(state[name], dtype) for name, dtype in named.items()}
@@ -153,7 +163,7 @@ class PreparedLayer(Tappable, FixedDtypes):
     def _canonical(
         self, name: str, value: Any, dtypes: State, device: torch.device
     ) -> Tensor | None:
-        """A copy, since loading a state dict writes into it."""
+        """Returns the value as a buffer. It is a copy, since loading a state dict writes to it."""
         if value is None or (name in dtypes and dtypes[name] not in BYTES):
             return None
         tensor = _arguments.value_tensor(Checks(self._caller), name, value).detach()
@@ -165,28 +175,27 @@ class PreparedLayer(Tappable, FixedDtypes):
         return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _prepare(self, state: State, dtypes: State) -> Tensor:
-        """The block for `state`. The operator checks each value where it lies."""
+        """Returns the block for `state`. The operator checks each value on that value's device."""
         check = Checks(self._caller)
-        weight, bias, *values = (
-            None if name in (None, "weight_zero_point") else state[name] for name in self._sources
-        )
+        # The layer has no weight_zero_point, since its weights' zero point is 0.
+        values = {n: state.get(n) for n in _arguments.VALUES if n in self._sources}
         require_support(f"{check.caller}: weight", state["weight"])
         return _operators.prepare(
             check.caller,
-            weight,
-            bias,
+            state["weight"],
+            state["bias"],
             self.stride,
             self.dilation,
             self.groups,
             dtypes["input_zero_point"],
             dtypes["residual_zero_point"],
-            *_arguments.values(check, *values),
+            *_arguments.values(check, **values),
             dtypes["output_zero_point"],
             self.activation,
         )
 
     def _prepare_on_host(self, state: State, dtypes: State) -> Tensor:
-        """Likewise, but a bad value raises an error even if it is on the GPU."""
+        """Returns the block for `state`, and raises an error for a bad value even on the GPU."""
         check = Checks(self._caller)
         values = {
             name: value.detach().cpu()
@@ -207,15 +216,16 @@ class PreparedLayer(Tappable, FixedDtypes):
         check_forms(Checks(self._caller), state, self._weight_shape, self._format_size, prefix)
 
     def _check_values(self, state: State, prefix: str = "") -> None:
-        """Those that the operator does not check. It waits for the GPU."""
+        """Checks the values that the operator does not check. It waits for the GPU."""
         check_version(self._caller, state["format"])
 
     def _assert_values(self, state: State) -> None:
-        """The same, without waiting."""
+        """Makes the checks of `_check_values` on the device, without waiting for it."""
         message = f"{self._caller}: format[0] must be {FORMAT_VERSION}: load a state dict"
         torch_private.assert_async(state["format"][0] == FORMAT_VERSION, message)
 
     def _block(self) -> Block:
+        """Returns the block for the current buffers, and prepares it again if they have changed."""
         buffers = self._buffers  # Reading them as attributes takes a microsecond each.
         if not torch.compiler.is_compiling():
             blocks = self._blocks
@@ -249,7 +259,10 @@ class PreparedLayer(Tappable, FixedDtypes):
         return self._prepare_on_host(state, self._dtypes(state))
 
     def _settle(self, prepared: Tensor | None = None) -> None:
-        """Leaves the block ready for any stream. `prepared` is that of the buffers, if known."""
+        """Renews the block and waits for it, so that any stream can use it.
+
+        `prepared` is the block for the current buffers, if the caller has already made it.
+        """
         if not are_plain(self._buffers):
             return self._blocks.forget()
         self._renew(
@@ -258,17 +271,18 @@ class PreparedLayer(Tappable, FixedDtypes):
         if self.weight.is_cuda:
             torch.cuda.current_stream(self.weight.device).synchronize()
 
-    def _arguments(
+    def _with_operands(
         self,
+        receiver: Callable[..., _Result],
         input: Tensor,
         residual: Tensor | None,
         gain: Tensor | None,
         out_dtype: torch.dtype,
         channels_last: bool | None,
         block: Block | None = None,
-    ) -> tuple[Any, ...]:
-        """What `operators.convolve` takes."""
-        return (
+    ) -> _Result:
+        """Passes the arguments of one call to `receiver`, which is the operator or `Operands`."""
+        return receiver(
             self._caller,
             input,
             (self._block() if block is None else block).bytes,
@@ -285,12 +299,8 @@ class PreparedLayer(Tappable, FixedDtypes):
         )
 
     def _input_origin(self) -> Tensor | int:
-        """The input's zero point, without waiting for the GPU."""
+        """Returns the input's zero point, without waiting for the GPU."""
         return self.input_zero_point
-
-    def _foreseen_places(self) -> Places:
-        widest = self.out_dtype if self.out_dtype in BYTES else torch.float32
-        return _strikes.places_of(self, (None, None), (None, None), widest, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("stride", "dilation"):
@@ -308,7 +318,10 @@ class PreparedLayer(Tappable, FixedDtypes):
         return self
 
     def _settle_if_sound(self) -> None:
-        """A layer that is empty or damaged may be moved and copied. Its calls are refused."""
+        """Renews the block if the buffers are valid.
+
+        A layer that is empty or damaged can still be moved and copied. Only its calls are refused.
+        """
         latest = self._blocks.latest
         if latest is not None and latest.watch.serves(self._buffers, self._blocks.names):
             return
@@ -329,7 +342,16 @@ class PreparedLayer(Tappable, FixedDtypes):
     def state_after_loading(
         self, stored: State, prefix: str, assign: bool
     ) -> tuple[State, Tensor | None]:
-        """The buffers that loading would give, and their block, or an error. It changes nothing."""
+        """Checks a state dict without loading it, so that a model can load all of it or none.
+
+        Args:
+            stored: the state dict.
+            prefix: what the names of this layer's entries start with.
+            assign: as in `load_state_dict`.
+
+        Returns:
+            The buffers that loading would give, and their block, or None if they hold no values.
+        """
         check = Checks(self._caller)
         state: State = dict(self._buffers)
         for name in [name for name in state if prefix + name in stored]:
@@ -350,17 +372,17 @@ class PreparedLayer(Tappable, FixedDtypes):
         return state, self._checked_block(moved, prefix)
 
     def _load_from_state_dict(
-        self, stored: State, prefix: str, metadata: State, *others: Any
+        self, stored: State, prefix: str, metadata: State, *reporting: Any
     ) -> None:
         """Loads all that `stored` has for the layer, or none of it."""
         if not any(prefix + name in stored for name in self._buffers):
-            return super()._load_from_state_dict(stored, prefix, metadata, *others)
+            return super()._load_from_state_dict(stored, prefix, metadata, *reporting)
         assign = metadata.get("assign_to_params_buffers", False)
         state, prepared = self.state_after_loading(stored, prefix, assign)
         for name in self._dtypes(state):
             if state[name] is not None and state[name].dtype != getattr(self, name).dtype:
                 setattr(self, name, getattr(self, name).view(state[name].dtype).detach())
-        super()._load_from_state_dict(stored, prefix, metadata, *others)
+        super()._load_from_state_dict(stored, prefix, metadata, *reporting)
         self._settle(prepared)
 
     def _describe_geometry(self, padding: object) -> str:
@@ -389,7 +411,7 @@ class PreparedConv2d(PreparedLayer):
         *,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        # The properties would take longer.
+        # Reading the buffers directly is quicker than going through the dtype properties.
         buffers: State = self._buffers
         output, added = buffers["output_zero_point"], buffers["residual_zero_point"]
         if input.dtype != buffers["input_zero_point"].dtype:
@@ -402,10 +424,11 @@ class PreparedConv2d(PreparedLayer):
         if residual_dtype != (self._residual_dtype if added is None else added.dtype):
             self._require("residual's dtype", residual_dtype, self.residual_dtype)
         layout = self.channels_last or None
-        others = self._arguments(input, residual, gain, out_dtype, layout)
-        if self._tap is not None:
-            return _strikes.strike(self, others)
-        return _operators.convolver(input, residual)(*others)
+        if self._must_offer_call():
+            operands = self._with_operands(Operands, input, residual, gain, out_dtype, layout)
+            return self._offer_call(Call(operands, buffers["weight"], buffers["weight_scale"]))
+        convolve = _operators.convolver(input, residual)
+        return self._with_operands(convolve, input, residual, gain, out_dtype, layout)
 
     def _require(self, name: str, found: object, prepared_for: torch.dtype | None) -> None:
         if found != prepared_for and not (found in FLOATS and prepared_for in FLOATS):

@@ -9,7 +9,7 @@ from torch import nn
 
 from highway_ext import Int8Conv2d, instrument, quantize_model
 from highway_ext.faults import Fault, inject
-from highway_ext.int8 import _strikes
+from highway_ext.faults.targets import _int8
 from highway_ext.int8._prepared import PreparedConv2d
 from tests.conv.reference import assert_same_bits
 from tests.cuda import assert_host_does_not_wait
@@ -134,7 +134,7 @@ def test_the_gpu_gives_the_cpus_bits_with_more_sums_than_one_part_holds():
 
 
 def test_faults_that_are_redone_in_several_parts_equal_the_simulation(device, monkeypatch):
-    monkeypatch.setattr(_strikes, "_MAX_CHANNELS", 9)
+    monkeypatch.setattr(_int8, "_MAX_CHANNELS", 9)
     case = Case("grouped", device)
     case.check(case.draw(("accumulator", "weight") * 20))
 

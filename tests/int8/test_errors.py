@@ -218,7 +218,8 @@ def test_convolve_refuses_a_block_that_does_not_fit(device):
     x = maker(device)(4, 4, 3, 3)
     options = {"input_dtype": torch.int8, "out_dtype": torch.float32}
     layer = PreparedConv2d(x, input_scale=1, weight_scale=1, **options)
-    caller, _, block, *others = layer._arguments(x, None, None, torch.float32, None)
+    operands = layer._with_operands(_operators.Operands, x, None, None, torch.float32, None)
+    block = operands.prepared
     twice = block.repeat(2)
     for kind, message, bad in [
         (ValueError, f"has shape [{len(block) - 16}], but [{len(block)}]", block[:-16]),
@@ -228,7 +229,7 @@ def test_convolve_refuses_a_block_that_does_not_fit(device):
         (ValueError, "block is on", block.cpu() if block.is_cuda else block.to("meta")),
     ]:
         with raises(kind, message):
-            _operators.convolve(caller, x, bad, *others)
+            _operators.convolve(*operands._replace(prepared=bad))
 
 
 @pytest.mark.gpu

@@ -62,7 +62,8 @@ def test_operators_pass_opcheck(device, plain_float32, view):
     geometry = [1, 1], None, [2, 1], 1
     arguments = "test", y, weight, bias, x, *geometry, *values, torch.float16, "relu"
     torch.library.opcheck(ops.int8_conv2d, arguments)
-    torch.library.opcheck(ops.int8_convolve, layer._arguments(y, y, None, torch.uint8, True))
+    operands = layer._with_operands(_operators.Operands, y, y, None, torch.uint8, True)
+    torch.library.opcheck(ops.int8_convolve, tuple(operands))
     arguments = (
         "test",
         weight,

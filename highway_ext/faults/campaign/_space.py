@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._sites.places import IN_CHAIN
-from ..._sites.sites import Kind, Site
+from ..._sites.sites import IN_CHAIN, Kind, Site
 from .._table import FAULT, Target
 
 

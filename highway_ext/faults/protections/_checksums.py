@@ -7,6 +7,7 @@ sum here is itself a conv2d, so whether an image raises an alarm does not depend
 
 import math
 import threading
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +18,15 @@ from ..._core.models import Model
 from ..._core.stored import stored_as
 from ..._core.torch_private import never_compiled
 from ..._sites.forwards import Forward
-from ...conv._functions import OPERATOR
+from ...conv._functions import OPERATOR, Call
 from ...conv._instrument import instrumented_copy
 from ...conv._layer import InstrumentableLayer
-from ...conv._strikes import Call
 from .._recomputation import is_in_backward
 
 _check = Checks("add_checksums")
 # A sum over channels is cut into runs of at most this many, or a GPU would have too few chains.
 _RUN = 16
-_POINTWISE = (1,), (0,), (1,)
+_POINTWISE = (1,), (0,), (1,)  # the stride, padding and dilation of a 1x1 convolution
 _TOLERANCE_KEY = "checksum_tolerance"
 
 
@@ -70,15 +70,23 @@ def _filters_of(call: Call, dtype: torch.dtype, tolerance: float) -> _Filters:
 
     signs = torch.cat([weight.new_ones(runs), -weight.new_ones(output_runs)]).view(1, -1, 1, 1)
     ones = weight.new_ones(output_runs, output_run, 1, 1)
-    parts = over_outputs(weight), ones, signs, bias.sum().view(1), slack, floor.view(1)
+    expected, bias_sum, floor = over_outputs(weight), bias.sum().view(1), floor.view(1)
     narrowing = None
     if dtype != wide:
         narrowing = weight.new_full((1, output_runs, 1, 1), stored.eps / 2 * growth, dtype=wide)
-    return _Filters._make([*(part.to(wide) for part in parts), narrowing])
+    return _Filters(
+        expected=expected.to(wide),
+        ones=ones.to(wide),
+        signs=signs.to(wide),
+        bias=bias_sum.to(wide),
+        slack=slack.to(wide),
+        floor=floor.to(wide),
+        narrowing=narrowing,
+    )
 
 
 def _excess(call: Call, output: Tensor, filters: _Filters) -> Tensor:
-    """For each image, how far its worst pixel is past what rounding explains. It may be NaN."""
+    """Returns by how much each image's worst pixel exceeds what rounding explains, or NaN."""
     wide, geometry = filters.ones.dtype, (call.stride, call.padding, call.dilation)
     input, found = call.input.to(output.dtype).to(wide), output.to(wide)
     if input.dim() == 3:
@@ -99,7 +107,7 @@ def _excess(call: Call, output: Tensor, filters: _Filters) -> Tensor:
 
 @stored_as("Alarms")
 class Alarms(threading.local):
-    """What one model's checksums found in each thread's latest pass. Pickles name this class."""
+    """What one model's checksums found in each thread's latest pass."""
 
     def __init__(self) -> None:
         self.excesses: dict[Checksum, list[Tensor]] = {}
@@ -116,7 +124,7 @@ class Alarms(threading.local):
         self.in_pass = False
 
     def note(self, checksum: "Checksum", excess: Tensor) -> None:
-        """When the model's parts are called one by one, each layer's latest call counts."""
+        """Records a call. Outside a pass of the whole model, a layer keeps only its latest one."""
         if self.are_of_a_pass and not self.in_pass:
             self.excesses, self.are_of_a_pass = {}, False
         earlier = self.excesses.get(checksum, []) if self.in_pass else []
@@ -128,7 +136,7 @@ class Alarms(threading.local):
 
 @stored_as("CheckedForward")
 class CheckedForward(Forward):
-    """Tells the alarms when a pass of the model begins and ends. Pickles name this class."""
+    """Tells the alarms when a pass of the model begins and ends."""
 
     def __init__(self, model: nn.Module, alarms: Alarms) -> None:
         super().__init__(model, vars(model).get("forward"))
@@ -153,7 +161,7 @@ class _Known(NamedTuple):
 
 @stored_as("Checksum")
 class Checksum:
-    """A layer's `_checksum`. Pickles name this class."""
+    """Checks each call of one layer. It is the Observer in that layer's `_checksum`."""
 
     def __init__(self, alarms: Alarms, tolerance: float) -> None:
         self.alarms, self.tolerance = alarms, tolerance
@@ -169,6 +177,9 @@ class Checksum:
             else:
                 filters = self._remembered_filters(call, output.dtype)
             self.alarms.note(self, _excess(call, output, filters))
+
+    def note_missed(self, layer: nn.Module, reason: str) -> None:
+        warnings.warn(f"add_checksums: {layer!r} was not checked, since {reason}", stacklevel=4)
 
     def _remembered_filters(self, call: Call, dtype: torch.dtype) -> _Filters:
         tensors = [tensor for tensor in (call.weight, call.bias) if tensor is not None]
@@ -210,7 +221,7 @@ def _checked_tolerance(check: Checks, name: str, value: Any) -> float:
 
 @stored_as("save_tolerance")
 def _save_tolerance(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    """As metadata, so that the state dict still fits the bare model. Pickles name this function."""
+    """Stores the tolerance as metadata, so that the state dict still fits the bare model."""
     if checksums := _checksums(model):
         metadata[_TOLERANCE_KEY] = checksums[0].tolerance
 
@@ -219,7 +230,7 @@ def _save_tolerance(model: nn.Module, state: Any, prefix: str, metadata: dict[st
 def _load_tolerance(
     model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """Pickles name this function."""
+    """Restores the tolerance, if the state dict carries one."""
     if _TOLERANCE_KEY in metadata:
         name = "the stored tolerance"
         tolerance = _checked_tolerance(Checks("load_state_dict"), name, metadata[_TOLERANCE_KEY])
@@ -233,8 +244,12 @@ def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
     Its outputs and its state dict are those of `instrument(model)`. `detected` gives the alarms.
 
     Args:
+        model: any `nn.Module`. It is left as it was.
         tolerance: multiplies the threshold, which at 1 is the most that rounding can explain.
             Less sees smaller faults, and may raise false alarms. A state dict carries it along.
+
+    Returns:
+        The copy, which is called as `model` is.
 
     Example:
         >>> checked = add_checksums(torch.nn.Conv2d(3, 8, 3))
@@ -257,10 +272,21 @@ def add_checksums(model: Model, *, tolerance: float = 1.0) -> Model:
 
 
 def detected(model: nn.Module) -> Tensor:
-    """Which images raised an alarm in this thread's latest forward pass.
+    """Tells which images raised an alarm in this thread's latest forward pass.
 
-    The result is bool [batch], on the model's device. An alarm in a layer whose first dimension is
-    not the batch counts for every image.
+    An alarm in a layer whose first dimension is not the batch counts for every image.
+
+    Args:
+        model: a result of `add_checksums` that has run in this thread.
+
+    Returns:
+        A bool tensor of shape [batch], on the model's device.
+
+    Example:
+        >>> checked = add_checksums(torch.nn.Conv2d(3, 8, 3))
+        >>> output = checked(torch.randn(2, 3, 8, 8))
+        >>> detected(checked).tolist()
+        [False, False]
     """
     Checks("detected").module("model", model)
     checksums = _checksums(model)

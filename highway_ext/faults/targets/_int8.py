@@ -1,37 +1,35 @@
-"""One call of an int8 layer, with faults.
+"""Faults in an int8 layer.
 
 Sums of integers are exact in any order, so whatever a fault reaches can be computed again by the
 ordinary kernels, as a smaller convolution, and written over the layer's output.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.arguments import Checks
-from .._core.torch_private import never_compiled
-from .._sites.places import IMAGE, INDEX, SITE, Places, table_of
-from .._sites.sites import Site
-from ..conv._strikes import corrupt
-from . import _arguments, _operators
-from ._functions import convolve
-
-if TYPE_CHECKING:
-    from ._prepared import PreparedLayer
+from ..._core.arguments import Checks
+from ..._sites.sites import Site
+from ...int8 import _arguments, _operators
+from ...int8._functions import convolve
+from ...int8._operators import Call, Operands
+from ...int8._prepared import PreparedLayer
+from .._places import IMAGE, INDEX, SITE, Places, Source, corrupt, table_of
+from ._kind import LayerKind
 
 _check = Checks("inject")
 _MAX_CHANNELS = 2**16  # in one of the smaller convolutions
 _MAX_GATHERED = 2**28  # bytes of its input
 
 
-def places_of(
-    layer: "PreparedLayer", input: Any, output: Any, out_dtype: torch.dtype, images: int | None
+def _places(
+    layer: PreparedLayer, input: Any, output: Any, out_dtype: torch.dtype, images: int | None
 ) -> Places:
-    """`input` and `output` are the heights and widths."""
+    """Returns the layer's sites. `input` and `output` are each a height and a width."""
     outputs, inputs = layer._weight_shape[:2]
     sites = {
         Site.WEIGHT: (tuple(layer._weight_shape), torch.int8),
@@ -43,8 +41,13 @@ def places_of(
     return Places(shapes, {site: dtype for site, (_, dtype) in sites.items()}, 0, images)
 
 
+def _foresee(layer: PreparedLayer) -> Places:
+    widest = layer.out_dtype if layer.out_dtype in _arguments.BYTES else torch.float32
+    return _places(layer, (None, None), (None, None), widest, images=None)
+
+
 def _sent(values: np.ndarray, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory never makes the host wait."""
+    """Copies the values to the device, by way of pinned memory so that the host never waits."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -66,7 +69,7 @@ class _Redo:
 
     def __init__(
         self,
-        layer: "PreparedLayer",
+        layer: PreparedLayer,
         input: Tensor,
         residual: Tensor | None,
         gain: Tensor | None,
@@ -76,7 +79,7 @@ class _Redo:
         self.gain, self.out_dtype = gain, out_dtype
 
     def prepare(self, weight: Tensor, bias: Tensor | None, scale: Tensor, groups: int) -> Tensor:
-        """As the layer does, but with the values left on the device."""
+        """Prepares a block as the layer does, but without reading any value on the host."""
         layer = self.layer
         values = layer._buffers | {"weight_scale": scale, "input_zero_point": layer._input_origin()}
         return _operators.prepare(
@@ -88,7 +91,7 @@ class _Redo:
             groups,
             layer.input_dtype,
             layer.residual_dtype,
-            *_arguments.values(_check, *map(values.get, _arguments.VALUES)),
+            *_arguments.values(_check, **{name: values.get(name) for name in _arguments.VALUES}),
             layer.out_dtype,
             layer.activation,
         )
@@ -103,32 +106,46 @@ class _Redo:
         sides: list[int] | None,
         groups: int,
     ) -> Tensor:
-        """A convolution whose outputs are requantized as those of the layer's `channels` are."""
+        """Convolves, and requantizes the outputs as the layer does for its `channels`."""
         layer = self.layer
-        return _operators.convolve(
-            _check.caller,
-            input,
-            self.prepare(weight, bias, layer.weight_scale[channels], groups),
-            residual,
-            self.gain,
-            _picked(layer.float_bias, channels),
-            list(weight.shape),
-            layer.stride,
-            sides,
-            layer.dilation,
-            groups,
-            self.out_dtype,
-            None,
+        operands = Operands(
+            caller=_check.caller,
+            input=input,
+            prepared=self.prepare(weight, bias, layer.weight_scale[channels], groups),
+            residual=residual,
+            gain=self.gain,
+            float_bias=_picked(layer.float_bias, channels),
+            weight_shape=list(weight.shape),
+            stride=layer.stride,
+            padding=sides,
+            dilation=layer.dilation,
+            groups=groups,
+            out_dtype=self.out_dtype,
+            channels_last=None,
         )
+        return _operators.convolve(*operands)
 
     def sums(self, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        """Returns the int32 sums of a convolution with the layer's geometry."""
         layer = self.layer
-        geometry = layer.stride, layer._sides or "same", layer.dilation, groups
-        values = None, None, None, None, layer._input_origin(), 0, None, None
-        return convolve(_check, (input, weight, bias, None), geometry, values)
+        return convolve(
+            _check,
+            input,
+            weight,
+            bias,
+            layer.stride,
+            layer._sides or "same",
+            layer.dilation,
+            groups,
+            input_zero_point=layer._input_origin(),
+            weight_zero_point=0,
+        )
 
     def redo_planes(self, table: np.ndarray, output: Tensor, sums: Tensor | None) -> None:
-        """Each pair of an image and a filter that differs in it becomes a group of its own."""
+        """Recomputes the output planes whose filter has a fault for one image alone.
+
+        Each such pair of an image and a filter becomes one group of a grouped convolution.
+        """
         layer, device = self.layer, output.device
         outputs, inputs = layer._weight_shape[:2]
         own = table[:, IMAGE] >= 0
@@ -154,7 +171,10 @@ class _Redo:
                 sums[image, channel] = self.sums(input, weight, bias, len(images))
 
     def redo_values(self, table: np.ndarray, output: Tensor, sums: Tensor) -> None:
-        """Each corrupted sum becomes the bias of a filter of zeros."""
+        """Recomputes the outputs whose accumulator has a fault.
+
+        Each corrupted sum becomes the bias of a filter of zeros, which the kernel requantizes.
+        """
         sums = corrupt(_check.caller, sums, table)
         everywhere = table[:, IMAGE] < 0
         index = table[:, [IMAGE, INDEX, INDEX + 1, INDEX + 2]]
@@ -163,20 +183,21 @@ class _Redo:
         index = np.concatenate([index[~everywhere], spread])
         for part in _slices(len(index), _MAX_CHANNELS):
             where = _sent(index[part].T, output.device).unbind()
+            _, channels, _, _ = where
             residual = _picked(self.residual, *where)
             output[where] = self.outputs(
-                self.input.new_zeros(1, 1, 1),
-                self.layer.weight.new_zeros(len(where[0]), 1, 1, 1),
-                sums[where],
-                where[1],
-                None if residual is None else residual.view(-1, 1, 1),
-                [0] * 4,
-                1,
+                input=self.input.new_zeros(1, 1, 1),
+                weight=self.layer.weight.new_zeros(len(channels), 1, 1, 1),
+                bias=sums[where],
+                channels=channels,
+                residual=None if residual is None else residual.view(-1, 1, 1),
+                sides=[0] * 4,
+                groups=1,
             ).flatten()
 
 
-def _with_input_faults(layer: "PreparedLayer", input: Tensor, table: np.ndarray) -> Tensor:
-    """A fault in the layer's own input is in the border that was copied from it, too."""
+def _with_input_faults(layer: PreparedLayer, input: Tensor, table: np.ndarray) -> Tensor:
+    """Corrupts the input, and any copy of a corrupted value in the border that the layer added."""
     if layer._border is None or not len(table):
         return corrupt(_check.caller, input, table)
     own = corrupt(_check.caller, F.pad(input, [-side for side in layer._border]), table)
@@ -184,32 +205,33 @@ def _with_input_faults(layer: "PreparedLayer", input: Tensor, table: np.ndarray)
         return F.pad(own.float(), layer._border, layer.padding_mode).to(input.dtype)
 
 
-@never_compiled
-def strike(layer: "PreparedLayer", others: tuple[Any, ...], source: Tensor | None = None) -> Tensor:
-    """`others` is what `operators.convolve` takes. `source` is the float input, if any."""
-    assert layer._tap is not None
-    caller, input, prepared, residual, gain, *rest = others
-    out_dtype = rest[-2]
-    geometry = layer.stride, layer._sides, layer.dilation
-    stand_in = input.to("meta")
-    shape = _operators.fake_output(caller, stand_in, layer._weight_shape, geometry, out_dtype).shape
+def _run(layer: PreparedLayer, call: Call, source: Source) -> Tensor:
+    operands = call.operands
+    input, out_dtype = operands.input, operands.out_dtype
+    shape = _operators.fake_output(
+        operands.caller,
+        input.to("meta"),
+        operands.weight_shape,
+        operands.stride,
+        operands.padding,
+        operands.dilation,
+        out_dtype,
+    ).shape
     left, right, top, bottom = layer._border or (0, 0, 0, 0)
     own = input.shape[-2] - top - bottom, input.shape[-1] - left - right
-    places = places_of(layer, own, shape[-2:], out_dtype, len(input) if input.dim() == 4 else 1)
-    table = table_of(layer._tap(places), places.shapes)
+    places = _places(layer, own, shape[-2:], out_dtype, len(input) if input.dim() == 4 else 1)
+    table = table_of(source(places), places.shapes)
     at = {site: table[table[:, SITE] == site] for site in places.shapes}
 
     input = _with_input_faults(layer, input, at[Site.INPUT])
-    redo = _Redo(layer, _batched(input), _batched(residual), gain, out_dtype)
-    shared = at[Site.WEIGHT][:, IMAGE] < 0
-    weight = corrupt(_check.caller, layer.weight, at[Site.WEIGHT][shared])
+    redo = _Redo(layer, _batched(input), _batched(operands.residual), operands.gain, out_dtype)
+    shared = at[Site.WEIGHT][:, IMAGE] < 0  # These weight faults apply to every image.
+    weight = corrupt(_check.caller, call.weight, at[Site.WEIGHT][shared])
+    prepared = operands.prepared
     if shared.any():
-        prepared = redo.prepare(weight, layer.bias, layer.weight_scale, layer.groups)
-    others = caller, input, prepared, residual, gain, *rest
-    if source is None:
-        output = _operators.convolve(*others)
-    else:
-        output = _operators.straight_through(source, weight, layer.weight_scale, *others)
+        prepared = redo.prepare(weight, layer.bias, call.weight_scale, layer.groups)
+    operands = operands._replace(input=input, prepared=prepared)
+    output = Call(operands, weight, call.weight_scale, call.source).run()
 
     if output.numel():
         values = _batched(output.detach())
@@ -221,3 +243,6 @@ def strike(layer: "PreparedLayer", others: tuple[Any, ...], source: Tensor | Non
         if sums is not None:
             redo.redo_values(at[Site.ACCUMULATOR], values, sums)
     return corrupt(_check.caller, output, at[Site.OUTPUT])
+
+
+KIND = LayerKind(PreparedLayer, "an int8 layer", _foresee, _run)

@@ -1,30 +1,31 @@
-"""Where a layer can be struck, and the way from Faults to the operators' table."""
+"""Where faults can strike in one call of a layer, and how Faults become an operator's table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .fault import SITES, Fault, operand_of
-from .sites import Kind, Site
+from .._core.operators import operators
+from .._sites.fault import SITES, Fault, operand_of
+from .._sites.sites import IN_CHAIN, Kind, Site
 
-# A checked fault. `place` is its index, flattened. An array with more fields serves as well.
+# A ROW is a fault that has been checked. `place` is its index, flattened. Code that takes ROWs also
+# takes an array with further fields.
 ROW = np.dtype([(name, np.int64) for name in ("site", "kind", "image", "step", "place", "operand")])
 NO_ROWS = np.empty(0, ROW)
 # The columns of the operators' table.
 SITE, KIND, IMAGE, STEP, INDEX, OPERAND = 0, 1, 2, 3, 4, 8
 
-IN_CHAIN = (Site.ACCUMULATOR, Site.INPUT_OPERAND, Site.WEIGHT_OPERAND)
-
 
 @dataclass(frozen=True)
 class Places:
-    """The sites of one call of a layer, in the user's terms.
+    """The sites of one call of a layer, with the shapes that a Fault's index lies in.
 
-    Before the call, None stands for a size that is not yet known, and a leading `...` for any
-    number of them.
+    Before the call, None in a shape stands for a size that is not yet known, and a leading `...`
+    for any number of such sizes.
     """
 
     shapes: dict[Site, tuple[Any, ...]]
@@ -41,6 +42,7 @@ class Places:
         dtype: torch.dtype,
         images: int | None,
     ) -> "Places":
+        """Returns a float layer's sites. The shapes of the input and output omit the batch."""
         shapes = {Site.WEIGHT: tuple(weight), Site.BIAS: (weight[0],), Site.INPUT: tuple(input)}
         shapes |= dict.fromkeys((Site.OUTPUT, *IN_CHAIN), tuple(output))
         if not has_bias:
@@ -50,7 +52,7 @@ class Places:
         return Places(shapes, dtypes, torch.Size(weight[1:]).numel(), images)
 
     def check(self, caller: str, fault: Fault) -> tuple[int, ...]:
-        """Returns the fault's index, with an entry for each dimension."""
+        """Raises an error unless the fault fits, and returns its index in every dimension."""
 
         def wrong(what: str, expected: str) -> str:
             return f"{caller}: {what}, but {expected}, in {fault!r}"
@@ -105,8 +107,12 @@ class Places:
         return np.array([row(fault) for fault in faults], ROW)
 
 
+# Given the Places of the call that is under way, it returns the ROWs that are to strike that call.
+Source = Callable[[Places], np.ndarray]
+
+
 def table_of(rows: np.ndarray, shapes: dict[Site, tuple[int, ...]]) -> np.ndarray:
-    """The operators' table, [faults, 9], for rows whose places lie in these shapes."""
+    """Returns the operators' table, [faults, 9], for rows whose places lie in these shapes."""
     sizes = np.ones((len(Site), 4), np.int64)
     for site, shape in shapes.items():
         sizes[site, : len(shape)] = shape
@@ -118,3 +124,8 @@ def table_of(rows: np.ndarray, shapes: dict[Site, tuple[int, ...]]) -> np.ndarra
     for column, name in (SITE, "site"), (KIND, "kind"), (IMAGE, "image"), (STEP, "step"):
         table[:, column] = rows[name]
     return table
+
+
+def corrupt(caller: str, tensor: Tensor, table: np.ndarray) -> Tensor:
+    """Returns a copy of the tensor with the table's faults, or the tensor if there are none."""
+    return operators.corrupt(caller, tensor, torch.from_numpy(table)) if len(table) else tensor
