@@ -1,7 +1,6 @@
 """Reads every module's imports, and holds the package to dependencies that run one way."""
 
 import ast
-import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -10,9 +9,10 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "highway_ext"
 FAMILIES = {"rnn", "matching", "int8", "conv"}
 
-# The parts that each part of the package may import, besides itself.
+# The parts that each part of the package may import besides itself, the lowest part first.
 MAY_IMPORT = {
-    "_core": set(),
+    "_build": set(),
+    "_core": {"_build"},  # The loader rebuilds the bindings when torch has changed.
     "_graph": {"_core"},
     "_sites": {"_core"},
     **{family: {"_core", "_sites"} for family in FAMILIES},
@@ -21,12 +21,13 @@ MAY_IMPORT = {
     "faults": {"_core", "_graph", "_sites", "conv", "int8"},
     "compat": {"_core", *FAMILIES},
     "stored": {"_core"},
-    "_build": {"_core"},
     "jit": {"_core", "_build"},
-    "__main__": {"_core", "_build", "jit"},
+    "__main__": {"_core", "_build", *FAMILIES},
 }
-# The compiled module lies below everything, and only the loader imports it.
-NATIVE = "highway_ext.native"
+EXCEPTIONS = {
+    ("_core/loader.py", "highway_ext.native"),  # The compiled module lies below everything.
+    ("faults/nvbitfi/_run_model.py", "highway_ext"),  # It is copied out, and run as a program.
+}
 
 
 def imports_of(source, package):
@@ -72,7 +73,10 @@ def test_every_part_has_a_rule():
 
 
 def test_the_rules_allow_no_cycle():
-    assert set(graphlib.TopologicalSorter(MAY_IMPORT).static_order()) == set(MAY_IMPORT)
+    above = set(MAY_IMPORT)
+    for part, below in MAY_IMPORT.items():
+        assert not below & above, part
+        above.remove(part)
 
 
 @pytest.mark.parametrize("part", sorted(MAY_IMPORT))
@@ -82,7 +86,7 @@ def test_a_part_imports_only_what_lies_below_it(part):
         for path in files_of(part)
         for name in our_imports(path)
         if part_of(name) not in {part, *MAY_IMPORT[part]}
-        and (name, path) != (NATIVE, PACKAGE / "_core" / "loader.py")
+        and (path.relative_to(PACKAGE).as_posix(), name) not in EXCEPTIONS
     ]
     assert not violations
 

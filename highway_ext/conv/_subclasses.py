@@ -19,7 +19,7 @@ from ._module import InstrumentableConv2d
 
 _COUNTERPARTS: dict[type, type] = {nn.Conv2d: InstrumentableConv2d, nn.Linear: InstrumentableLinear}
 # A subclass whose forward calls `super().forward` reaches one of these, and not F.conv2d.
-_OUR_CONVOLUTIONS = (conv2d, linear, OPERATOR, operators.conv2d_with_faults)
+_OUR_CONVOLUTIONS = (conv2d, linear, OPERATOR, operators.conv2d_with_faults.default)
 
 
 class _Redirection(TorchFunctionMode):

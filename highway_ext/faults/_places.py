@@ -128,4 +128,6 @@ def table_of(rows: np.ndarray, shapes: dict[Site, tuple[int, ...]]) -> np.ndarra
 
 def corrupt(caller: str, tensor: Tensor, table: np.ndarray) -> Tensor:
     """Returns a copy of the tensor with the table's faults, or the tensor if there are none."""
-    return operators.corrupt(caller, tensor, torch.from_numpy(table)) if len(table) else tensor
+    if not len(table):
+        return tensor
+    return operators.corrupt.default(caller, tensor, torch.from_numpy(table))

@@ -217,20 +217,19 @@ class Int8Conv2d(PreparedLayer):
             )
 
         x = input if input.dim() == 4 else input[None]
-        channels_last = None
+        layout = None
         if self._border:
-            channels_last = _operators.is_channels_last(x)  # F.pad may lose it.
+            layout = _operators.is_channels_last(x)  # F.pad may lose it.
             x = F.pad(x, self._border, self.padding_mode)
         block = self._block()
         scale, gain = self._scale_and_gain(x, block)
         quantized = _layers.quantize(x.detach(), scale, 0, self.input_dtype)
-        operands = self._with_operands(
-            Operands, quantized, None, gain, x.dtype, channels_last, block
-        )
         if self._must_offer_call():
+            operands = self._with_operands(Operands, quantized, None, gain, x.dtype, layout, block)
             output = self._offer_call(Call(operands, weight, weight_scale, source=x))
         else:
-            output = _operators.straight_through(x, weight, weight_scale, operands)
+            convolve = _operators.straight_through(x, weight, weight_scale)
+            output = self._with_operands(convolve, quantized, None, gain, x.dtype, layout, block)
         return output if input.dim() == 4 else output[0]
 
     def _is_calibrated(self, block: Block) -> bool | None:

@@ -1,5 +1,6 @@
 """The convolution's operators, with their derivative and their fake kernels."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -100,16 +101,14 @@ class _StraightThrough(torch.autograd.Function):
         return (cut if grad.dim() == 4 else cut[0]).to(ctx.dtype), None, None, *_NO_GRADIENTS
 
 
-def straight_through(
-    source: Tensor, weight: Tensor, weight_scale: Tensor, operands: Operands
-) -> Tensor:
-    """Runs `convolve` with a gradient for `source`, the float tensor that was quantized for it."""
+def straight_through(source: Tensor, weight: Tensor, weight_scale: Tensor) -> Callable[..., Tensor]:
+    """Returns a `convolve` that gives a gradient to `source`, the input before quantization."""
     run: Any = _StraightThrough.forward
     if is_tracked(source):
         run = _StraightThrough.apply
     elif _may_skip_torch_ops(source, weight, weight_scale):
         run = native._int8_straight_through
-    return run(source, weight, weight_scale, *operands)
+    return functools.partial(run, source, weight, weight_scale)
 
 
 class Call(NamedTuple):
@@ -123,7 +122,7 @@ class Call(NamedTuple):
     def run(self) -> Tensor:
         if self.source is None:
             return convolve(*self.operands)
-        return straight_through(self.source, self.weight, self.weight_scale, self.operands)
+        return straight_through(self.source, self.weight, self.weight_scale)(*self.operands)
 
 
 torch.library.register_autograd(

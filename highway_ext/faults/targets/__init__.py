@@ -17,7 +17,10 @@ def has_kind(module: nn.Module) -> bool:
 
 def kind_of(layer: nn.Module) -> LayerKind:
     """Returns the kind of a layer that `has_kind`."""
-    return next(kind for kind in _KINDS if isinstance(layer, kind.layer_type))
+    for kind in _KINDS:
+        if isinstance(layer, kind.layer_type):
+            return kind
+    raise TypeError(f"there is no fault target for a {type(layer).__name__}")
 
 
 def why_no_faults(module: nn.Module) -> str | None:

@@ -93,7 +93,7 @@ def places_of(call: Call, input: Tensor) -> Places:
 
 def run_with_table(caller: str, call: Call, table: np.ndarray) -> Tensor:
     """Returns the call's result with the faults of an operator's table."""
-    return operators.conv2d_with_faults(
+    return operators.conv2d_with_faults.default(
         caller,
         call.input,
         call.weight,
