@@ -85,7 +85,7 @@ BAD_FOR_GRADIENTS = {
     "device": ({"grad_output": ones(2, 6, 6, 6, device="meta")}, ValueError, "is on meta"),
     "groups": ({"groups": 2}, ValueError, "input has 4 channels"),
     "stride": ({"stride": 0}, ValueError, r"stride is \[0\]"),
-    "padding": ({"padding": "same"}, TypeError, "padding is 'same'"),
+    "padding": ({"padding": "full"}, ValueError, "padding is 'full'"),
     "flag": ({"benchmark": "yes"}, TypeError, "benchmark is 'yes'"),
 }
 
