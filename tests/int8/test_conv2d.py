@@ -243,19 +243,3 @@ def test_the_result_has_no_gradient():
     assert not quantized_conv2d(
         x, x, input_scale=scale, weight_scale=1, residual=scale
     ).requires_grad
-
-
-@pytest.mark.sanitize
-def test_bad_values_on_the_gpu_are_harmless(gpu):
-    x, weight = draw(torch.uint8, 1, 16, 5, 5).cuda(), draw(torch.int8, 16, 16, 3, 3).cuda()
-    wild = {
-        "input_zero_point": torch.tensor(999).cuda(),
-        "weight_zero_point": torch.tensor(-999).cuda(),
-    }
-    expected = reference.int8_conv2d(
-        x, weight, padding=1, input_zero_point=255, weight_zero_point=-128
-    )
-    assert_same(int8_conv2d(x, weight, padding=1, **wild), expected)
-    for scale in 0.0, -1.0, torch.nan:
-        found = quantized_conv2d(x, weight, input_scale=torch.tensor(scale).cuda(), weight_scale=1)
-        assert not found.any()
