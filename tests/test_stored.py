@@ -160,7 +160,7 @@ def test_a_pickle_opens_on_the_meta_device_and_a_module_then_takes_its_state(
 ):
     value, expected = example(name)
     empty = through_a_file(value, tmp_path / "file", zipped=zipped, map_location="meta")
-    assert type(empty) is type(value)
+    assert isinstance(empty, type(value))
     if isinstance(value, nn.Module):
         assert all(tensor.is_meta for tensor in (*empty.parameters(), *empty.buffers()))
         empty.load_state_dict(value.state_dict(), assign=True)
@@ -174,7 +174,7 @@ def test_a_pickle_of_the_release_gives_its_result(name):
     for options in [{}] if name.endswith("unzipped") else [{}, {"mmap": True}]:
         value, expected = released(name, **options)
         torch.testing.assert_close(use(value), expected)
-    assert type(released(name, map_location="meta")[0]) is type(value)
+    assert isinstance(released(name, map_location="meta")[0], type(value))
 
 
 @pytest.mark.parametrize("path", [name for name in MAKERS if "." in name])

@@ -4,10 +4,11 @@ A pickle names a class or a function by its module. So each one that a pickle ca
 path: its public name, or else a name in `highway_ext.stored`. Then files can move freely.
 """
 
+import functools
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
@@ -99,28 +100,33 @@ class RestoredFromValues:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if are_tensors_unread():
             vars(self)[_UNREAD] = state
+            self.__class__ = _waiting(type(self))
         else:
             self._restore(state)
 
-    def _attributes(self) -> dict[str, Any]:
-        """Returns `vars(self)`, once any state that was set aside has been restored."""
-        if (state := vars(self).get(_UNREAD)) is not None:
-            restored = object.__new__(type(self))  # If the state is damaged, `self` stays unusable.
+
+@functools.cache
+def _waiting(kind: type[RestoredFromValues]) -> Any:
+    """Returns the class that a `kind` has until its first use. Later uses then cost nothing."""
+
+    def restore(self: Any) -> None:
+        attributes = object.__getattribute__(self, "__dict__")
+        if not are_tensors_unread() and (state := attributes.get(_UNREAD)) is not None:
+            restored = object.__new__(kind)  # If the state is damaged, `self` goes on waiting.
             restored._restore(state)
-            vars(self).update(vars(restored))
-            vars(self).pop(_UNREAD, None)
-        return vars(self)
+            attributes.update(vars(restored))
+            attributes.pop(_UNREAD, None)
+            self.__class__ = kind
 
-    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+    def __getattribute__(self: Any, name: str) -> Any:
+        untraced(restore)(self)
+        return object.__getattribute__(self, name)
 
-        def __getattr__(self, name: str) -> Any:
-            if not name.startswith("__"):
-                untraced(self._attributes)()
-            return object.__getattribute__(self, name)
+    return type(kind.__name__, (kind,), {"__getattribute__": __getattribute__})
 
 
 class FixedDtypes(Versioned, nn.Module):
-    """Its tensors follow it from device to device, but not to another dtype."""
+    """A module whose tensors follow it from device to device, but keep their dtypes."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def move(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .._core.dlpack_streams import cupy_of
 
 
 def as_array(check: Checks, name: str, value: Any) -> Any:
-    """A tensor, or an array of NumPy's or CuPy's."""
+    """Returns `value` as a tensor, a NumPy array or a CuPy array, whichever is nearest."""
     if isinstance(value, Tensor):
         return value
     if not cupy_of(value):
@@ -32,7 +32,11 @@ def as_tensor(check: Checks, name: str, value: Any) -> Tensor:
 
 
 def as_kind_of(given: object, tensor: Tensor) -> Any:
-    """CuPy's array for CuPy's, and NumPy's for whatever else NumPy can read, but for a tensor."""
+    """Returns `tensor` as the kind of array that was `given`.
+
+    That is a CuPy array for one of CuPy's, a tensor for a tensor or for an array that only DLPack
+    can read, and a NumPy array for anything else.
+    """
     if cupy := cupy_of(given):
         return cupy.from_dlpack(tensor)
     if isinstance(given, Tensor) or (is_array(given) and not hasattr(given, "__array__")):

@@ -13,7 +13,7 @@ from ._arrays import as_array, as_kind_of, as_tensor
 __all__ = ["match_histograms"]
 
 _check = Checks("match_histograms")
-# Ours takes the other real dtypes as they are.
+# These become float64. `highway_ext.match_histograms` takes the other real dtypes as they are.
 _WIDENED = (torch.bool, torch.uint32, torch.int64, torch.uint64)
 
 
@@ -31,10 +31,17 @@ def _unmasked(array: Any, device: torch.device) -> Tensor | None:
 def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = None) -> Any:
     """Gives `image` the histogram of `reference`, channel by channel if they have a `channel_axis`.
 
-    The result is the same kind of array as `image`, on its device, with scikit-image's dtype: a
-    float image gives its own, float32 at least. An integer image gives float64, or with
-    `channel_axis` its own dtype, truncated. What a `numpy.ma` array masks takes no part, and the
-    result has the image's mask.
+    What a `numpy.ma` array masks takes no part, and the result has the image's mask.
+
+    Args:
+        image: a tensor, a CuPy array, or anything that NumPy can read.
+        reference: the same, with as many dimensions and channels. Its other sizes are free.
+        channel_axis: the axis of the channels, or None to match all values together.
+
+    Returns:
+        The same kind of array as `image`, on its device, with scikit-image's dtype. A float image
+        gives its own dtype, or float32 if that is wider. An integer image gives float64, or with
+        `channel_axis` its own dtype, truncated.
 
     Example:
         >>> match_histograms(np.array([0, 0, 0, 1]), np.array([10, 20, 30, 40]))

@@ -22,7 +22,7 @@ def path_of(check: Checks, value: Any, name: str = "path") -> str:
 
 
 def sync(file: int) -> None:
-    """Waits until it is on the disk. Some file systems have no way to tell."""
+    """Waits until the file is on the disk, if its file system can tell."""
     try:
         os.fsync(file)
     except OSError as error:
@@ -40,15 +40,16 @@ def _sync_path(path: str) -> None:
 
 
 def sync_folder_of(path: str) -> None:
-    """Takes a new file's name to the disk."""
+    """Waits until a new file's name is on the disk."""
     _sync_path(os.path.dirname(os.path.realpath(path)))
 
 
 @contextlib.contextmanager
 def whole(path: str) -> Iterator[str]:
-    """A place to write a file or a folder, which then takes the place of `path` in one step.
+    """Yields a path at which to write a file or a folder, which then replaces `path` in one step.
 
-    A folder that is already there is filled instead: it may be a mount, or a shell's own.
+    A folder that is already there is filled instead: it may be a mount point, or a shell's
+    working directory.
     """
     target = os.path.realpath(path)
     folder, name = os.path.split(target)

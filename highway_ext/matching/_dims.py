@@ -25,7 +25,7 @@ def listed(check: Checks, dim: Any) -> list[int] | None:
 
 
 def is_plainly_channels_last(shape: Sequence[Any]) -> bool:
-    """Whether it ends as [height, width, channels] does: in a few colours, or a few more bands."""
+    """Whether the last size is so much smaller than the two before it that it must be channels."""
     if len(shape) < 3:
         return False
     height, width, channels = shape[-3:]
@@ -46,7 +46,7 @@ def is_plainly_channels_last(shape: Sequence[Any]) -> bool:
 
 
 def from_right(dims: list[int] | None, rank: int) -> list[int] | None:
-    """The same dimensions as negative numbers. One out of range is left for the operator."""
+    """Returns the dimensions as negative numbers. The operator refuses one that is out of range."""
     return None if dims is None else [d - rank if 0 <= d < rank else d for d in dims]
 
 
@@ -59,6 +59,8 @@ def row_dims(rank: int, dims: list[int] | None) -> list[int]:
 
 
 def row_shape(tensor: Tensor, dims: list[int] | None) -> list[int]:
+    if dims is None:
+        return []
     shape = tensor.shape
     return [shape[d] for d in row_dims(len(shape), dims)]
 
@@ -71,13 +73,12 @@ def sample_count(tensor: Tensor, dims: list[int] | None) -> int:
 
 
 def with_rows(x: Tensor, dims: list[int] | None, rows: Sequence[int]) -> Tensor:
-    """Expands `x` where a reference has more rows. Rows that clash are left for the operator."""
+    """Expands `x` where a reference has more rows. The operator refuses rows that clash."""
     if dims is None:
         return x
     given = x.shape
-    spare = (
-        len(given) - len(rows) - len(dims)
-    )  # The reference's rows meet none of the first so many.
+    # This many leading dimensions of `x` line up with none of the reference's rows.
+    spare = len(given) - len(rows) - len(dims)
     if spare >= 0 and 1 not in given[spare:]:
         return x
     shape, own = list(given), row_dims(len(given), dims)

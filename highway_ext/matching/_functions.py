@@ -12,6 +12,7 @@ from .._core.dlpack import Array, apart_from, is_array, write_into
 from .._core.operators import is_tracked, untraced
 from . import _dims, _operators
 from ._dims import Dim
+from ._operators import Operands
 from ._references import Histogram, PreparedReference
 from ._samples import with_mask
 
@@ -63,16 +64,19 @@ def histogram(
     mask: Array | None = None,
     nodata: float | None = None,
 ) -> Histogram:
-    """Counts each row of `x` in equal bins, of which the last is closed.
+    """Counts each row of `x` in equal bins. The last bin includes its upper edge.
 
     Args:
         x: the samples, as a tensor, any DLPack array or a `numpy.ma` array.
-        bins: how many.
+        bins: the number of bins, up to 2^24.
         range: `(low, high)`; by default each row's own finite extremes. What lies outside is not
             counted.
         dim: the dimensions that hold samples; by default all. Every other position is a row.
         mask: bool or uint8, broadcast to `x`. What is not zero takes part.
         nodata: a value that is not counted. Nor is NaN.
+
+    Returns:
+        A `Histogram` on the device of `x`, with int64 counts of shape `[*rows, bins]`.
 
     Example:
         >>> histogram(torch.tensor([1.0, 2.0, 3.0]), bins=4).counts
@@ -109,8 +113,16 @@ def prepare_reference(
 ) -> PreparedReference:
     """Does a reference's share of `match_histograms` once, for many calls.
 
-    `dim`, `mask`, `bins` and `nodata` mean what they do there. A reference prepared with `bins` has
-    the input binned likewise, unless that call gives its own.
+    Args:
+        reference: the samples, as a tensor, any DLPack array or a `numpy.ma` array.
+        dim: the dimensions that hold samples; by default all. Every other position is a row.
+        mask: bool or uint8, broadcast to `reference`. What is not zero takes part.
+        bins: by default every sample is kept. With a number, only that many counts are, and each
+            input is binned likewise unless its call gives `bins` too.
+        nodata: a value that takes no part. Nor does NaN.
+
+    Returns:
+        A `PreparedReference`, to pass to `match_histograms` or to either module.
 
     Example:
         >>> prepared = prepare_reference(torch.tensor([[0.0, 10.0], [5.0, 6.0]]), dim=-1)
@@ -162,7 +174,8 @@ def match_histograms(
         bins: by default the result is exact. With a number, quantiles come from that many bins.
         ties: `"keep"` sends equal values to one value, as scikit-image does. `"split"` ranks them
             apart, so that the result takes the reference's distribution.
-        mask, reference_mask: bool or uint8, broadcast to their tensor. What is not zero takes part.
+        mask: bool or uint8, broadcast to `x`. What is not zero takes part.
+        reference_mask: the same for a `reference` that is a tensor.
         nodata: a value that takes no part, in `x` or in the reference. Nor does NaN. Samples that
             take no part are left as they are, and no other comes out as `nodata`.
         strength: from 0, which gives `x`, to 1.
@@ -170,6 +183,10 @@ def match_histograms(
         dtype: the result's; by default that of `x`. An integer one that would flatten the
             reference, as uint8 does values from 0 to 1, is an error.
         out: where to write the result, in any supported dtype. It may be `x`.
+
+    Returns:
+        A tensor of the shape of `x`, broadcast to the reference's rows. With `out`, it shares
+        that memory.
 
     Example:
         >>> match_histograms(torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.tensor([0.0, 10.0]))
@@ -185,7 +202,6 @@ def match_histograms(
     x, mask = with_mask(check, "x", x, "mask", mask)
     nodata = optional_nodata(check, nodata)
     sample_dims, bins = _dims.listed(check, dim), optional_bins(check, bins)
-    reference_dims = _dims.from_right(sample_dims, x.dim())
     if isinstance(reference, Histogram):
         reference = reference._prepared()
     if isinstance(reference, PreparedReference):
@@ -203,50 +219,60 @@ def match_histograms(
         )
         table, summary = table.detach(), None
         sample_dtype, screening = table.dtype, _operators.SCREENED
+        reference_dims = _dims.from_right(sample_dims, x.dim())
         rows, form = _dims.row_shape(table, reference_dims), _form_for(table, reference_dims, bins)
     expanded = _dims.with_rows(x, sample_dims, rows)
 
-    arguments = (
-        expanded,
+    dims = sample_dims if expanded is x else _dims.from_right(sample_dims, x.dim())
+    split = check.choice("ties", ties, TIES) == "split"
+    strength = check.fraction("strength", strength)
+    keep_empty = check.choice("empty", empty, EMPTY) == "keep"
+    operands = Operands(  # Keywords would add a microsecond to each call.
         table,
         summary,
         form,
         sample_dtype,
         screening,
-        sample_dims if expanded is x else reference_dims,
+        dims,
         bins,
-        check.choice("ties", ties, TIES) == "split",
+        split,
         mask,
         reference_mask,
         nodata,
-        check.fraction("strength", strength),
-        check.choice("empty", empty, EMPTY) == "keep",
+        strength,
+        keep_empty,
     )
     dtype = None if dtype is None else check.dtype("dtype", dtype)
     if out is None:
-        return _operators.match(*arguments, dtype)
+        return _operators.match(expanded, operands, dtype)
     if isinstance(out, Tensor) or not is_array(out):
-        out = check.tensor("out", out, ARRAY)
-        return (untraced(_match_borrowed) if borrowed else _match_into)(out, dtype, *arguments)
+        write = untraced(_match_borrowed) if borrowed else _match_into
+        return write(check.tensor("out", out, ARRAY), expanded, operands, dtype)
     return untraced(write_into)(
-        f"{check.caller}: out", out, lambda tensor: _match_borrowed(tensor, dtype, *arguments)
+        f"{check.caller}: out", out, lambda own: _match_borrowed(own, expanded, operands, dtype)
     )
 
 
-def _match_borrowed(out: Tensor, dtype: torch.dtype | None, x: Tensor, *others: Any) -> Tensor:
-    apart = [apart_from(out, t, in_place=False) if isinstance(t, Tensor) else t for t in others]
-    return _match_into(out, dtype, apart_from(out, x, in_place=True), *apart)
+def _match_borrowed(
+    out: Tensor, x: Tensor, operands: Operands, dtype: torch.dtype | None
+) -> Tensor:
+    """For another library's arrays, whose overlap with `out` torch cannot see by itself."""
+    apart = Operands._make(
+        apart_from(out, each, in_place=False) if isinstance(each, Tensor) else each
+        for each in operands
+    )
+    return _match_into(out, apart_from(out, x, in_place=True), apart, dtype)
 
 
-def _match_into(out: Tensor, dtype: torch.dtype | None, x: Tensor, *others: Any) -> Tensor:
+def _match_into(out: Tensor, x: Tensor, operands: Operands, dtype: torch.dtype | None) -> Tensor:
     if dtype not in (None, out.dtype):
         raise TypeError(_match_check.complaint("dtype", dtype, f"out's {out.dtype}"))
     if is_tracked(x, out) and out.is_floating_point():
         # Autograd has to see the write, so the result is made apart and then copied.
         result = torch.empty_like(out)
-        _operators.match_out(x.detach(), *others, result)
+        _operators.match_out(x.detach(), *operands, result)
         return out.copy_(_operators.PassGradient.apply(x, result))
-    _operators.match_out(x.detach(), *others, out)
+    _operators.match_out(x.detach(), *operands, out)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
     return out

@@ -28,14 +28,14 @@ from ._samples import with_mask
 
 
 class _Default(tuple[int, int]):
-    """Tells a default from an equal tuple that the caller gave."""
+    """Its own type tells the default `dim` from an equal tuple that the caller gave."""
 
 
 LAST_TWO = _Default((-2, -1))
 
 
 def _optional_dtype(check: Checks, value: Any) -> torch.dtype | None:
-    """JSON holds a dtype as its name."""
+    """Takes a dtype or None, or the name under which JSON holds one."""
     for dtype in None, *_operators.DTYPES:
         if value in (dtype, str(dtype)):
             return dtype
@@ -96,7 +96,7 @@ class HoldsReference(FixedDtypes):
             )
 
         self.bins = self.bins or prepared._bins
-        # Copies, since loading a state dict writes into them.
+        # The buffers are copies, since loading a state dict writes into them.
         self.register_buffer("table", prepared._table.clone())
         self.register_buffer("summary", prepared._summary.clone())
         format = _formats.encode(prepared._form, prepared._dtype, self.table.device)
@@ -218,7 +218,7 @@ class HoldsReference(FixedDtypes):
         super()._save_to_state_dict(state, prefix, keep_vars)
         state[prefix + "options"] = self.options
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *for_torch: Any) -> None:
         """Takes the stored reference whatever its size and form, or nothing if it is damaged."""
         given = {name: state[prefix + name] for name in self._buffers if prefix + name in state}
         buffers: dict[str, Any] = self._buffers | given
@@ -231,7 +231,7 @@ class HoldsReference(FixedDtypes):
         for name in given:
             state[prefix + name], own = buffers[name], getattr(self, name)
             setattr(self, name, torch.empty_like(buffers[name], device=own.device))
-        super()._load_from_state_dict(state, prefix, *others)
+        super()._load_from_state_dict(state, prefix, *for_torch)
         self._set(options)
 
     def extra_repr(self) -> str:

@@ -16,9 +16,19 @@ class HistogramLoss(HoldsReference):
     """The mean squared distance from `x` to a detached copy that is matched to the reference.
 
     This is the loss of Risser, Wilmot and Barnes (2017), for style transfer and texture synthesis.
-    The arguments are those of `match_histograms`. Call it as `loss(x, mask=None)`. The mean is over
-    the samples that take part, and the result is float32 or float64. A NaN in `x` makes it NaN,
-    unless that sample is masked or `nodata` is NaN.
+    Call it as `loss(x, mask=None)`. It returns a float32 or float64 scalar: the mean over the
+    samples that take part. A NaN in `x` makes it NaN, unless that sample is masked or `nodata` is
+    NaN.
+
+    Args:
+        reference: a tensor, a `Histogram`, or the result of `prepare_reference`. The module keeps
+            it in buffers, and a state dict holds it along with the options.
+        dim: the dimensions that hold samples. The default suits `[..., channels, height, width]`.
+        bins: by default the match is exact. With a number, quantiles come from that many bins.
+        ties: `"keep"` sends equal values to one value, and `"split"` ranks them apart.
+        reference_mask: bool or uint8, broadcast to `reference`. What is not zero takes part.
+        nodata: a value that takes no part, in the input or in the reference.
+        empty: a row whose reference has no sample is an error. `"keep"` leaves it as it is.
 
     Example:
         >>> loss = HistogramLoss(torch.tensor([[0.0, 10.0]]))
@@ -64,9 +74,21 @@ def _is_data(x: Tensor, nodata: float) -> Tensor:
 
 
 class HistogramMatching(HoldsReference):
-    """`match_histograms` to a fixed reference, for augmentation. Call it as `match(x, mask=None)`.
+    """Applies `match_histograms` with a fixed reference, as for augmentation.
 
-    `dtype` is that of the result, as it is there.
+    Call it as `match(x, mask=None)`. It returns the matched tensor, in the shape of `x`.
+
+    Args:
+        reference: a tensor, a `Histogram`, or the result of `prepare_reference`. The module keeps
+            it in buffers, and a state dict holds it along with the options.
+        dim: the dimensions that hold samples. The default suits `[..., channels, height, width]`.
+        bins: by default the match is exact. With a number, quantiles come from that many bins.
+        ties: `"keep"` sends equal values to one value, and `"split"` ranks them apart.
+        reference_mask: bool or uint8, broadcast to `reference`. What is not zero takes part.
+        nodata: a value that takes no part, in the input or in the reference.
+        strength: from 0, which gives the input, to 1.
+        empty: a row whose reference has no sample is an error. `"keep"` leaves it as it is.
+        dtype: the result's; by default the input's.
 
     Example:
         >>> match = HistogramMatching(torch.tensor([[0.0, 10.0]]), strength=0.5)

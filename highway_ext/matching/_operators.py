@@ -1,6 +1,6 @@
 """The operators' derivative and fake kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,24 @@ DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32,
 DTYPES += (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
 
 
+class Operands(NamedTuple):
+    """What the matching operators take between `x` and their last argument, in their order."""
+
+    reference: Tensor  # the samples, or a prepared reference's table
+    summary: Tensor | None  # None unless the reference is prepared
+    form: int
+    sample_dtype: torch.dtype
+    screening: int
+    dim: list[int] | None
+    bins: int | None
+    split: bool
+    mask: Tensor | None
+    reference_mask: Tensor | None
+    nodata: float | None
+    strength: float
+    keep_empty: bool
+
+
 class _Match(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
@@ -37,7 +55,7 @@ class _Match(torch.autograd.Function):
 
 
 class PassGradient(torch.autograd.Function):
-    """Gives a result that was made from `x` without autograd the gradient that matching has."""
+    """Passes the gradient of `result`, which autograd did not see being made, straight to `x`."""
 
     @staticmethod
     def forward(x: Tensor, result: Tensor) -> Tensor:
@@ -50,8 +68,10 @@ class PassGradient(torch.autograd.Function):
         return grad, None
 
 
-def match(x: Tensor, *others: Any) -> Tensor:
-    return (_Match.apply if is_tracked(x) else _Match.forward)(x, *others)
+def match(x: Tensor, operands: Operands, dtype: torch.dtype | None) -> Tensor:
+    if is_tracked(x):
+        return _Match.apply(x, *operands, dtype)
+    return call_untracked(_match, x, *operands, dtype)
 
 
 torch.library.register_autograd(_match, _Match.backward, setup_context=_Match.setup_context)
@@ -94,32 +114,24 @@ def _fake_accumulate(counts: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor,
     return counts.new_empty([*rows, bins + 1], dtype=torch.float64), _summary(counts, rows)
 
 
+def _require_match_devices(x: Tensor, operands: Operands) -> None:
+    is_histogram = operands.summary is not None and operands.form == BINNED
+    if not (is_histogram and operands.reference.device.type == "cpu"):
+        require_one_device("match_histograms", "x", x, reference=operands.reference)
+    require_one_device(
+        "match_histograms", "x", x, mask=operands.mask, reference_mask=operands.reference_mask
+    )
+
+
 @torch.library.register_fake(_match)
-def _fake_match(
-    x: Tensor,
-    reference: Tensor,
-    summary: Tensor | None,
-    form: int,
-    sample_dtype: torch.dtype,
-    screening: int,
-    dim: list[int] | None,
-    bins: int | None,
-    split: bool,
-    mask: Tensor | None,
-    reference_mask: Tensor | None,
-    nodata: float | None,
-    strength: float,
-    keep_empty: bool,
-    dtype: torch.dtype | None,
-) -> Tensor:
-    if not (summary is not None and form == BINNED and reference.device.type == "cpu"):
-        require_one_device("match_histograms", "x", x, reference=reference)
-    require_one_device("match_histograms", "x", x, mask=mask, reference_mask=reference_mask)
+def _fake_match(x: Tensor, *arguments: Any) -> Tensor:
+    *operands, dtype = arguments
+    _require_match_devices(x, Operands(*operands))
     return torch.empty_like(x, dtype=dtype)
 
 
 @torch.library.register_fake(match_out)
-def _fake_match_out(x: Tensor, *others: Any) -> None:
-    *options, out = others
+def _fake_match_out(x: Tensor, *arguments: Any) -> None:
+    *operands, out = arguments
     require_one_device("match_histograms", "x", x, out=out)
-    _fake_match(x, *options, out.dtype)
+    _require_match_devices(x, Operands(*operands))

@@ -8,7 +8,7 @@ from .._core.loader import native
 
 @contextmanager
 def force(*, cramped: bool) -> Iterator[None]:
-    """Cramped, the kernels keep their tables in global memory, and most buckets overflow."""
+    """If `cramped`, the kernels keep their tables in global memory, and most buckets overflow."""
     native._histogram_force(cramped)
     try:
         yield

@@ -26,7 +26,7 @@ class _Stored(RestoredFromValues):
     _trusted: bool  # whether any other nodata may have been left out too, as by a mask
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _formats.VERSION, **self._attributes()}
+        return {"version": _formats.VERSION, **vars(self)}
 
     def _restore(self, state: dict[str, Any]) -> None:
         name = type(self).__name__
@@ -48,21 +48,20 @@ class _Stored(RestoredFromValues):
 
     @classmethod
     def _unchecked(cls, **attributes: Any) -> Any:
-        """For what an operator has made, which a check would have to wait for."""
+        """Wraps an operator's results without a check, which would have to wait for the GPU."""
         made = object.__new__(cls)
         for name, value in attributes.items():
             setattr(made, name, value)
         return made
 
     def _moved(self, device: torch.device | str | int) -> Any:
-        own = self._attributes()
-        moved = {name: t.to(device) for name, t in own.items() if isinstance(t, Tensor)}
-        return self._unchecked(**own | moved)
+        moved = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return self._unchecked(**vars(self) | moved)
 
 
 @contextmanager
 def refusing_damage(name: str) -> Iterator[None]:
-    """In stored state, a part that is missing or of the wrong type is damage too."""
+    """Reports a part of stored state that is missing, or of the wrong type, as damage."""
     try:
         yield
     except (AttributeError, IndexError, KeyError, TypeError) as error:
@@ -70,12 +69,14 @@ def refusing_damage(name: str) -> Iterator[None]:
 
 
 class Histogram(_Stored):
-    """Counts in equal bins, for any number of rows. The constructor checks them, and so waits.
+    """Counts in equal bins, for any number of rows, to use as a reference.
+
+    The constructor checks the counts, so it waits for the GPU if they are there.
 
     Args:
         counts: [..., bins]. They may be fractional; none is negative, and each row has some.
-        low, high: where each row's first bin starts and its last ends. They broadcast to the rows,
-            and are kept as float64 tensors.
+        low: where each row's first bin starts. It broadcasts to the rows, and is kept as float64.
+        high: where each row's last bin ends, likewise.
 
     Example:
         >>> flat = Histogram(torch.ones(4), 0, 1)
@@ -116,10 +117,22 @@ class Histogram(_Stored):
 
     @property
     def bins(self) -> int:
+        """The number of bins in each row."""
         return self.counts.shape[-1]
 
     def to(self, device: torch.device | str | int) -> "Histogram":
-        """The same histogram on another device."""
+        """Moves the histogram to a device, and leaves this one as it is.
+
+        Args:
+            device: where the result lies.
+
+        Returns:
+            The same histogram on `device`.
+
+        Example:
+            >>> Histogram([1, 3], 0, 1).to("meta")
+            Histogram(rows=[], bins=2, device='meta')
+        """
         return self._moved(device)
 
     def _prepared(self) -> "PreparedReference":
@@ -141,7 +154,14 @@ class Histogram(_Stored):
 
 
 class PreparedReference(_Stored):
-    """What `prepare_reference` returns: a reference whose own share of the work is done."""
+    """A reference that has been sorted or counted already. Only `prepare_reference` makes one.
+
+    It can be stored with `torch.save`, and loaded with `weights_only=True`.
+
+    Example:
+        >>> prepare_reference(torch.rand(3, 8, 8), dim=(-2, -1), bins=16)
+        PreparedReference(rows=[3], bins=16, device='cpu')
+    """
 
     _table: Tensor
     _summary: Tensor
@@ -152,7 +172,18 @@ class PreparedReference(_Stored):
         raise TypeError("PreparedReference is made by highway_ext.prepare_reference")
 
     def to(self, device: torch.device | str | int) -> "PreparedReference":
-        """The same reference on another device."""
+        """Moves the reference to a device, and leaves this one as it is.
+
+        Args:
+            device: where the result lies.
+
+        Returns:
+            The same reference on `device`.
+
+        Example:
+            >>> prepare_reference(torch.rand(3, 8), dim=-1).to("meta")
+            PreparedReference(rows=[3], bins=None, device='meta')
+        """
         return self._moved(device)
 
     def _screening(self, nodata: float | None) -> int:
@@ -161,7 +192,7 @@ class PreparedReference(_Stored):
         return _operators.TRUSTED if self._trusted else _operators.UNSCREENED
 
     def _verify(self, check: Checks, nodata: float | None = None) -> None:
-        """It also refuses a reference that counts `nodata`."""
+        """Raises an error if the values are damaged, or if `nodata` is among the samples."""
         if check.integer("the reference's form", self._form) not in _operators.FORMS:
             raise ValueError(check.complaint("the reference's form", self._form, "0, 1 or 2"))
         if self._bins is not None:

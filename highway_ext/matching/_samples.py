@@ -10,7 +10,7 @@ from .._core.loader import require_support
 def with_mask(
     check: Checks, name: str, value: object, mask_name: str, mask: object, expected: str = ARRAY
 ) -> tuple[Tensor, Tensor | None]:
-    """What a `numpy.ma` array masks is left out, as well as what `mask` leaves out."""
+    """Returns the samples, and one mask that combines `mask` with a `numpy.ma` array's own."""
     given = None if mask is None else check.array(mask_name, mask)
     if isinstance(value, np.ma.MaskedArray):
         tensor = check.array(name, value.data)
@@ -23,7 +23,7 @@ def with_mask(
 
 
 def both_masks(unmasked: Tensor, mask: Tensor | None) -> Tensor:
-    """A `mask` that does not fit comes back with its fault, for the operator to name."""
+    """Combines the two. A `mask` that does not fit is returned, so that the operator refuses it."""
     if mask is None:
         return unmasked
     sizes = zip(reversed(mask.shape), reversed(unmasked.shape), strict=False)

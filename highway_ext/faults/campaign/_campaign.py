@@ -57,9 +57,20 @@ _ASSERTED_IN_A_TRIAL = (
 
 
 class Replay(NamedTuple):
-    """A trial that has been run alone. Both outputs are those of a batch of one.
+    """A trial that `Campaign.replay` has run alone.
 
-    If the trial has crashed, `output` is the exception.
+    Attributes:
+        row: the trial, with the outcome that it had this time.
+        output: the model's output under the faults, for a batch of one. If the trial crashed, it
+            is the exception.
+        clean_output: the output for the same image without faults.
+
+    Example:
+        >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+        >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+        >>> row, output, clean_output = campaign.replay(7)
+        >>> row.number, output.shape
+        (7, torch.Size([1, 3]))
     """
 
     row: Row
@@ -90,7 +101,7 @@ def _runner_for(
 
 
 def _first_block(runner: Runner, device: torch.device) -> int:
-    """A guess at the trials that fit in a block, before any has been timed."""
+    """Guesses how many trials fit in a block, before any has been timed."""
     if isinstance(runner, FullPasses):
         return runner.batch_size
     return ROWS_AT_ONCE // 2 if device.type == "cuda" else 64
@@ -106,7 +117,7 @@ def _draws(plan: Plan, row: Row) -> bool:
 
 
 def _make_contiguous(model: nn.Module) -> None:
-    """PyTorch's own layers round differently in different layouts."""
+    """Fixes the layout, since PyTorch's own layers round differently in different layouts."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.layout == torch.strided and tensor.dim() == 4:
             tensor.data = tensor.data.to(memory_format=torch.contiguous_format)
@@ -116,7 +127,7 @@ class Campaign(RestoredFromValues):
     """Faults drawn at random, one trial at a time, and what each does to the model's output.
 
     A trial's outcome is that of `instrument(model)` on one image under `inject`. The model is
-    copied, and runs on its own device. docs/campaigns.md has the details.
+    copied, and runs on its own device.
 
     Args:
         model: in eval mode. It may be quantized, instrumented or protected.
@@ -124,17 +135,25 @@ class Campaign(RestoredFromValues):
         sites: one or more of a `Fault`'s sites. Each is sampled apart from the others.
         samples: trials a site. By default, as many as `margin` (0.01) and `confidence` call for.
         labels: each input's class, to report accuracy.
+        seed: decides which faults are drawn, on any device and at any batch size.
+        margin: how far a rate may lie from the truth. It sets the number of trials.
+        confidence: that of the margin, and of the rates' intervals.
         exhaustive: run every possible fault on every input.
         bit_error_rate: give each trial every possible fault with this probability, not just one.
-        layers, bits: keep to these modules, with those inside them, and to these bits.
+        layers: strike only these modules, and those inside them.
+        bits: strike only these bits, counted from the least significant, 0.
         bits_per_fault: how many distinct bits of its value a fault takes.
-        kind, value: as in `Fault`.
+        kind: "flip", "stuck_at_0", "stuck_at_1" or "value", as in `Fault`.
+        value: what replaces the struck value, in place of a change to its bits.
         critical: `critical(outputs, clean_outputs)` gives a bool for each row of a batch. By
             default, a trial is critical if its top class changes, or any item of an integer output.
         class_dim: the output's dimension of scores. The default is 1, but a float output of three
             dimensions needs it said.
         shard: `(i, n)` runs the i-th of n parts. Under torchrun, the default is the rank's.
-        batch_size, shortcuts: these change the speed, and no outcome.
+        batch_size: the most trials to run together. It changes the speed, and no outcome.
+        shortcuts: compute again only what a fault has reached. With False, each trial takes a
+            whole pass of the model. The outcomes are the same.
+        progress: show a progress bar.
 
     Example:
         >>> layers = torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(16, 10)
@@ -263,8 +282,20 @@ class Campaign(RestoredFromValues):
     ) -> Results:
         """Runs the trials that the file at `path` does not hold yet, and returns them all.
 
-        With no path, the results go to a temporary file. `shard` and `progress` override the
-        constructor's. If the shard comes from torchrun, its file is `path` with `.i-of-n` added.
+        Args:
+            path: the results file, which is created or resumed. By default it is temporary. If
+                the shard comes from torchrun, its file is `path` with `.i-of-n` added.
+            shard: overrides the constructor's.
+            progress: overrides the constructor's.
+
+        Returns:
+            The `Results` of this shard.
+
+        Example:
+            >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+            >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+            >>> campaign.run()
+            <Results of 20 trials>
         """
         from tqdm.auto import tqdm
 
@@ -292,7 +323,18 @@ class Campaign(RestoredFromValues):
     def replay(self, row: Row | int) -> Replay:
         """Runs one trial alone, by a whole pass.
 
-        `row` is a Row of the results, or its number in those of the latest `run`.
+        Args:
+            row: a `Row` of the results, or its number in those of the latest `run`.
+
+        Returns:
+            A `Replay`, with the faulty output and the clean one.
+
+        Example:
+            >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+            >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+            >>> row = campaign.run()[7]
+            >>> campaign.replay(row).row == row
+            True
         """
         number: Any = row.number if isinstance(row, Row) else row
         if not is_integer(number):
@@ -327,12 +369,12 @@ class Campaign(RestoredFromValues):
             yield
 
     def _images(self, numbers: Any) -> Tensor:
-        """A copy, which the model may change."""
+        """Returns a copy of these inputs on the model's device, which the model may change."""
         chosen = self._inputs[torch.as_tensor(numbers, device="cpu")]
         return chosen.to(self._device).clone(memory_format=torch.contiguous_format)
 
     def _survey(self) -> list[Target]:
-        """The calls that the first input makes."""
+        """Lists the layers' calls that the first input makes."""
         try:
             has_layers = any(map(takes_faults, self._model.modules()))
             return survey(self._model, self._images([0])) if has_layers else []
@@ -429,10 +471,10 @@ class Campaign(RestoredFromValues):
             yield trials, output
 
     def _try_suspect(self, store: Store, trials: Trials, span: range) -> None:
-        """Runs a trial alone, so that an assertion on the GPU can be laid at its door."""
+        """Runs a trial alone, so that an assertion on the GPU is known to be this trial's."""
         images, faults = trials.images(span), trials.faults(span)
         clean = self._alone(images[0], faults[:0])
-        crashed = self._judged_alone(images, clean, Crash())  # Afterwards, the GPU could not.
+        crashed = self._judged_alone(images, clean, Crash())  # The GPU may not last.
         with self._noting_an_assertion(functools.partial(store.append, crashed)):
             output = self._trial(images[0], faults)
             wait_for(self._device)
@@ -440,7 +482,10 @@ class Campaign(RestoredFromValues):
 
     @contextlib.contextmanager
     def _noting_an_assertion(self, note: Callable[[], None]) -> Iterator[None]:
-        """It ends the CUDA context, so the next process must be told, or would meet it again."""
+        """Calls `note` if a kernel's assertion fails.
+
+        That ends the CUDA context. Without a note in the file, the next process would fail too.
+        """
         try:
             yield
         except Exception as error:

@@ -60,7 +60,7 @@ class _Code(NamedTuple):
 
 
 def _label(value: Any) -> str | None:
-    """For a value that has no parts to follow."""
+    """Returns the label of a value that has no parts to follow, or else None."""
     if type(value) in _COMMONEST or isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, (str, torch.device)):
@@ -71,7 +71,7 @@ def _label(value: Any) -> str | None:
 
 
 def _rough_label(value: Any) -> str:
-    """For a constant, or for what has no place in an order, as in a set."""
+    """Labels a constant, or an item of a set, without following its parts."""
     if isinstance(value, (tuple, frozenset, set)):
         items = list(map(_rough_label, value))
         return repr(items if isinstance(value, tuple) else sorted(items))
@@ -87,7 +87,7 @@ def _strings_in(constant: Any) -> list[str]:
 
 @functools.lru_cache(4096)
 def _read(code: types.CodeType) -> _Code:
-    """Comments, docstrings and the names of local variables do not count."""
+    """Summarizes bytecode, ignoring comments, docstrings and the names of local variables."""
     steps: list[Any] = [code.co_argcount, getattr(code, "co_exceptiontable", None)]
     used: list[str] = []
     imports: list[str] = []
@@ -118,7 +118,7 @@ def _read(code: types.CodeType) -> _Code:
 
 
 def _origin(module: str | None) -> str:
-    """One of "core", "installed" and "own"."""
+    """Returns whose code the module is: "core", "installed" or "own"."""
     if module and module.partition(".")[0] in _CORE:
         return "core"
     file = getattr(sys.modules.get(module or ""), "__file__", None)
@@ -133,7 +133,7 @@ def _origin_of_class(kind: type) -> str:
 
 @functools.lru_cache(4096)
 def _origins_of_module(kind: type) -> set[str]:
-    """Those of the classes between it and nn.Module."""
+    """Returns the origins of the class and of its bases, up to nn.Module."""
     return set(map(_origin_of_class, kind.__mro__[: kind.__mro__.index(nn.Module)]))
 
 
@@ -155,7 +155,7 @@ def _cells(function: types.FunctionType) -> Items:
 
 
 def _nodes(graph: fx.Graph) -> list[Any]:
-    """The generated code would name the files in which its functions live."""
+    """Describes a graph by its nodes, since its generated code would name source files."""
     places = {node: f"node {number}" for number, node in enumerate(graph.nodes)}
     return [
         (node.op, node.target, fx.node.map_arg((node.args, node.kwargs), places.__getitem__))
@@ -164,7 +164,7 @@ def _nodes(graph: fx.Graph) -> list[Any]:
 
 
 class Description:
-    """Of `root`, and of the `state` that it makes when it is saved.
+    """Describes `root`, and the `state` that it makes when it is saved.
 
     `known` holds the ids of tensors that are accounted for elsewhere, and `digest` labels others.
     """
@@ -190,7 +190,7 @@ class Description:
         return self.has_own_code or bool(self.tensors)
 
     def without_changes(self, later: "Description") -> dict[Path, str]:
-        """What a call between the two has written is no setting."""
+        """Returns the labels that a call between this description and `later` left alone."""
         changed = {
             path
             for path, label in self.labels.items()

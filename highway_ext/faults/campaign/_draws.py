@@ -27,7 +27,7 @@ def _mixed(x: np.ndarray) -> np.ndarray:
 
 
 def draw(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    """64 bits for each counter. They also serve as keys."""
+    """Returns 64 random bits for each counter. They can serve as keys in turn."""
     return _mixed(keys + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN))
 
 
@@ -42,7 +42,7 @@ def _feistel(x: np.ndarray, keys: np.ndarray, bits: int) -> np.ndarray:
 
 
 def permuted(indices: np.ndarray, keys: np.ndarray, size: int) -> np.ndarray:
-    """Where each key's own shuffle of range(size) sends its index."""
+    """Returns where each key's own shuffle of range(size) sends its index."""
     bits = max(2, (size - 1).bit_length())
     keys = np.broadcast_to(keys, indices.shape)
     x = _feistel(indices.astype(np.uint64), keys, bits)

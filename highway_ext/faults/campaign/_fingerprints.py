@@ -19,7 +19,7 @@ _ODD = 0x2545F4914F6CDD1D
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Its bytes in row-major order, with no large copy."""
+    """Yields the tensor's bytes in row-major order, with no large copy."""
     tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     if tensor.nbytes > _SLAB:
         rows = _SLAB * len(tensor) // tensor.nbytes
@@ -87,7 +87,7 @@ def of_critical(function: Callable[..., Any], clean: Any, device: torch.device) 
 
 
 class Definition:
-    """The digest of a model's or a function's Description, less whatever `call` writes.
+    """Digests a model's or a function's Description, leaving out whatever `call` writes.
 
     `is_a_copy` says that nobody else holds `root`.
     """
@@ -107,7 +107,7 @@ class Definition:
         return self._latest
 
     def forgive_changes(self) -> None:
-        """After trials. What they have written, such as a count of NaNs, is no other experiment."""
+        """Keeps the digest as it was, whatever trials have written, such as a count of NaNs."""
         if self._may_keep_notes:
             with contextlib.suppress(Exception):  # Whatever has stopped the trials is raised.
                 self._before_trials[self._current()] = self._latest

@@ -22,14 +22,14 @@ from ._runner import RAISED
 
 
 def one_pass(model: nn.Module, targets: list[Target], images: Tensor, faults: np.ndarray) -> Any:
-    """The model may change `images`."""
+    """Returns the model's output under `faults`. The model may change `images`."""
     with injected(model, targets, faults):
         output = model(images)
     return Watched(output, detected(model)) if has_checksums(model) else output
 
 
 def lone_pass(model: nn.Module, targets: list[Target], image: Tensor, faults: np.ndarray) -> Any:
-    """One trial's output, or its Crash. An error that is not the faults' doing is raised."""
+    """Returns one trial's output, or its Crash. It raises an error that no fault caused."""
     try:
         return one_pass(model, targets, image.clone(), faults)
     except Exception as error:
@@ -50,7 +50,7 @@ def _joined(*parts: Any) -> Any:
 
 
 def _probes(targets: list[Target]) -> np.ndarray:
-    """Flips of a few outputs of every layer, which change the result but seldom swamp it."""
+    """Returns sign flips of a few outputs of every layer, which seldom swamp the result."""
     table = np.zeros((len(targets), 8), FAULT)
     table["site"], table["step"], table["image"] = Site.OUTPUT, -1, -1
     for number, (rows, target) in enumerate(zip(table, targets, strict=True)):

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._core.arguments import Checks
 from .._files import PathLike, path_of
@@ -15,6 +15,14 @@ from ._shards import shard_paths
 from ._store import Store
 
 _check = Checks("merge")
+
+
+class _Part(NamedTuple):
+    """One site's trials in one shard."""
+
+    start: int  # its first row in the whole campaign
+    shard: Any
+    rows: range  # in the shard
 
 
 def _store_of(shard: Any) -> Store:
@@ -69,19 +77,31 @@ def _in_order(shards: list[Any]) -> tuple[Header, list[Any]]:
 def merge(shards: PathLike | Iterable[PathLike | Results], path: PathLike | None = None) -> Results:
     """Joins every shard of a campaign into the results that one process would have given.
 
-    `shards` lists their files or Results, in any order, or is the path that `Campaign.run` was
-    given under torchrun. The result goes to `path`, or to a temporary file.
+    Args:
+        shards: their files or `Results`, in any order, or the path that `Campaign.run` was given
+            under torchrun.
+        path: the file for the joined results. By default it is temporary.
+
+    Returns:
+        The `Results` of the whole campaign.
+
+    Example:
+        >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+        >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+        >>> merge([campaign.run(shard=(index, 2)) for index in range(2)])
+        <Results of 20 trials>
     """
     file = None if path is None else path_of(_check, path)
     header, ordered = _in_order(_listed(shards))
-    parts = []  # of a shard: where it starts in the campaign, the shard, and its rows there
+    parts = []
     for index, shard in enumerate(ordered):
         first = 0
         for trials, span in header.plan.spans((index, len(ordered))):
-            parts.append((trials.first_row + span.start, shard, range(first, first + len(span))))
+            rows = range(first, first + len(span))
+            parts.append(_Part(start=trials.first_row + span.start, shard=shard, rows=rows))
             first += len(span)
     with Store.writing("merge", file, replace(header, shard=WHOLE)) as merged:
-        for start, shard, rows in sorted(parts, key=lambda part: part[0]):
+        for start, shard, rows in sorted(parts, key=lambda part: part.start):
             for gap in merged.missing():  # An earlier merge may have written some.
                 if left := rows[max(gap.start - start, 0) : max(gap.stop - start, 0)]:
                     for piece in _store_of(shard).read(left):

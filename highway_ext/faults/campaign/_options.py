@@ -47,12 +47,12 @@ def checked_labels(labels: Any, count: int) -> np.ndarray | None:
 
 
 def lasting_copy(option: Any) -> Any:
-    """An option that lists things, in a form that can be read again later."""
+    """Copies an option that lists things, so that it can be read again later."""
     return list(option) if isinstance(option, (Iterator, list, set)) else option
 
 
 def _listed(name: str, value: Any) -> list[Any]:
-    """One item stands for a list of it."""
+    """Returns the option as a list. A single item stands for a list of one."""
     value = value.tolist() if hasattr(value, "tolist") else value
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not items:

@@ -1,4 +1,4 @@
-"""Classes outputs on their device, with one read back for a block of trials."""
+"""Classifies outputs on their device, and reads them back once for a block of trials."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -30,7 +30,7 @@ class Watched(NamedTuple):
 
 @dataclass(frozen=True)
 class Crash:
-    """In place of the output of one trial, in which the model raised."""
+    """Stands for the output of a trial in which the model raised an error."""
 
     error: Exception | None = None
     detected: bool = False  # whether a checksum had raised an alarm by then
@@ -148,7 +148,7 @@ class Judge:
         return answer
 
     def _verdicts(self, output: Any, clean: Any) -> Tensor:
-        """[5, rows]: finite, unchanged, critical, detected, and the top class or -1."""
+        """Returns [5, rows]: finite, unchanged, critical, detected, and the top class or -1."""
         detected = output.detected if isinstance(output, Watched) else None
         output, clean = unwatched(output), unwatched(clean)
         finite = _all(tensor.isfinite() for tensor in tensors_in(output))
@@ -166,7 +166,7 @@ class Judge:
         owners: np.ndarray,
         outputs: Iterable[tuple[np.ndarray, Any]],
     ) -> np.ndarray:
-        """A ROW for each trial.
+        """Returns a ROW for each trial.
 
         `clean` is the output for the inputs `images`, and `owners` has each trial's place in those.
         """

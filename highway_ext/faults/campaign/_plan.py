@@ -36,7 +36,7 @@ def _target(
 
 @dataclass(frozen=True)
 class Plan:
-    """It determines every trial, so a results file stores it and no faults."""
+    """A plan determines every trial, so a results file stores the plan and no faults."""
 
     targets: list[Target]  # every call
     images: int
@@ -69,12 +69,12 @@ class Plan:
         return [Trials(self, number) for number in range(len(self.sites))]
 
     def trial_of(self, number: int) -> tuple["Trials", range]:
-        """The site, and the place in it, of a row of the whole campaign."""
+        """Returns the site's trials that hold a row of the campaign, and its place in them."""
         trials = next(each for each in self.trials if number < each.first_row + each.count)
         return trials, range(trials.count)[number - trials.first_row :][:1]
 
     def spans(self, shard: Shard) -> list[tuple["Trials", range]]:
-        """A shard's part of each site: one run of trials, so that it needs few images."""
+        """Returns a shard's part of each site. It is one run of trials, so needs few images."""
         index, count = shard
         spans = []
         for trials in self.trials:
@@ -148,7 +148,7 @@ class Trials:
         return self._binomial(draw(*self._keys_and_turns(trials)))
 
     def faults(self, trials: range) -> np.ndarray:
-        """FAULT rows for all images, in order of `trial`, which counts from the range's start."""
+        """Returns FAULT rows in order of `trial`, which counts from the range's start."""
         keys, turns = self._keys_and_turns(trials)
         owners = np.arange(len(trials))
         if self._binomial is not None:

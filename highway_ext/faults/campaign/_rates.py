@@ -18,7 +18,28 @@ Piece = tuple[Trials, range, np.ndarray]  # a run of trials, with their stored r
 
 @dataclass(frozen=True)
 class Rates(Versioned):
-    """Of one group of trials. The first five rates add up to 1."""
+    """The rates of one group of trials. The five outcomes' rates add up to 1.
+
+    Attributes:
+        trials: how many the group has.
+        non_finite: the output held a NaN or an infinity.
+        masked: the output had the clean one's bits.
+        critical: the top class changed, or the campaign's `critical` said so.
+        tolerable: the output changed in any other way.
+        crashed: the model raised an error.
+        harmful: crashed, non-finite or critical.
+        accuracy: the top class was the label. It is None without labels.
+        clean_accuracy: the same on the same images, without faults.
+        detected: a checksum raised an alarm. It is None without checksums.
+        coverage: the share of the harmful trials that were detected.
+
+    Example:
+        >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+        >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+        >>> rates = campaign.run().rates()["weight"]
+        >>> rates.masked.total, rates.crashed.count
+        (20, 0)
+    """
 
     trials: int
     non_finite: Rate
@@ -26,15 +47,15 @@ class Rates(Versioned):
     critical: Rate
     tolerable: Rate
     crashed: Rate
-    harmful: Rate  # crashed, non-finite or critical
-    accuracy: Rate | None  # with labels; a crash or a non-finite output is wrong
-    clean_accuracy: Rate | None  # on the same images, with no faults
-    detected: Rate | None  # with checksums
-    coverage: Rate | None  # the share of the harmful trials that were detected
+    harmful: Rate
+    accuracy: Rate | None
+    clean_accuracy: Rate | None
+    detected: Rate | None
+    coverage: Rate | None
 
 
 def _rates(header: Header, counts: np.ndarray, confidence: float | None) -> Rates:
-    """`counts` has an item for each value of a row's flags. No confidence gives no intervals."""
+    """`counts` has an item for each value of a row's flags. Intervals need a `confidence`."""
 
     def rate(which: np.ndarray, among: np.ndarray | bool = True) -> Rate:
         count, total = int(counts @ (which & among)), int((counts * among).sum())

@@ -24,7 +24,7 @@ def tensors_in(structure: Any) -> list[Tensor]:
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`tree_map`, which alone would take longer than a GPU's whole pass."""
+    """Does what `tree_map` does, faster: that alone would take longer than a GPU's whole pass."""
     if type(value) in (tuple, list):
         return type(value)([_mapped(function, item) for item in value])
     if type(value) is dict:

@@ -32,7 +32,10 @@ _SEARCHED_AT_ONCE = 1 << 16  # bytes
 
 
 class Record(NamedTuple):
-    """A sound record. One of suspects holds no rows: one of those trials ended a CUDA context."""
+    """An undamaged record.
+
+    A record of suspects holds no rows. It says that one of those trials ended a CUDA context.
+    """
 
     rows: range  # counted within the shard
     are_suspects: bool
@@ -46,7 +49,7 @@ def _seal(offset: int, length: int, checksum: int) -> int:
 
 
 def start_of(header: bytes) -> bytes:
-    """Everything before the first record."""
+    """Returns all the bytes that come before the first record."""
     sums = len(header), zlib.crc32(header)
     return OPENING + _FRAME.pack(*sums, _seal(len(OPENING), *sums)) + header
 
@@ -56,7 +59,10 @@ def tag_of(header: bytes) -> bytes:
 
 
 def frame_at(file: int, offset: int) -> tuple[bytes | None, int]:
-    """Its payload, or None if that is not sound; and its end, or `offset` if that is not known."""
+    """Returns a frame's payload and its end.
+
+    The payload is None if it is damaged, and the end is `offset` if the length is damaged too.
+    """
     found = os.pread(file, _FRAME.size, offset).ljust(_FRAME.size, b"\0")
     length, checksum, seal = _FRAME.unpack(found)
     end = offset + _FRAME.size + length
@@ -67,7 +73,7 @@ def frame_at(file: int, offset: int) -> tuple[bytes | None, int]:
 
 
 def packed(tag: bytes, rows: range, payload: bytes) -> bytes:
-    """A record. With no payload, the rows are suspects."""
+    """Returns a record's bytes. With no payload, the rows are suspects."""
     body = _ABOUT.pack(rows.start, len(rows), not payload) + payload
     return _MARK.pack(tag, zlib.crc32(body)) + body
 
@@ -96,7 +102,7 @@ def _record_at(file: int, start: int, size: int) -> Record | None:
 
 
 def records(file: int, tag: bytes, offset: int) -> Iterator[Record]:
-    """The sound ones, from `offset` on."""
+    """Yields the undamaged records from `offset` on."""
     size = os.fstat(file).st_size
     while (start := _next_tag(file, tag, offset)) is not None:
         record = _record_at(file, start, size)

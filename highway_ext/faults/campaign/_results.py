@@ -27,7 +27,19 @@ Grouping = str | Sequence[str]
 class Results:
     """The trials in a results file, as it was when opened. It needs neither model nor inputs.
 
-    It is a sequence of `Row`s. They stay on disk, and are read a piece at a time.
+    It is a sequence of `Row`s. They stay on disk, and are read a piece at a time. It cannot be
+    pickled: open its file again instead.
+
+    Args:
+        path: a file that `Campaign.run` or `merge` wrote.
+
+    Example:
+        >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+        >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+        >>> _ = campaign.run("weights.faults")
+        >>> results = Results("weights.faults")
+        >>> len(results), results[0].site
+        (20, 'weight')
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -41,11 +53,12 @@ class Results:
 
     @property
     def path(self) -> str | None:
-        """None for a temporary file."""
+        """The file's path, or None for a temporary file."""
         return self._store.path
 
     @property
     def shard(self) -> Shard:
+        """`(i, n)` for the i-th of n shards. A whole campaign is `(0, 1)`."""
         return self._store.header.shard
 
     @property
@@ -64,7 +77,10 @@ class Results:
 
     @property
     def left_out(self) -> dict[str, int] | None:
-        """The other parameters' names, with the number of values in each. None as above."""
+        """The names of the parameters that took no faults, with the number of values in each.
+
+        It is None if the file does not say.
+        """
         scope = self._store.header.scope
         return None if scope is None else dict(scope.left_out)
 
@@ -87,27 +103,78 @@ class Results:
         return self._rows(self._store.held())
 
     def rates(self, by: Grouping = "site", *, confidence: float | None = None) -> dict[Any, Rates]:
-        """The rates of each site, or of each "layer" or "bit" of a site, or of both.
+        """Gives the rates of the outcomes in each group of trials.
 
-        Sites are never pooled, so the keys are like `"weight"`, `("weight", "conv1")`,
-        `("weight", 30)` and `("weight", "conv1", 30)`. A site has intervals only if all of its
-        trials are here, and so not in a shard.
+        A site has intervals only if all of its trials are here, so a shard has none.
+
+        Args:
+            by: `"site"`, `"layer"`, `"bit"`, or `("layer", "bit")`. Sites are never pooled.
+            confidence: that of the intervals; by default the campaign's.
+
+        Returns:
+            A dict of `Rates`, with keys like `"weight"`, `("weight", "conv1")`, `("weight", 30)`
+            or `("weight", "conv1", 30)`.
+
+        Example:
+            >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+            >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+            >>> campaign.run().rates(by="layer")["weight", "0"].trials
+            20
         """
         groups = self._groups(self._grouping(by), confidence)
         return {key[0] if len(key) == 1 else key: rates for key, rates in groups.items()}
 
     def to_csv(self, path: PathLike, by: Grouping | None = None) -> None:
-        """Writes a line for each trial, or with `by`, for each group of `rates`."""
+        """Writes a line for each trial, or for each group of trials.
+
+        Args:
+            path: the file, which is replaced in one step.
+            by: a grouping, as in `rates`. By default each trial has a line.
+
+        Example:
+            >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+            >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+            >>> campaign.run().to_csv("trials.csv")
+            >>> np.loadtxt("trials.csv", delimiter=",", skiprows=1, usecols=0).shape
+            (20,)
+        """
         _tables.write_csv(self._destination(path), self._table(by), self._texts())
 
     def to_pandas(self, by: Grouping | None = None) -> Any:
-        """A DataFrame with the columns of `to_csv`. Its `attrs` has `left_out` too."""
+        """Gives the table that `to_csv` writes. It needs pandas.
+
+        Args:
+            by: a grouping, as in `rates`. By default each trial has a row.
+
+        Returns:
+            A DataFrame, whose `attrs` hold `parameter_share` and `left_out`.
+
+        Example:
+            >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+            >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+            >>> campaign.run().to_pandas(by="site").trials.tolist()
+            [20]
+        """
         frame = _tables.frame(self._table(by), self._texts())
         frame.attrs.update(parameter_share=self.parameter_share, left_out=self.left_out)
         return frame
 
     def plot(self, path: PathLike | None = None, rate: str = "harmful") -> Any:
-        """A matplotlib Figure of one of `Rates`, by layer and bit. It is saved if given a path."""
+        """Draws one rate for each site, by layer and by bit. It needs matplotlib.
+
+        Args:
+            path: where to save the figure, if anywhere. Its extension chooses the format.
+            rate: the name of one of the rates in `Rates`.
+
+        Returns:
+            The matplotlib Figure.
+
+        Example:
+            >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+            >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+            >>> len(campaign.run().plot(rate="masked").subfigs)
+            1
+        """
         file = None if path is None else self._destination(path)
         groups = {by: self._groups(["site", *by]) for by in self._groupings()}
         if not groups[()]:
@@ -165,7 +232,10 @@ class Results:
                     yield row_of(header.plan, trials, *each, *flags)
 
     def _groupings(self) -> list[tuple[str, ...]]:
-        """A trial at a bit error rate has no one layer or bit, and a given value has no bit."""
+        """Lists the groupings that the campaign allows.
+
+        A trial at a bit error rate has no single layer or bit, and a given value has no bit.
+        """
         plan = self._store.header.plan
         if plan.bit_error_rate is not None:
             return [()]

@@ -18,17 +18,36 @@ _FEWEST_DIMENSIONS = 4  # of an index, in a table
 
 @dataclass(frozen=True)
 class Row(Versioned):
-    """One trial: `faults` struck together while the model ran on `inputs[image]`."""
+    """One trial: `faults` struck together while the model ran on `inputs[image]`.
 
-    number: int  # in the whole campaign
+    Attributes:
+        number: its place in the whole campaign.
+        site: the site of its faults.
+        image: the index of its input.
+        faults: the `Fault`s, which `inject` takes as they are.
+        outcome: "crashed", "non_finite", "masked", "critical" or "tolerable".
+        top: the top class, or None unless the output is finite and has just one.
+        clean_top: the same without faults.
+        correct: whether `top` is the label, or None without labels.
+        detected: whether a checksum raised an alarm, or None without checksums.
+
+    Example:
+        >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
+        >>> campaign = Campaign(model, images, sites="weight", samples=20, progress=False)
+        >>> row = campaign.run()[7]
+        >>> row.number, row.site, len(row.faults)
+        (7, 'weight', 1)
+    """
+
+    number: int
     site: str
     image: int
     faults: tuple[Fault, ...]
-    outcome: str  # "crashed", "non_finite", "masked", "critical" or "tolerable"
-    top: int | None  # the top class, if the output is finite and has just one
+    outcome: str
+    top: int | None
     clean_top: int | None
-    correct: bool | None  # with labels
-    detected: bool | None  # with checksums
+    correct: bool | None
+    detected: bool | None
 
 
 def row_of(
@@ -56,7 +75,7 @@ def row_of(
 
 
 def layer_names(plan: Plan) -> tuple[list[str], np.ndarray]:
-    """Each layer once, and each target's place among them."""
+    """Returns each layer's name once, and each target's place among those names."""
     names = {name: n for n, name in enumerate(dict.fromkeys(t.layer for t in plan.all_targets))}
     return list(names), np.array([names[target.layer] for target in plan.all_targets])
 
@@ -67,7 +86,7 @@ def highest_bits(masks: np.ndarray) -> np.ndarray:
 
 
 def categories(header: Header) -> dict[str, list[str]]:
-    """The columns of text, which `columns` gives as places in these lists."""
+    """Returns the values of each column of text. `columns` gives indices into these lists."""
     plan, left_out = header.plan, header.scope.left_out if header.scope else ()
     names = {"site": plan.sites, "kind": [plan.kind], "outcome": list(OUTCOMES)}
     return names | {"layer": layer_names(plan)[0], "left_out": [" ".join(left_out) or "nothing"]}
@@ -100,7 +119,7 @@ def _fault_columns(plan: Plan, site: Site, faults: np.ndarray) -> dict[str, np.n
 
 
 def columns(header: Header, trials: Trials, span: range, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """A masked item is an empty cell."""
+    """Returns the table of these trials. A masked item stands for an empty cell."""
     plan, flags = header.plan, rows["flags"]
     found = {
         "row": trials.first_row + np.arange(span.start, span.stop),

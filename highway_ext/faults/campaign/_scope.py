@@ -55,7 +55,7 @@ def _unpacked(module: Any) -> dict[str, Tensor | None]:
 
 
 def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """A tied parameter comes once for each module. An int8 layer keeps its own in buffers."""
+    """Yields each module's parameters, tied ones again, and an int8 layer's weights too."""
     for prefix, module in model.named_modules():
         own: dict[str, Tensor | None] = dict(module._parameters)
         if isinstance(module, PreparedLayer):
@@ -68,7 +68,7 @@ def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _layer_of(name: str) -> str | None:
-    """The module whose weight or bias a parameter is, or is a part of, as in weight_norm."""
+    """Names the module whose weight or bias this is, or is a part of, as in weight_norm."""
     parts = name.split(".")
     if parts[-3:-2] == ["parametrizations"]:
         parts = [*parts[:-3], parts[-2]]

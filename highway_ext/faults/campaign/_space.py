@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,18 @@ from ..._sites.sites import IN_CHAIN, Kind, Site
 from .._table import FAULT, Target
 
 
+class _Layer(NamedTuple):
+    first: int  # the number of its first fault
+    target: int
+    steps: int  # 0 unless the site is inside a sum
+    choices: int  # of bits
+
+
 class Space:
-    """A number counts layers first, then places, then steps, then choices of bits.
+    """The faults are in order of layer, then of place, then of step, then of the bits taken.
 
     `chosen` are places in `targets`, `bits` is sorted, and a fault takes `bits_per_fault` of those
-    that its layer's format has. For a given value, that is none.
+    that its layer's format has. A fault that sets a value takes no bits.
     """
 
     def __init__(
@@ -26,7 +34,7 @@ class Space:
     ) -> None:
         self.site, self._bits_per_fault = site, bits_per_fault
         self._masks = np.array([1 << bit for bit in bits], np.uint64).view(np.int64)
-        self._layers: list[tuple[int, int, int, int]] = []  # first number, target, steps, choices
+        self._layers: list[_Layer] = []
         self.size = 0
         for number in chosen:
             target = targets[number]
@@ -35,19 +43,19 @@ class Space:
                 choices = math.comb(sum(bit < target.widths[site] for bit in bits), bits_per_fault)
                 size = math.prod(target.shapes[site]) * max(steps, 1) * choices
                 if size:
-                    self._layers.append((self.size, number, steps, choices))
+                    self._layers.append(_Layer(self.size, number, steps, choices))
                     self.size += size
 
     @property
     def targets(self) -> list[int]:
-        """The chosen ones that have any fault."""
-        return [layer[1] for layer in self._layers]
+        """The chosen targets in which the site has any possible fault."""
+        return [layer.target for layer in self._layers]
 
     def first_of_each_layer(self) -> np.ndarray:
-        return np.array([layer[0] for layer in self._layers])
+        return np.array([layer.first for layer in self._layers])
 
     def _masks_of(self, ranks: np.ndarray) -> np.ndarray:
-        """By the combinatorial number system, whose low ranks use only the low bits."""
+        """Decodes ranks by the combinatorial number system, in which low ranks use low bits."""
         if self._bits_per_fault == 1:
             return self._masks[ranks]
         masks = np.zeros_like(ranks)
@@ -59,7 +67,7 @@ class Space:
         return masks
 
     def faults(self, numbers: np.ndarray, kind: Kind, value: float | None) -> np.ndarray:
-        """FAULT rows, of trial 0 and for all images."""
+        """Returns the FAULT rows with these numbers, each in trial 0 and for all images."""
         firsts, targets, steps, choices = np.array(self._layers, np.int64).T
         layer = np.searchsorted(firsts, numbers, side="right") - 1
         rest, ranks = np.divmod(numbers - firsts[layer], choices[layer])

@@ -22,10 +22,17 @@ def _quantile(confidence: float) -> float:
 def sample_size(
     margin: float = 0.01, confidence: float = 0.95, population: int | None = None
 ) -> int:
-    """How many trials put any rate within `margin` of the truth, with that confidence.
+    """Gives the number of trials that measure any rate to within a margin.
 
-    `population` is the number of possible faults, or None for very many. The formula is that of
-    Leveugle et al., 2009.
+    The formula is that of Leveugle et al., 2009.
+
+    Args:
+        margin: how far the measured rate may lie from the true one.
+        confidence: the probability that it lies within the margin.
+        population: the number of possible faults, or None for very many.
+
+    Returns:
+        The number of trials, which is at most `population`.
 
     Example:
         >>> sample_size(0.01, 0.95), sample_size(0.01, 0.95, population=10_000)
@@ -46,10 +53,20 @@ def sample_size(
 
 @dataclass(frozen=True)
 class Rate(Versioned):
-    """`count` of `total` trials, and Wilson's interval around that share.
+    """A share of some trials, with Wilson's interval around it.
 
     `low` and `high` are None unless the results hold all of the site's trials. A shard or an
     unfinished file has met only some of the images, and cannot speak for the others.
+
+    Attributes:
+        count: the trials that had the outcome.
+        total: all of the trials.
+        low: the interval's lower end.
+        high: its upper end.
+
+    Example:
+        >>> print(Rate(count=5, total=20, low=0.11, high=0.47))
+        25.00% (11.00% to 47.00%)
     """
 
     count: int
@@ -59,7 +76,7 @@ class Rate(Versioned):
 
     @property
     def value(self) -> float:
-        """NaN if there were no trials."""
+        """The share, `count / total`, or NaN if there were no trials."""
         return self.count / self.total if self.total else math.nan
 
     def __str__(self) -> str:

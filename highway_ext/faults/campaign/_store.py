@@ -31,7 +31,7 @@ FLAG_VALUES = 64
 
 
 def outcomes_of(flags: Any) -> np.ndarray:
-    """Places in OUTCOMES."""
+    """Returns each row's outcome, as an index into OUTCOMES."""
     return np.where(flags & CRASHED, OUTCOMES.index("crashed"), flags & OUTCOME)
 
 
@@ -40,7 +40,7 @@ def _first_row(record: Record) -> int:
 
 
 class Store:
-    """An open file, so it can be read even after it is moved or deleted.
+    """A results file. It is held open, so it can be read even after it is moved or deleted.
 
     Rows are counted within the shard. Damage may leave gaps between those that it holds.
     """
@@ -130,7 +130,7 @@ class Store:
         return any(self._missing[0].start in rows for rows in self._suspects)
 
     def read(self, wanted: range) -> Iterator[np.ndarray]:
-        """Rows that it holds, in pieces whose size depends on neither the file nor its records."""
+        """Yields rows that the file holds, in pieces whose size does not depend on the records."""
         held, piece = bytearray(), ROWS_AT_ONCE * ROW.itemsize
         first = bisect.bisect(self._records, wanted.start, key=_first_row) - 1
         for record in self._records[
@@ -174,7 +174,7 @@ class Store:
             for done in [each for each in syncs if each.done()]:
                 syncs.remove(done)
                 done.result()
-            if all(each.running() or each.done() for each in syncs):  # One that waits will serve.
+            if all(each.running() or each.done() for each in syncs):  # A queued one would do.
                 syncs.append(disk.submit(sync, self._file))
 
         with ThreadPoolExecutor(1) as disk:

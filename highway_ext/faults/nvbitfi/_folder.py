@@ -48,7 +48,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _command(command: Any) -> tuple[str, list[str]]:
-    """The runs take place elsewhere, so paths become absolute."""
+    """Returns the program and its arguments. Paths become absolute, since it runs elsewhere."""
     words = [
         os.path.abspath(word) if isinstance(word, os.PathLike) else _text("a word of command", word)
         for word in _listed(command)
@@ -71,7 +71,7 @@ def _outputs(outputs: Any) -> list[str]:
 
 
 def _class_dim(output: Any, given: Any) -> int | None:
-    """Where the first tensor has its scores, or None if its values count as they are."""
+    """Returns the first tensor's dimension of scores, or None if its values count as they are."""
     first = next(
         (leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, Tensor)), None
     )
@@ -92,7 +92,7 @@ def _class_dim(output: Any, given: Any) -> int | None:
 
 
 def _pickled(model: nn.Module, path: Path) -> bool:
-    """Whether another process will be able to load it."""
+    """Tries to pickle the model, and returns whether another process will be able to load it."""
     try:
         torch.save(model, path)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
@@ -130,7 +130,7 @@ def _end_of(path: Path) -> str:
 
 
 def _run(app: Path, place: Path, outputs: Sequence[str]) -> float:
-    """Returns the seconds that it took."""
+    """Runs the program once in the new folder `place`, and returns the seconds that it took."""
     place.mkdir()
     began = time.perf_counter()
     if _call(app / "run.sh", place) != 0:
@@ -144,7 +144,10 @@ def _run(app: Path, place: Path, outputs: Sequence[str]) -> float:
 
 
 def _record_golden(app: Path, outputs: Sequence[str], critical_lines: str | None) -> float:
-    """A second run must pass the check, or every fault would look like a corruption."""
+    """Stores a clean run's outputs, and returns the seconds that a run takes.
+
+    A second run must pass the check, or every fault would look like a corruption.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         first, second = Path(scratch, "first"), Path(scratch, "second")
         seconds = _run(app, first, outputs)
@@ -182,10 +185,12 @@ def write_nvbitfi_app(
 ) -> dict[str, list[Any]]:
     """Writes `run.sh`, `sdc_check.sh` and the golden outputs into a new folder.
 
-    Give it a model in eval mode and a batch, or a `command`. It runs either twice, and returns the
-    entry for `apps` in NVBitFI's params.py.
+    Give it a model and its input, or else a `command`. It runs the program twice without faults.
 
     Args:
+        folder: a new or an empty one.
+        model: in eval mode, and on the GPU where NVBitFI is to inject.
+        input: one batch for the model.
         command: a program, such as a libtorch one, or a list of it and its arguments.
         outputs: the files that the program writes in its working folder.
         ignored_lines: a pattern, for `grep -E`, of printed lines that vary between runs.
@@ -193,6 +198,13 @@ def write_nvbitfi_app(
             change is then tolerable. Without it, every change in a program's results is critical.
         class_dim: the dimension of a model's output that holds the classes. It is 1 by default,
             and a 3-D float output needs it.
+
+    Returns:
+        The entry for `apps` in NVBitFI's params.py, as a dict whose one key is the folder's name.
+
+    Example:
+        >>> list(write_nvbitfi_app("greeting", command=["echo", "hello"]))
+        ['greeting']
     """
     path = os.path.abspath(path_of(_check, folder, "folder"))
     if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
@@ -215,7 +227,7 @@ def write_nvbitfi_app(
         model = instrumented_copy(_check, model)
         batch = batch.to(device_of(model, batch.device), copy=True)
         with torch.no_grad():
-            # Its own error is quicker and clearer than another process's.
+            # If the model fails, an error here is quicker and clearer than another process's.
             class_dim = _class_dim(model(batch.clone()), class_dim)
         script, program, arguments = _DRIVER.name, sys.executable, [json.dumps(class_dim)]
         written, critical_lines = ["output.bin"], critical_lines or "^(finite|top classes|values):"

@@ -116,7 +116,8 @@ def check_stored_bounds(
     metadata: dict[str, Any],
     strict: bool,
     missing: list[str],
-    *_: Any,
+    unexpected: list[str],
+    errors: list[str],
 ) -> None:
     """Checks the bounds in a state dict, before anything in `model` is loaded.
 

@@ -22,7 +22,7 @@ _check = Checks("restrict_ranges")
 def _extremes(
     model: nn.Module, layers: Iterable[nn.Module], data: Iterable[Tensor]
 ) -> dict[nn.Module, Tensor | None]:
-    """The least and the greatest output of each layer that returns a tensor, in eval mode.
+    """Returns the least and greatest output, in eval mode, of each layer that gives a tensor.
 
     They are None for a layer whose output is never a float.
     """
@@ -69,9 +69,13 @@ def restrict_ranges(
     `range_high`. Loading a state dict that has none keeps the model's own.
 
     Args:
+        model: any `nn.Module`. It is left as it was.
         calibration_data: a typical batch, or an iterable of batches or of `(input, label)` pairs.
         layers: names or classes of the modules to clamp. By default, all that take faults.
         margin: each bound moves outwards by this share of its magnitude.
+
+    Returns:
+        The copy, which is called as `model` is.
 
     Example:
         >>> protected = restrict_ranges(torch.nn.Linear(4, 2), torch.randn(100, 4))

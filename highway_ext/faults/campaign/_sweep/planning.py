@@ -46,7 +46,7 @@ def _has_only_pointwise_hooks(module: nn.Module | None) -> bool:
 
 
 def _is_same_at_every_pixel(graph: Graph, node: fx.Node) -> bool:
-    """For an argument that is not an activation."""
+    """Whether an argument that is not an activation has one value for all pixels."""
     value = graph.samples[node]
     varies = isinstance(value, Tensor) and any(size != 1 for size in value.shape[-2:])
     return not graph.sources[node] and not varies

@@ -38,7 +38,7 @@ def _memory_for(device: torch.device) -> tuple[int, int]:
 
 @dataclass
 class _Front:
-    """How far the faults from `first` to `end` have come."""
+    """The step that the faults from `first` to `end` have reached, and their versions there."""
 
     step: int
     first: int
@@ -114,7 +114,7 @@ class Sweep:
 
     @torch.no_grad()
     def run(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
-        # In the order in which they strike.
+        # The faults are numbered in the order in which they strike.
         faults = faults[np.argsort(self._step_of_target[faults["target"]], kind="stable")]
         for first in range(0, len(faults), self._batch_size):
             yield from self._sweep(faults[first : first + self._batch_size])

@@ -26,7 +26,7 @@ _FEWEST_CHANNELS = 32
 
 
 class Crowded(Exception):
-    """A step would make too large a tensor. `cut` parts the faults into two like halves."""
+    """A step would make too large a tensor. `cut` splits the faults into halves of like cost."""
 
     def __init__(self, cut: int) -> None:
         self.cut = cut
@@ -186,7 +186,7 @@ class Windowed(Step):
         self.window = window
 
     def reached_from(self, source: Patches) -> tuple[np.ndarray, np.ndarray]:
-        """The faults that the window sees, and their boxes in the output."""
+        """Returns the faults that the window sees, and their boxes in the output."""
         dirty = boxes.reached(source.dirty, self.window, *self.sample.shape[2:])
         seen = boxes.areas(dirty) > 0
         return (source.faults, dirty) if seen.all() else (source.faults[seen], dirty[:, seen])
@@ -259,7 +259,7 @@ class Convolution(Windowed):
     def _in_pixels(
         self, call: Call, struck: np.ndarray, site: Site, first: int
     ) -> tuple[np.ndarray, Tensor]:
-        """Each fault's pixel as a box, and their table once those are laid out from `first`."""
+        """Returns each fault's pixel as a box, and their table once laid out from `first`."""
         rows = call.table[struck]
         channel, y, x = np.unravel_index(rows["place"], self.target.shapes[site])
         block, pixel = np.divmod(first + np.arange(len(struck)), call.clean.block)
@@ -270,7 +270,7 @@ class Convolution(Windowed):
     def _convolve(
         self, call: Call, source: Patches, faults: np.ndarray, dirty: np.ndarray, struck: np.ndarray
     ) -> Patches:
-        """`struck` are faults in one chain each, and come after all that have struck before."""
+        """Each of `struck` changes one output, and is numbered after all earlier faults."""
         weight, bias, groups = self.weight, self.layer.bias, self.layer.groups
         if len(struck):
             own, table = self._in_pixels(call, struck, Site.OUTPUT, boxes.areas(dirty).sum())

@@ -30,7 +30,7 @@ def _index(numbers: np.ndarray, beside: Tensor) -> Tensor:
 
 
 def _find(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the faults that are in both lists lie in each."""
+    """Returns the places, in each list, of the faults that are in both."""
     if held is wanted:
         return (np.arange(len(held)),) * 2
     places = np.searchsorted(wanted, held)
@@ -166,7 +166,7 @@ class Patches:
         )
 
     def joined(self, later: "Patches") -> "Patches":
-        """Both are in blocks, and have no fault in common."""
+        """Joins two Patches that are both in blocks, and have no fault in common."""
         held = later.held + np.array([[0]] * 4 + [[len(self.pixels) * self.clean.block]], np.int32)
         faults = np.concatenate([self.faults, later.faults])
         order = np.argsort(faults, kind="stable")
