@@ -18,7 +18,7 @@ from highway_ext.compat import allennlp, stanza
 from highway_ext.faults.campaign._statistics import wilson
 
 from .released.uses import IMAGES, Halved, Residual, small_cnn, use
-from .released.write import MAKERS, campaign
+from .released.write import MAKERS
 
 # In the unzipped format, torch looks for a class's source in the file of its public module.
 pytestmark = pytest.mark.filterwarnings("ignore:Couldn't retrieve source code")
@@ -51,7 +51,6 @@ TODAY = MAKERS | {
     "StackedAlternatingLstm": lambda: allennlp.StackedAlternatingLstm(4, 2, 2),
     "stanza without dropout": lambda: stanza.HighwayLSTM(4, 2),
     "HistogramLoss": lambda: hx.HistogramLoss(IMAGES[0], bins=4),
-    "Campaign": campaign,
     "both protections": lambda: faults.add_checksums(protected(small_cnn())),
     "protected subclass": lambda: faults.add_checksums(protected(Halved(2, 2, 1))),
     "protected int8": lambda: protected(quantized()),
@@ -154,7 +153,7 @@ def test_every_round_trip_gives_the_same_bits(name, tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False], ids=["zipped", "unzipped"])
-@pytest.mark.parametrize("name", [name for name in TODAY if name != "Campaign"])
+@pytest.mark.parametrize("name", [name for name in TODAY if "Campaign" not in name])
 def test_a_pickle_opens_on_the_meta_device_and_a_module_then_takes_its_state(
     name, zipped, tmp_path
 ):
@@ -174,7 +173,8 @@ def test_a_pickle_of_the_release_gives_its_result(name):
     for options in [{}] if name.endswith("unzipped") else [{}, {"mmap": True}]:
         value, expected = released(name, **options)
         torch.testing.assert_close(use(value), expected)
-    assert isinstance(released(name, map_location="meta")[0], type(value))
+    if "Campaign" not in name:  # It runs its model as it is made.
+        assert isinstance(released(name, map_location="meta")[0], type(value))
 
 
 @pytest.mark.parametrize("path", [name for name in MAKERS if "." in name])

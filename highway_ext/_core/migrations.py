@@ -7,12 +7,14 @@ matching's references, and campaigns' results files. "Version 1" is always that 
 
 import dataclasses
 import importlib
+import math
 import os
 import pkgutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
+from statistics import NormalDist
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from . import torch_private
 from .models import copy_of, device_of
 
 State = dict[str, Any]
@@ -42,6 +45,13 @@ _MOVED = (
     *("faults._campaign.campaign", "faults._campaign.rates", "faults._campaign.rows"),
     *("faults._campaign.statistics", "faults._protections.checksums", "faults._protections.ranges"),
 )
+# A pickled Campaign also names these, for its plan and for working parts that are made again.
+_GONE = (
+    *("_conv.sites", "_quantize.tracing", "faults._table", "faults._campaign.draws"),
+    *("faults._campaign.full_passes", "faults._campaign.outcomes", "faults._campaign.plan"),
+    *("faults._campaign.space", "faults._sweep.boxes", "faults._sweep.graph"),
+    *("faults._sweep.runner", "faults._sweep.steps"),
+)
 _HOMES = "highway_ext.stored", "highway_ext.faults", "highway_ext"
 _RENAMED = {"_new_instance": "new_instrumented_layer", "_Code": "Code"}
 
@@ -56,11 +66,24 @@ def _moved(name: str) -> Any:
     raise AttributeError(name)
 
 
+class _Attributes:
+    """Stands in for any class of `_GONE`. It keeps the pickled attributes, and does nothing."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+def _gone(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return int if name == "Site" else _Attributes
+
+
 class _OldModules:
-    """Imports the modules of `_MOVED`, and their packages. Python asks it after the real files."""
+    """Imports the old modules and their packages. Python asks it after the real files."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if any(f"highway_ext.{old}.".startswith(f"{name}.") for old in _MOVED):
+        if any(f"highway_ext.{old}.".startswith(f"{name}.") for old in (*_MOVED, *_GONE)):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -68,7 +91,8 @@ class _OldModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _moved
+        is_gone = module.__name__.removeprefix("highway_ext.") in _GONE
+        vars(module)["__getattr__"] = _gone if is_gone else _moved
 
 
 sys.meta_path.append(_OldModules())  # type: ignore[arg-type]
@@ -326,3 +350,56 @@ class EarlierCampaign(NamedTuple):
             return todays
         found = todays.fingerprints | self.fingerprints_of(_with_bounds_in_hooks(self.model))
         return dataclasses.replace(todays, fingerprints=found, plan=self.plan(), version=1)
+
+
+# Campaigns: a pickle held the plan and the working parts, where it now holds the arguments
+
+_SITES = "weight", "bias", "input", "output", "accumulator", "input_operand", "weight_operand"
+
+
+def _population(plan: Any, name: str) -> int:
+    """Counts the faults that the site of that name can take, over all images."""
+    site, size = _SITES.index(name), 0
+    for target in (plan.targets[number] for number in plan.layers):
+        if site in target.shapes:
+            steps = max(target.steps, 1) if site >= _SITES.index("accumulator") else 1
+            bits = sum(bit < target.widths[site] for bit in plan.bits)
+            size += math.prod(target.shapes[site]) * steps * math.comb(bits, plan.bits_per_fault)
+    return size * plan.images
+
+
+def _size_option(plan: Any) -> State:
+    """Returns a `samples` or a `margin` that gives each site the planned number of trials."""
+    most = max(plan.samples)
+    sites = [(n, _population(plan, site)) for n, site in zip(plan.samples, plan.sites, strict=True)]
+    if all(count in (most, population) for count, population in sites):
+        return {"samples": most}
+    # Solving `sample_size` for the trials that an endless population would need gives a range.
+    low = max((n - 1) * (size - 1) / (size - n + 1) for n, size in sites)
+    high = min(n * (size - 1) / (size - n) for n, size in sites if n < size)
+    z = -NormalDist().inv_cdf((1 - plan.confidence) / 2)
+    return {"margin": z / 2 / math.sqrt((low + high) / 2)}
+
+
+def campaign_pickle(state: State) -> State:
+    """Returns the state of a pickled Campaign, brought up to date."""
+    if "version" in state:
+        return state
+    plan, runner = state["_plan"], vars(state["_runner"])
+    scores = next(t for t in torch_private.tree_leaves(state["_clean"]) if isinstance(t, Tensor))
+    needs_dim = scores.is_floating_point() and scores.dim() == 3 and scores.shape[1] > 1
+    has_every_layer = len(plan.layers) == len(plan.targets)
+    arguments = {
+        **{n: state[f"_{n}"] for n in ("model", "inputs", "critical", "shard", "progress")},
+        **{n: getattr(plan, n) for n in ("sites", "seed", "kind", "confidence", "bit_error_rate")},
+        **_size_option(plan),
+        "labels": state["_labels"],
+        "layers": None if has_every_layer else [plan.targets[n].layer for n in plan.layers],
+        "bits": plan.bits or None,
+        "bits_per_fault": plan.bits_per_fault or 1,
+        "value": None if plan.value is None else float.fromhex(plan.value),
+        "class_dim": 1 if needs_dim else None,
+        "shortcuts": "steps" in runner,
+        "batch_size": runner.get("batch_size") or runner["_batch_size"],
+    }
+    return {"version": 2, "arguments": arguments, "autocast": state["_autocast"]}

@@ -1,6 +1,6 @@
 """Wrote the pickles in this folder: `python write.py FOLDER`, with the first release installed.
 
-Each file is named after the private module that it is there to name, and holds `(value, result)`.
+Each file holds `(value, result)`. Most are named after the private module that they name.
 """
 
 import copy
@@ -16,8 +16,9 @@ from highway_ext.compat import allennlp, stanza
 from tests.released.uses import IMAGES, Halved, Residual, small_cnn, use
 
 
-def campaign():
-    return faults.Campaign(small_cnn(), IMAGES, sites="weight", samples=20, progress=False)
+def campaign(**options):
+    options = options or {"sites": "weight", "samples": 20}
+    return faults.Campaign(small_cnn(), IMAGES, progress=False, **options)
 
 
 def quantized(*layers):
@@ -56,6 +57,10 @@ MAKERS = {
         small_cnn(), IMAGES / 4, layers=[nn.Conv2d, nn.ReLU]
     ),
     "lstm._module": lambda: hx.HighwayLSTM(4, 2),
+    "Campaign": lambda: campaign(sites=["bias", "accumulator"], margin=0.15, bits=[22, 30]),
+    "Campaign_of_whole_passes": lambda: campaign(
+        sites=["bias", "output"], samples=20, layers="0", value=9.0, shortcuts=False
+    ),
     "Histogram": lambda: hx.histogram(IMAGES, 4),
     "PreparedReference": lambda: hx.prepare_reference((IMAGES * 64).int()),
 }

@@ -262,6 +262,7 @@ class Campaign(RestoredFromValues):
         return {"version": _PICKLE_VERSION, "arguments": arguments, "autocast": self._autocast}
 
     def _restore(self, state: dict[str, Any]) -> None:
+        state = migrations.campaign_pickle(state)
         require_version("Campaign", state.get("version"), _PICKLE_VERSION)
         arguments, autocast = state["arguments"], state["autocast"]
         device = device_of(arguments["model"], arguments["inputs"].device)
