@@ -166,3 +166,17 @@ def test_an_instrumented_linear_is_quantized_as_a_plain_one(kind):
     for each in quantize_model(twin, [input]), load_quantized(twin, expected.state_dict()):
         assert torch.equal(each(input), expected(input))
     assert isinstance(twin[2], InstrumentableLinear)
+
+
+def test_an_instrumented_linear_turns_back_into_the_class_that_it_had():
+    class Plain(nn.Linear):
+        pass
+
+    class OurSubclass(InstrumentableLinear):
+        pass
+
+    model = nn.Sequential(nn.Linear(2, 2), Plain(2, 2), OurSubclass(2, 2))
+    for layer, original in zip(instrument(model), model, strict=True):
+        assert layer._computes_as is nn.Linear
+        layer._uninstrumented()
+        assert type(layer) is type(original)

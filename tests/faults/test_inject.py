@@ -437,3 +437,16 @@ def test_rows_strike_as_the_faults_that_they_stand_for(cnn, images):
     assert_same_bits(call_with_faults(cnn[0], targets[0], own, images), first)
     with pytest.raises(ValueError, match=r"shape \[3, 7, 8\], but .* drawn for \[3, 8, 8\]"):
         call_with_faults(cnn[0], targets[0], own, images[:, :, 1:])
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_input_fault_reaches_the_border_that_the_layer_adds(is_compiled):
+    layer = instrument(nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect"))
+    input = torch.randn(1, 1, 4, 4)
+    changed = input.clone()
+    changed[0, 0, 1, 1] = 9
+    expected = layer(changed)
+    run = torch.compile(lambda x: layer(x), backend="eager") if is_compiled else layer
+    with inject(layer, Fault("", "input", (0, 1, 1), value=9)):
+        assert_same_bits(run(input), expected)
