@@ -1,6 +1,7 @@
 """Augmented assignments, as functions that a graph can call.
 
-Given `operator.iadd`, fx writes `a += b`. If `a` is a number, later readers see that too.
+fx would write `operator.iadd` as `a += b` in its generated code. That rebinds `a` for every later
+reader, which is wrong when `a` is a number.
 """
 
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from .._core import torch_private
 from . import in_place
@@ -15,7 +15,10 @@ from . import in_place
 
 @dataclass
 class Operation:
-    """`options` are the layer's other arguments. A node among them is a size found at run time."""
+    """A recognised layer: its kind, the tensors that it reads, and its other arguments.
+
+    A node among the `options` is a size that is computed at run time.
+    """
 
     kind: str
     inputs: list[Any]
@@ -196,7 +199,7 @@ _MODULES: dict[type[nn.Module], Reader] = {
     nn.Flatten: lambda m, x: _reshape(x),
 }
 
-# A string is a method of Tensor.
+# The functions that each reader understands. A string is the name of a method of Tensor.
 _SPELLINGS: dict[Reader, tuple[Any, ...]] = {
     _conv: (F.conv2d,),
     _linear: (F.linear,),
@@ -219,7 +222,7 @@ _CALLS = {spelling: read for read, spellings in _SPELLINGS.items() for spelling 
 
 
 def _reader_of(module: nn.Module) -> Reader | None:
-    """A subclass counts as its base unless it computes something else."""
+    """Returns the reader for a module. A subclass has its base's, unless it overrides forward."""
     own = type(module)
     if own.__name__ == "FrozenBatchNorm2d" and own.__module__.startswith(("torchvision.", "timm.")):
         return _batch_norm_module
@@ -247,13 +250,28 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if not is_query(user)]
 
 
+def inputs_of(node: fx.Node) -> list[fx.Node]:
+    """Returns the nodes among the arguments, in order and with any repeats."""
+    inputs: list[fx.Node] = []
+    fx.node.map_arg((node.args, node.kwargs), inputs.append)
+    return inputs
+
+
+def function_of(node: fx.Node) -> Any:
+    """Returns the node's target. Some releases of torch record F.pad as a native function."""
+    return F.pad if node.target is torch_private.pad else node.target
+
+
 def attribute(root: nn.Module, path: Any) -> Any:
     owner, _, name = path.rpartition(".")
     return getattr(root.get_submodule(owner), name)
 
 
 def recognise(node: fx.Node, root: nn.Module) -> Operation:
-    """Raises Unsupported if there is no 8-bit form. Stored tensors take their nodes' places."""
+    """Returns the operation that a node performs, or raises Unsupported if it has no 8-bit form.
+
+    In the result, a parameter or a buffer stands in place of the node that fetches it.
+    """
     arguments, options = fx.node.map_arg(
         (node.args, node.kwargs), lambda n: attribute(root, n.target) if n.op == "get_attr" else n
     )
@@ -262,9 +280,7 @@ def recognise(node: fx.Node, root: nn.Module) -> Operation:
         read, arguments = _reader_of(module), (module, *arguments, *options.values())
         options = {}
     else:
-        # Some releases of torch record F.pad as the native function that it calls.
-        target = F.pad if node.target is torch_private.pad else node.target
-        read = _CALLS.get(target) if node.op.startswith("call") else None
+        read = _CALLS.get(function_of(node)) if node.op.startswith("call") else None
     if read is None:
         raise Unsupported("it has no 8-bit form")
     try:
@@ -276,31 +292,7 @@ def recognise(node: fx.Node, root: nn.Module) -> Operation:
 
 
 def label_of(node: fx.Node, root: nn.Module) -> str:
-    """The class or function that a node calls."""
+    """Returns the name of the class or function that a node calls."""
     if node.op == "call_module":
         return type(attribute(root, node.target)).__name__
     return getattr(node.target, "__name__", str(node.target))
-
-
-def describe(node: fx.Node, root: nn.Module, numbers: dict[fx.Node, int]) -> str:
-    """All that a node computes, but for its weights' values. It tells architectures apart."""
-
-    def show(value: Any) -> str:
-        if isinstance(value, fx.Node):
-            return f"%{numbers[value]}"
-        if isinstance(value, Tensor):
-            return "x".join(map(str, value.shape))
-        if isinstance(value, (list, tuple)):
-            return f"({', '.join(map(show, value))})"
-        plain = isinstance(value, (int, float, str, type(None)))
-        return str(value) if plain else type(value).__name__
-
-    if not node.op.startswith("call"):
-        return f"{node.target if node.op == 'get_attr' else node.op}{show(node.all_input_nodes)}"
-    name = f"{node.target}: " if node.op == "call_module" else ""
-    try:
-        operation = recognise(node, root)
-    except Unsupported:
-        return f"{name}{label_of(node, root)}{show(node.args)}"
-    options = [f"{key}={show(value)}" for key, value in operation.options.items()]
-    return f"{name}{operation.kind}({', '.join([*map(show, operation.inputs), *options])})"

@@ -8,7 +8,7 @@ a private copy.
 import inspect
 import math
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,23 +20,27 @@ from . import in_place
 from .marks import Leaf
 from .operations import is_known_layer
 
-# `math` and the functions under `fx.wrap` are replaced during a trace, by ones that act alike
-# unless they are given a proxy. Two traces must not undo each other's replacements.
+# A trace patches the functions of `math` and those under `fx.wrap`, so that they record a call with
+# a proxy. This lock stops two traces from undoing each other's patches.
 _replacing = threading.RLock()
 
 
 class Untraceable(Exception):
-    """`culprit` is the innermost module whose forward was running."""
+    """Says why a trace failed. `culprit` is the innermost module whose forward was running."""
 
     def __init__(self, culprit: nn.Module, cause: Exception) -> None:
         super().__init__(str(cause).split("\n")[0].split(". ")[0] or type(cause).__name__)
         self.culprit = culprit
 
 
-def is_leaf(module: nn.Module) -> bool:
-    if isinstance(module, Leaf) or is_known_layer(module):
-        return True
+def is_torch_layer(module: nn.Module) -> bool:
+    """Whether the module's class is one of torch.nn's own, other than Sequential."""
     return fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """Whether a graph calls the module as one layer, unless its tracer is given another rule."""
+    return isinstance(module, Leaf) or is_known_layer(module) or is_torch_layer(module)
 
 
 class _Proxy(fx.Proxy):
@@ -70,12 +74,12 @@ class _Parameters(dict[str, Any]):
 
 
 class Tracer(fx.Tracer):
-    """Its graph calls the `closed` modules without entering them."""
+    """Traces `root`. The graph calls a module without entering it if `stops_at` says so."""
 
-    def __init__(self, root: nn.Module, closed: Container[nn.Module]) -> None:
-        with _replacing:  # It notes which functions are `math`'s own.
+    def __init__(self, root: nn.Module, stops_at: Callable[[nn.Module], bool]) -> None:
+        with _replacing:  # fx's constructor reads `math`, which another trace may have patched.
             super().__init__()
-        self.root, self.closed, self.graph = root, closed, fx.Graph()
+        self.root, self._stops_at, self.graph = root, stops_at, fx.Graph()
         self.submodule_paths = {module: path for path, module in root.named_modules()}
         self.tensor_attrs = {
             value: f"{path}.{name}" if path else name
@@ -87,7 +91,7 @@ class Tracer(fx.Tracer):
         self._proxy_of = partial(self.getattr, parameter_proxy_cache={})
 
     def run(self, arity: int) -> fx.Graph:
-        """Passes `arity` tensors, so that any other argument keeps its default."""
+        """Traces a call with `arity` tensors, so that any other argument keeps its default."""
         names = list(inspect.signature(self.root.forward).parameters)
         if len(names) < arity:
             names = [f"input_{i}" for i in range(arity)]
@@ -107,7 +111,7 @@ class Tracer(fx.Tracer):
         return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return m in self.closed or is_leaf(m)
+        return self._stops_at(m)
 
     def _record_math_in(self, names: dict[str, Any]) -> None:
         torch_private.autowrap(self._patcher, names, self._autowrap_function_ids)

@@ -1,6 +1,6 @@
 """A module's forward as a torch.fx graph, in which each change in place has a node of its own."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,16 +10,19 @@ from torch import fx, nn
 
 from .tracer import Tracer, Untraceable, is_leaf
 
+# These do nothing in eval mode, and are left out of a graph. A checkpoint numbers the nodes that
+# remain, so a change to either list needs a new version of its format.
 _IDLE_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.AlphaDropout)
 _DROPOUTS = (F.dropout, F.dropout2d, F.alpha_dropout)
 
 
 @contextmanager
 def _tidying(root: nn.Module) -> Iterator[None]:
-    """A trace runs the forwards, which may store proxies, and it adds numbered constants to `root`.
+    """Removes what a trace leaves in the modules.
 
-    A failed one is undone, or the next would number its constants otherwise than loading does.
-    A graph stores nothing, so what a traced forward would store is removed, not left to go stale.
+    A trace adds numbered constants to `root`. After a failure they are removed, so that the next
+    trace numbers its constants as a trace at loading will. A forward may also store proxies in
+    its module. Those are always removed, since a graph would never bring them up to date.
     """
     before = [(vars(module), dict(vars(module))) for module in root.modules()]
     try:
@@ -34,14 +37,20 @@ def _tidying(root: nn.Module) -> Iterator[None]:
             del attributes[name]
 
 
-def trace(module: nn.Module, arity: int, closed: Container[nn.Module]) -> fx.Graph:
-    """Traces a call with `arity` tensors. The graph calls the `closed` modules without entering.
+def trace(
+    module: nn.Module,
+    arity: int,
+    closed: Container[nn.Module],
+    is_leaf: Callable[[nn.Module], bool] = is_leaf,
+) -> fx.Graph:
+    """Traces a call with `arity` tensors.
 
-    No other thread may use `module` meanwhile.
+    The graph calls the leaves and the `closed` modules without entering them. A leaf is trusted to
+    change its input only if its `inplace` is set. No other thread may use `module` meanwhile.
     """
     try:
         with _tidying(module):
-            graph = Tracer(module, closed).run(arity)
+            graph = Tracer(module, lambda m: m in closed or is_leaf(m)).run(arity)
     except Untraceable:
         raise
     except Exception as error:
@@ -52,7 +61,7 @@ def trace(module: nn.Module, arity: int, closed: Container[nn.Module]) -> fx.Gra
         if layer not in closed and _is_idle(node, layer):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-        elif _changes_its_input(node, layer):
+        elif _changes_its_input(node, layer, is_leaf):
             _redirect_later_readers(node)
     return graph
 
@@ -65,12 +74,14 @@ def _is_idle(node: fx.Node, layer: nn.Module | None) -> bool:
     return type(layer) in _IDLE_MODULES
 
 
-def _changes_its_input(node: fx.Node, layer: nn.Module | None) -> bool:
+def _changes_its_input(
+    node: fx.Node, layer: nn.Module | None, is_leaf: Callable[[nn.Module], bool]
+) -> bool:
     if not node.args or not isinstance(node.args[0], fx.Node) or node.op == "output":
         return False
     if layer is not None:
         return is_leaf(layer) and getattr(layer, "inplace", False) is True
-    # `a += b` is not here: `a` may be a number, and Python has rebound the name anyway.
+    # `a += b` does not count, since `a` may be a number, and Python rebinds the name anyway.
     name = getattr(node.target, "__name__", str(node.target))
     named_so = name.endswith("_") and not name.endswith("__") and hasattr(torch.Tensor, name)
     return named_so or node.kwargs.get("inplace") is True

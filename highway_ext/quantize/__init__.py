@@ -1,11 +1,17 @@
 """From a float model to an int8 one.
 
-`regions` finds the parts of a model that `tracing` can turn into graphs, in which `operations`
-recognises layers. `faithfulness` checks them on real data. `planning` groups layers into 8-bit
-steps, `calibration` and `encodings` give the steps their scales, and `assembly` builds the new
-modules. The plan travels in the state dict, so loading needs only the first and the last of these.
+`_regions` finds the parts of a model that can be traced, and `_faithfulness` checks their graphs on
+real data. `_planning` groups layers into 8-bit steps, `_calibration` and `_encodings` give the
+steps their scales, and `_wiring` writes the layers and the program into the plan. `_assembly`
+builds the modules from the plan. The plan travels in the state dict, so `_loading` only checks the
+float model against it, and assembles it again.
 """
 
+from .._core.stored import stored_as as _stored_as
+from . import _version1
 from ._functions import load_quantized, quantize_model
 
 __all__ = ["load_quantized", "quantize_model"]
+
+for _name, _class in _version1.PICKLED_CLASSES.items():
+    _stored_as(_name)(_class)

@@ -16,7 +16,7 @@ _BINS = 1 << 15  # one for each bfloat16 magnitude
 
 
 class Statistics:
-    """Of one tensor, over every batch."""
+    """The range and the channel means of one tensor, over every batch."""
 
     def __init__(self, clips: bool) -> None:
         self._clips = clips
@@ -53,6 +53,8 @@ class Statistics:
 
 
 class Calibration(Watcher):
+    """Gathers the statistics of each tensor in a region that becomes 8-bit."""
+
     def __init__(self, region: Region, plan: RegionPlan, method: str) -> None:
         super().__init__(region)
         self.plan = plan

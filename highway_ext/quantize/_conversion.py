@@ -7,7 +7,7 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from ._assembly import install
+from ._assembly import build_layers, install
 from ._calibration import Calibration
 from ._encodings import choose_encodings
 from ._faithfulness import close_unfaithful, differ
@@ -16,14 +16,23 @@ from ._plan import Plan
 from ._planning import Planner
 from ._regions import closed_modules, find_regions, outside_regions, watching_calls
 from ._report import Comparison, relative_error
-from ._steps import make_modules
 from ._watching import Survey, interpreting
+from ._weights import weights_of
+from ._wiring import wire
 
 
 def convert(
-    model: nn.Module, data: Iterator[Tensor], excluded: set[nn.Module], method: str
+    model: nn.Module,
+    data: Iterator[Tensor],
+    excluded: set[nn.Module],
+    method: str,
+    *,
+    wrapped: bool,
 ) -> QuantizedModel:
-    """Uses up `model`. Each run gets a copy of its batch, which the model may change in place."""
+    """Converts `model`, which must be a private copy. `wrapped` is noted in the plan.
+
+    Each run gets a copy of its batch, since the model may change its input in place.
+    """
     if (sample := next(data, None)) is None:
         raise ValueError(
             "quantize_model: calibration_data is empty, but at least one batch is expected"
@@ -38,42 +47,44 @@ def convert(
             sample = sample if sample.any() else batch  # Errors on blank images would say little.
             model(batch.clone())
     converted = []
-    for calibration in calibrations:
+    for planner, calibration in zip(planners, calibrations, strict=True):
         region, plan, statistics = calibration.region, calibration.plan, calibration.statistics
         if plan.steps:
             plan.encodings = choose_encodings(region, plan, statistics)
-            converted.append((region, plan, make_modules(region, plan, statistics)))
+            wire(region, plan, planner.options())
+            converted.append(build_layers(region, plan, weights_of(region, plan, statistics)))
     if not converted:
         _warn("no layer was converted. The result's report() says why.")
 
-    with interpreting([Comparison(*parts) for parts in converted]):
+    with interpreting([Comparison(part) for part in converted]):
         expected = model(sample.clone())
     left_float = [row for planner in planners for row in planner.left_float()]
     whole = Plan(
-        [plan for _, plan, _ in converted],
+        [part.plan for part in converted],
         [path for path, module in model.named_modules() if module in closed],
         left_float + outside_regions(model, [survey.region for survey in surveys], closed),
+        wrapped=wrapped,
     )
     paths = {module: path for path, module in model.named_modules() if path and module.state_dict()}
-    result = QuantizedModel(install(model, converted), whole)
-    dropped = set(paths).difference(result.modules())
+    body = install(model, converted).eval()
+    dropped = set(paths).difference(body.modules())
     with (
-        _explaining_reaches([region.path for region, _, _ in converted]),
+        _explaining_reaches([part.region.path for part in converted]),
         watching_calls(nn.ModuleList(dropped)) as called,
     ):
-        whole.error = relative_error(result(sample), expected)
+        whole.error = relative_error(body(sample), expected)
     if bypassed := sorted(paths[module] for module in dropped.intersection(called)):
         raise ValueError(
             f"quantize_model: a forward that cannot be traced calls {bypassed} past the block that "
             "was replaced, so the state dict would lack their weights. Name them in exclude."
         )
-    return result
+    return QuantizedModel(body, whole.to_json())
 
 
 def _faithful_surveys(
     model: nn.Module, sample: Tensor, closed: dict[nn.Module, str]
 ) -> list[Survey]:
-    """Of regions whose graphs give what the model does. Adds to `closed`."""
+    """Surveys the regions whose graphs give what the model does, and adds the rest to `closed`."""
     with watching_calls(model) as arities:
         untraced = model(sample.clone())
 
@@ -98,7 +109,7 @@ def _faithful_surveys(
 
 @contextmanager
 def _explaining_reaches(paths: list[str]) -> Iterator[None]:
-    """A graph lacks its module's layout, and what that module's forward stored."""
+    """Explains the error when untraced code reads a child or an attribute that a graph lacks."""
     try:
         yield
     except (AttributeError, TypeError) as error:

@@ -59,13 +59,13 @@ def _covering(low: float, high: float, producer: Step | None) -> Encoding:
 def _share_with_concatenations(
     region: Region, steps: list[Step], origins: dict[int, int], encodings: dict[int, Encoding]
 ) -> None:
-    """An input that is encoded as the result is can be copied, and is rounded once, not twice."""
+    """Gives a concatenation's inputs its own encoding, so that they are rounded only once."""
     passing = {step.output for step in steps if step.kind in TRANSPARENT}
     starts, outputs = {step.nodes[0] for step in steps}, {step.output for step in steps}
     readers: dict[int, set[int]] = defaultdict(set)
     for number, origin in origins.items():
         found = {region.numbers[reader] for reader in readers_of(region.nodes[number])} - passing
-        # Float code reads a float tensor's own values, so its encoding is nothing to that code.
+        # If the tensor starts as float, float code reads the exact values, so only steps count.
         readers[origin] |= found if number in outputs else found & starts
     settled: set[int] = set()
     for step in reversed(steps):

@@ -35,7 +35,7 @@ def _copied(values: Any) -> Any:
 def close_unfaithful(
     model: nn.Module, sample: Tensor, arities: Arities, closed: dict[nn.Module, str]
 ) -> None:
-    """Adds them to `closed`. Inner ones come first, so the modules that call them stay open."""
+    """Adds each such module to `closed`. Inner ones go first, so that their callers stay open."""
     inputs: dict[nn.Module, Any] = {}
     outputs: dict[nn.Module, Any] = {}
 
@@ -62,7 +62,7 @@ def close_unfaithful(
 
 
 def _gives(module: nn.Module, graph: fx.Graph, inputs: Any, expected: Any) -> bool:
-    """A graph that varies from run to run has kept what is random, and cannot be judged."""
+    """Whether the graph gives `expected`. A graph that is random cannot be judged, and passes."""
     try:
         first, second = (
             fx.Interpreter(module, graph=graph).run(*_copied(inputs)) for _ in range(2)

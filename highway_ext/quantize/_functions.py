@@ -1,7 +1,6 @@
 """quantize_model and load_quantized."""
 
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,16 +10,11 @@ from .._core.arguments import Checks
 from .._core.batches import batches
 from .._core.models import copy_of, modules_named
 from .._graph.operations import is_known_layer
-from .._graph.tracer import Untraceable
-from ..conv._linear import InstrumentableLinear
-from ..conv._subclasses import swap_back
-from ._assembly import install
 from ._calibration import METHODS
 from ._conversion import convert
-from ._model import QuantizedModel
-from ._plan import KEY, Plan, RegionPlan
-from ._regions import Region
-from ._steps import make_modules
+from ._loading import rebuild
+from ._model import QuantizedModel, json_in
+from ._plan import KEY, Plan
 
 Exclusion = str | type[nn.Module]
 
@@ -46,6 +40,10 @@ def quantize_model(
         exclude: names or classes of modules that are to stay float, with all that they contain.
         method: "minmax" covers every value that was seen, and "percentile" clips outliers.
 
+    Returns:
+        A module that is called as `model` is. Its 8-bit layers keep the float layers' names.
+        Store its `state_dict()`, and restore that with `load_quantized`.
+
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU())
         >>> images = torch.randn(4, 3, 16, 16)
@@ -58,9 +56,13 @@ def quantize_model(
     check = Checks("quantize_model")
     method = check.choice("method", method, METHODS)
     model, wrappers = _private_copy(check, "model", model)
+    if wrapped := is_known_layer(model):  # A graph can replace only the layers inside a module.
+        model = nn.Sequential(model).eval()
     named = modules_named(check, "exclude", model, exclude, wrappers)
     excluded = {inner for module in named for inner in module.modules()}
-    return convert(model, batches(check, calibration_data, model), excluded, method)
+    return convert(
+        model, batches(check, calibration_data, model), excluded, method, wrapped=wrapped
+    )
 
 
 @torch.inference_mode(False)
@@ -68,8 +70,18 @@ def quantize_model(
 def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> QuantizedModel:
     """Restores the result of `quantize_model` from its state dict, with no data.
 
-    `float_model` gives the architecture, the device and the dtype of any float layers. Its weights
-    are not used, and it is left as it was.
+    The result has the layers and the scales that were stored, whichever release stored them.
+
+    Args:
+        float_model: gives the architecture, the device and the dtype of any float layers. Its
+            weights are not used, and it is left as it was.
+        state_dict: that of a quantized model. `torch.load` reads it with `weights_only=True`.
+
+    Returns:
+        The quantized model, in eval mode.
+
+    Raises:
+        ValueError: for another architecture. The message names the first layer that differs.
 
     Example:
         >>> def make():
@@ -88,14 +100,10 @@ def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> 
             f"load_quantized: state_dict has no {KEY!r}, but the state dict of a result of "
             "quantize_model is expected"
         )
-    plan = Plan.from_tensor(check.caller, state_dict[KEY])
+    text = json_in(check.caller, state_dict[KEY])
+    plan = Plan.from_json(check.caller, text)
     model, _ = _private_copy(check, "float_model", float_model)
-    closed = {_submodule(model, path): "it was not entered" for path in plan.closed}
-    converted = []
-    for part in plan.regions:
-        region = _matching_region(model, part, closed)
-        converted.append((region, part, make_modules(region, part, None)))
-    result = QuantizedModel(install(model, converted), plan)
+    result = QuantizedModel(rebuild(model, plan), text)
     try:
         result.load_state_dict(state_dict)
     except RuntimeError as error:
@@ -104,7 +112,7 @@ def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> 
 
 
 def _private_copy(check: Checks, name: str, model: object) -> tuple[nn.Module, str]:
-    """The copy, and the path that the model has inside its wrappers."""
+    """Returns a copy in eval mode, and the path that the model has inside its wrappers."""
     if not isinstance(model, nn.Module) or isinstance(
         model, (torch.jit.ScriptModule, QuantizedModel)
     ):
@@ -115,38 +123,15 @@ def _private_copy(check: Checks, name: str, model: object) -> tuple[nn.Module, s
     wrappers = next(path for path, module in model.named_modules() if module is bare)
     twin = copy_of(bare)
     for module in twin.modules():
-        if isinstance(module, InstrumentableLinear):
-            swap_back(module)
+        # A layer that says it stands in for nn.Linear becomes one again, so it can be converted.
+        if getattr(module, "_computes_as", None) is nn.Linear:
+            module._uninstrumented()  # type: ignore[operator]
     twin.requires_grad_(False).zero_grad()
-    return (nn.Sequential(twin) if is_known_layer(twin) else twin).eval(), wrappers
+    return twin.eval(), wrappers
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """What torch.compile and the data-parallel wrappers add is not part of the architecture."""
+    """Returns the model inside any wrappers of torch.compile and of data parallelism."""
     parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
     inner = model._modules.get("module" if parallel else "_orig_mod")
     return model if inner is None else _unwrapped(inner)
-
-
-def _another_architecture(detail: str) -> ValueError:
-    return ValueError(f"load_quantized: float_model is of another architecture: {detail}")
-
-
-def _submodule(model: nn.Module, path: str) -> nn.Module:
-    try:
-        return model.get_submodule(path)
-    except AttributeError:
-        raise _another_architecture(f"it has no module {path!r}") from None
-
-
-def _matching_region(model: nn.Module, plan: RegionPlan, closed: dict[nn.Module, str]) -> Region:
-    try:
-        region = Region(plan.path, _submodule(model, plan.path), plan.arity, closed)
-    except Untraceable as error:
-        culprit = type(error.culprit).__name__
-        raise _another_architecture(f"its {culprit} cannot be traced: {error}") from None
-    for found, stored in zip_longest(region.description(), plan.description):
-        if found != stored:
-            within = f"in {plan.path}, " if plan.path else ""
-            raise _another_architecture(f"{within}it has {found}, but state_dict has {stored}")
-    return region

@@ -24,7 +24,7 @@ def _pair(value: Any) -> list[Any]:
 
 
 class Layer(Versioned, Leaf):
-    """With no `output` encoding, a layer writes the float type that its call names."""
+    """An 8-bit layer without weights. If `output` is None, it writes its call's `out_dtype`."""
 
     def __init__(
         self, inputs: Sequence[Encoding], output: Encoding | None, activation: str | None = None
@@ -124,6 +124,8 @@ class Pad(Layer):
 
 
 BY_KIND: dict[str, type[Layer]] = {
+    "quantize": Quantize,
+    "dequantize": Dequantize,
     "requantize": Requantize,
     "cat": Cat,
     "max_pool": MaxPool,

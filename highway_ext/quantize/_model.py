@@ -1,40 +1,40 @@
 """The module that `quantize_model` and `load_quantized` return."""
 
 import ctypes
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core import torch_private
 from .._core.operators import untraced
 from .._core.stored import Versioned, stored_as
 from .._graph.marks import Wrapper
 from ..int8._prepared import PreparedLayer
-from ._plan import KEY, Plan
+from . import _version1
+from ._plan import KEY, Plan, reporting_damage
 from ._report import format_report
 
 
 @stored_as("QuantizedModel")
 class QuantizedModel(Versioned, Wrapper):
-    """Adds the plan to the converted model's state dict.
+    """An int8 model. It is called as the float model was, and takes and returns float tensors.
 
-    It shares the body's tables of children and tensors, so that their names gain no prefix.
-
-    The plan holds the scales of the layers that have no weights, and cannot change. So a call is
-    refused if another has been copied or swapped in, along with weights that would not suit them.
+    Its state dict has one entry more than its layers have: `_quantization`, the plan. The plan
+    holds the scales of the layers that have no weights, and cannot change. So `load_state_dict`
+    refuses another calibration, and so does a call after one has been copied or swapped in.
     """
 
     # The plan as the state dict shows it, under its key. It is made when it is first asked for.
     _quantization: Tensor | None = None
     _own: Tensor | None = None  # the same, unless another has been swapped in
 
-    def __init__(self, body: nn.Module, plan: Plan) -> None:
+    def __init__(self, body: nn.Module, plan_json: bytes) -> None:
         super().__init__()
+        # It shares the body's tables of children and tensors, so that their names gain no prefix.
         for table in "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set":
             vars(self)[table] = vars(body)[table]
-        vars(self).update(_body=body.eval(), _plan=plan)
+        vars(self)["_body"] = body.eval()
+        self._plan_json = plan_json
         self.eval()
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
@@ -46,22 +46,33 @@ class QuantizedModel(Versioned, Wrapper):
         return self._body(*inputs, **named)  # type: ignore[operator]
 
     def report(self) -> str:
-        """Two tables: the 8-bit layers with their errors, and the float layers with the reasons."""
-        return format_report(vars(self)["_plan"])
+        """Says which layers were converted, and why the others were not.
+
+        Returns:
+            Two tables: the 8-bit layers with their errors, and the float layers with the reasons.
+
+        Example:
+            >>> from highway_ext import quantize_model
+            >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU())
+            >>> report = quantize_model(model, [torch.randn(4, 3, 16, 16)]).report()
+            >>> "8-bit layers: 1. Float layers: 1." in report
+            True
+        """
+        return format_report(Plan.from_json("report", self._plan_json))
 
     def _traced_body(self) -> nn.Module:
         body: nn.Module = vars(self)["_body"]
         return body
 
-    @cached_property
-    def _plan_bytes(self) -> bytes:
-        with torch_private.without_transforms():
-            return _bytes_of(vars(self)["_plan"].to_tensor())
-
     def _require_plan(self, caller: str, shown: Any) -> None:
-        if type(shown) is Tensor and _bytes_of(shown) == self._plan_bytes:
+        if type(shown) is Tensor and _bytes_of(shown) == self._plan_json:
             return
-        if _bytes_of(Plan.from_tensor(caller, shown).to_tensor()) != self._plan_bytes:
+        text, own = json_in(caller, shown), self._plan_json
+        if Plan.from_json(caller, text).to_json() == Plan.from_json(caller, own).to_json():
+            return
+        with reporting_damage(caller):
+            is_own = _version1.are_one_plan(text, own)
+        if not is_own:
             raise ValueError(
                 f"{caller}: the state dict is from another model or another calibration, so its "
                 "layers and scales are not this one's. Use load_quantized(float_model, state_dict)."
@@ -70,19 +81,20 @@ class QuantizedModel(Versioned, Wrapper):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._quantization is None:
             with torch.inference_mode(False):
-                self._quantization = self._own = vars(self)["_plan"].to_tensor()
-            self._plan_bytes = _bytes_of(self._own)  # now, so that no call has to
+                shown = torch.frombuffer(bytearray(self._plan_json), dtype=torch.uint8).clone()
+            self._quantization = self._own = shown
         destination[prefix + KEY] = self._quantization
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = KEY, "_own", "_plan_bytes"
-        return {
-            name: value for name, value in super().__getstate__().items() if name not in derived
-        }
+        return {k: v for k, v in super().__getstate__().items() if k not in (KEY, "_own")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _version1.upgrade_unpickled(self)
 
     def _check_layers(self, state: Any, prefix: str, assign: bool) -> None:
-        """Before any is loaded, so that damaged state leaves the whole model as it was."""
+        """Checks every layer before any is loaded, so that damaged state changes nothing."""
         for name, module in self.named_modules(prefix=prefix.removesuffix(".")):
             start = f"{name}." if name else ""
             if isinstance(module, PreparedLayer):
@@ -98,7 +110,14 @@ class QuantizedModel(Versioned, Wrapper):
                     )
 
     def _load_from_state_dict(
-        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *others: Any
+        self,
+        state: Any,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
     ) -> None:
         if prefix + KEY in state:
             self._require_plan("load_state_dict", state[prefix + KEY])
@@ -108,11 +127,18 @@ class QuantizedModel(Versioned, Wrapper):
         if prefix + KEY in state:
             self._quantization = self._own = None
         own = {key: value for key, value in state.items() if key != prefix + KEY}
-        super()._load_from_state_dict(own, prefix, metadata, strict, missing, *others)
+        super()._load_from_state_dict(own, prefix, metadata, strict, missing, unexpected, errors)
+
+
+def json_in(caller: str, entry: Any) -> bytes:
+    """Returns the text of the plan in a state dict's entry."""
+    with reporting_damage(caller):
+        text: bytes = entry.cpu().numpy().tobytes()
+    return text
 
 
 def _bytes_of(tensor: Tensor) -> bytes:
-    """Without an operator, in the usual case: torch.func would wrap its result."""
+    """Reads a CPU tensor's bytes without an operator, whose result torch.func would wrap."""
     if not (tensor.is_cpu and tensor.is_contiguous()):
         tensor = tensor.cpu().contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

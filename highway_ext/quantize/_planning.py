@@ -4,18 +4,20 @@ from contextlib import suppress
 
 from torch import fx
 
+from .._graph.description import to_plain
 from .._graph.operations import Operation, Unsupported, label_of, readers_of
 from ..int8._arguments import FLOATS
 from ._plan import TRANSPARENT, WEIGHTED, RegionPlan, Step
 from ._regions import Region
 from ._watching import Survey
 from ._weights import MAX_DEPTH
+from ._wiring import Options
 
 _ACTIVATIONS = ("relu", "relu6")
 
 
 class Planner:
-    """One pass in the graph's order. A node that no step takes has an entry in `reasons`."""
+    """Plans a region in the graph's order. `reasons` says why each other node stays float."""
 
     def __init__(self, region: Region, survey: Survey) -> None:
         self.region, self.forms = region, survey.forms
@@ -43,10 +45,19 @@ class Planner:
         self._choose_float_outputs(steps)
         self._name(steps)
         last = [step.output for node, step in self.steps.items() if self.forms[node].channels_last]
-        return RegionPlan(region.path, region.arity, region.description(), steps, last)
+        description, leaves = region.description(), region.leaves()
+        return RegionPlan(region.path, region.arity, description, steps, last, leaves=leaves)
+
+    def options(self) -> Options:
+        """Returns the options of each step's first layer, in plain form."""
+        region, options = self.region, {}
+        for step in self.steps.values():
+            own = region.operation(region.nodes[step.nodes[0]]).options
+            options[step.nodes[0]] = {k: to_plain(v, region.numbers) for k, v in own.items()}
+        return options
 
     def left_float(self) -> list[list[str]]:
-        """The name, class or function, and reason of each layer that stays float."""
+        """Returns the name, class or function, and reason of each layer that stays float."""
         region = self.region
         return [
             [region.qualified(region.name_of(node)), label_of(node, region.module), reason]
@@ -117,7 +128,7 @@ class Planner:
         return step
 
     def _fuse(self, step: Step, *kinds: str) -> None:
-        """Takes in the next node if it is of one of these kinds, and alone reads the output."""
+        """Adds the only reader of the step's output to the step, if it is of one of `kinds`."""
         nodes, numbers = self.region.nodes, self.region.numbers
         output = nodes[step.output]
         readers = readers_of(output)
@@ -150,12 +161,12 @@ class Planner:
             or (node.op == "get_attr" and not replaced.issuperset(node.users))
         }
         stems = [region.name_of(region.nodes[step.nodes[0]]) for step in steps]
-        # Modules first: their names are the ones that users know.
+        # Modules are named first, since users know their names.
         for step in sorted(steps, key=lambda s: region.nodes[s.nodes[0]].op != "call_module"):
             head = region.nodes[step.nodes[0]]
             stem = region.name_of(head)
             if step.kind in WEIGHTED and head.op != "call_module":
-                # A module that only wraps the function is the layer, as a subclass of Linear is.
+                # If a module does nothing but call this function, the step takes its name.
                 caller = stem.rpartition(".")[0]
                 if sum(name.startswith(f"{caller}.") for name in [*stems, *used]) == 1:
                     stem = caller

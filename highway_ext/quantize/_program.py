@@ -1,50 +1,20 @@
-"""A module that runs a graph.
+"""The module that takes the place of a converted region."""
 
-torch.fx.GraphModule traces its own code again when it is unpickled, with a tracer that knows
-nothing of changes in place. This keeps the code as text.
-"""
-
-import importlib
-from types import ModuleType
 from typing import Any
 
-import numpy as np
 from torch import Tensor, fx, nn
 
 from .._core.stored import Versioned, stored_as
-
-
-@stored_as("Code")
-class _Code:
-    def __init__(self, source: str, imports: dict[str, str], objects: dict[str, Any]) -> None:
-        self._parts = source, imports, objects
-        names = objects | {name: importlib.import_module(path) for name, path in imports.items()}
-        exec(compile(source, "<quantized model>", "exec"), names)
-        self.function: Any = names["forward"]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Code, self._parts
-
-
-def _plain(value: Any) -> Any:
-    """fx writes a number as its repr, which for NumPy's names a module that the code lacks."""
-    return value.item() if isinstance(value, np.generic) else value
+from ._code import Code
 
 
 @stored_as("Program")
 class Program(Versioned, nn.Module):
-    """`attributes` holds the modules and tensors that the graph names, by their dotted paths."""
-
-    _code: _Code
+    """Runs a graph. `attributes` holds the modules and tensors that it names, by their paths."""
 
     def __init__(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
         super().__init__()
-        for node in graph.nodes:
-            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _plain)
-        code = graph.python_code("self")
-        imports = {k: v.__name__ for k, v in code.globals.items() if isinstance(v, ModuleType)}
-        objects = {k: v for k, v in code.globals.items() if k not in imports}
-        self._code = _Code(code.src, imports, objects)
+        self._code = Code(graph)
         for node in graph.nodes:
             if node.op in ("call_module", "get_attr"):
                 self._place(node.target, attributes)

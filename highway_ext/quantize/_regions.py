@@ -4,13 +4,15 @@ Usually that is the whole model. A module whose forward cannot be traced keeps i
 of its children is tried in turn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from .._graph import operations
+from .._graph.description import Description, describe
 from .._graph.tracer import Untraceable, is_leaf
 from .._graph.tracing import trace
 
@@ -21,10 +23,16 @@ class Region:
     """A module and its graph. `closed` says why some modules were not entered."""
 
     def __init__(
-        self, path: str, module: nn.Module, arity: int, closed: dict[nn.Module, str]
+        self,
+        path: str,
+        module: nn.Module,
+        arity: int,
+        closed: dict[nn.Module, str],
+        is_leaf: Callable[[nn.Module], bool] = is_leaf,
     ) -> None:
         self.path, self.module, self.arity, self.closed = path, module, arity, closed
-        self.graph = trace(module, arity, closed)
+        self._is_leaf = is_leaf
+        self.graph = trace(module, arity, closed, is_leaf)
         self.nodes: list[fx.Node] = list(self.graph.nodes)
         self.numbers = {node: number for number, node in enumerate(self.nodes)}
 
@@ -40,14 +48,26 @@ class Region:
         return f"{self.path}.{name}" if self.path else name
 
     def name_of(self, node: fx.Node) -> str:
-        """A module's name in the region, or a function's after that of the module that calls it."""
+        """Returns a module's path in the region, or a function's name after its caller's path."""
         if node.op == "call_module":
             return str(node.target)
         callers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         return ".".join([*callers[-1:], operations.label_of(node, self.module).strip("_")])
 
-    def description(self) -> list[str]:
-        return [operations.describe(node, self.module, self.numbers) for node in self.nodes]
+    def description(self) -> list[Description]:
+        return describe(self.nodes, self.module, self._is_leaf)
+
+    def leaves(self) -> list[str]:
+        """Returns the paths of the leaves that the graph calls."""
+        called = {str(node.target): self.called_by(node) for node in self.nodes}
+        return [path for path, m in called.items() if m is not None and self._is_leaf(m)]
+
+    def device_of(self, node: fx.Node) -> torch.device:
+        """Returns the device of the weights that a node uses."""
+        if (module := self.called_by(node)) is not None:
+            return next(iter(module.state_dict().values())).device  # type: ignore[no-any-return]
+        stored = next(each for each in node.all_input_nodes if each.op == "get_attr")
+        return operations.attribute(self.module, stored.target).device  # type: ignore[no-any-return]
 
 
 Arities = dict[nn.Module, int | None]
@@ -55,7 +75,10 @@ Arities = dict[nn.Module, int | None]
 
 @contextmanager
 def watching_calls(model: nn.Module) -> Iterator[Arities]:
-    """Notes how many tensors each module is called with: None if that varies, or is not all."""
+    """Notes how many tensors each module is called with.
+
+    The count is None if it varies, or if the module is given keywords or anything but tensors.
+    """
     arities: Arities = {}
 
     def note(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -75,7 +98,7 @@ def watching_calls(model: nn.Module) -> Iterator[Arities]:
 
 
 def closed_modules(model: nn.Module, excluded: set[nn.Module]) -> dict[nn.Module, str]:
-    """The modules that must be called as they are, each with the reason."""
+    """Returns the modules that must be called as they are, each with the reason."""
     closed = dict.fromkeys(excluded, _EXCLUDED)
     for module in model.modules():
         if module._forward_hooks or module._forward_pre_hooks:
@@ -86,7 +109,7 @@ def closed_modules(model: nn.Module, excluded: set[nn.Module]) -> dict[nn.Module
 
 
 def find_regions(model: nn.Module, arities: Arities, closed: dict[nn.Module, str]) -> list[Region]:
-    """Adds the modules that cannot be traced to `closed`."""
+    """Returns the regions, outer ones first, and adds the untraceable modules to `closed`."""
     regions: list[Region] = []
     seen: set[nn.Module] = set()
 
@@ -124,7 +147,7 @@ def _is_container(module: nn.Module) -> bool:
 def outside_regions(
     model: nn.Module, regions: list[Region], closed: dict[nn.Module, str]
 ) -> list[list[str]]:
-    """The name, class and reason of each module that stays float, and that no graph calls."""
+    """Returns the name, class and reason of each float module that no graph calls."""
     called = {region.called_by(node) for region in regions for node in region.nodes}
     roots = {region.module for region in regions}
     rows = []

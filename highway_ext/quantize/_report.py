@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from .._core import torch_private
 from ..int8._layers import quantize
-from ._assembly import AS_IMAGES
+from ._assembly import AS_IMAGES, Converted
 from ._layers import Dequantize
-from ._plan import WEIGHTED, Plan, RegionPlan, Step
-from ._regions import Region
+from ._plan import WEIGHTED, Plan, Step
 from ._watching import Watcher
 
 
 def relative_error(found: Any, expected: Any) -> float:
-    """The norm of the difference over that of `expected`, across all their float tensors."""
+    """Returns the norm of the difference over that of `expected`, for all their float tensors."""
     difference = size = 0.0
     for ours, theirs in zip(
         torch_private.tree_leaves(found), torch_private.tree_leaves(expected), strict=True
@@ -30,7 +29,8 @@ def relative_error(found: Any, expected: Any) -> float:
 class Comparison(Watcher):
     """Gives each step the float model's own inputs, so that the error it notes is its own."""
 
-    def __init__(self, region: Region, plan: RegionPlan, modules: dict[str, nn.Module]) -> None:
+    def __init__(self, converted: Converted) -> None:
+        region, plan, modules = converted
         super().__init__(region)
         self._plan, self._modules = plan, modules
         self._starting = {step.nodes[0]: step for step in plan.steps if step.kind != "flatten"}

@@ -13,6 +13,8 @@ from ._regions import Region
 
 
 class Watcher(fx.Interpreter):
+    """Runs a region node by node. A subclass looks at each result."""
+
     def __init__(self, region: Region) -> None:
         super().__init__(region.module, graph=region.graph)
         self.region = region
@@ -21,6 +23,7 @@ class Watcher(fx.Interpreter):
 
 @contextmanager
 def interpreting(watchers: Sequence[Watcher]) -> Iterator[None]:
+    """Makes each watcher run in place of its region's forward."""
     for watcher in watchers:
         vars(watcher.region.module)["forward"] = watcher.run
     try:
@@ -38,7 +41,7 @@ class Form:
 
 
 class Survey(Watcher):
-    """Finds each tensor's form, and the changes in place that the graph does not show.
+    """Finds each tensor's shape, dtype and layout, and the changes in place that the graph hides.
 
     Those come through a view, from inside a closed module, or fall on the caller's own tensor.
     An 8-bit copy would miss them, so every node that they touch has to stay float.

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from highway_ext import load_quantized, quantize_model
+from highway_ext.quantize._plan import Plan
 
 from .models import settled
 
@@ -30,13 +31,17 @@ def error(found, expected):
     return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
+def plan_of(quantized):
+    return Plan.from_json("a test", quantized._plan_json)
+
+
 def float_layers(quantized):
     """The reason why each one stayed float, by name."""
-    return {name: reason for name, _, reason in quantized._plan.left_float}
+    return {name: reason for name, _, reason in plan_of(quantized).left_float}
 
 
 def steps(quantized):
-    return {step.name: step for region in quantized._plan.regions for step in region.steps}
+    return {step.name: step for region in plan_of(quantized).regions for step in region.steps}
 
 
 @torch.no_grad()

@@ -90,3 +90,35 @@ def settled(model, images):
     with torch.no_grad():
         model.train()(images.clone())
     return model.eval()
+
+
+class Halving(nn.Module):
+    """A layer of the user's own, which tracing enters."""
+
+    inplace = True
+
+    def forward(self, x):
+        return x.mul_(0.5)
+
+
+class Varied(nn.Module):
+    """Has every kind of 8-bit layer, float code whose bits are the same on any machine, and a part
+    that cannot be traced. The stored checkpoints and pickles are of this model.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.side = conv_block(3, 8, activation=nn.ReLU6), nn.Conv2d(8, 8, 1, groups=2)
+        self.leaky, self.halving, self.branching = nn.LeakyReLU(0.25), Halving(), Branching()
+        self.branching.last = nn.Identity()
+        self.pool, self.dropout = nn.MaxPool2d(2), nn.Dropout()
+        self.head, self.fc = nn.Conv2d(16, 4, 1), nn.Linear(4, 3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        small = F.pad(F.avg_pool2d(self.pool(x), 2), (0, 1, 1, 0))
+        y = self.side(x)
+        y += x
+        y = self.branching(self.halving(self.leaky(y)))
+        x = torch.cat([F.interpolate(small + small, size=x.shape[2:]), y], 1)
+        return self.fc(self.dropout(self.head(x).mean((2, 3), keepdim=True).flatten(1)))

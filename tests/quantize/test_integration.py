@@ -81,9 +81,12 @@ def changed(path, layer):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (UNet, "another architecture: it has down.0.0: conv.*, but state_dict has stem.0: conv"),
+        (
+            UNet,
+            "another architecture: it has down.0.0: Conv2d.*, but state_dict has stem.0: Conv2d",
+        ),
         (lambda: ResNet(width=8), "it has .*weight=8x3x7x7.*, but state_dict has .*=16x3x7x7"),
-        (lambda: changed("stem.2", nn.ReLU6()), "it has stem.2: relu6"),
+        (lambda: changed("stem.2", nn.ReLU6()), "it has stem.2: Hardtanh.*max_val=6"),
         (
             lambda: changed("pool", nn.MaxPool2d(3, 2)),
             "padding=0.*, but state_dict has .*padding=1",
@@ -99,12 +102,12 @@ def test_another_architecture_is_refused(make, message):
 def test_a_state_dict_that_does_not_fit_is_refused():
     state = quantized_copy(ResNet, exclude="fc")[0].state_dict()
     text = bytes(state["_quantization"])
-    newer = torch.tensor(list(text.replace(b'"version": 1', b'"version": 2')), dtype=torch.uint8)
+    newer = torch.tensor(list(text.replace(b'"version":2', b'"version":3')), dtype=torch.uint8)
     for bad, message in [
         (ResNet().state_dict(), "state_dict has no '_quantization'"),
         (
             state | {"_quantization": newer},
-            "format version 2, but this highway_ext reads version 1",
+            "format version 3, but this highway_ext reads version 2",
         ),
         (state | {"_quantization": newer[:50]}, "'_quantization' is damaged"),
         (state | {"fc.weight": torch.ones(3)}, "(?s)does not fit float_model.*fc.weight"),
@@ -194,7 +197,7 @@ def test_another_calibration_is_refused_however_it_arrives():
     with pytest.raises(ValueError, match="another calibration"):
         torch.func.functional_call(quantized, other.state_dict(), x)
     shown = quantized.state_dict()["_quantization"]
-    shown[bytes(shown).index(b'"encodings": {"0": [0.0') + 22] += 1
+    shown[bytes(shown).index(b'"encodings":{"0":[0.0') + 20] += 1
     with pytest.raises(ValueError, match="another calibration"):
         quantized(x)
     quantized.load_state_dict(state)
