@@ -104,10 +104,6 @@ def swap(layer: nn.Module) -> None:
     change_class(layer, counterpart_of)
 
 
-def swap_back(layer: nn.Module) -> None:
-    layer._uninstrumented()  # type: ignore[operator]
-
-
 def instrumented_view(layer: nn.Module) -> Any:
     """Returns an instrumented layer that shares every attribute with this one.
 
