@@ -137,7 +137,13 @@ class Plan:
 @contextmanager
 def reporting_damage(caller: str, *also: type[Exception]) -> Iterator[None]:
     """Turns the errors that a malformed plan causes into one that says so."""
-    errors = (AttributeError, LookupError, StopIteration, TypeError, *also)
+    errors: tuple[type[Exception], ...] = (
+        AttributeError,
+        LookupError,
+        StopIteration,
+        TypeError,
+        *also,
+    )
     try:
         yield
     except errors as error:
