@@ -1,11 +1,14 @@
 import pytest
 import torch
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from highway_ext import native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of every loaded file, so any edit would change the examples.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_runtest_setup(item):

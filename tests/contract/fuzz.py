@@ -12,6 +12,7 @@ import sys
 import warnings
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from highway_ext._core.operators import operators
 
@@ -69,7 +70,7 @@ def may_assert(name, operator, values):
     if not is_plain(values):
         return True
     try:
-        operator(*(v.cpu() if isinstance(v, torch.Tensor) else v for v in values))
+        operator(*tree_map_only(torch.Tensor, torch.Tensor.cpu, values))
     except Exception as error:
         return re.search(ASSERTED[name], str(error)) is not None
     return False
