@@ -1,5 +1,6 @@
 site_name: highway_ext
 site_dir: build/site
+exclude_docs: "*.py*"
 use_directory_urls: false  # So that the site opens from the disk, with no server.
 theme:
   name: mkdocs
@@ -21,9 +22,12 @@ plugins:
           options:
             allow_inspection: false  # The sources are only read, so nothing has to be built.
             docstring_style: google
-            docstring_options:  # One line of Args may describe several arguments.
+            extensions: [docs/examples_section.py]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
               warn_missing_types: false
-              warn_unknown_params: false
+              warn_unknown_params: false  # Some classes inherit their arguments from torch.
             filters: ["!^_", "!^extra_repr$"]
             heading_level: 3
             members_order: source

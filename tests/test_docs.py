@@ -1,6 +1,7 @@
 """Runs every example in the docs and docstrings, and the example scripts."""
 
 import doctest
+import inspect
 import re
 import runpy
 import subprocess
@@ -29,7 +30,16 @@ PUBLIC = {
     for module in (highway_ext, faults, jit, allennlp, scipy, skimage, stanza)
     for name in module.__all__
 }
-DOCUMENTED = {name: item for name, item in PUBLIC.items() if ">>>" in (item.__doc__ or "")}
+CALLABLES = {name: item for name, item in PUBLIC.items() if callable(item)}
+
+
+def examples_of(name):
+    """The docstrings that have one: its own and, for a class, its members'."""
+    item = PUBLIC[name]
+    members = inspect.getmembers(item) if inspect.isclass(item) else []
+    ours = [part for key, part in members if not hasattr(torch.nn.Module, key) or key in vars(item)]
+    texts = [part.__doc__ for part in [item, *ours] if isinstance(part.__doc__, str)]
+    return [text for text in texts if ">>>" in text]
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
@@ -50,6 +60,16 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+def test_the_pages_that_the_code_names_exist():
+    folders = "benchmarks", "csrc", "examples", "highway_ext"
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    text = "".join(
+        p.read_text() for p in sources if p.suffix in (".py", ".h", ".cpp", ".cu", ".cuh")
+    )
+    named = set(re.findall(r"docs/[\w/]+\.md", text))
+    assert named and named <= set(PAGES)
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"\((docs/[\w/]+\.md)\)", PAGES["README.md"].split("## Docs")[1])
     assert {*listed, "docs/index.md"} == {page for page in PAGES if page.startswith("docs/")}
@@ -64,15 +84,34 @@ def test_the_site_builds_with_an_entry_for_every_public_name(tmp_path):
     assert [name for name in PUBLIC if html.count(f'id="{name}"') != 1] == []
 
 
-@pytest.mark.parametrize("name", DOCUMENTED)
-def test_a_docstrings_example_holds(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", CALLABLES)
+def test_a_docstring_has_arguments_returns_and_an_example(name):
+    item = CALLABLES[name]
+    text = inspect.cleandoc(item.__doc__ or "")
+    sections = dict(re.findall(r"^(\w+):\n((?:(?: .*)?\n)*)", text + "\n", re.M))
+    # The fields of a record are its arguments.
+    entries = sections.get("Args") or sections.get("Attributes", "")
+    described = re.findall(r"\w+", " ".join(re.findall(r"^    (\S[^:]*):", entries, re.M)))
+    arguments = set(inspect.signature(item).parameters)
+    assert arguments == set(described) if "Args" in sections else arguments <= set(described)
+    returns = not inspect.isclass(item) and item.__annotations__["return"] not in (None, "None")
+    assert "Returns" in sections or not returns
+    assert ">>>" in sections.get("Example", "")
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in PUBLIC if examples_of(name) and name != "highway_ext.jit.load"]
+)
+def test_a_docstrings_examples_hold(name, tmp_path, monkeypatch):
+    """That of jit.load compiles, so scripts/installs runs it."""
     monkeypatch.chdir(tmp_path)
-    item = DOCUMENTED[name]
     names = vars(highway_ext) | vars(faults) | {"np": np, "torch": torch, "nn": torch.nn}
-    names[item.__name__] = item
-    example = doctest.DocTestParser().get_doctest(item.__doc__, names, name, None, None)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
+    if ".compat." in name:
+        names[PUBLIC[name].__name__] = PUBLIC[name]
+    for text in examples_of(name):
+        example = doctest.DocTestParser().get_doctest(text, names, name, None, None)
+        failed, attempted = doctest.DocTestRunner().run(example)
+        assert attempted and not failed
 
 
 @pytest.fixture

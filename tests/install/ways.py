@@ -3,6 +3,7 @@
 It downloads torch and compiles, so pytest collects it only when it is named.
 """
 
+import doctest
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from highway_ext import jit
 from highway_ext._build.architectures import parse_architectures
 from highway_ext._build.tools import Nvcc
 
@@ -235,6 +237,7 @@ def test_eight_jit_loads_of_one_family_build_once_after_a_killed_build(fresh, wh
     fresh.variables |= NO_NVCC
     fresh.execute("import highway_ext")
     program = LOAD_EXAMPLE + "assert not hasattr(cpp, 'backward')\n"
+    program += "from highway_ext import jit\n" + doctest.script_from_examples(jit.load.__doc__)
     program += "assert highway_ext.jit.load('HISTOGRAM') is cpp"
     with fresh.killed_while_compiling(program):
         assert fresh.execute(program, copies=8).count("building histogram") == 1
