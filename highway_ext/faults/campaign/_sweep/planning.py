@@ -55,7 +55,8 @@ def _is_same_at_every_pixel(graph: Graph, node: fx.Node) -> bool:
 def _pointwise_name(graph: Graph, node: fx.Node) -> str | None:
     module = graph.module_of(node)
     origin = getattr(node.target if module is None else type(module), "__module__", None) or "torch"
-    is_torchs = origin.split(".")[0] in ("torch", "_operator") or origin == in_place.__name__
+    is_assignment = node.target in (in_place.add, in_place.sub, in_place.mul, in_place.div)
+    is_torchs = origin.split(".")[0] in ("torch", "_operator") or is_assignment
     others = (each for each in node.all_input_nodes if each not in graph.activations)
     if not is_torchs or not all(_is_same_at_every_pixel(graph, each) for each in others):
         return None
