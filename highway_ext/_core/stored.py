@@ -71,7 +71,7 @@ class Versioned:
     _PICKLE_VERSION: ClassVar[int] = 2  # A pickle that has no such entry is of version 1.
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() if isinstance(self, nn.Module) else vars(self)  # type: ignore[misc]
+        state: Any = super().__getstate__() if isinstance(self, nn.Module) else vars(self)  # type: ignore[misc]
         return {**state, _VERSION_KEY: self._PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -100,13 +100,14 @@ class RestoredFromValues:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if are_tensors_unread():
             vars(self)[_UNREAD] = state
-            self.__class__ = _waiting(type(self))
+            kind: type = type(self)
+            self.__class__ = _waiting(kind)
         else:
             self._restore(state)
 
 
 @functools.cache
-def _waiting(kind: type[RestoredFromValues]) -> Any:
+def _waiting(kind: Any) -> Any:
     """Returns the class that a `kind` has until its first use. Later uses then cost nothing."""
 
     def restore(self: Any) -> None:

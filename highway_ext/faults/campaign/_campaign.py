@@ -217,7 +217,7 @@ class Campaign(RestoredFromValues):
                 targets = survey(self._model, example, others)
             if not targets:
                 raise ValueError("Campaign: the model calls no layer that takes faults")
-            drawing = {
+            drawing: dict[str, Any] = {
                 "sites": lasting_copy(sites),
                 "samples": samples,
                 "seed": seed,
@@ -232,7 +232,9 @@ class Campaign(RestoredFromValues):
                 "value": value,
             }
             self._options = drawing | {"class_dim": class_dim}
-            plan_for = functools.partial(plan_of, images=len(self._inputs), **drawing)
+            plan_for: Callable[..., Plan] = functools.partial(
+                plan_of, images=len(self._inputs), **drawing
+            )
             lasting_of = functools.partial(lasting_targets, self._model)
             self._plan = plan_for(targets, aliases=aliases_in(self._model), lasting_of=lasting_of)
             self._latest_plan = self._plan
