@@ -27,6 +27,7 @@ from ._scripts import FAILURE, LOGS, STREAMS, check_script, run_script
 
 _check = Checks("write_nvbitfi_app")
 _DRIVER = Path(__file__).with_name("_run_model.py")
+_DRIVER_COPY = "run_model.py"  # its name in the folder
 _OWN_FILES = "run.sh", "sdc_check.sh", "params_entry.txt", FAILURE, *LOGS, *STREAMS
 
 
@@ -115,7 +116,7 @@ def _store_model(app: Path, model: nn.Module, input: Tensor) -> None:
             torch.export.save(exported, file)
     torch.save(input, app / "input.pt")
     (app / "python_path.json").write_text(json.dumps([os.path.abspath(p) for p in sys.path]))
-    shutil.copyfile(_DRIVER, app / _DRIVER.name)
+    shutil.copyfile(_DRIVER, app / _DRIVER_COPY)
 
 
 def _call(script: Path, place: Path) -> int:
@@ -229,7 +230,7 @@ def write_nvbitfi_app(
         with torch.no_grad():
             # If the model fails, an error here is quicker and clearer than another process's.
             class_dim = _class_dim(model(batch.clone()), class_dim)
-        script, program, arguments = _DRIVER.name, sys.executable, [json.dumps(class_dim)]
+        script, program, arguments = _DRIVER_COPY, sys.executable, [json.dumps(class_dim)]
         written, critical_lines = ["output.bin"], critical_lines or "^(finite|top classes|values):"
 
     with whole(path) as scratch:
