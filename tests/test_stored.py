@@ -72,8 +72,6 @@ def example(name):
         value = TODAY[name]()
         value = value.eval() if isinstance(value, nn.Module) else value
     else:
-        if "unzipped" in name and ("int8" in name or "quantize" in name):
-            pytest.xfail("an int8 layer reads its tensors before they have their values")
         value, _ = released(name.removeprefix("released "))
     return value, use(value)
 
@@ -147,8 +145,6 @@ ROUTES = {
 def test_every_round_trip_gives_the_same_bits(name, tmp_path):
     value, expected = example(name)
     for number, (route, trip) in enumerate(ROUTES.items()):
-        if "unzipped" in route + name and ("int8" in name or "quantize" in name):
-            pytest.xfail("an int8 layer reads its tensors before they have their values")
         assert torch.equal(use(trip(value, tmp_path / str(number))), expected), route
 
 
@@ -168,8 +164,6 @@ def test_a_pickle_opens_on_the_meta_device_and_a_module_then_takes_its_state(
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_pickle_of_the_release_gives_its_result(name):
-    if "unzipped" in name and ("int8" in name or "quantize" in name):
-        pytest.xfail("an int8 layer reads its tensors before they have their values")
     for options in [{}] if name.endswith("unzipped") else [{}, {"mmap": True}]:
         value, expected = released(name, **options)
         torch.testing.assert_close(use(value), expected)
@@ -210,3 +204,12 @@ def test_a_campaign_keeps_its_options_and_its_autocast_in_a_pickle(tmp_path):
     expected = list(made.run(tmp_path / "results"))
     twin = pickle.loads(pickle.dumps(made))
     assert list(twin.run()) == expected == list(twin.run(tmp_path / "results"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("weight_scale", -1), ("format", 2)])
+def test_a_damaged_int8_layer_in_an_unzipped_file_is_refused_when_called(name, value, tmp_path):
+    layer = copy.deepcopy(example("_int8.module")[0])
+    layer.get_buffer(name).fill_(value)
+    layer = through_a_file(layer, tmp_path / "file", zipped=False)
+    with pytest.raises(ValueError, match=name):
+        layer(IMAGES)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core import torch_private
 from .._core.arguments import Checks
 from .._core.loader import native, require_support
-from .._core.stored import FixedDtypes, stored_as
+from .._core.stored import FixedDtypes, are_tensors_unread, stored_as
 from .._sites.protocol import OffersSites
 from . import _arguments, _operators
 from ._arguments import BYTES, FLOATS, Padding, Pair, Value, finite
@@ -335,6 +335,8 @@ class PreparedLayer(OffersSites, FixedDtypes):
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         self._blocks = self._new_blocks()
+        if are_tensors_unread():
+            return  # The first call checks the values and prepares the block.
         if not self.format.is_meta and self.format[0] != 0:
             check_version(self._caller, self.format)
         self._settle_if_sound()
