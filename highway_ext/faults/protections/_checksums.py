@@ -114,13 +114,12 @@ class Alarms(threading.local):
         self.in_pass = self.are_of_a_pass = False
 
     @never_compiled
-    def begin(self, *_: Any) -> None:
-        """This and `end` are hooks in the first release's pickles."""
+    def begin(self) -> None:
         if not is_in_backward():
             self.excesses, self.in_pass, self.are_of_a_pass = {}, True, True
 
     @never_compiled
-    def end(self, *_: Any) -> None:
+    def end(self) -> None:
         self.in_pass = False
 
     def note(self, checksum: "Checksum", excess: Tensor) -> None:
