@@ -37,7 +37,6 @@ NAMES = {
     "are_transforms_active": Name("torch._C:_are_functorch_transforms_active", "HighwayLSTM"),
     "transforms": Name("torch._C:_functorch.get_interpreter_stack", _LINEAR),
     "grad_transform": Name("torch._C:_functorch.TransformType.Grad", _LINEAR),
-    "without_transforms": Name("torch._C:_DisableFuncTorch", "a quantized model"),
     "without_function_modes": Name("torch._C:DisableTorchFunction", _INT8_LAYERS),
     "assert_async": Name("torch:_assert_async", _INT8_LAYERS),
     "check_value": Name("torch:_check_value", _INT8_TRACING),

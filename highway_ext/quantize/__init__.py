@@ -7,11 +7,6 @@ builds the modules from the plan. The plan travels in the state dict, so `_loadi
 float model against it, and assembles it again.
 """
 
-from .._core.stored import stored_as as _stored_as
-from . import _version1
 from ._functions import load_quantized, quantize_model
 
 __all__ = ["load_quantized", "quantize_model"]
-
-for _name, _class in _version1.PICKLED_CLASSES.items():
-    _stored_as(_name)(_class)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import nn
 
+from .._core import migrations
 from .._graph.description import describe_class, first_difference
 from .._graph.tracer import Untraceable, is_torch_layer
-from . import _version1
 from ._assembly import KINDS, Converted, build_layers, install
 from ._plan import FRONT_END, Plan, RegionPlan, reporting_damage
 from ._regions import Region
@@ -18,8 +18,8 @@ _CALLER = "load_quantized"
 def rebuild(model: nn.Module, plan: Plan) -> nn.Module:
     """Turns `model`, which must be a private copy, into the 8-bit one with blank weights."""
     with reporting_damage(_CALLER):
-        if plan.version == _version1.QUANTIZED_VERSION:
-            _version1.complete_quantized_plan(
+        if plan.version == migrations.QUANTIZED_VERSION:
+            migrations.complete_quantized_plan(
                 plan, model, describe_class, _traced, _differing, wire=wire
             )
         model = nn.Sequential(model).eval() if plan.wrapped else model

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core import migrations
 from .._core.operators import untraced
 from .._core.stored import Versioned, stored_as
 from .._graph.marks import Wrapper
 from ..int8._prepared import PreparedLayer
-from . import _version1
 from ._plan import KEY, Plan, reporting_damage
 from ._report import format_report
 
@@ -71,7 +71,7 @@ class QuantizedModel(Versioned, Wrapper):
         if Plan.from_json(caller, text).to_json() == Plan.from_json(caller, own).to_json():
             return
         with reporting_damage(caller):
-            is_own = _version1.are_one_plan(text, own)
+            is_own = migrations.are_one_quantized_plan(text, own)
         if not is_own:
             raise ValueError(
                 f"{caller}: the state dict is from another model or another calibration, so its "
@@ -88,10 +88,6 @@ class QuantizedModel(Versioned, Wrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k not in (KEY, "_own")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _version1.upgrade_unpickled(self)
 
     def _check_layers(self, state: Any, prefix: str, assign: bool) -> None:
         """Checks every layer before any is loaded, so that damaged state changes nothing."""

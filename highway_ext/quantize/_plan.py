@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core import migrations
 from .._core.stored import require_version
 from ..int8._layers import Encoding
-from . import _version1
 
 FORMAT_VERSION = 2
 KEY = "_quantization"  # in the state dict
@@ -128,7 +128,7 @@ class Plan:
         with reporting_damage(caller, ValueError):
             stored = json.loads(text)
             version = stored["version"]
-        if version != _version1.QUANTIZED_VERSION:
+        if version != migrations.QUANTIZED_VERSION:
             require_version(f"{caller}: the state dict", version, FORMAT_VERSION)
         with reporting_damage(caller, ValueError):
             return Plan(**stored | {"regions": [*map(_region_from, stored["regions"])]})

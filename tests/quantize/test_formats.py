@@ -19,8 +19,9 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from highway_ext import faults, load_quantized, quantize_model
+from highway_ext._core import migrations
 from highway_ext._graph import operations
-from highway_ext.quantize import _loading, _planning, _version1
+from highway_ext.quantize import _loading, _planning
 
 from .harness import Net, conv, float_layers, plan_of, steps
 from .models import Halving, Varied
@@ -84,7 +85,7 @@ def test_whether_a_model_is_a_lone_layer_comes_from_the_checkpoint(monkeypatch):
     quantized = [quantize_model(model, [x]) for model in models]
     monkeypatch.setattr(operations, "_MODULES", {Net: None})
     for model, original in zip(models, quantized, strict=True):
-        state, old = original.state_dict(), _version1.plan_in_version_1(original._plan_json)
+        state, old = original.state_dict(), migrations.plan_in_version_1(original._plan_json)
         for each in state, state | {"_quantization": as_tensor(old)}:
             assert torch.equal(load_quantized(model, each)(x), original(x))
 
@@ -187,7 +188,7 @@ def test_a_plan_can_name_only_known_layers_and_the_float_models_own_nodes(edit, 
 
 def test_one_calibration_is_the_same_plan_in_both_versions():
     old, new = (stored(version)["state_dict"] for version in (1, 2))
-    assert _version1.plan_in_version_1(bytes(new["_quantization"])) == bytes(old["_quantization"])
+    assert migrations.plan_in_version_1(bytes(new["_quantization"])) == bytes(old["_quantization"])
     for own, other in (old, new), (new, old):
         model = load_quantized(Varied(), own)
         model.stem.get_submodule("0").weight.zero_()
@@ -195,7 +196,7 @@ def test_one_calibration_is_the_same_plan_in_both_versions():
         assert_gives_the_stored_bits(model)
 
 
-@pytest.mark.parametrize("version", [1])
+@VERSIONS
 @pytest.mark.filterwarnings("ignore:Campaign. each fault takes a whole pass")
 def test_a_campaign_file_of_the_first_release_resumes(tmp_path, version):
     path, found = shutil.copy(HERE / "varied_v1.faults", tmp_path), stored(version)
@@ -236,5 +237,5 @@ def test_a_pickle_holds_public_paths_and_no_source():
     paths -= {"__builtin__ set", "__builtin__ slice"}
     assert [path for path in paths if re.search(r"(^|[. ])_", path)] == []
     assert b"def forward" not in data and b"pickle_version" in data
-    assert not paths & {f"highway_ext.stored {name}" for name in _version1.PICKLED_CLASSES}
+    assert not paths & {"highway_ext.stored Code", "highway_ext.stored Plan"}
     torch.testing.assert_close(pickle.loads(data)(x), quantized(x), rtol=0, atol=0)
