@@ -16,9 +16,7 @@ from .._sites.protocol import OffersSites
 from ..conv._instrument import uncalled_layers
 from ._forward_passes import Passes
 from ._places import Places
-from .targets import has_kind, kind_of, takes_faults, why_no_faults
-
-__all__ = ["inject", "sharers", "takes_faults"]
+from .targets import has_kind, kind_of, why_no_faults
 
 _check = Checks("inject")
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to a name

@@ -18,11 +18,11 @@ from ..._core.models import device_of, require_eval
 from ..._core.stored import RestoredFromValues, require_version
 from ...conv._instrument import instrumented_copy
 from .._files import PathLike, path_of
-from .._inject import takes_faults
 from .._inject_table import fault_of, require_valid
 from .._survey import lasting_targets, survey
 from .._table import Target
 from ..protections import has_checksums
+from ..targets import takes_faults
 from . import _fingerprints
 from ._crashes import has_asserted, wait_for
 from ._eager import eagerly

@@ -12,7 +12,7 @@ from ..._core.arguments import Checks
 from ..._core.batches import batches
 from ..._core.models import Model, modules_named
 from ...conv._instrument import instrumented_copy
-from .._inject import takes_faults
+from ..targets import takes_faults
 from ._bounds import guard_loading, is_float, restrict
 
 Selection = str | type[nn.Module]

@@ -14,8 +14,8 @@ from torch import Tensor, fx, nn
 from ...._core import torch_private
 from ...._graph import operations, tracing
 from ...._graph.marks import body_of
-from ..._inject import takes_faults
 from ..._table import Target
+from ...targets import takes_faults
 
 
 class Unsuited(Exception):
