@@ -36,6 +36,11 @@ HIGHWAY_INLINE bool is_byte(Element type) {
   return type == Element::kUInt8 || type == Element::kInt8;
 }
 
+HIGHWAY_INLINE int bytes_in(Element type) {
+  constexpr uint64_t kSizes = 0x8422118422;  // a hexadecimal digit for each type, from the right
+  return static_cast<int>(kSizes >> 4 * static_cast<int>(type) & 15);
+}
+
 // Turns the number of a row, or of a sample in its row, into an offset in elements.
 struct Indexer {
   static constexpr int kMaxDims = 8;

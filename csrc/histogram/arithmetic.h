@@ -15,7 +15,8 @@ inline constexpr double kInfinity = HUGE_VAL;
 
 HIGHWAY_INLINE bool is_finite(double value) { return fabs(value) < kInfinity; }
 
-// The point a `share` of the way from `from` to `to`. Ends are exact, and an infinite end attracts.
+// The point a `share` of the way from `from` to `to`. The ends are exact, and if one is infinite,
+// so is every point between.
 HIGHWAY_INLINE double between(double from, double to, double share) {
   const double point = from + unfused_product(to - from, share);
   if (is_finite(point) || share >= 1) return share >= 1 ? to : point;
@@ -68,7 +69,7 @@ class PositionHash {
   static constexpr uint32_t kUndoFirst = 0xa5cb9243, kUndoSecond = 0x7ed1b41d;
   static_assert(kFirst * kUndoFirst == 1 && kSecond * kUndoSecond == 1);
 
-  // Its own inverse.
+  // This function is its own inverse.
   HIGHWAY_INLINE static uint32_t fold(uint32_t bits) { return bits ^ bits >> 16; }
 };
 

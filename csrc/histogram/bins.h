@@ -14,6 +14,11 @@ inline constexpr int kBelowSlot = 0, kLowSlot = 1, kFirstBinSlot = 2;
 
 HIGHWAY_INLINE int slot_count(const BinRule& rule) { return rule.bins + 3; }
 
+// The slot of an 8-bit value, under a rule that has a slot for each. `Bins` is for the other rules.
+HIGHWAY_INLINE int slot_of_level(const BinRule& rule, float value) {
+  return kLowSlot + static_cast<int>(value - static_cast<float>(rule.low));
+}
+
 // The finite extremes of some samples.
 template <typename Real>
 struct Extremes {
@@ -73,7 +78,6 @@ class Bins {
   // The extremes count only if the rule gives no range.
   HIGHWAY_INLINE Bins(const BinRule& rule, double lowest, double highest)
       : bins_(rule.bins),
-        levels_(rule.levels),
         // Adding zero turns -0 into 0, so that it does not matter which of them was seen first.
         low_((rule.given          ? rule.low
               : lowest <= highest ? lowest
@@ -97,7 +101,6 @@ class Bins {
   HIGHWAY_INLINE Place place_of(double value) const { return edges_.place_of(value); }
 
   HIGHWAY_INLINE Place place_of(float value) const {
-    if (levels_) return {kLowSlot + static_cast<int>(value - float_low_), 1};
     const float position = unfused_product(value - float_low_, float_scale_);
     const bool inside = position > 0 && position < static_cast<float>(bins_);
     const int bin = inside ? static_cast<int>(position) : 0;
@@ -120,12 +123,28 @@ class Bins {
   }
 
   int bins_;
-  bool levels_;
   double low_, high_;
   Edges edges_;
   float float_low_, float_scale_;  // NaN if a float cannot do the job
   float clearance_;                // from the middle of a bin, within which a position is sure
 };
+
+// Calls visit(slot) for each of the batch's samples that takes part.
+template <typename Real, typename Visit>
+HIGHWAY_INLINE void for_each_slot(const BinRule& rule, const Bins& bins, const Batch<Real>& batch,
+                                  Visit visit) {
+  if (std::is_same_v<Real, float> && rule.levels) {
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (batch.takes_part(i)) visit(slot_of_level(rule, static_cast<float>(batch.values[i])));
+    }
+    return;
+  }
+  HIGHWAY_UNROLL
+  for (int i = 0; i < kBatchSize; ++i) {
+    if (batch.takes_part(i)) visit(bins.place_of(batch.values[i]).slot);
+  }
+}
 
 // The functions below take `running`: for each slot, the count of samples in it and before it.
 
@@ -142,7 +161,8 @@ HIGHWAY_INLINE void store_tally(const Tally& tally, const BinRule& rule, int64_t
   }
 }
 
-// Stores a row's low and high. A reference with only infinities has those, so as to give no other.
+// Stores a row's low and high. If a reference holds only infinities, they are its low and high, so
+// that matching to it gives no finite value.
 HIGHWAY_INLINE void store_summary(const Tally& tally, const BinRule& rule, int64_t row,
                                   const Bins& bins, const uint32_t* running) {
   const uint32_t below = running[kBelowSlot], count = running[slot_count(rule) - 1];
@@ -165,19 +185,20 @@ class BinMatcher {
         running_(running),
         count_(running[slot_count(rule) - 1]) {}
 
-  HIGHWAY_INLINE bool lacks_reference() const { return quantiles_.empty() && count_ > 0; }
+  HIGHWAY_INLINE bool has_no_reference() const { return quantiles_.empty(); }
 
   HIGHWAY_INLINE Ramp ramp_of(int slot) const {
     if (quantiles_.empty() || count_ == 0) return {};
-    // Slots that begin their searches apart fetch the whole table in one trip to memory.
+    // Each slot starts its search at another edge, so the first loads fetch the whole table at
+    // once.
     return Ramp::flat(BinnedReference::at(quantiles_, rule_.levels ? 0 : rule_.bins, running_[slot],
                                           count_, /*split=*/false, /*probe=*/slot));
   }
 
-  // For a slot that is a bin. The other slots' samples are all at the top.
+  // Call this only for a slot that is a bin. The other slots' ramps stay flat.
   HIGHWAY_INLINE void add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
     if (running_[slot] == running_[slot - 1]) return;
-    // A bin that holds one integer knows that value's rank.
+    // A bin that can hold only one integer gives its exact rank, so the ramp stays flat.
     if (is_integer(args_.input.values.type) && bins.high() - bins.low() <= rule_.bins) return;
     const Ramp* pair = ramps + slot - 1;
     ramps[slot].set(
@@ -186,35 +207,55 @@ class BinMatcher {
             : Slopes::straight(pair[0].top, pair[1].top));
   }
 
-  template <bool kSplit, typename Real>
-  HIGHWAY_INLINE double match(const Bins& bins, const Ramp* ramps, Real value,
-                              uint32_t position) const {
-    double matched = value;
-    if (!quantiles_.empty()) {
-      const auto [slot, share] = bins.place_of(value);
-      matched = kSplit ? by_rank(slot, position) : ramps[slot].at(share);
-    }
-    return finished(args_, value, matched);
+  // Whether `write_by_rank` applies. Otherwise `write_by_ramp` does.
+  HIGHWAY_INLINE bool splits() const { return args_.split && !quantiles_.empty(); }
+
+  template <typename Real>
+  HIGHWAY_INLINE void write_by_rank(const Bins& bins, const Batch<Real>& batch) const {
+    write(batch, [&](Real value, uint32_t position) {
+      return by_rank(bins.place_of(value).slot, position);
+    });
   }
 
-  template <bool kSplit, typename Real>
-  HIGHWAY_INLINE void write(const Bins& bins, const Ramp* ramps, const Batch<Real>& batch) const {
+  // The rarer cases are chosen once for a batch, so that the usual one pays nothing for each
+  // sample.
+  template <typename Real>
+  HIGHWAY_INLINE void write_by_ramp(const Bins& bins, const Ramp* ramps,
+                                    const Batch<Real>& batch) const {
+    constexpr bool kNarrow = std::is_same_v<Real, float>;  // Levels are never read as doubles.
+    if constexpr (kNarrow) {
+      if (rule_.levels || quantiles_.empty()) {
+        return write(batch, [&](float value, uint32_t) { return by_level(ramps, value); });
+      }
+    }
+    write(batch, [&](Real value, uint32_t) -> double {
+      if (!kNarrow && quantiles_.empty()) return value;
+      const Place place = bins.place_of(value);
+      return ramps[place.slot].at(place.share);
+    });
+  }
+
+  // What an 8-bit value is matched to. With an empty reference, any value stays as it is.
+  HIGHWAY_INLINE double by_level(const Ramp* ramps, float value) const {
+    return quantiles_.empty() ? value : ramps[slot_of_level(rule_, value)].top;
+  }
+
+ private:
+  template <typename Real, typename Match>
+  HIGHWAY_INLINE void write(const Batch<Real>& batch, Match match) const {
     HIGHWAY_UNROLL
     for (int i = 0; i < kBatchSize; ++i) {
       if (i >= batch.size) break;
       const Real value = batch.values[i];
       const uint32_t position = batch.position(i);
       writer_.write(position,
-                    batch.takes_part(i) ? match<kSplit>(bins, ramps, value, position) : value);
+                    batch.takes_part(i) ? finished(args_, value, match(value, position)) : value);
     }
   }
 
- private:
   HIGHWAY_INLINE double by_rank(int slot, uint32_t position) const {
     const uint32_t below = slot > 0 ? running_[slot - 1] : 0;
     const uint32_t rank = below + 1 + PositionHash::below(running_[slot] - below, position);
-    double value[1];
-    if (quantiles_.read_off({rank}, count_, /*split=*/true, value) != 0) return value[0];
     return BinnedReference::at(quantiles_, rule_.bins, rank, count_, /*split=*/true, 0).value;
   }
 

@@ -43,7 +43,7 @@ struct alignas(16) Ramp {
     upper = slopes.upper, lower = slopes.lower, cut = slopes.cut;
   }
 
-  // Its foot is the top of the ramp that lies before it in memory.
+  // Returns the value at `share`. The ramp starts at the top of the one before it in memory.
   HIGHWAY_INLINE double at(double share) const {
     const double point = top - unfused_product(fabs(upper), 1 - share);
     if (bit_cast<int64_t>(upper) >= 0 || share >= cut) return point;
@@ -59,6 +59,9 @@ class BinnedReference {
   static HIGHWAY_OUT_OF_LINE Located at(Quantiles quantiles, int input_bins, uint32_t rank,
                                         uint32_t count, bool split, uint32_t probe) {
     if (!quantiles.has_samples()) return quantiles.among_bins(rank, count, split, probe);
+    double known[1];
+    if (split && quantiles.read_off({rank}, count, /*split=*/true, known) != 0)
+      return {known[0], 0};
     const double value = quantiles.between_samples(rank, count, split);
     if (input_bins == 0) return {value, 0};
     return BinnedReference(quantiles, input_bins).near_sample(value, rank, count, split);
@@ -101,8 +104,8 @@ class BinnedReference {
     return quantiles_.samples_up_to(value_at(edge));
   }
 
-  // Draws an interpolated value to within one of these bins of the sample at its quantile.
-  // Among integers it is drawn all the way, since rounding would take it further off.
+  // Clamps an interpolated value to within one bin of the sample at its quantile. With integers it
+  // becomes that sample, since rounding would take it further off.
   HIGHWAY_INLINE Located near_sample(double value, uint32_t rank, uint32_t count,
                                      bool split) const {
     const uint64_t samples = quantiles_.sample_count();

@@ -46,11 +46,11 @@ class Quantiles {
   // With `split`, no two samples have the same rank.
   HIGHWAY_INLINE double at(uint32_t rank, uint32_t count, bool split) const {
     double value[1];
-    return read_off({rank}, count, split, value) != 0 ? value[0]
-                                                      : interpolate(*this, rank, count, split);
+    if (read_off({rank}, count, split, value) != 0) return value[0];
+    return split ? interpolate<true>(*this, rank, count) : interpolate<false>(*this, rank, count);
   }
 
-  // Those of several ranks' values that need no arithmetic. Returns a bit for each that it found.
+  // Finds the values of those ranks that need no interpolation, and returns a bit for each.
   template <int kSize>
   HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], uint32_t count, bool split,
                                    double (&values)[kSize]) const {
@@ -164,10 +164,10 @@ class Quantiles {
   }
 
   // By value, so that a kernel's copy can stay in registers.
-  static HIGHWAY_OUT_OF_LINE double interpolate(Quantiles self, uint32_t rank, uint32_t count,
-                                                bool split) {
-    return self.has_samples() ? self.between_samples(rank, count, split)
-                              : self.among_bins(rank, count, split).value;
+  template <bool kSplit>
+  static HIGHWAY_OUT_OF_LINE double interpolate(Quantiles self, uint32_t rank, uint32_t count) {
+    return self.has_samples() ? self.between_samples(rank, count, kSplit)
+                              : self.among_bins(rank, count, kSplit).value;
   }
 
   // The first edge whose running count is above `count`, or else the last.
@@ -190,10 +190,10 @@ class Quantiles {
   // Each rank and each of the reference's samples stands at the middle of its share of quantiles.
   HIGHWAY_INLINE double among_samples(uint32_t rank, uint32_t count) const {
     const double place = count == count_ ? rank - 1.0 : (rank - 0.5) * count_ / count - 0.5;
-    if (place <= 0) return sample(0);
-    if (place >= count_ - 1) return sample(count_ - 1);
-    const auto index = static_cast<uint32_t>(place);
-    return between(sample(index), sample(index + 1), place - index);
+    const bool inside = place > 0 && place < count_ - 1;
+    const uint32_t index = inside ? static_cast<uint32_t>(place) : place <= 0 ? 0 : count_ - 1;
+    const double value = sample(index);
+    return inside ? between(value, sample(index + 1), place - index) : value;
   }
 
   // How many samples from `index` on, in this direction, equal the one there. Runs are mostly

@@ -15,6 +15,11 @@ template <typename T>
 HIGHWAY_INLINE auto value_of(T sample) {
   if constexpr (std::is_integral_v<T>) {
     return sample;
+#ifdef __CUDA_ARCH__
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    // CUDA's own conversion differs from card to card, and several cards share this code's PTX.
+    return __uint_as_float(uint32_t{__bfloat16_as_ushort(sample)} << 16);
+#endif
   } else {
     return to_acc(sample);
   }
@@ -35,6 +40,13 @@ HIGHWAY_INLINE void convert(double value, T& to) {
     constexpr double kHighest = kLowest + kValues - 1;
     value = clamp(value, kLowest, kHighest);
     to = value == value ? static_cast<T>(rint(value)) : T{0};
+#ifdef __CUDA_ARCH__
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    // In the oldest card's PTX, CUDA's own conversion would branch. Ties go to even.
+    const auto bits = bit_cast<uint32_t>(static_cast<float>(value));
+    const uint32_t rounded = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+    to = __ushort_as_bfloat16(rounded);
+#endif
   } else {
     to = from_acc<T>(static_cast<AccType<T>>(value));
   }
@@ -89,7 +101,9 @@ HIGHWAY_INLINE T* plain_row(const View& view, int64_t offset) {
   return typed && view.samples.contiguous() ? static_cast<T*>(view.data) + offset : nullptr;
 }
 
-template <typename Real>
+// Where a row's samples span several dimensions, it locates kUnroll of them in one loop iteration.
+// One takes the fewest registers, and two the fewest instructions for their code size.
+template <typename Real, int kUnroll = 2>
 class RowReader {
  public:
   HIGHWAY_INLINE RowReader(const Samples& samples, int64_t row)
@@ -110,7 +124,9 @@ class RowReader {
         if (i < batch.size) batch.values[i] = plain_[batch.position(i)];
       }
     } else {
-      batch = read_any<kSize>(samples_.values, row_, batch.first, step, batch.size);
+      const auto read = read_any<kSize>(samples_.values, row_, batch.first, step, batch.size);
+      HIGHWAY_UNROLL
+      for (int i = 0; i < kSize; ++i) batch.values[i] = read.values[i];
     }
 
     const auto nodata = static_cast<Real>(samples_.nodata);
@@ -135,30 +151,55 @@ class RowReader {
   }
 
  private:
-  // Past `size`, the first sample's offset stands in, so that no load needs a branch.
   template <int kSize>
-  HIGHWAY_INLINE static void locate(const View& view, uint32_t row, uint32_t first, uint32_t step,
-                                    int size, int64_t (&offsets)[kSize]) {
-    const int64_t start = view.rows(row);
-    HIGHWAY_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      offsets[i] = start + view.samples(first + (i < size ? i * step : 0));
+  struct Values {
+    Real values[kSize];
+  };
+
+  // Finds the addresses of a batch's samples, each of which takes `bytes`. Past `size`, the first
+  // sample's address is repeated, so that no load needs a branch.
+  template <int kSize>
+  HIGHWAY_INLINE static void locate(const View& view, int bytes, uint32_t row, uint32_t first,
+                                    uint32_t step, int size, const char* (&addresses)[kSize]) {
+    const Indexer& along = view.samples;
+    const char* start = static_cast<const char*>(view.data) + view.rows(row) * bytes;
+    const auto position = [&](int i) { return first + (i < size ? i * step : 0); };
+    if constexpr (kSize == 1) {
+      addresses[0] = start + along(first) * bytes;
+    } else if (along.dims == 1) {
+      const int64_t stride = along.strides[0] * bytes;
+      HIGHWAY_UNROLL
+      for (int i = 0; i < kSize; ++i) addresses[i] = start + position(i) * stride;
+    } else {
+      // A copy of the divisions for every sample is slow to compile, so this loop is not unrolled.
+      // Addresses shift in from the end, because a variable index would move the array to memory.
+      HIGHWAY_NO_UNROLL
+      for (int done = 0; done < kSize; done += kUnroll) {
+        HIGHWAY_UNROLL
+        for (int i = kUnroll; i < kSize; ++i) addresses[i - kUnroll] = addresses[i];
+        HIGHWAY_UNROLL
+        for (int i = 0; i < kUnroll; ++i) {
+          addresses[kSize - kUnroll + i] = start + along(position(done + i)) * bytes;
+        }
+      }
     }
   }
 
   // These two are out of line so that the plain case does not pay for their registers.
   template <int kSize>
-  static HIGHWAY_OUT_OF_LINE Batch<Real, kSize> read_any(const View& view, uint32_t row,
-                                                         uint32_t first, uint32_t step, int size) {
-    Batch<Real, kSize> batch{{}, first, step, size, 0};
-    int64_t offsets[kSize];
-    locate(view, row, first, step, size, offsets);
+  static HIGHWAY_OUT_OF_LINE Values<kSize> read_any(const View& view, uint32_t row, uint32_t first,
+                                                    uint32_t step, int size) {
+    Values<kSize> batch{};
+    const char* addresses[kSize] = {};
+    locate(view, bytes_in(view.type), row, first, step, size, addresses);
     with_typed(view.data, view.type, [&](const auto* data) {
       using T = std::decay_t<decltype(*data)>;
       constexpr bool kWide = sizeof(T) == 8 || std::is_same_v<T, int32_t>;
       if constexpr (kWide == (sizeof(Real) == 8)) {
         HIGHWAY_UNROLL
-        for (int i = 0; i < kSize; ++i) batch.values[i] = value_of(data[offsets[i]]);
+        for (int i = 0; i < kSize; ++i) {
+          batch.values[i] = value_of(*reinterpret_cast<const T*>(addresses[i]));
+        }
       }
     });
     return batch;
@@ -167,12 +208,12 @@ class RowReader {
   template <int kSize>
   static HIGHWAY_OUT_OF_LINE uint32_t read_mask(const View& mask, uint32_t row, uint32_t first,
                                                 uint32_t step, int size) {
-    int64_t offsets[kSize];
-    locate(mask, row, first, step, size, offsets);
+    const char* addresses[kSize] = {};
+    locate(mask, /*bytes=*/1, row, first, step, size, addresses);
     uint32_t bits = 0;
     HIGHWAY_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      bits |= static_cast<const uint8_t*>(mask.data)[offsets[i]] != 0 ? 1U << i : 0;
+      bits |= *addresses[i] != 0 ? 1U << i : 0;
     }
     return bits & ((1U << size) - 1);
   }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/dispatch.h"
-#include "histogram/verdicts.h"
+#include "histogram/validity.h"
 
 namespace highway_ext::histogram {
 namespace {

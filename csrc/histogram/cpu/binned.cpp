@@ -20,9 +20,7 @@ class RowCounter {
     const Bins bins(rule, extremes.low, extremes.high);
     for (auto& counts : counts_) counts.assign(slot_count(rule), 0);
     spans_.read(reader, [&](int64_t part, const auto& batch) {
-      for (int i = 0; i < batch.size; ++i) {
-        if (batch.takes_part(i)) ++counts_[part][bins.place_of(batch.values[i]).slot];
-      }
+      for_each_slot(rule, bins, batch, [&](int slot) { ++counts_[part][slot]; });
     });
     uint32_t sum = 0;
     for (int slot = 0; slot < slot_count(rule); ++slot) {
@@ -48,8 +46,8 @@ class RowCounter {
       }
     }
     spans_.read(reader, [&](int64_t, const auto& batch) {
-      args.split ? matcher.write<true>(bins, nullptr, batch)
-                 : matcher.write<false>(bins, ramps_.data(), batch);
+      matcher.splits() ? matcher.write_by_rank(bins, batch)
+                       : matcher.write_by_ramp(bins, ramps_.data(), batch);
     });
   }
 

@@ -1,8 +1,8 @@
-// Sorts a row by radix.
+// Sorts a row with a radix sort.
 //
-// A long row is first dealt, straight from the tensor, into buckets by its keys' leading bits. Most
-// buckets then fit in cache, and threads can sort them apart. A bucket, or a short row, is sorted
-// from the least significant digit, over just the bits in which its keys differ.
+// A long row is first scattered, straight from the tensor, into buckets by its keys' leading bits.
+// Most buckets then fit in cache, and threads can sort them apart. A bucket, or a short row, is
+// sorted from the least significant digit, over just the bits in which its keys differ.
 #pragma once
 
 #include <atomic>
@@ -34,10 +34,10 @@ class Sorter {
       sort_bucket(entries, end - entries, spare_[0]);
       return end - entries;
     }
-    deal(reader, entries);
+    scatter(reader, entries);
     std::atomic<int> next{0};
     spans_.for_each([&](int64_t part, int64_t, int64_t) {
-      // The last part's cursors have come to rest at the buckets' ends.
+      // After the scatter, the last part's cursors are at the buckets' ends.
       const uint32_t* ends = &cursors_[size_t{kBuckets} * (spans_.parts() - 1)];
       for (int bucket = next++; bucket < kBuckets; bucket = next++) {
         const uint32_t start = bucket > 0 ? ends[bucket - 1] : 0;
@@ -76,7 +76,7 @@ class Sorter {
     });
   }
 
-  void deal(const Reader& reader, Entry* entries) {
+  void scatter(const Reader& reader, Entry* entries) {
     std::vector<KeyRange> ranges(spans_.parts());
     visit(reader,
           [&](int64_t part, const Entry& entry) { ranges[part].include(Order::key(entry)); });

@@ -1,4 +1,4 @@
-// Sharing rows among threads, or each row in turn when there are too few of them.
+// Shares the rows among threads. If there are too few rows, the threads share each one in turn.
 #pragma once
 
 #include <algorithm>

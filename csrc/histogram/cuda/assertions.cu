@@ -1,8 +1,8 @@
-// Asserts what verdicts.h refuses. These run only for calls that could have such a value.
+// Asserts what validity.h refuses. These run only for calls that could have such a value.
 #include <algorithm>
 
 #include "histogram/cuda/block.cuh"
-#include "histogram/verdicts.h"
+#include "histogram/validity.h"
 
 namespace highway_ext::histogram::cuda {
 namespace {

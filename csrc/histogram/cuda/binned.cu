@@ -12,6 +12,7 @@ namespace highway_ext::histogram::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kResidentBlocks = 4;  // that a multiprocessor should run at once
 constexpr int64_t kShortRow = 1 << 14;
 constexpr int kSlotBytes = sizeof(Ramp) + sizeof(uint32_t);
 constexpr int kMaxSharedSlots = 3500;
@@ -86,14 +87,11 @@ __device__ __forceinline__ void count_in_shared(const Job& job, int64_t row, con
   for (int slot = threadIdx.x; slot < slot_count(job.rule); slot += blockDim.x) counts[slot] = 0;
   __syncthreads();
   span.read(RowReader<Real>(job.args.input, row), [&](const auto& batch) {
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      if (batch.takes_part(i)) atomicAdd(counts + bins.place_of(batch.values[i]).slot, 1u);
-    }
+    for_each_slot(job.rule, bins, batch, [&](int slot) { atomicAdd(counts + slot, 1u); });
   });
 }
 
-// Makes the counts running ones, and from those either the row's tally or its ramps.
+// Turns the counts into prefix sums, and makes from those either the row's tally or its ramps.
 __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins& bins,
                                          uint32_t* counts, Ramp* ramps) {
   accumulate_in_place(counts, slot_count(job.rule));
@@ -105,7 +103,9 @@ __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins
     return;
   }
   const BinMatcher matcher(job.args, job.rule, row, counts);
-  if (threadIdx.x == 0 && matcher.lacks_reference()) assert_may_keep(job.args, row);
+  if (threadIdx.x == 0) {
+    assert_matchable(job.args, row, counts[slot_count(job.rule) - 1], matcher.has_no_reference());
+  }
   if (job.args.split) return;
   const int last = slot_count(job.rule) - 1;
   for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
@@ -120,16 +120,21 @@ __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins
   }
 }
 
+// Out of line, so that the loops over a short row's samples keep their registers.
+__device__ __noinline__ void tabulate_in_shared(const Job& job, int64_t row, Bins bins) {
+  tabulate(job, row, bins, shared_counts(), shared_ramps(slot_count(job.rule)));
+}
+
 template <typename Real>
 __device__ __forceinline__ void write(const Job& job, int64_t row, const Span& span,
                                       const Bins& bins, const uint32_t* running,
                                       const Ramp* ramps) {
   const BinMatcher matcher(job.args, job.rule, row, running);
   const RowReader<Real> reader(job.args.input, row);
-  if (job.args.split) {
-    span.read(reader, [&](const auto& batch) { matcher.write<true>(bins, ramps, batch); });
+  if (matcher.splits()) {
+    span.read(reader, [&](const auto& batch) { matcher.write_by_rank(bins, batch); });
   } else {
-    span.read(reader, [&](const auto& batch) { matcher.write<false>(bins, ramps, batch); });
+    span.read(reader, [&](const auto& batch) { matcher.write_by_ramp(bins, ramps, batch); });
   }
 }
 
@@ -142,7 +147,7 @@ __device__ void prefetch_table(const MatchArgs& args, int64_t row) {
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     histogram_bin_rows(const HIGHWAY_GRID_CONSTANT Job job) {
   const int64_t row = blockIdx.x;
   const Span span{0, job.args.input.count};
@@ -150,12 +155,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto extremes =
       job.rule.given ? Extremes<Real>() : find_extremes<Real>(job.args.input, row, span);
   const Bins bins(job.rule, extremes.low, extremes.high);
-  uint32_t* counts = shared_counts();
   count_in_shared<Real>(job, row, span, bins);
-  Ramp* ramps = shared_ramps(slot_count(job.rule));
-  tabulate(job, row, bins, counts, ramps);
+  tabulate_in_shared(job, row, bins);
   __syncthreads();
-  if (job.matching()) write<Real>(job, row, span, bins, counts, ramps);
+  if (!job.matching()) return;
+  write<Real>(job, row, span, bins, shared_counts(), shared_ramps(slot_count(job.rule)));
 }
 
 template <typename Real>
@@ -169,7 +173,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     histogram_count_bins(const HIGHWAY_GRID_CONSTANT Job job, Tables tables) {
   const int64_t row = blockIdx.y;
   const int slots = slot_count(job.rule);
@@ -187,8 +191,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   span.read(RowReader<Real>(job.args.input, row), [&](const auto& batch) {
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const int slot = batch.takes_part(i) ? bins.place_of(batch.values[i]).slot : 0;
-      claim(counts, slot, batch.takes_part(i), /*crowded=*/true);
+      const Real value = batch.values[i];
+      const int slot = !batch.takes_part(i)                   ? 0
+                       : sizeof(Real) == 4 && job.rule.levels ? slot_of_level(job.rule, value)
+                                                              : bins.place_of(value).slot;
+      count_one(counts, slot, batch.takes_part(i), /*crowded=*/true);
     }
   });
 }
@@ -200,7 +207,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     histogram_write_bins(const HIGHWAY_GRID_CONSTANT Job job, Tables tables) {
   const int64_t row = blockIdx.y;
   const int slots = slot_count(job.rule);
@@ -225,9 +232,9 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
   const auto memory = context.allocate<char>(zeroed);
   const auto ramps = context.allocate<Ramp>(job.has_ramps() ? input.rows * slots : 0);
   check_cuda(cudaMemsetAsync(memory.get(), 0, zeroed, context.stream), "clearing the counts");
-  const Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
-                      reinterpret_cast<unsigned long long*>(memory.get()),
-                      reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), ramps.get()};
+  Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
+                reinterpret_cast<unsigned long long*>(memory.get()),
+                reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), ramps.get()};
 
   Launch pass(dim3((input.count - 1) / tables.span + 1, input.rows), kThreads, context.stream);
   const int channels = job.rule.levels ? channels_of(input) : 0;
@@ -247,7 +254,9 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
       .run(histogram_tabulate, job, tables);
   if (!job.matching()) return;
   if (channels == 0 || !is_laid_out_alike(job.args.output, input.values)) {
-    return pass.with_shared(local ? shared_bytes(job) : 0)
+    // Ramps are large, so they stay in global memory if copies would leave room for fewer blocks.
+    tables.local = local && shared_bytes(job) <= context.device.shared_bytes / kResidentBlocks;
+    return pass.with_shared(tables.local ? shared_bytes(job) : 0)
         .run(histogram_write_bins<Real>, job, tables);
   }
   dispatch_channels(channels, [&](auto count) {
@@ -257,7 +266,7 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
 }
 
 int64_t rows_in_chunk(int slots) {
-  constexpr int kWholePictures = 12;  // rows, with any number of channels
+  constexpr int kWholePictures = 12;  // a multiple of every number of channels
   const int64_t rows = std::clamp<int64_t>(kChunkBytes / kSlotBytes / slots, 1, kMaxGridRows);
   return rows < kWholePictures ? rows : rows / kWholePictures * kWholePictures;
 }
@@ -265,9 +274,9 @@ int64_t rows_in_chunk(int slots) {
 void run(const Job& job, const Context& context) {
   const Samples& input = job.args.input;
   const int slots = slot_count(job.rule);
-  const bool local = slots <= kMaxSharedSlots && !context.cramped &&
+  const bool local = slots <= kMaxSharedSlots && !context.cramped;
+  const bool fused = local && input.count <= kShortRow &&
                      shared_bytes(job) <= context.device.shared_bytes - kFixedSharedBytes;
-  const bool fused = local && input.count <= kShortRow;
   const int64_t most_rows = fused ? kMaxBlocks : rows_in_chunk(slots);
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for (int64_t row = 0; row < input.rows; row += most_rows) {

@@ -14,12 +14,12 @@ namespace highway_ext::histogram::cuda {
 inline constexpr int kMaxThreads = 1024;
 // The most that a launch can have along y, which is where rows go.
 inline constexpr int64_t kMaxGridRows = 65535;
-// And along x, when a block has a row to itself.
+// The most blocks in a launch where each has a row to itself.
 inline constexpr int64_t kMaxBlocks = 1 << 30;
 // What a kernel's fixed shared variables may take out of the block's share.
 inline constexpr int kFixedSharedBytes = 3072;
 
-// Threads that read `count` samples in one batch each, up to `most`.
+// Returns how many threads read `count` samples in one batch each, but no more than `most`.
 inline int threads_for(int64_t count, int most) {
   return static_cast<int>(
       std::min<int64_t>(round_up(ceil_div(count, kBatchSize), kWarpSize), most));
@@ -31,13 +31,16 @@ __device__ T* dynamic_shared(size_t byte_offset = 0) {
   return reinterpret_cast<T*>(memory + byte_offset);
 }
 
-// For a row that has samples, and whose reference has none.
-__device__ __forceinline__ void assert_may_keep(const MatchArgs& args, int64_t row) {
-  HIGHWAY_DEVICE_CHECK(args.keep_empty,
+// Asserts what the CPU checks before it matches a row, of which `count` samples take part. One
+// thread calls this.
+__device__ __forceinline__ void assert_matchable(const MatchArgs& args, int64_t row, uint32_t count,
+                                                 bool empty_reference) {
+  row += args.input.first_row;
+  HIGHWAY_DEVICE_CHECK(!empty_reference || count == 0 || args.keep_empty,
                        "match_histograms: every sample of reference is masked, NaN or nodata in a "
                        "row where x has samples. Pass empty='keep' to leave such rows as they are.",
                        "match_histograms: reference has no sample for row %lld of x\n",
-                       static_cast<long long>(args.input.first_row + row));
+                       static_cast<long long>(row));
 }
 
 // The sum of `value` over the threads before this one.
@@ -66,33 +69,49 @@ __device__ inline void accumulate_in_place(uint32_t* counts, uint32_t size) {
   const uint32_t begin = threadIdx.x * each, end = min(begin + each, size);
   __syncthreads();
   uint32_t sum = 0;
+#pragma unroll 4
   for (uint32_t i = begin; i < end; ++i) sum += counts[i];
   sum = sum_before(sum);
+#pragma unroll 4
   for (uint32_t i = begin; i < end; ++i) counts[i] = sum += counts[i];
   __syncthreads();
 }
 
-// Adds one to counters[index] for each lane that is `claiming`, and returns what it held. The whole
-// warp calls this. Lanes that may well share their index say `crowded`, and add together, or half a
-// row of zeros would queue at one counter.
-__device__ __forceinline__ uint32_t claim(uint32_t* counters, uint32_t index, bool claiming,
-                                          bool crowded) {
-  uint32_t place = 0;
+// Returns a bit for each lane that has this lane's `index` and is also `grouping`. The whole warp
+// calls this. Such lanes share one atomic, or a row that is half zeros would queue at one counter.
+__device__ __forceinline__ unsigned peers_of(uint32_t index, bool grouping) {
+  const unsigned own = 1u << threadIdx.x % kWarpSize;
 #if __CUDA_ARCH__ >= 700
-  const unsigned crowd = __ballot_sync(~0u, claiming && crowded);
-  if (claiming && crowded) {
-    const unsigned peers = __match_any_sync(crowd, index);
-    const unsigned ahead = __popc(peers & ((1u << threadIdx.x % kWarpSize) - 1));
-    if (ahead == 0) place = atomicAdd(counters + index, __popc(peers));
-    return __shfl_sync(crowd, place, __ffs(peers) - 1) + ahead;
-  }
+  const unsigned peers = __match_any_sync(~0u, grouping ? index : ~0u);
+  return grouping ? peers : own;
+#else
+  return own;
 #endif
-  if (claiming) place = atomicAdd(counters + index, 1u);
-  return place;
 }
 
-// The same for a thread's whole batch, in shared memory, with a bit for each item in `claiming` and
-// in `crowded`. The items that share the first crowded one's index add together.
+__device__ __forceinline__ unsigned peers_before(unsigned peers) {
+  return __popc(peers & ((1u << threadIdx.x % kWarpSize) - 1));
+}
+
+// Adds one to counters[index], in global memory, for each lane that is `counting`. The whole warp
+// calls this. A lane sets `crowded` if others are likely to have the same index.
+__device__ __forceinline__ void count_one(uint32_t* counters, uint32_t index, bool counting,
+                                          bool crowded) {
+  const unsigned peers = peers_of(index, counting && crowded);
+  if (counting && peers_before(peers) == 0) atomicAdd(counters + index, __popc(peers));
+}
+
+// Adds one in the same way for each lane that is `claiming`, and returns what the counter held.
+__device__ __forceinline__ uint32_t claim(uint32_t* counters, uint32_t index, bool claiming) {
+  const unsigned peers = peers_of(index, claiming), before = peers_before(peers);
+  uint32_t place = 0;
+  if (claiming && before == 0) place = atomicAdd(counters + index, __popc(peers));
+  return __shfl_sync(~0u, place, __ffs(peers) - 1) + before;
+}
+
+// Claims a place for each item of a thread's batch, from counters in shared memory. `claiming` and
+// `crowded` have a bit for each item. Items with the same index as the first crowded one share one
+// atomic.
 __device__ __forceinline__ void claim_batch(uint32_t* counters,
                                             const uint32_t (&indices)[kBatchSize],
                                             uint32_t claiming, uint32_t crowded,
@@ -117,7 +136,7 @@ __device__ __forceinline__ void claim_batch(uint32_t* counters,
   }
 }
 
-// Calls into L2 what a block reads in one batch for each thread.
+// Prefetches into L2 the samples that the block's next batches will read.
 template <typename Real>
 __device__ void prefetch_batches(const RowReader<Real>& reader, int64_t first, int64_t end) {
   const int64_t position = first + threadIdx.x * kBatchSize;
@@ -143,7 +162,7 @@ struct Span {
   }
 };
 
-// A span's length: whole `unit`s, and short enough to give each multiprocessor about `blocks`.
+// Returns a span length that is a multiple of `unit`, and gives each SM about `blocks` blocks.
 inline int64_t span_length(const Samples& samples, int64_t unit, int blocks, const Device& device) {
   const int64_t per_row = std::max<int64_t>(device.multiprocessors * blocks / samples.rows, 1);
   return ceil_div(ceil_div(samples.count, static_cast<int>(per_row)), static_cast<int>(unit)) *

@@ -25,7 +25,7 @@ __device__ __forceinline__ void bitonic_sort(typename Order::Entry* entries, Ind
   }
 }
 
-// The safety net for a bucket that overflows: one block sorts it, at any size. Most are only a
+// Sorts a bucket that is too large for a Ranker, with one block and at any size. Most are only a
 // little too large, and fit in the Ranker's shared memory.
 template <typename Order>
 __device__ __noinline__ void sort_in_place(typename Order::Entry* entries, uint32_t count) {
@@ -41,7 +41,7 @@ __device__ __noinline__ void sort_in_place(typename Order::Entry* entries, uint3
   __syncthreads();
 }
 
-// Calls into L2 as much as a bucket of `count` entries, some way on from `first` among all `total`.
+// Prefetches `count` entries for a later block. This block's bucket starts at `first` of `total`.
 template <typename Entry>
 __device__ void prefetch_later_bucket(const Entry* entries, int64_t total, int64_t first,
                                       uint32_t count) {

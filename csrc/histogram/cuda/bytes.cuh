@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kByteThreads)
   });
   __syncthreads();
   const float value = value_of_byte(rule, threadIdx.x);
-  const int slot = Bins(rule, 0, 0).place_of(value).slot;
+  const int slot = slot_of_level(rule, value);
   for (int channel = 0; channel < kChannels && value != samples.nodata; ++channel) {
     const uint32_t count = own[channel * kByteValues + threadIdx.x];
     if (count != 0) {
@@ -131,12 +131,13 @@ __global__ void __launch_bounds__(kByteThreads)
                           const uint32_t* running, const Ramp* ramps) {
   __shared__ uint8_t results[kChannels * kByteValues];
   const float value = value_of_byte(rule, threadIdx.x);
+#pragma unroll 1
   for (int channel = 0; channel < kChannels; ++channel) {
     const int64_t row = blockIdx.y * kChannels + channel, first = row * slot_count(rule);
     const BinMatcher matcher(args, rule, row, running + first);
     const double result = value == args.input.nodata
                               ? value
-                              : matcher.match<false>({rule, 0, 0}, ramps + first, value, 0);
+                              : finished(args, value, matcher.by_level(ramps + first, value));
     uint8_t& place = results[channel * kByteValues + threadIdx.x];
     args.output.type == Element::kInt8 ? convert(result, reinterpret_cast<int8_t&>(place))
                                        : convert(result, place);

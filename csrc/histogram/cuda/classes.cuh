@@ -11,24 +11,17 @@
 
 namespace highway_ext::histogram::cuda {
 
-// How much of what a block can rank a bucket fills, on average.
+// The average size of a bucket, in sixteenths of what one block can rank.
 inline constexpr int kFillSixteenths = 11;
 
-template <typename Key>
-struct Classes {
+// The classes' sizes. A kernel that needs no more than these is compiled once for all key types.
+struct ClassCounts {
   int splitter_count;
-  bool local;         // whether a block keeps its tables in shared memory
-  bool staged;        // whether it groups a tile there too, so that its stores are coalesced
-  int64_t span;       // samples for each block of a pass
-  Key* splitters;     // [rows, splitter_count]
-  uint32_t* ends;     // [rows, classes]: counts, and later running counts
+  uint32_t* ends;     // [rows, classes]: counts, and later their prefix sums
   uint32_t* cursors;  // [rows, classes]: where a class's next sample goes
 
   HIGHWAY_INLINE int size() const { return 2 * splitter_count; }
   HIGHWAY_INLINE int absent_class() const { return size() - 1; }
-  HIGHWAY_INLINE int shared_bytes() const {
-    return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0;
-  }
 
   __device__ uint32_t* ends_of(int64_t row) const { return ends + row * size(); }
   __device__ uint32_t start_of(int64_t row, int index) const {
@@ -36,12 +29,24 @@ struct Classes {
   }
   __device__ uint32_t taking_part(int64_t row) const { return start_of(row, absent_class()); }
 
-  // A whole block calls this between the two passes.
+  // Turns the counts into prefix sums and cursors. A whole block calls it, before the scatter.
   __device__ void total(int64_t row) const {
     accumulate_in_place(ends_of(row), size());
     for (int i = threadIdx.x; i < size(); i += blockDim.x) {
       cursors[row * size() + i] = start_of(row, i);
     }
+  }
+};
+
+template <typename Key>
+struct Classes : ClassCounts {
+  bool local;      // whether a block keeps its tables in shared memory
+  bool staged;     // whether it groups a tile there too, so that its stores are coalesced
+  int64_t span;    // samples for each block of a pass
+  Key* splitters;  // [rows, splitter_count]
+
+  HIGHWAY_INLINE int shared_bytes() const {
+    return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0;
   }
 };
 
@@ -61,7 +66,7 @@ class Classifier {
     __syncthreads();
   }
 
-  // Only if the tables are local.
+  // These exist only if the tables are in shared memory.
   __device__ uint32_t* counters() const {
     return dynamic_shared<uint32_t>(classes_.splitter_count * sizeof(Key));
   }

@@ -19,8 +19,8 @@
 namespace highway_ext::histogram::cuda {
 
 inline constexpr int kMaxRankerThreads = 512;
-// A block can do nothing until its entries arrive, so it calls into L2 those of a block about this
-// much later, which will start as it ends.
+// A block can do nothing until its entries arrive, so each prefetches for the block this many after
+// it, which starts at about the time that it ends.
 inline constexpr int kBlocksAhead = 400;
 
 template <typename Order>
@@ -110,10 +110,10 @@ class Ranker {
   __device__ uint32_t count() const { return ends_[bin_count() - 1]; }
   __device__ Entry& entry(uint32_t place) const { return entries_[place]; }
 
-  // Calls visit(i, places, ranks) until it has covered every place, a few at a time so that their
-  // loads overlap: this thread's from its i-th on. A place past the last repeats that one. A rank
-  // counts the keys that are less than or equal to the place's; with kStable, equal keys at later
-  // places do not count.
+  // Ranks every place, kAtOnce at a time so that their loads overlap. For each such group it calls
+  // visit(i, places, ranks), where places[0] is this thread's i-th. Past the end, the last place is
+  // repeated. A rank counts the keys that are less than or equal to the place's; with kStable,
+  // equal keys at later places do not count.
   template <bool kStable, typename Visit>
   __device__ __forceinline__ void rank_all(Visit visit) const {
     const uint32_t total = count();
@@ -134,7 +134,7 @@ class Ranker {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-#pragma unroll 2
+#pragma unroll 1
         for (; next[i] < ends[i]; next[i] += kNeighbours) {
           ranks[i] += count_from<kStable>(next[i], places[i]);
         }
@@ -149,7 +149,7 @@ class Ranker {
     return reinterpret_cast<double&>(entries_[place]);
   }
 
-  // Likewise, room for a word for each place.
+  // Room for a 32-bit word for each place, also once every rank is known.
   __device__ uint32_t* scratch() const { return ends_; }
 
  private:
@@ -169,9 +169,10 @@ class Ranker {
       if (lane == 0) at_zero = -1;
       __syncwarp();
       int rank = 0;
-#pragma unroll
+#pragma unroll 8
       for (int other = 0; other < kSamples; ++other) {
-        rank += other < lane ? bounds[other + 1] <= sample : bounds[other + 1] < sample;
+        const Key key = bounds[other + 1];
+        rank += (key < sample) | ((key == sample) & (other < lane));
       }
       __syncwarp();
       bounds[rank + 1] = sample;
@@ -284,7 +285,9 @@ __device__ __forceinline__ Batch<typename Order::Real> group_row(Ranker<Order>& 
                                                                  const Samples& samples,
                                                                  int64_t row,
                                                                  uint32_t (&places)[kBatchSize]) {
-  const RowReader<typename Order::Real> reader(samples, row);
+  // The kernel that sorts bare values has only 40 registers for each thread.
+  constexpr int kUnroll = std::is_floating_point_v<typename Order::Entry> ? 1 : 2;
+  const RowReader<typename Order::Real, kUnroll> reader(samples, row);
   const auto batch = reader.read(threadIdx.x, blockDim.x, samples.count);
   if (row + kBlocksAhead < samples.rows) {
     prefetch_batches(RowReader<typename Order::Real>(samples, row + kBlocksAhead), 0,

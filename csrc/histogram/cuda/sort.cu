@@ -1,10 +1,10 @@
 // Sorts each row of a reference.
 //
-// A short row is ranked by one block. A long one is dealt straight into the result, where its ties
-// are then in place already, and each bucket is sorted where it lies.
+// A short row is ranked by one block. A long row is scattered straight into the result. That puts
+// the samples that equal a splitter in their final places, and each bucket is then sorted in place.
 #include "histogram/cuda/bucket.cuh"
-#include "histogram/cuda/deal.cuh"
 #include "histogram/cuda/partition.cuh"
+#include "histogram/cuda/scatter.cuh"
 
 namespace highway_ext::histogram::cuda {
 namespace {
@@ -38,18 +38,17 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 3)
   store_summary(summary, blockIdx.x, ranker.count());
 }
 
-template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_total_classes(Classes<Bits<Real>> classes, double* summary) {
+    histogram_total_classes(ClassCounts classes, double* summary) {
   classes.total(blockIdx.x);
   store_summary(summary, blockIdx.x, classes.taking_part(blockIdx.x));
 }
 
 template <typename Real>
 __global__ void __launch_bounds__(kMaxThreads)
-    histogram_deal_values(const HIGHWAY_GRID_CONSTANT Samples samples, Classes<Bits<Real>> classes,
-                          Real* table) {
-  deal<ValueOrder<Real>, /*kTiesToo=*/true>(
+    histogram_scatter_values(const HIGHWAY_GRID_CONSTANT Samples samples,
+                             Classes<Bits<Real>> classes, Real* table) {
+  scatter<ValueOrder<Real>, /*kTiesToo=*/true>(
       samples, classes, table + blockIdx.y * samples.count, [](auto&&...) {}, [](auto&&...) {});
 }
 
@@ -71,13 +70,13 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 3)
 template <typename Real>
 void sort_long_rows(const Samples& samples, Real* table, double* summary, const Context& context) {
   using Block = Ranker<ValueOrder<Real>>;
-  const Partition<ValueOrder<Real>> partition(samples, context);
+  const auto partition = partition_for<ValueOrder<Real>>(samples, context);
   const auto& classes = partition.classes;
   Launch(samples.rows, threads_for(classes.size(), kMaxThreads), context.stream)
-      .run(histogram_total_classes<Real>, classes, summary);
+      .run(histogram_total_classes, ClassCounts(classes), summary);
   Launch(partition.blocks, partition.threads, context.stream)
-      .with_shared(partition.dealing_bytes)
-      .run(histogram_deal_values<Real>, samples, classes, table);
+      .with_shared(partition.scatter_bytes)
+      .run(histogram_scatter_values<Real>, samples, classes, table);
   const int threads = Block::most_threads(context);
   Launch(dim3(classes.splitter_count, samples.rows), threads, context.stream)
       .with_shared(Block::shared_bytes(threads))
@@ -85,6 +84,9 @@ void sort_long_rows(const Samples& samples, Real* table, double* summary, const 
 }
 
 }  // namespace
+
+template class Partition<ValueOrder<float>>;
+template class Partition<ValueOrder<double>>;
 
 void sort(const SortArgs& args, const CudaContext& cuda_context) {
   const Context context(cuda_context);

@@ -1,4 +1,4 @@
-// Deals a long row's samples out to their classes.
+// Scatters a long row's samples to their classes.
 //
 // A block counts a tile in shared memory, reserves room with one atomic for each class, and groups
 // the tile by class so that its stores are coalesced. With more classes it skips the grouping, and
@@ -9,13 +9,14 @@
 
 namespace highway_ext::histogram::cuda {
 
-// Deals the block's span into `entries`, the row's classes one after another. Without kTiesToo the
-// odd classes' room is left alone, and leave(batch, i, class) is called for their samples instead.
-// For the others, placed(position, index in entries) is.
+// Scatters the block's span into `entries`, the row's classes one after another. It calls
+// placed(position, index in entries) for each sample that it stores. Without kTiesToo it does not
+// store the samples of odd classes, and calls leave(batch, i, class) for those.
 template <typename Order, bool kTiesToo, typename Placed, typename Leave>
-__device__ __forceinline__ void deal(const Samples& samples,
-                                     const Classes<typename Order::Key>& classes,
-                                     typename Order::Entry* entries, Placed placed, Leave leave) {
+__device__ __forceinline__ void scatter(const Samples& samples,
+                                        const Classes<typename Order::Key>& classes,
+                                        typename Order::Entry* entries, Placed placed,
+                                        Leave leave) {
   using Entry = typename Order::Entry;
   const int64_t row = blockIdx.y;
   const Classifier<Order> classifier(classes, row);
@@ -30,19 +31,19 @@ __device__ __forceinline__ void deal(const Samples& samples,
   Span::of_block(classes.span, samples.count).read(reader, [&](const auto& batch) {
     uint32_t found[kBatchSize], places[kBatchSize];
     classifier.classify(batch, found);
-    const auto dealt = [&](int i) { return i < batch.size && (kTiesToo || found[i] % 2 == 0); };
+    const auto stored = [&](int i) { return i < batch.size && (kTiesToo || found[i] % 2 == 0); };
     const auto entry = [&](int i) {
       return Order::entry(batch.takes_part(i) ? batch.values[i] : NAN, batch.position(i));
     };
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      if (i < batch.size && !dealt(i)) leave(batch, i, found[i]);
+      if (i < batch.size && !stored(i)) leave(batch, i, found[i]);
     }
     if (!classes.local) {
 #pragma unroll
       for (int i = 0; i < kBatchSize; ++i) {
-        const uint32_t target = claim(cursors, found[i], dealt(i), /*crowded=*/true);
-        if (!dealt(i)) continue;
+        const uint32_t target = claim(cursors, found[i], stored(i));
+        if (!stored(i)) continue;
         entries[target] = entry(i);
         placed(batch.position(i), target);
       }
@@ -55,7 +56,8 @@ __device__ __forceinline__ void deal(const Samples& samples,
     const uint32_t present = (1u << batch.size) - 1;
     claim_batch(counters, found, kTiesToo ? present : present & ~ties, kTiesToo ? ties : 0, places);
     __syncthreads();
-    // Each count gives way to the start of its room. Several atomics are in flight at once.
+    // Each count is replaced by the start of the room reserved for it. Several atomics are in
+    // flight at once.
     const int stride = blockDim.x * kStep;
     for (int first = threadIdx.x * kStep; first < classes.size(); first += kBatchSize * stride) {
       uint32_t starts[kBatchSize] = {};
@@ -73,7 +75,7 @@ __device__ __forceinline__ void deal(const Samples& samples,
     classes.staged ? accumulate_in_place(running, classes.size() / kStep) : __syncthreads();
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      if (!dealt(i)) continue;
+      if (!stored(i)) continue;
       const uint32_t target = counters[found[i]] + places[i];
       placed(batch.position(i), target);
       if (classes.staged) {
