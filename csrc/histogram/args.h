@@ -129,8 +129,9 @@ struct MatchArgs {
   Reference reference;
   View output;  // the input itself, or something that does not overlap it
   bool split;
-  bool keep_empty;  // whether a row may have an empty reference, which leaves it as it is
-  bool adjusts;     // whether the strength is below 1, or there is a hole
+  bool keep_empty;   // whether a row may have an empty reference, which leaves it as it is
+  bool refuses_nan;  // whether x may hold NaN, and the output has no value to stand for it
+  bool adjusts;      // whether the strength is below 1, or there is a hole
   double strength;
   Hole hole;
 };
@@ -203,12 +204,16 @@ namespace cpu {
 // Returns whether a row has any sample that is not masked, NaN or nodata.
 bool any_takes_part(const Samples& samples, int64_t row);
 
+// Returns whether that is so for every sample of every row.
+bool all_take_part(const Samples& samples);
+
 }  // namespace cpu
 
 // These assert on the GPU what values.cpp checks on the CPU. Each has at least one item to check.
 namespace cuda {
 
 void assert_int64(const Samples& samples, bool is_reference, const CudaContext& context);
+void assert_holds_no_nan(const Samples& unmasked, const CudaContext& context);
 void assert_counts(const double* counts, int64_t rows, int64_t bins, const double* summary,
                    const CudaContext& context);
 void assert_demands(const Reference& reference, int64_t rows, const Demands& demands,

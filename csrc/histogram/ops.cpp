@@ -217,6 +217,8 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
   args.keep_empty = keep_empty;
   args.strength = strength;
   args.hole = hole_for(nodata, args.output.type);
+  args.refuses_nan = !is_integer(args.input.values.type) && is_integer(args.output.type) &&
+                     std::isnan(args.hole.nodata);
   args.adjusts = strength < 1 || !std::isnan(args.hole.nodata);
   TORCH_CHECK_VALUE(std::isnan(args.input.nodata) || !std::isnan(args.hole.nodata), kMatch,
                     ": nodata is ", args.input.nodata, ", but a value that the result's dtype, ",
@@ -241,6 +243,7 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
   if (mask || !source.is_same(x))
     args.input = dims.samples("x", source, "mask", source_mask, nodata);
   check_samples(kMatch, "x", args.input, x.device());
+  if (args.refuses_nan) check_holds_no_nan(args.input, out.scalar_type(), x.device());
   if (prepared) {
     return matching.to_prepared(std::move(*prepared), nodata, static_cast<Screening>(screening));
   }

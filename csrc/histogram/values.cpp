@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/checks.h"
 #include "common/dispatch.h"
 #include "histogram/validity.h"
 
@@ -87,6 +88,23 @@ void check_samples(const char* caller, const char* name, const Samples& samples,
                         ", which float64 would round, but integers within 2^53 are expected");
     }
   }
+}
+
+void check_holds_no_nan(const Samples& samples, at::ScalarType result,
+                        [[maybe_unused]] at::Device device) {
+  if (samples.count == 0) return;
+  Samples unmasked = samples;
+  unmasked.mask.data = nullptr;
+#ifdef HIGHWAY_EXT_WITH_CUDA
+  if (device.is_cuda()) {
+    // Without a mask, the matching kernels assert this from their counts, which costs no pass.
+    if (samples.mask.data != nullptr) cuda::assert_holds_no_nan(unmasked, current_cuda_context());
+    return;
+  }
+#endif
+  TORCH_CHECK_VALUE(cpu::all_take_part(unmasked),
+                    "match_histograms: x holds NaN, which the result's dtype, ", name_of(result),
+                    ", cannot hold. Pass a nodata= to stand for it, or a floating dtype=.");
 }
 
 void check_counts(const at::Tensor& counts, const at::Tensor& summary) {

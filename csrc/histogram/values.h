@@ -13,6 +13,9 @@ namespace highway_ext::histogram {
 // Refuses an int64 sample that a double cannot hold. `name` is "x" or "reference".
 void check_samples(const char* caller, const char* name, const Samples& samples, at::Device device);
 
+// Refuses a NaN in x, masked or not. It is called when the `result` dtype has no value for one.
+void check_holds_no_nan(const Samples& samples, at::ScalarType result, at::Device device);
+
 // Both are contiguous doubles: [rows..., bins], and [rows..., 2] of low and high.
 void check_counts(const at::Tensor& counts, const at::Tensor& summary);
 

@@ -1,4 +1,6 @@
 // Exact matching on the CPU: sort a row, then look each run of equal keys up once.
+#include <atomic>
+
 #include "histogram/cpu/sorter.h"
 #include "histogram/quantiles.h"
 
@@ -77,6 +79,19 @@ void match_exactly(const MatchArgs& args) {
     for_each_row<RowMatcher<decltype(order)>>(
         args.input, [&](auto& matcher, int64_t row) { matcher.match(args, row); });
   });
+}
+
+bool all_take_part(const Samples& samples) {
+  std::atomic<bool> all{true};
+  dispatch_real(is_wide(samples.values.type), [&](auto real) {
+    for_each_row<Spans>(samples, [&](const Spans& spans, int64_t row) {
+      spans.read(RowReader<decltype(real)>(samples, row), [&](int64_t, const auto& batch) {
+        if (batch.taking_part != (1U << batch.size) - 1)
+          all.store(false, std::memory_order_relaxed);
+      });
+    });
+  });
+  return all;
 }
 
 bool any_takes_part(const Samples& samples, int64_t row) {

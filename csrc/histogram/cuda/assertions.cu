@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "histogram/cuda/block.cuh"
+#include "histogram/orders.h"
 #include "histogram/validity.h"
 
 namespace highway_ext::histogram::cuda {
@@ -34,6 +35,16 @@ __global__ void histogram_assert_int64(const HIGHWAY_GRID_CONSTANT Samples sampl
                            "x holds an int64 beyond 2^53, which float64 would round",
                            "x holds %lld\n", sample);
     }
+  }
+}
+
+// Only a call with a mask needs this pass. In the others, the matching kernels find a NaN.
+template <typename Real>
+__global__ void histogram_assert_no_nan(const HIGHWAY_GRID_CONSTANT Samples unmasked) {
+  for (int64_t item = first_item(); item < unmasked.rows * unmasked.count; item += item_step()) {
+    const int64_t row = item / unmasked.count;
+    const Real sample = RowReader<Real>(unmasked, row).read_one(item % unmasked.count);
+    assert_no_nan(sample == sample, row);
   }
 }
 
@@ -72,6 +83,13 @@ __global__ void histogram_assert_demands(const HIGHWAY_GRID_CONSTANT Reference r
 
 void assert_int64(const Samples& samples, bool is_reference, const CudaContext& context) {
   over(samples.rows * samples.count, context).run(histogram_assert_int64, samples, is_reference);
+}
+
+void assert_holds_no_nan(const Samples& unmasked, const CudaContext& context) {
+  dispatch_real(is_wide(unmasked.values.type), [&](auto real) {
+    over(unmasked.rows * unmasked.count, context)
+        .run(histogram_assert_no_nan<decltype(real)>, unmasked);
+  });
 }
 
 void assert_counts(const double* counts, int64_t rows, int64_t bins, const double* summary,

@@ -31,6 +31,13 @@ __device__ T* dynamic_shared(size_t byte_offset = 0) {
   return reinterpret_cast<T*>(memory + byte_offset);
 }
 
+__device__ __forceinline__ void assert_no_nan(bool none, int64_t row) {
+  HIGHWAY_DEVICE_CHECK(none,
+                       "match_histograms: x holds NaN, which the result's integer dtype cannot "
+                       "hold. Pass a nodata= to stand for it, or a floating dtype=.",
+                       "match_histograms: x holds NaN in row %lld\n", static_cast<long long>(row));
+}
+
 // Asserts what the CPU checks before it matches a row, of which `count` samples take part. One
 // thread calls this.
 __device__ __forceinline__ void assert_matchable(const MatchArgs& args, int64_t row, uint32_t count,
@@ -41,6 +48,10 @@ __device__ __forceinline__ void assert_matchable(const MatchArgs& args, int64_t 
                        "row where x has samples. Pass empty='keep' to leave such rows as they are.",
                        "match_histograms: reference has no sample for row %lld of x\n",
                        static_cast<long long>(row));
+  // With no mask and no nodata, only a NaN takes no part, so the count shows whether there is one.
+  if (args.refuses_nan && args.input.mask.data == nullptr) {
+    assert_no_nan(count == args.input.count, row);
+  }
 }
 
 // The sum of `value` over the threads before this one.
