@@ -23,7 +23,7 @@ def test_nan_is_refused_before_anything_is_written(dtype, bins):
     x, reference = pair(21)
     x[-1, -1] = nan
     out = torch.full_like(reference, 7)
-    with pytest.raises(ValueError, match="x holds NaN, which the result's dtype, .*uint8, cannot"):
+    with pytest.raises(ValueError, match=r"x holds NaN, which the result's dtype, .*uint8, cannot"):
         match_histograms(x.to(dtype), reference, dim=1, bins=bins, out=out)
     assert (out == 7).all()
 
