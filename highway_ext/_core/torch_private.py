@@ -16,9 +16,7 @@ import torch
 class Name(NamedTuple):
     path: str  # as pkgutil.resolve_name takes it
     feature: str  # what cannot work without it
-    variable: str | None = (
-        None  # If the path is a module's, this is the variable that it must have.
-    )
+    variable: str | None = None  # that the module at `path` must have
 
 
 _NESTED = "a tool that takes a whole model"
