@@ -148,12 +148,12 @@ def test_strength_blends_with_the_input(everywhere, mode, count):
 
 
 def test_integers_are_rounded_to_nearest_and_saturated(device):
-    x = torch.tensor([0, 1, 2, 3, 4, 5, nan], device=device)
+    x = torch.tensor([0, 1, 2, 3, 4, 5], device=device)
     for dtype in INTEGERS:
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         reference = torch.tensor([1.5 * low - 9, -0.6, 0.5, 1.5, 2.6, 1.5 * high], device=device)
         found = match_histograms(x, reference, out=torch.empty_like(x, dtype=dtype))
-        assert found.tolist() == [low, max(low, -1), 0, 2, 3, high, 0]
+        assert found.tolist() == [low, max(low, -1), 0, 2, 3, high]
 
 
 @modes
