@@ -30,6 +30,10 @@ PUBLIC = {
     for module in (highway_ext, faults, jit, allennlp, scipy, skimage, stanza)
     for name in module.__all__
 }
+# The compiled module's functions are documented in its stub, which runs as Python.
+STUB = {"__package__": "highway_ext"}
+exec((ROOT / "highway_ext" / "native.pyi").read_text(), STUB)
+PUBLIC |= {f"highway_ext.native.{n}": STUB[n] for n in dir(highway_ext.native) if n[0] != "_"}
 CALLABLES = {name: item for name, item in PUBLIC.items() if callable(item)}
 
 
