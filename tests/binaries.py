@@ -27,7 +27,10 @@ def output_of(*command, cwd=None):
 
 
 def architectures_in(package):
-    """Such as sm_90a for machine code, and compute_120 for PTX."""
+    """Such as sm_90a for machine code, and compute_120 for the newest PTX."""
     listing = output_of(tool("cuobjdump"), package / KERNELS)
     found = re.findall(r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", listing)
-    return {f"{'sm' if kind == 'elf' else 'compute'}_{card}" for kind, card in found}
+    # Kernels that are the same in every tier may hold an older card's PTX, which serves as well.
+    ptx = sorted((card for kind, card in found if kind == "ptx"), key=lambda c: int(c.rstrip("af")))
+    machine_code = {f"sm_{card}" for kind, card in found if kind == "elf"}
+    return machine_code | {f"compute_{card}" for card in ptx[-1:]}

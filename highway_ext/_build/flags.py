@@ -16,6 +16,8 @@ _AS_TORCH_DOES = [
     "-D__CUDA_NO_HALF2_OPERATORS__",
     "--expt-relaxed-constexpr",
 ]
+# The first card with the warp match instruction. No later card's instructions are in shared PTX.
+_VOLTA = 70
 
 
 def system_includes(*folders: Path) -> list[str]:
@@ -41,12 +43,24 @@ def bindings(torch: Torch, with_cuda: bool) -> list[str]:
     ]
 
 
-def nvcc(architectures: list[str]) -> list[str]:
-    gencodes = [
-        f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in architectures
-    ]
+def _oldest_alike(card: str, cards: list[str]) -> int:
+    """Returns the oldest of `cards` whose PTX has every instruction that `card` would use."""
+    numbers = [int(name.rstrip("af")) for name in (card, *cards)]
+    start = _VOLTA if numbers[0] >= _VOLTA else 0
+    return min(number for number in numbers if number >= start)
+
+
+def nvcc(architectures: list[str], share_ptx: bool = False) -> list[str]:
+    """With `share_ptx`, one PTX serves several cards, which saves about a third of the time."""
+    targets = [target.split("_") for target in architectures]
+    cards = [card for _, card in targets]
+    gencodes = []
+    for kind, card in targets:
+        # nvcc makes code for a whole family, such as 120f, only from PTX of that family.
+        ptx = _oldest_alike(card, cards) if share_ptx and not card.endswith("f") else card
+        gencodes.append(f"-gencode=arch=compute_{ptx},code={kind}_{card if kind == 'sm' else ptx}")
     code = ["-std=c++17", "-O3", "-lineinfo", "-Xfatbin=-compress-all", "-Xcompiler=-fPIC"]
-    return [*code, *_AS_TORCH_DOES, *gencodes]
+    return [*code, *_AS_TORCH_DOES, *dict.fromkeys(gencodes)]
 
 
 def link(torch: Torch, with_cuda: bool) -> list[str]:

@@ -69,7 +69,7 @@ class Graph:
             elif nvcc and path.suffix == ".cu":
                 command = [*(tools.words_of("PYTORCH_NVCC") or [str(nvcc.path)])]
                 command += [f"-ccbin={name}" for name in tools.words_of("CC")[-1:]]
-                command += flags.nvcc(architectures)
+                command += flags.nvcc(architectures, share_ptx=sources.is_untiered(path))
             else:
                 command = [*host, *flags.system_includes(*toolkit.includes)]
             objects.append(self._compile(Path("sources", path), command))

@@ -36,6 +36,11 @@ def is_kernel(path: Path) -> bool:
     return path.suffix == ".cu" or "cuda" in path.parts or "cpu" in path.parts
 
 
+def is_untiered(path: Path) -> bool:
+    """Whether a GPU kernel is the same in every tier, so that cards can share its PTX."""
+    return path.parts[0] == "histogram"
+
+
 def is_python(path: Path) -> bool:
     return path.parts[0] == "python"
 
