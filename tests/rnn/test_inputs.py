@@ -101,6 +101,7 @@ def test_nan_in_one_row_stays_in_that_row(everywhere):
         pytest.param(lambda values: torch.tensor(values).int().cuda(), marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.sanitize
 def test_every_form_of_lengths_gives_the_same_result(device, form):
     lstm = make_lstm(4, 6, direction="backward", device=device)
     input, hx = make_inputs(lstm, 5, 3)

@@ -1,11 +1,13 @@
 """Buffers whose offsets do not fit in 32 bits."""
 
+import pytest
 import torch
 
 from ..cuda import require_memory
 from .harness import assert_near, make_lstm, tolerance
 
 
+@pytest.mark.xdist_group("large")
 def test_gates_of_more_than_four_billion_elements(gpu_path):
     require_memory(30e9)
     steps, batch, hidden = 700, 4096, 256
