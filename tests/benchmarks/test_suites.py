@@ -64,7 +64,7 @@ def tables_of(tiny, device):
         tiny(measure, gpu_ms=once, peak_megabytes=once, captured=lambda work, _: work)
         tiny(cudnn_int8, best_engine=lambda *_: lambda: None)
         tiny(lstm._paths, last_taken=lambda _: "stepwise")
-        tiny(int8.paths, force=contextlib.nullcontext)
+        tiny(int8._paths, force=contextlib.nullcontext)
 
     def run(name):
         module, suite = name.split(".")
