@@ -3,6 +3,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
+from hypothesis import seed as fixed_seed
 from hypothesis import strategies as st
 from torch import nn
 
@@ -114,6 +115,7 @@ def test_wide_layers_match_the_reference(dtype, highway, hidden, batch):
         assert _paths.last_taken(pass_) == plan.path.name
 
 
+@fixed_seed(0)  # Otherwise the examples would depend on the path of this file.
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     features=st.integers(1, 40),
