@@ -16,12 +16,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def copy_of(model: Model) -> Model:
     # A tensor that a hook or a forward has computed from the parameters would refuse to be copied.
-    held = (
-        v
-        for m in model.modules()
-        for v in torch_private.tree_leaves(vars(m))
-        if isinstance(v, Tensor)
-    )
+    # Most attributes are empty tables of hooks, which would take most of the search's time.
+    values = [v for m in model.modules() for v in vars(m).values() if not isinstance(v, dict) or v]
+    held = (leaf for leaf in torch_private.tree_leaves(values) if isinstance(leaf, Tensor))
     return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
 
 

@@ -78,7 +78,7 @@ def test_each_way_of_using_the_chip_matches_the_reference(gpu_path, dtype, highw
         pytest.param(torch.bfloat16, 700, 130, id="two tiles, each longer than its ring"),
     ],
 )
-def test_each_way_of_using_the_crews_matches_the_reference(dtype, hidden, batch):
+def test_each_way_of_using_the_warpgroups_matches_the_reference(dtype, hidden, batch):
     if _paths.plan(hidden, batch, dtype, path="bulk") is None:
         pytest.skip("this card has no bulk path")
     lstm = make_lstm(5, hidden, recurrent_dropout=0.25, device="cuda", dtype=dtype)
