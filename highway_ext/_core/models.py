@@ -7,11 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from . import torch_private
 from .arguments import Checks
 
 Model = TypeVar("Model", bound=nn.Module)
+# These set a weight or a bias from the module's own tensors, whatever the input is.
+WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 
 
 def copy_of(model: Model) -> Model:
@@ -20,6 +25,17 @@ def copy_of(model: Model) -> Model:
     values = [v for m in model.modules() for v in vars(m).values() if not isinstance(v, dict) or v]
     held = (leaf for leaf in torch_private.tree_leaves(values) if isinstance(leaf, Tensor))
     return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
+
+
+def refreshed(holder: Any) -> Any:
+    """Brings the weights of a module that is never called up to date, and returns the module.
+
+    The older `weight_norm`, `spectral_norm` and pruning compute a weight in a hook, on each call.
+    """
+    for hook in holder._forward_pre_hooks.values():
+        if isinstance(hook, WEIGHT_HOOKS):
+            hook(holder, ())
+    return holder
 
 
 def modules_named(

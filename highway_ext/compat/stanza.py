@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.arguments import Checks
+from .._core.models import refreshed
 from .._core.stored import Versioned, stored_as
 from ..rnn import _arguments, _weights
 from ..rnn._packing import Packing, packing_for, packing_of
@@ -103,7 +104,7 @@ class _Layer(Versioned, nn.Module):
 
     def directions(self) -> list[Direction]:
         holders = self.lstm.cells if isinstance(self.lstm, _Cells) else [self.lstm]
-        sets = [one for holder in holders for one in _weights.refreshed(holder).directions()]
+        sets = [one for holder in holders for one in refreshed(holder).directions()]
         return [one._replace(reverse=way == 1) for way, one in enumerate(sets)]
 
 

@@ -6,18 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from .._core.arguments import Checks
 from .._core.dlpack import is_array
-from .._core.models import copy_of
+from .._core.models import WEIGHT_HOOKS, copy_of, refreshed
 from ._arguments import finite
 
 _check = Checks("Int8Conv2d")
-# These set a weight or a bias from the layer's own tensors, whatever the input is.
-_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode")
 
 
@@ -32,7 +27,7 @@ def _require_plain(conv: object) -> None:
             raise TypeError(_check.complaint("conv's type", type(conv), expected))
     if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in conv.parameters()):
         raise ValueError("Int8Conv2d: conv has no weights yet: run it, or load them, first")
-    before = [h for h in conv._forward_pre_hooks.values() if not isinstance(h, _WEIGHT_HOOKS)]
+    before = [h for h in conv._forward_pre_hooks.values() if not isinstance(h, WEIGHT_HOOKS)]
     for hook in *before, *conv._forward_hooks.values():
         raise ValueError(
             f"Int8Conv2d: conv has the forward hook {hook!r}, which may change its result. Remove "
@@ -42,9 +37,7 @@ def _require_plain(conv: object) -> None:
 
 @torch.no_grad()
 def _next_weights(conv: nn.Conv2d) -> tuple[Tensor, Tensor | None]:
-    twin = copy_of(conv)  # Finding them moves spectral_norm's estimate.
-    for hook in twin._forward_pre_hooks.values():
-        hook(twin, ())
+    twin = refreshed(copy_of(conv))  # Finding them moves spectral_norm's estimate.
     return twin.weight, twin.bias
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core.models import WEIGHT_HOOKS
 from ._stack import State
-from ._weights import WEIGHT_HOOKS
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -4,26 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
+from .._core.models import refreshed
 from ._operators import wide_dtype
 from ._stack import Direction
 
 NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-WEIGHT_HOOKS = WeightNorm, SpectralNorm, BasePruningMethod
-
-
-def refreshed(holder: Any) -> Any:
-    """Brings the weights of a module that is never called up to date, and returns the module.
-
-    The older `weight_norm`, `spectral_norm` and pruning compute a weight in a hook, on each call.
-    """
-    for hook in holder._forward_pre_hooks.values():
-        if isinstance(hook, WEIGHT_HOOKS):
-            hook(holder, ())
-    return holder
 
 
 def named_direction(holder: Any, suffix: str, reverse: bool) -> Direction:
