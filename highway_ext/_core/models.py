@@ -19,11 +19,17 @@ Model = TypeVar("Model", bound=nn.Module)
 WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
 
 
+def tensors_in(structure: Any) -> list[Tensor]:
+    if isinstance(structure, Tensor):
+        return [structure]
+    return [leaf for leaf in torch_private.tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
 def copy_of(model: Model) -> Model:
     # A tensor that a hook or a forward has computed from the parameters would refuse to be copied.
     # Most attributes are empty tables of hooks, which would take most of the search's time.
     values = [v for m in model.modules() for v in vars(m).values() if not isinstance(v, dict) or v]
-    held = (leaf for leaf in torch_private.tree_leaves(values) if isinstance(leaf, Tensor))
+    held = tensors_in(values)
     return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
 
 

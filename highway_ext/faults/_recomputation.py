@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 
 from .._core import torch_private
 from .._core.arguments import is_dense
+from .._core.models import tensors_in
 
 _REMEMBERED_CALLS = 4096  # of each layer, between its forward pass and its recomputation
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -74,9 +75,7 @@ class Deadline:
         `grad_fn` only after the pass has returned.
         """
         self._hook_waiting()
-        self._waiting = [
-            leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, Tensor)
-        ]
+        self._waiting = tensors_in(output)
 
     def expire(self) -> None:
         self._hook_waiting()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._core import torch_private
+from .._core.models import tensors_in
 from ._regions import Region
 
 
@@ -85,17 +85,13 @@ class Survey(Watcher):
         return sharers | readers
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [
-        x
-        for x in torch_private.tree_leaves(value)
-        if isinstance(x, Tensor) and x.layout == torch.strided
-    ]
+def _strided_in(value: Any) -> list[Tensor]:
+    return [x for x in tensors_in(value) if x.layout == torch.strided]
 
 
 def _memory_of(value: Any) -> set[int]:
-    return {tensor.untyped_storage().data_ptr() for tensor in _tensors_in(value)}
+    return {tensor.untyped_storage().data_ptr() for tensor in _strided_in(value)}
 
 
 def _versions_of(value: Any) -> list[int]:
-    return [tensor._version for tensor in _tensors_in(value)]
+    return [tensor._version for tensor in _strided_in(value)]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._core.models import tensors_in
 from .._forward_passes import bits_of
 from ._options import check
-from ._recording import tensors_in
 from ._records import ROW
 from ._store import CLEAN_CORRECT, CORRECT, CRASHED, DETECTED
 

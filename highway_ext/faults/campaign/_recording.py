@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._core import torch_private
+from ..._core.models import tensors_in
 
 _MOVES = frozenset(["to", "cpu", "cuda", "contiguous", "type_as"])
 _READS = frozenset(
@@ -15,12 +16,6 @@ _READS = frozenset(
     + [f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains")]
 )
 _PLAIN = bool, int, float, complex, str, slice, torch.dtype, type(None), type(Ellipsis)
-
-
-def tensors_in(structure: Any) -> list[Tensor]:
-    if isinstance(structure, Tensor):
-        return [structure]
-    return [leaf for leaf in torch_private.tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:

@@ -18,9 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core import torch_private
 from ..._core.arguments import Checks
-from ..._core.models import device_of, require_eval
+from ..._core.models import device_of, require_eval, tensors_in
 from ...conv._instrument import instrumented_copy
 from .._files import PathLike, path_of, whole
 from ._scripts import FAILURE, LOGS, STREAMS, check_script, run_script
@@ -73,9 +72,7 @@ def _outputs(outputs: Any) -> list[str]:
 
 def _class_dim(output: Any, given: Any) -> int | None:
     """Returns the first tensor's dimension of scores, or None if its values count as they are."""
-    first = next(
-        (leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, Tensor)), None
-    )
+    first = next(iter(tensors_in(output)), None)
     if first is None:
         expected = "a Tensor, or tuples, lists and dicts of them,"
         raise TypeError(_check.complaint("the output's type", type(output), expected))

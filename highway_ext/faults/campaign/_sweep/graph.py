@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ...._core import torch_private
+from ...._core.models import tensors_in
 from ...._graph import operations, tracing
 from ...._graph.marks import body_of
 from ..._table import Target
@@ -27,7 +27,7 @@ def _has_hooks(module: nn.Module) -> bool:
 
 
 def _versions(value: Any) -> list[int]:
-    return [leaf._version for leaf in torch_private.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf._version for leaf in tensors_in(value)]
 
 
 def _has_a_row_an_image(one: Any, two: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from ...._core import torch_private
+from ...._core.models import tensors_in
 from ...._sites.sites import Site
 from ..._table import Target
 from .._runner import RAISED
@@ -95,11 +95,7 @@ class Sweep:
 
         self._clean: dict[fx.Node, Tensor] = {}
         ours, own = (
-            [
-                bytes_of(leaf)
-                for leaf in torch_private.tree_leaves(output)
-                if isinstance(leaf, Tensor)
-            ]
+            [bytes_of(leaf) for leaf in tensors_in(output)]
             for output in (self.load(image), model(image.clone()))
         )
         if len(ours) != len(own) or not all(map(torch.equal, ours, own)):
