@@ -10,6 +10,7 @@ import dataclasses
 import importlib
 import json
 import math
+import operator
 import os
 import pkgutil
 import sys
@@ -21,8 +22,9 @@ from statistics import NormalDist
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
 from . import torch_private
@@ -351,7 +353,7 @@ class EarlierCampaign(NamedTuple):
         """Returns the header that the campaign has in the version of the `stored` one."""
         if stored.version != 1:
             return todays
-        model = _with_plans_in_version_1(_with_bounds_in_hooks(self.model))
+        model = _with_bounds_in_hooks(self.model)
         found = todays.fingerprints | self.fingerprints_of(model)
         return dataclasses.replace(todays, fingerprints=found, plan=self.plan(), version=1)
 
@@ -413,9 +415,82 @@ def campaign_pickle(state: State) -> State:
 #
 # Version 1 stored one line of text for each node of a float graph, in the terms of that release's
 # recogniser, and stored neither the 8-bit layers' options nor their wiring. So a copy of that
-# recogniser is frozen here. It reads descriptions, the plain data of `_graph/description.py`.
+# recogniser is frozen here. It reads descriptions of the nodes, in which a tuple is `[...]`, a list
+# `{"list": [...]}`, a node `{"node": its position}` and a tensor `{"shape": [...]}`.
 
 QUANTIZED_VERSION = 1
+# A name from one of these packages is prefixed with it.
+_PACKAGES = {"_operator": "operator"} | {name: name for name in ("torch", "torchvision", "timm")}
+
+
+def _plain(value: Any, numbers: dict[fx.Node, int]) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, fx.Node):
+        return {"node": numbers[value]}
+    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+        return {"shape": list(value.shape)}
+    if isinstance(value, (tuple, list)):
+        items = [_plain(item, numbers) for item in value]
+        return items if isinstance(value, tuple) else {"list": items}
+    plain: State = {"type": type(value).__name__}
+    if isinstance(value, (np.integer, np.floating, np.bool_)):
+        plain["value"] = value.item()
+    elif isinstance(value, slice):
+        plain["parts"] = _plain((value.start, value.stop, value.step), numbers)
+    elif isinstance(value, dict):
+        plain["parts"] = _plain(tuple(value.items()), numbers)
+    return plain
+
+
+def _from_plain(plain: Any, node_at: Callable[[int], Any]) -> Any:
+    if (items := _items(plain)) is not None:
+        return (tuple if isinstance(plain, list) else list)(_from_plain(i, node_at) for i in items)
+    return node_at(plain["node"]) if _has(plain, "node") else _number(plain)
+
+
+def _name_of(named: Any) -> str:
+    name = getattr(named, "__name__", type(named).__name__)
+    module = getattr(named, "__module__", None) or ""
+    if module == "highway_ext.stored":  # an augmented assignment
+        return f"operator.i{name}"
+    if module.startswith("torch._ops"):
+        return f"torch.ops.{name}"
+    package = _PACKAGES.get(module.partition(".")[0])
+    return f"{package}.{name}" if package else name
+
+
+def _described_class(module: nn.Module) -> State:
+    """Names the module's own class, and the most basic public class that has the same forward."""
+    computing: type = type(module)
+    for base in type(module).__mro__:
+        if issubclass(base, nn.Module) and not base.__name__.startswith("_"):
+            computing = base
+        if "forward" in vars(base) or "_conv_forward" in vars(base):
+            break
+    return {"class": type(module).__name__, "computes": _name_of(computing)}
+
+
+def _attribute(root: nn.Module, path: Any) -> Any:
+    owner, _, name = path.rpartition(".")
+    return getattr(root.get_submodule(owner), name)
+
+
+def _described(node: fx.Node, root: nn.Module, numbers: dict[fx.Node, int]) -> State:
+    described = {
+        "op": node.op,
+        "target": node.target if isinstance(node.target, str) else _name_of(node.target),
+        "args": _plain(tuple(node.args), numbers),
+        "kwargs": {name: _plain(value, numbers) for name, value in node.kwargs.items()},
+    }
+    if node.op == "get_attr":
+        described["value"] = _plain(_attribute(root, node.target), numbers)
+    elif node.op == "call_module":
+        layer = _attribute(root, node.target)
+        described |= _described_class(layer)
+        names = _CLASSES[described["computes"]][1].split() if _is_known(described) else []
+        described["settings"] = {name: _plain(getattr(layer, name), {}) for name in names}
+    return described
 
 
 class _Operation(NamedTuple):
@@ -688,73 +763,233 @@ def _line_of(node: dict[str, Any], graph: list[dict[str, Any]]) -> str:
 
 
 # Quantized models: state dicts
+#
+# Each converted region was replaced by a module that ran its torch.fx graph.
+
+_LAYERS = {"requantize": "Requantize", "cat": "Cat", "max_pool": "MaxPool", "avg_pool": "AvgPool"}
+_LAYERS |= {"adaptive_pool": "AdaptiveAvgPool", "upsample": "Upsample", "pad": "Pad"}
+_BYTES = {"int8": torch.int8, "uint8": torch.uint8}
 
 
-def complete_quantized_plan(
-    plan: Any,
-    model: nn.Module,
-    describe_class: Callable[[nn.Module], dict[str, Any]],
-    trace: Callable[..., Any],
-    differing: Callable[..., Exception],
-    wire: Callable[..., None],
-) -> None:
-    """Adds to a plan what version 2 stores, from a copy of the float model.
+class _Program(nn.Module):
+    """`attributes` holds the modules and tensors that the graph names, by their paths."""
 
-    `trace` gives a region of the model, `differing` the error for a line that does not match, and
-    `wire` writes a region's layers and program.
-    """
+    def __init__(self, graph: fx.Graph, attributes: State) -> None:
+        super().__init__()
+        for node in graph.nodes:
+            # fx writes a number as its repr, which for NumPy's names a module that the code lacks.
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda x: x.item() if isinstance(x, np.generic) else x
+            )
+            if node.op in ("call_module", "get_attr"):
+                self._place(node.target, attributes)
+        code = graph.python_code("self")
+        imports = {k: v.__name__ for k, v in code.globals.items() if isinstance(v, ModuleType)}
+        objects = {k: v for k, v in code.globals.items() if k not in imports}
+        self._code = _Code(code.src, imports, objects)
 
-    def is_known(module: nn.Module) -> bool:
-        return _is_known(describe_class(module))
+    def _place(self, path: str, attributes: State) -> None:
+        owner: Any = self
+        names = path.split(".")
+        for depth, name in enumerate(names, 1):
+            value = attributes.get(".".join(names[:depth]), nn.Module())
+            if isinstance(value, nn.Module):
+                if name not in owner._modules:
+                    owner.add_module(name, value)
+                owner = owner._modules[name]
+            elif hasattr(owner, name):
+                return
+            elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                owner.register_buffer(name, value)
+            else:
+                setattr(owner, name, value)
 
-    plan.wrapped = is_known(model)
-    model = copy_of(nn.Sequential(model) if plan.wrapped else model)
-    for part in plan.regions:
-        region = trace(model, plan, part, is_known)
-        graph = region.description()
-        for found, stored in zip_longest(
-            [_line_of(node, graph) for node in graph], part.description
-        ):
-            if found != stored:
-                raise differing(part, found, stored)
-        part.description, part.leaves = graph, region.leaves()
-        heads: Any = {
-            step.nodes[0]: _recognised(graph[step.nodes[0]], graph) for step in part.steps
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self._code.function(self, *inputs, **named)
+
+
+class _Rewriter:
+    """Rewrites a region's graph around its steps. A value may exist as floats, bytes, or both."""
+
+    def __init__(self, module: nn.Module, graph: fx.Graph, part: State) -> None:
+        self.module, self.part, self.nodes = module, part, list(graph.nodes)
+        self.numbers = {node: number for number, node in enumerate(self.nodes)}
+        self.described = [_described(node, module, self.numbers) for node in self.nodes]
+        self.encodings = {
+            int(number): _stored("Encoding")(float(scale), int(zero_point), _BYTES[dtype])
+            for number, (scale, zero_point, dtype) in part["encodings"].items()
         }
-        wire(region, part, {number: operation.options for number, operation in heads.items()})
+        self.written = {step["nodes"][-1] for step in part["steps"] if not step["writes_float"]}
+        self.graph, self.attributes = fx.Graph(), State()
+        self.floats, self.bytes, self.shapes, self.dtypes = (dict[Any, Any]() for _ in range(4))
+
+    def program(self) -> _Program:
+        lines = [_line_of(node, self.described) for node in self.described]
+        for found, stored in zip_longest(lines, self.part["description"]):
+            if found != stored:
+                within = f"in {self.part['path']}, " if self.part["path"] else ""
+                raise _another_architecture(f"{within}it has {found}, but state_dict has {stored}")
+        starting = {step["nodes"][0]: step for step in self.part["steps"]}
+        for number, node in enumerate(self.nodes):
+            is_query = node.op == "call_method" and node.target in ("size", "dim", "numel")
+            if node.target is getattr:
+                is_query = node.args[1] in ("shape", "ndim", "device", "dtype")
+            if number in starting:
+                self._add_step(starting[number])
+            elif node in self.shapes or node.op == "get_attr":
+                continue
+            elif not (is_query and node.args[0] in self.shapes):
+                self.floats[node] = self._copy(node, self._as_floats)
+            elif node.args[1:] == ("dtype",):
+                self.floats[node] = self.dtypes[node.args[0]]
+            else:
+                self.floats[node] = self._copy(
+                    node, lambda n: self.shapes.get(n) or self._as_floats(n)
+                )
+        for dtype in {dtype for dtype in self.dtypes.values() if not dtype.users}:
+            self.graph.erase_node(dtype)
+        return _Program(self.graph, self.attributes)
+
+    def _copy(self, node: fx.Node, convert: Any) -> fx.Node:
+        if node.op in ("call_module", "get_attr"):
+            self.attributes[str(node.target)] = _attribute(self.module, node.target)
+        return self.graph.node_copy(node, convert)
+
+    def _cross(self, layer: nn.Module, node: fx.Node, source: fx.Node, **options: Any) -> fx.Node:
+        name = f"{type(layer).__name__.lower()}_{node.name}"
+        while hasattr(self.module, name):
+            name += "_"
+        self.attributes[name] = layer
+        return self.graph.call_module(name, (source,), options)
+
+    def _as_floats(self, node: fx.Node) -> Any:
+        if node not in self.floats and node.op == "get_attr":
+            self.floats[node] = self._copy(node, None)
+        elif node not in self.floats:
+            number = self.numbers[node]
+            layer = _stored("Dequantize")([self.encodings[number]], None)
+            last = number in self.part["channels_last"]
+            self.floats[node] = self._cross(
+                layer, node, self.bytes[node], out_dtype=self.dtypes[node], channels_last=last
+            )
+        return self.floats[node]
+
+    def _as_bytes(self, node: fx.Node) -> Any:
+        if node not in self.bytes:
+            floats = self._as_floats(node)
+            layer = _stored("Quantize")([], self.encodings[self.numbers[node]])
+            self.dtypes[node] = self.graph.call_function(getattr, (floats, "dtype"))
+            self.bytes[node] = self._cross(layer, node, floats)
+        return self.bytes[node]
+
+    def _add_step(self, step: State) -> None:
+        nodes, kind, output = self.nodes, step["kind"], step["nodes"][-1]
+        head, first = nodes[step["nodes"][0]], nodes[step["inputs"][0]]
+        encodings = [
+            self.encodings[n] if kind != "conv" or not place or n in self.written else None
+            for place, n in enumerate(step["inputs"])
+        ]
+        inputs = [
+            (self._as_bytes if encoding else self._as_floats)(nodes[n])
+            for n, encoding in zip(step["inputs"], encodings, strict=True)
+        ]
+        if kind == "flatten":
+            result = self._copy(head, lambda n: inputs[0] if n is first else self._as_floats(n))
+        else:
+            result = self._add_layer(step, inputs, encodings)
+        if kind == "linear":
+            result = self.graph.call_method("flatten", (result, 1))
+        elif step["writes_float"] and output not in self.part["channels_last"]:
+            result = self.graph.call_method("contiguous", (result,))
+        (self.floats if step["writes_float"] else self.bytes)[nodes[output]] = result
+        for number in step["nodes"]:
+            self.shapes[nodes[number]], self.dtypes[nodes[number]] = result, self.dtypes[first]
+
+    def _add_layer(self, step: State, inputs: list[Any], encodings: list[Any]) -> fx.Node:
+        kind, name = step["kind"], step["name"]
+        # fx writes a module's name into Python source without escaping it.
+        if not name.isprintable() or {'"', "\\"} & set(name):
+            raise LookupError(name)
+        operation: Any = _recognised(self.described[step["nodes"][0]], self.described)
+        output = None if step["writes_float"] else self.encodings[step["nodes"][-1]]
+        options = {
+            key: _from_plain(value, lambda number: self._as_floats(self.nodes[number]))
+            for key, value in operation.options.items()
+        }
+        if kind in ("conv", "linear"):
+            options["activation"] = step["activation"]
+            self.attributes[name], options = self._convolution(options, encodings, output), {}
+        else:
+            self.attributes[name] = _stored(_LAYERS[kind])(encodings, output, step["activation"])
+        if output is None:
+            options["out_dtype"] = self.dtypes[self.nodes[step["inputs"][0]]]
+        if kind == "linear":
+            as_images = slice(None), slice(None), None, None
+            inputs = [self.graph.call_function(operator.getitem, (inputs[0], as_images))]
+        return self.graph.call_module(name, tuple(inputs), options)
+
+    def _convolution(self, options: State, inputs: list[Any], output: Any) -> Any:
+        device = device_of(self.module, torch.device("cpu"))
+        weight = torch.zeros(options.pop("weight")["shape"], dtype=torch.int8, device=device)
+        options |= {"bias": weight.new_zeros(len(weight), dtype=torch.int32), "weight_scale": 1}
+        owners = [*zip(("input", "residual"), inputs, strict=False), ("output", output)]
+        for owner, encoding in owners:
+            dtype = "out_dtype" if owner == "output" else f"{owner}_dtype"
+            options[dtype] = encoding.dtype if encoding else torch.float32
+            if encoding:
+                options[f"{owner}_scale"], options[f"{owner}_zero_point"] = encoding[:2]
+        return _stored("PreparedConv2d")(weight, **options)
 
 
-def plan_in_version_1(text: bytes) -> bytes:
-    """Returns the bytes that version 1 would have stored for a plan of either version."""
-    plan = json.loads(text)
-    kept = "path", "arity", "description", "steps", "channels_last", "encodings"
-    regions = [{name: region[name] for name in kept} for region in plan["regions"]]
-    if plan["version"] != QUANTIZED_VERSION:
-        for region in regions:
-            graph = region["description"]
-            region["description"] = [_line_of(node, graph) for node in graph]
-    rest = {name: plan[name] for name in ("closed", "left_float", "error")}
-    return json.dumps({"version": QUANTIZED_VERSION, "regions": regions, **rest}).encode()
+def _another_architecture(detail: str) -> ValueError:
+    return ValueError(f"load_quantized: float_model is of another architecture: {detail}")
 
 
-def are_one_quantized_plan(first: bytes, second: bytes) -> bool:
-    """Whether one is a plan of version 1, and the other says the same in either version."""
-    versions = {json.loads(text)["version"] for text in (first, second)}
-    return QUANTIZED_VERSION in versions and plan_in_version_1(first) == plan_in_version_1(second)
+def quantized_model(
+    model: nn.Module, text: bytes, trace: Callable[..., fx.Graph], untraceable: type[Exception]
+) -> nn.Module:
+    """Turns a private copy of the float model into the 8-bit one, with blank weights."""
+
+    def is_leaf(module: nn.Module) -> bool:
+        is_torchs = fx.Tracer.is_leaf_module(None, module, "")  # type: ignore[arg-type]
+        return is_torchs or _is_known(_described_class(module))
+
+    def module_at(path: str) -> nn.Module:
+        try:
+            return model.get_submodule(path)
+        except AttributeError:
+            raise _another_architecture(f"it has no module {path!r}") from None
+
+    plan, programs = json.loads(text), []
+    model = nn.Sequential(model).eval() if _is_known(_described_class(model)) else model
+    closed = set(map(module_at, plan["closed"]))
+    for part in plan["regions"]:
+        module = module_at(part["path"])
+        try:
+            graph = trace(module, part["arity"], closed, is_leaf)
+        except untraceable as error:
+            raise _another_architecture(f"it cannot be traced: {error}") from None
+        programs.append((module, _Rewriter(module, graph, part).program()))
+    for module, program in reversed(programs):  # Inner regions come first.
+        if module is model:
+            return program.eval()
+        # The forward that calls the module is not traced, and may read its settings.
+        settings = {k: v for k, v in vars(module).items() if not hasattr(program, k)}
+        vars(program).update({k: v for k, v in settings.items() if not k.startswith("_")})
+        module.__class__, module.__dict__ = _Program, vars(program)
+    return model.eval()
 
 
-# Quantized models: campaign files, whose digest of a model covers the plan in its state dict
-
-
-def _with_plans_in_version_1(model: nn.Module) -> nn.Module:
-    """Returns the model, or a copy whose quantized parts have version 1's state dicts."""
-    if not any("_plan_json" in vars(module) for module in model.modules()):
-        return model
-    twin = copy_of(model)
-    for state in map(vars, twin.modules()):
-        if "_plan_json" in state:
-            state["_plan_json"] = plan_in_version_1(state["_plan_json"])
-    return twin
+def quantized_summary(text: bytes) -> State:
+    """Returns what the report says. Each layer's error was its own, and not its effect."""
+    plan, rows = json.loads(text), []
+    for part in plan["regions"]:
+        for step in (step for step in part["steps"] if step["kind"] != "flatten"):
+            name = f"{part['path']}.{step['name']}".removeprefix(".")
+            encoding = None if step["writes_float"] else part["encodings"][str(step["nodes"][-1])]
+            work = " + ".join(filter(None, [step["kind"], step["activation"]]))
+            rows.append([name, work, encoding[2] if encoding else "float", step["error"]])
+    return {"converted": rows, "left_float": plan["left_float"], "error": plan["error"]}
 
 
 # Quantized models: pickles
@@ -777,19 +1012,22 @@ class _PlanPart:
     """Takes the attributes of a pickled Plan, RegionPlan or Step."""
 
 
-KEPT["Code"] = _Code
+class _QuantizedModel(nn.Module):
+    """It wrapped the converted model, and held its plan as objects. It becomes that model."""
+
+    def __setstate__(self, state: State) -> None:
+        def plain(value: Any) -> Any:
+            return vars(value) if isinstance(value, _PlanPart) else str(value).removeprefix("torch.")
+
+        body, plan = state.pop("_body"), {"version": QUANTIZED_VERSION, **vars(state.pop("_plan"))}
+        for name, table in vars(body).items():
+            if "hooks" in name and isinstance(table, dict):
+                state.setdefault(name, table).update(table)
+        self.__class__ = type(_stored("new_block")(type(body), True))
+        nn.Module.__setstate__(self, vars(body) | state)
+        vars(self)["_plan_json"] = json.dumps(plan, default=plain).encode()
+
+
+KEPT |= {"Code": _Code, "Program": _Program}
 _REPLACED |= {"Plan": _PlanPart, "RegionPlan": _PlanPart, "Step": _PlanPart}
-
-
-def _of_quantized_model(model: nn.Module) -> None:
-    """A QuantizedModel held its plan as objects, and now holds it as JSON."""
-
-    def plain(value: Any) -> Any:
-        return vars(value) if isinstance(value, _PlanPart) else str(value).removeprefix("torch.")
-
-    state = vars(model)
-    stored = {"version": QUANTIZED_VERSION, **vars(state.pop("_plan"))}
-    state["_plan_json"] = json.dumps(stored, default=plain).encode()
-
-
-_UPGRADES["highway_ext.stored:QuantizedModel"] = _of_quantized_model
+_REPLACED["QuantizedModel"] = _QuantizedModel

@@ -108,3 +108,9 @@ def never_compiled(function: Callable[..., Any]) -> Any:
         raise NotImplementedError(message)
 
     return refuse
+
+
+def constant_when_compiled(function: Callable[..., Any]) -> Any:
+    """Does what torch.compiler.assume_constant_result does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -120,6 +120,19 @@ def upsample_nearest2d(
     return call_untracked(_upsample, x, size, scale_factor, exact)
 
 
+def holds_nan(x: Tensor) -> Tensor:
+    """Returns a bool for each image."""
+    return x.detach().sum(list(range(1, x.dim())), dtype=torch.float32).isnan()
+
+
+def with_nan(x: Tensor, rows: Tensor) -> Tensor:
+    """Fills the `rows` of `x`, a bool for each or one for all, with NaN. It may change `x`."""
+    mask = rows.reshape([*rows.shape] + [1] * (x.dim() - rows.dim()))
+    if x.requires_grad or torch.compiler.is_compiling() or 0 in x.stride():
+        return torch.where(mask, torch.nan, x)
+    return x.masked_fill_(mask, torch.nan)
+
+
 def _images(
     beside: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True
 ) -> Tensor:

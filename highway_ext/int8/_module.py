@@ -222,7 +222,8 @@ class Int8Conv2d(PreparedLayer):
             layout = _operators.is_channels_last(x)  # F.pad may lose it.
             x = F.pad(x, self._border, self.padding_mode)
         block = self._block()
-        scale, gain = self._scale_and_gain(x, block)
+        calibrated = self._is_calibrated(block)
+        scale, gain = self._scale_and_gain(x, calibrated)
         quantized = _layers.quantize(x.detach(), scale, 0, self.input_dtype)
         if self._must_offer_call():
             operands = self._with_operands(Operands, quantized, None, gain, x.dtype, layout, block)
@@ -230,6 +231,8 @@ class Int8Conv2d(PreparedLayer):
         else:
             convolve = _operators.straight_through(x, weight, weight_scale)
             output = self._with_operands(convolve, quantized, None, gain, x.dtype, layout, block)
+        if calibrated is not False:  # Otherwise the gain carries a NaN.
+            output = _layers.with_nan(output, _layers.holds_nan(x))
         return output if input.dim() == 4 else output[0]
 
     def _is_calibrated(self, block: Block) -> bool | None:
@@ -244,9 +247,9 @@ class Int8Conv2d(PreparedLayer):
         self._assert_values(self._buffers, self._was_calibrated)
         return True if self._was_calibrated else None
 
-    def _scale_and_gain(self, x: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
+    def _scale_and_gain(self, x: Tensor, calibrated: bool | None) -> tuple[Tensor, Tensor | None]:
         """Returns the scale to quantize `x` with, and its ratio to the block's, or None for 1."""
-        calibrated, buffers = self._is_calibrated(block), cast(State, self._buffers)
+        buffers = cast(State, self._buffers)
         if calibrated or not x.numel():
             return buffers["input_scale"], None
         peak = torch.linalg.vector_norm(x.detach(), torch.inf, dtype=torch.float32)

@@ -1,10 +1,11 @@
 """From a float model to an int8 one.
 
-`_regions` finds the parts of a model that can be traced, and `_faithfulness` checks their graphs on
-real data. `_planning` groups layers into 8-bit steps, `_calibration` and `_encodings` give the
-steps their scales, and `_wiring` writes the layers and the program into the plan. `_assembly`
-builds the modules from the plan. The plan travels in the state dict, so `_loading` only checks the
-float model against it, and assembles it again.
+`_recording` runs the model on real data and gives a graph for each region, and `_running` checks
+the graphs against the Python. `_planning` groups their nodes into 8-bit steps, by the `rules`.
+`_calibration`, `_gains` and `_encodings` give the steps their scales. `_effects` and `_search`
+choose what stays float. `_wiring` writes the programs, and `_assembly` puts them and the layers
+into the model. The plan travels in the state dict, so `_loading` only checks the float model
+against it, and assembles it again.
 """
 
 from ._functions import load_quantized, quantize_model

@@ -1,138 +1,93 @@
-"""Builds the modules that a plan describes, and puts them in the model.
+"""Puts a plan's 8-bit layers and programs into a model."""
 
-A plan may come from a file, so nothing in it is looked up or run. Its float instructions are copies
-of the float model's own nodes, and its 8-bit layers come from a fixed table.
-"""
-
-import keyword
-import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
-from torch import fx, nn
+from torch import nn
 
-from .._graph.description import from_plain
-from .._graph.operations import attribute, inputs_of
-from ..int8._prepared import PreparedConv2d
-from . import _layers
-from ._plan import Instruction, LayerPlan, RegionPlan
+from ._blocks import make_block
+from ._graphs.code import Parameters
+from ._graphs.graph import Graph, joined
+from ._graphs.templates import refs_in
+from ._plan import Plan, RegionPlan, Step
 from ._program import Program
-from ._regions import Region
-from ._weights import Weights
+from ._watch import Watch
+from ._weighted import QuantizedLayer
+from ._wiring import Unwirable, Wiring
+from .rules import RULES, WeightedRule
 
-AS_IMAGES = (slice(None), slice(None), None, None)
-KINDS = frozenset(["conv", *_layers.BY_KIND])
-
-
-class Converted(NamedTuple):
-    region: Region
-    plan: RegionPlan
-    modules: dict[str, nn.Module]  # the 8-bit layers, by name
+_ANCHOR = "_device_anchor"
 
 
-def build_layers(region: Region, plan: RegionPlan, weights: Mapping[str, Weights]) -> Converted:
-    """A layer that `weights` does not name gets blank weights, for a state dict to fill."""
-    modules: dict[str, nn.Module] = {}
-    for name, layer in plan.layers.items():
-        if layer.kind == "conv":
-            modules[name] = _convolution(region, layer, weights.get(name))
+def weighted_steps(region: RegionPlan) -> list[Step]:
+    return [step for step in region.steps if isinstance(RULES[step.kind], WeightedRule)]
+
+
+def programs_of(plan: Plan, *, whole_regions_only: bool = False) -> dict[str, Graph]:
+    """Returns the program of each region, and of each block in one that can run by itself.
+
+    A block's program serves when the Python around it runs, as in another method of the model.
+    """
+    programs = {each.graph.scope.path: Wiring(each, each.graph).program() for each in plan.regions}
+    calls = Counter(scope.path for region in plan.regions for scope in region.graph.scopes)
+    for region in [] if whole_regions_only else plan.regions:
+        heads = [step.nodes[0] for step in weighted_steps(region)]
+        for scope in region.graph.scopes[1:]:
+            # A module that is called twice has other scales each time.
+            if calls[scope.path] == 1 and any(number in scope for number in heads):
+                if (part := region.graph.part(scope)) is not None and part.can_give_up():
+                    with suppress(Unwirable):
+                        programs[scope.path] = Wiring(region, part).program()
+    return programs
+
+
+def _trimmed(program: Graph) -> Graph:
+    """Keeps only the forms that the program's checks need."""
+    scope = program.scope
+    numbers = refs_in([scope.args, scope.kwargs, *(node.result for node in program.nodes)])
+    return replace(program, forms={n: program.forms[n] for n in numbers if n in program.forms})
+
+
+def _stood_for(module: nn.Module, path: str, called: set[str]) -> list[nn.Module]:
+    """Returns the modules within `module` whose Python a program does not run."""
+    found = []
+    for name, child in module._modules.items():
+        if child is not None and joined(path, name) not in called:
+            found += [child, *_stood_for(child, joined(path, name), called)]
+    return found
+
+
+def add_anchor(model: nn.Module, like: torch.Tensor) -> None:
+    """Leaves the model a parameter, since `next(model.parameters()).device` is a common question."""
+    if next(model.parameters(), None) is None:
+        model.register_parameter(_ANCHOR, nn.Parameter(like.new_empty(0), requires_grad=False))
+
+
+def install(
+    model: nn.Module, plan: Plan, layers: Mapping[str, QuantizedLayer], programs: dict[str, Graph]
+) -> None:
+    """Changes `model`, which must be a private copy. `layers` are by their steps' names."""
+    blocks = {path: model.get_submodule(path) for path in programs}
+    parameters = {path: Parameters.of(block.forward) for path, block in blocks.items()}
+    like = next(model.parameters(), None)
+    steps = [step for region in plan.regions for step in weighted_steps(region)]
+    for step in sorted(steps, key=lambda step: not step.replaces):
+        if step.replaces:
+            layers[step.name].replace(model.get_submodule(step.name), step)
         else:
-            inputs: Any = layer.inputs
-            modules[name] = _layers.BY_KIND[layer.kind](inputs, layer.output, layer.activation)
-    return Converted(region, plan, modules)
-
-
-def _convolution(region: Region, layer: LayerPlan, weights: Weights | None) -> PreparedConv2d:
-    options = {name: from_plain(value, [].__getitem__) for name, value in layer.options.items()}
-    shape = options.pop("weight_shape")
-    if weights is None:
-        weights = Weights.blank(shape, region.device_of(region.nodes[layer.node]))
-    source: Any = layer.inputs[0]
-    options["out_dtype"] = torch.float32
-    if output := layer.output:
-        options |= {"output_scale": output.scale, "output_zero_point": output.zero_point}
-        options["out_dtype"] = output.dtype
-    for residual in layer.inputs[1:]:
-        options["residual_dtype"] = residual.dtype if residual else torch.float32
-        if residual:
-            options |= {
-                "residual_scale": residual.scale,
-                "residual_zero_point": residual.zero_point,
-            }
-    return PreparedConv2d(
-        weights.weight,
-        weights.bias,
-        input_dtype=source.dtype,
-        input_scale=source.scale,
-        input_zero_point=source.zero_point,
-        weight_scale=weights.scale,
-        activation=layer.activation,
-        **options,
-    )
-
-
-def _program_of(converted: Converted) -> Program:
-    region, graph = converted.region, fx.Graph()
-    attributes: dict[str, Any] = dict(converted.modules)
-    values: list[fx.Node] = []
-    for instruction in converted.plan.program:
-        reads = [values[position] for position in instruction.reads]
-        if instruction.op == "float":
-            node = region.nodes[instruction.target]
-            if node.op in ("call_module", "get_attr"):
-                attributes[str(node.target)] = attribute(region.module, node.target)
-            values.append(_copy(graph, node, reads))
-        elif instruction.op == "layer":
-            _require_plain_names(instruction, converted.modules)
-            options = {k: from_plain(v, values.__getitem__) for k, v in instruction.options.items()}
-            values.append(graph.call_module(instruction.target, tuple(reads), options))
-        else:
-            values.append(_adapt(graph, instruction.op, *reads))
-    if values[-1].op != "output":
-        raise LookupError("the program has no output")
-    for instruction, value in zip(converted.plan.program, values, strict=True):
-        if instruction.op == "dtype" and not value.users:
-            graph.erase_node(value)
-    program = Program(graph, attributes)
-    # A name such as "forward" would reach an attribute of the module, and not the layer.
-    if any(program.get_submodule(name) is not layer for name, layer in converted.modules.items()):
-        raise LookupError("a layer's name is in use")
-    return program
-
-
-def _copy(graph: fx.Graph, node: fx.Node, reads: list[fx.Node]) -> fx.Node:
-    if len(reads) != len(inputs_of(node)):
-        raise LookupError(f"{node.name} has another number of inputs")
-    sources = iter(reads)
-    return graph.node_copy(node, lambda _: next(sources))
-
-
-def _adapt(graph: fx.Graph, op: str, source: fx.Node) -> fx.Node:
-    if op == "dtype":
-        return graph.call_function(getattr, (source, "dtype"))
-    if op == "as_images":
-        return graph.call_function(operator.getitem, (source, AS_IMAGES))
-    return graph.call_method(op, {"flatten": (source, 1), "contiguous": (source,)}[op])
-
-
-def _require_plain_names(call: Instruction, modules: Mapping[str, nn.Module]) -> None:
-    """fx writes a module's name and a call's keywords into Python source without escaping them."""
-    name = call.target
-    is_plain = name in modules and name.isprintable() and not {'"', "\\"} & set(name)
-    if not is_plain or not all(k.isidentifier() and not keyword.iskeyword(k) for k in call.options):
-        raise LookupError(f"{name!r} with {list(call.options)} is not a call of a layer")
-
-
-def install(model: nn.Module, parts: Sequence[Converted]) -> nn.Module:
-    """Puts a Program in each region's place, and returns the model or what has replaced it."""
-    for converted in reversed(parts):  # Inner regions come first.
-        module, program = converted.region.module, _program_of(converted)
-        if module is model:
-            return program
-        # The forward that calls the module is not traced, and may read its settings.
-        settings = {k: v for k, v in vars(module).items() if not hasattr(program, k)}
-        vars(program).update({k: v for k, v in settings.items() if not k.startswith("_")})
-        # The module is changed in place, since that forward may also hold it in a plain list.
-        module.__class__, module.__dict__ = Program, vars(program)
-    return model
+            owner, _, name = step.name.rpartition(".")
+            model.get_submodule(owner).add_module(name, layers[step.name])
+    if like is not None:
+        add_anchor(model, like)
+    make_block(model, is_model=True)
+    for path, block in blocks.items():
+        if path and not isinstance(block, QuantizedLayer):
+            make_block(block)
+    for path, block in blocks.items():
+        program = Program(_trimmed(programs[path]), parameters[path])
+        called = {node.target for node in program.graph.nodes if node.op == "module"}
+        program.watch = Watch(block, list(dict.fromkeys(_stood_for(block, path, called))))
+        block._program = program  # type: ignore[assignment]

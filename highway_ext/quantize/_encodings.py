@@ -1,16 +1,15 @@
 """Gives each 8-bit tensor a dtype, a scale and a zero point."""
 
-import math
 from collections import defaultdict
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .._graph.operations import readers_of
 from ..int8._layers import Encoding
 from ._calibration import Statistics
-from ._plan import TRANSPARENT, RegionPlan, Step
-from ._regions import Region
+from ._plan import RegionPlan, Step
+from .rules import RULES
 
 # A zero point costs the convolution time. It is used where float code gives a range with one side
 # this many times the other, as SiLU does: a symmetric range would waste nearly half the values.
@@ -21,25 +20,21 @@ _SMALLEST_RANGE = 1e-12
 
 
 def choose_encodings(
-    region: Region, plan: RegionPlan, statistics: dict[int, Statistics]
+    plan: RegionPlan, statistics: dict[int, Statistics], gains: dict[int, Tensor]
 ) -> dict[int, Encoding]:
     producers = {step.output: step for step in plan.steps if not step.writes_float}
+    numbers = {n for step in plan.steps for n in RULES[step.kind].byte_inputs(step)} | {*producers}
     origins: dict[int, int] = {}  # the tensor whose encoding each one has
-    for number in sorted(statistics):
+    for number in sorted(numbers):
         step = producers.get(number)
-        origins[number] = origins[step.inputs[0]] if step and step.kind in TRANSPARENT else number
+        is_passed = step and RULES[step.kind].keeps_encoding
+        origins[number] = origins[step.inputs[0]] if step and is_passed else number
 
     encodings = {}
     for number in sorted(set(origins.values())):
-        low, high = statistics[number].range()
-        if not math.isfinite(high - low):
-            name = region.qualified(region.name_of(region.nodes[number]))
-            raise ValueError(
-                f"quantize_model: the output of {name} ranges from {low} to {high} on "
-                "calibration_data, but finite values are expected"
-            )
-        encodings[number] = _covering(low, high, producers.get(number))
-    _share_with_concatenations(region, plan.steps, origins, encodings)
+        below, above = (statistics[number].extremes() * gains.get(number, 1)).amax(1).tolist()
+        encodings[number] = _covering(-below, above, producers.get(number))
+    _share_with_concatenations(plan, origins, encodings)
     return {number: encodings[origin] for number, origin in origins.items()}
 
 
@@ -48,7 +43,7 @@ def _covering(low: float, high: float, producer: Step | None) -> Encoding:
         low, high = (0.0 if producer and producer.activation else -1.0), 1.0
     if low == 0:
         scale, zero_point, dtype = high / 255, 0, torch.uint8
-    elif producer is None and max(high, -low) > _LOPSIDED * min(high, -low):
+    elif producer is None and max(high, -low) >= _LOPSIDED * min(high, -low) * 0.99:
         scale, dtype = (high - low) / 255, torch.uint8
         zero_point = round(-low / scale)
     else:
@@ -57,14 +52,15 @@ def _covering(low: float, high: float, producer: Step | None) -> Encoding:
 
 
 def _share_with_concatenations(
-    region: Region, steps: list[Step], origins: dict[int, int], encodings: dict[int, Encoding]
+    plan: RegionPlan, origins: dict[int, int], encodings: dict[int, Encoding]
 ) -> None:
     """Gives a concatenation's inputs its own encoding, so that they are rounded only once."""
-    passing = {step.output for step in steps if step.kind in TRANSPARENT}
+    steps, all_readers = plan.steps, plan.graph.readers()
+    passing = {step.output for step in steps if RULES[step.kind].keeps_encoding}
     starts, outputs = {step.nodes[0] for step in steps}, {step.output for step in steps}
     readers: dict[int, set[int]] = defaultdict(set)
     for number, origin in origins.items():
-        found = {region.numbers[reader] for reader in readers_of(region.nodes[number])} - passing
+        found = {reader.number if reader else -1 for reader in all_readers[number]} - passing
         # If the tensor starts as float, float code reads the exact values, so only steps count.
         readers[origin] |= found if number in outputs else found & starts
     settled: set[int] = set()

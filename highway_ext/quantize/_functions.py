@@ -1,22 +1,26 @@
 """quantize_model and load_quantized."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain, islice
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.arguments import Checks
-from .._core.batches import batches
-from .._core.models import copy_of, modules_named
-from .._graph.operations import is_known_layer
+from .._core.models import modules_named
 from ._calibration import METHODS
 from ._conversion import convert
+from ._copying import kept_modules, private_copy, settle_weights
+from ._inputs import ForwardFn, batches
 from ._loading import rebuild
-from ._model import QuantizedModel, json_in
-from ._plan import KEY, Plan
+from ._model import json_in
+from ._plan import KEY
 
 Exclusion = str | type[nn.Module]
+# An 8-bit layer can take the place only of a layer inside a module.
+_LONE_LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
 
 @torch.inference_mode(False)
@@ -27,22 +31,32 @@ def quantize_model(
     *,
     exclude: Exclusion | Iterable[Exclusion] = (),
     method: str = "minmax",
-) -> QuantizedModel:
-    """Returns an int8 copy of a float CNN, in eval mode. It takes and returns float tensors.
+    max_error: float | None = 0.2,
+    forward_fn: ForwardFn | None = None,
+    progress: bool = True,
+) -> Any:
+    """Returns an int8 copy of a float model, in eval mode. It takes and returns float tensors.
 
     Batch norm is folded, activations and residual adds are fused, and tensors stay 8-bit from layer
-    to layer. What has no 8-bit form stays float. `print(result.report())` shows which layers did
-    and why, and the error of each of the others.
+    to layer. What has no 8-bit form stays float, and so do the layers that would cost too much
+    accuracy. `print(result.report())` shows which did and why, and the effect of each of the others.
 
     Args:
-        model: called with one tensor, on the CPU or a GPU. It is left as it was.
-        calibration_data: typical input batches, or `(input, label)` pairs. It is read once.
+        model: on the CPU or a GPU. It is left as it was.
+        calibration_data: typical batches, as a loader gives them: tensors or NumPy arrays, or
+            tuples, lists or dicts of them, with or without labels. It is read once.
         exclude: names or classes of modules that are to stay float, with all that they contain.
         method: "minmax" covers every value that was seen, and "percentile" clips outliers.
+        max_error: bounds the relative error of the model's output on the calibration data, after
+            each sample's own mean is taken off. None converts all that can be converted.
+        forward_fn: called as `forward_fn(model, batch)` in the place of the model, where the
+            signature of its `forward` does not say how to pass a batch. It returns the output.
+        progress: whether to show a progress bar, once the conversion has taken two seconds.
 
     Returns:
-        A module that is called as `model` is. Its 8-bit layers keep the float layers' names.
-        Store its `state_dict()`, and restore that with `load_quantized`.
+        An instance of the model's class, with its attributes and methods, and with `report()`. Its
+        8-bit layers keep the float layers' names. Store its `state_dict()`, and restore that with
+        `load_quantized`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU())
@@ -55,19 +69,29 @@ def quantize_model(
     """
     check = Checks("quantize_model")
     method = check.choice("method", method, METHODS)
-    model, wrappers = _private_copy(check, "model", model)
-    if wrapped := is_known_layer(model):  # A graph can replace only the layers inside a module.
+    progress = check.flag("progress", progress)
+    if max_error is not None:
+        if isinstance(max_error, bool) or not isinstance(max_error, Real):
+            raise TypeError(check.complaint("max_error", max_error, "a number or None"))
+        if not max_error >= 0:
+            raise ValueError(check.complaint("max_error", max_error, "0 or more, or None,"))
+    if not (forward_fn is None or callable(forward_fn)):
+        raise TypeError(check.complaint("forward_fn", forward_fn, "a function or None"))
+    model, wrappers = private_copy(check, "model", model)
+    settle_weights(model)
+    if wrapped := isinstance(model, _LONE_LAYERS) and not model._modules:
         model = nn.Sequential(model).eval()
-    named = modules_named(check, "exclude", model, exclude, wrappers)
-    excluded = {inner for module in named for inner in module.modules()}
-    return convert(
-        model, batches(check, calibration_data, model), excluded, method, wrapped=wrapped
-    )
+    excluded = modules_named(check, "exclude", model, exclude, wrappers)
+    data = batches(check, calibration_data, model, forward_fn)
+    first = list(islice(data, 1))  # Reading it calls the model, which builds any lazy layers.
+    kept = kept_modules(model.requires_grad_(False), excluded)
+    options = {"wrapped": wrapped, "progress": progress}
+    return convert(model, chain(first, data), kept, method, max_error, **options)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> QuantizedModel:
+def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> Any:
     """Restores the result of `quantize_model` from its state dict, with no data.
 
     The result has the layers and the scales that were stored, whichever release stored them.
@@ -101,37 +125,9 @@ def load_quantized(float_model: nn.Module, state_dict: Mapping[str, Tensor]) -> 
             "quantize_model is expected"
         )
     text = json_in(check.caller, state_dict[KEY])
-    plan = Plan.from_json(check.caller, text)
-    model, _ = _private_copy(check, "float_model", float_model)
-    result = QuantizedModel(rebuild(model, plan), text)
+    result = rebuild(private_copy(check, "float_model", float_model)[0], text)
     try:
         result.load_state_dict(state_dict)
     except RuntimeError as error:
         raise ValueError(f"load_quantized: state_dict does not fit float_model. {error}") from None
     return result
-
-
-def _private_copy(check: Checks, name: str, model: object) -> tuple[nn.Module, str]:
-    """Returns a copy in eval mode, and the path that the model has inside its wrappers."""
-    if not isinstance(model, nn.Module) or isinstance(
-        model, (torch.jit.ScriptModule, QuantizedModel)
-    ):
-        raise TypeError(check.complaint(f"{name}'s type", type(model), "a float, eager nn.Module"))
-    if any(tensor.is_meta for tensor in model.parameters()):
-        raise ValueError(check.complaint(f"{name}'s device", "meta", "a CPU or CUDA device"))
-    bare = _unwrapped(model)
-    wrappers = next(path for path, module in model.named_modules() if module is bare)
-    twin = copy_of(bare)
-    for module in twin.modules():
-        # A layer that says it stands in for nn.Linear becomes one again, so it can be converted.
-        if getattr(module, "_computes_as", None) is nn.Linear:
-            module._uninstrumented()  # type: ignore[operator]
-    twin.requires_grad_(False).zero_grad()
-    return twin.eval(), wrappers
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """Returns the model inside any wrappers of torch.compile and of data parallelism."""
-    parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-    inner = model._modules.get("module" if parallel else "_orig_mod")
-    return model if inner is None else _unwrapped(inner)

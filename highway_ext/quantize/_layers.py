@@ -1,15 +1,13 @@
-"""Modules for the 8-bit steps that have no weights.
+"""The base of the 8-bit layers that have no weights, and the crossings between float and 8 bits.
 
-Their sizes and options arrive with each call, as those of the float functions did. A tensor of two
-dimensions is a batch of images of one pixel.
+A layer's sizes and options arrive with each call, as those of the float function did. A tensor of
+two dimensions is a batch of images of one pixel.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.loader import require_support
@@ -17,10 +15,15 @@ from .._core.stored import Versioned, stored_as
 from .._graph.marks import Leaf
 from ..int8 import _layers
 from ..int8._layers import Encoding
+from . import _onnx
 
 
-def _pair(value: Any) -> list[Any]:
+def pair(value: Any) -> list[Any]:
     return list(value) * (2 // len(value)) if isinstance(value, (list, tuple)) else [value, value]
+
+
+def activated(x: Tensor, activation: str | None) -> Tensor:
+    return x if activation is None else x.relu() if activation == "relu" else x.clamp(0, 6)
 
 
 class Layer(Versioned, Leaf):
@@ -35,6 +38,19 @@ class Layer(Versioned, Leaf):
     def _written(self, out_dtype: Any) -> Encoding:
         return Encoding(1.0, 0, out_dtype) if self.output is None else self.output
 
+    def in_floats(self, *tensors: Any, **options: Any) -> Tensor:
+        """Computes what the layer does, on float tensors and before the activation."""
+        only: Tensor = tensors[0]
+        return only
+
+    def in_onnx(self, *tensors: Tensor, out_dtype: Any = None, **options: Any) -> Tensor:
+        pairs = zip(tensors, self.inputs, strict=False)
+        floats = [_onnx.dequantized(x, *_onnx.tensors_of(encoding)) for x, encoding in pairs]
+        result = activated(self.in_floats(*(floats or tensors), **options), self.activation)
+        if self.output is None:
+            return result.to(out_dtype)
+        return _onnx.quantized(result, *_onnx.tensors_of(self.output))
+
     def extra_repr(self) -> str:
         source = " and ".join(str(encoding.dtype) for encoding in self.inputs) or "float"
         fused = f", activation={self.activation!r}" if self.activation else ""
@@ -45,6 +61,8 @@ class Layer(Versioned, Leaf):
 class Quantize(Layer):
     def forward(self, x: Tensor) -> Tensor:
         require_support("the model's input", x)
+        if x.dim() == 2:
+            return _layers.quantize(x[:, :, None, None], *self._written(None)).flatten(1)
         return _layers.quantize(x, *self._written(None))
 
 
@@ -57,80 +75,25 @@ class Dequantize(Layer):
         return _layers.dequantize(x, scale, zero_point, out_dtype, channels_last)
 
 
-@stored_as("Requantize")
-class Requantize(Layer):
-    def forward(self, *tensors: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-        return _layers.requantize(tensors, self.inputs, self._written(out_dtype), self.activation)
+@stored_as("FindNan")
+class FindNan(Versioned, Leaf):
+    """Says which images hold NaN. No 8-bit value stands for it, so `RestoreNan` puts it back."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _layers.holds_nan(x)
+
+    def in_onnx(self, x: Tensor) -> None:
+        """A standard QDQ model has no place for this."""
 
 
-@stored_as("Cat")
-class Cat(Layer):
-    def forward(self, *tensors: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-        return _layers.cat(tensors, self.inputs, self._written(out_dtype))
+@stored_as("RestoreNan")
+class RestoreNan(Versioned, Leaf):
+    """Fills the rows of those images with NaN, or all of `x` if it has no row for each image."""
 
+    def forward(self, x: Tensor, found: Tensor, has_rows: bool) -> Tensor:
+        if has_rows and x.shape[0] == found.shape[0]:
+            return _layers.with_nan(x, found)
+        return _layers.with_nan(x, found.any())
 
-@stored_as("MaxPool")
-class MaxPool(Layer):
-    def forward(
-        self, x: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-    ) -> Tensor:
-        window = _pair(kernel_size), _pair(stride), _pair(padding), _pair(dilation)
-        return _layers.max_pool2d(x, *window, ceil_mode)
-
-
-@stored_as("AvgPool")
-class AvgPool(Layer):
-    def forward(
-        self,
-        x: Tensor,
-        kernel_size: Any,
-        stride: Any,
-        padding: Any,
-        out_dtype: torch.dtype | None = None,
-        **counting: Any,
-    ) -> Tensor:
-        window = _pair(kernel_size), _pair(stride), _pair(padding)
-        return _layers.avg_pool2d(x, self.inputs[0], self._written(out_dtype), *window, **counting)
-
-
-@stored_as("AdaptiveAvgPool")
-class AdaptiveAvgPool(Layer):
-    def forward(
-        self, x: Tensor, size: Any, keepdim: bool = True, out_dtype: torch.dtype | None = None
-    ) -> Tensor:
-        size = [x.shape[2 + i] if side is None else side for i, side in enumerate(_pair(size))]
-        pooled = _layers.adaptive_avg_pool2d(x, self.inputs[0], self._written(out_dtype), size)
-        return pooled if keepdim else pooled.flatten(1)
-
-
-@stored_as("Upsample")
-class Upsample(Layer):
-    def forward(
-        self, x: Tensor, size: Any, scale_factor: Any, recompute: bool, exact: bool
-    ) -> Tensor:
-        if size is not None:
-            return _layers.upsample_nearest2d(x, _pair(size), None, exact)
-        factors = [float(factor) for factor in _pair(scale_factor)]
-        size = [math.floor(x.shape[2 + i] * factor) for i, factor in enumerate(factors)]
-        return _layers.upsample_nearest2d(x, size, None if recompute else factors, exact)
-
-
-@stored_as("Pad")
-class Pad(Layer):
-    def forward(self, x: Tensor, sides: Sequence[int]) -> Tensor:
-        if all(side == 0 for side in sides):
-            return x
-        return F.pad(x, sides, value=self.inputs[0].zero_point)
-
-
-BY_KIND: dict[str, type[Layer]] = {
-    "quantize": Quantize,
-    "dequantize": Dequantize,
-    "requantize": Requantize,
-    "cat": Cat,
-    "max_pool": MaxPool,
-    "avg_pool": AvgPool,
-    "adaptive_pool": AdaptiveAvgPool,
-    "upsample": Upsample,
-    "pad": Pad,
-}
+    def in_onnx(self, x: Tensor, found: None, has_rows: bool) -> Tensor:
+        return x

@@ -1,4 +1,4 @@
-"""The module that `quantize_model` and `load_quantized` return."""
+"""What the result of `quantize_model` has besides all that the float model has."""
 
 import ctypes
 from typing import Any
@@ -9,81 +9,67 @@ from torch import Tensor, nn
 from .._core import migrations
 from .._core.operators import untraced
 from .._core.stored import Versioned, stored_as
-from .._graph.marks import Wrapper
 from ..int8._prepared import PreparedLayer
-from ._plan import KEY, Plan, reporting_damage
+from ._plan import KEY, Plan, Summary, reporting_damage, version_of
 from ._report import format_report
 
 
-@stored_as("QuantizedModel")
-class QuantizedModel(Versioned, Wrapper):
-    """An int8 model. It is called as the float model was, and takes and returns float tensors.
+@stored_as("Planned")
+class Planned(Versioned, nn.Module):
+    """An int8 model. Its state dict has one entry more than its layers have: the plan.
 
-    Its state dict has one entry more than its layers have: `_quantization`, the plan. The plan
-    holds the scales of the layers that have no weights, and cannot change. So `load_state_dict`
-    refuses another calibration, and so does a call after one has been copied or swapped in.
+    The plan holds the programs, and the scales of the layers that have no weights, and cannot
+    change. So `load_state_dict` refuses another calibration, and so does a call after one has been
+    copied or swapped in.
     """
 
+    _plan_json: bytes = b""  # A slice of a Sequential has the model's class, but no plan.
     # The plan as the state dict shows it, under its key. It is made when it is first asked for.
     _quantization: Tensor | None = None
     _own: Tensor | None = None  # the same, unless another has been swapped in
 
-    def __init__(self, body: nn.Module, plan_json: bytes) -> None:
-        super().__init__()
-        # It shares the body's tables of children and tensors, so that their names gain no prefix.
-        for table in "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set":
-            vars(self)[table] = vars(body)[table]
-        vars(self)["_body"] = body.eval()
-        self._plan_json = plan_json
-        self.eval()
-
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        shown = self._quantization
-        # Compiled code can tell a swap, but cannot read the tensor.
-        unread = torch.compiler.is_compiling() and shown is self._own
-        if not (shown is None or unread or torch.compiler.is_exporting()):
-            untraced(self._require_plan)("QuantizedModel", shown)
-        return self._body(*inputs, **named)  # type: ignore[operator]
-
     def report(self) -> str:
-        """Says which layers were converted, and why the others were not.
+        """Says what was converted, at what cost, and why the rest was not.
 
         Returns:
-            Two tables: the 8-bit layers with their errors, and the float layers with the reasons.
+            Tables of the 8-bit layers with their effects on the model's output, and of the float
+            layers with the reasons. Then the share of the work in int8, and the error.
 
         Example:
             >>> from highway_ext import quantize_model
             >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU())
             >>> report = quantize_model(model, [torch.randn(4, 3, 16, 16)]).report()
-            >>> "8-bit layers: 1. Float layers: 1." in report
+            >>> "Multiply-adds in int8: 100.0%" in report
             True
         """
-        return format_report(Plan.from_json("report", self._plan_json))
+        text = self._plan_json
+        if version_of("report", text) == migrations.QUANTIZED_VERSION:
+            return format_report(Summary(**migrations.quantized_summary(text)))
+        return format_report(Plan.from_json("report", text).summary)
 
-    def _traced_body(self) -> nn.Module:
-        body: nn.Module = vars(self)["_body"]
-        return body
+    def _require_own_plan(self) -> None:
+        shown = self._quantization
+        # Compiled code can tell a swap, but cannot read the tensor.
+        unread = torch.compiler.is_compiling() and shown is self._own
+        if not (shown is None or unread or torch.compiler.is_exporting()):
+            untraced(self._require_plan)("the quantized model", shown)
 
     def _require_plan(self, caller: str, shown: Any) -> None:
         if type(shown) is Tensor and _bytes_of(shown) == self._plan_json:
             return
-        text, own = json_in(caller, shown), self._plan_json
-        if Plan.from_json(caller, text).to_json() == Plan.from_json(caller, own).to_json():
-            return
-        with reporting_damage(caller):
-            is_own = migrations.are_one_quantized_plan(text, own)
-        if not is_own:
+        if json_in(caller, shown) != self._plan_json:
             raise ValueError(
                 f"{caller}: the state dict is from another model or another calibration, so its "
                 "layers and scales are not this one's. Use load_quantized(float_model, state_dict)."
             )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._quantization is None:
+        if self._quantization is None and self._plan_json:
             with torch.inference_mode(False):
                 shown = torch.frombuffer(bytearray(self._plan_json), dtype=torch.uint8).clone()
             self._quantization = self._own = shown
-        destination[prefix + KEY] = self._quantization
+        if self._quantization is not None:
+            destination[prefix + KEY] = self._quantization
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,7 +103,7 @@ class QuantizedModel(Versioned, Wrapper):
     ) -> None:
         if prefix + KEY in state:
             self._require_plan("load_state_dict", state[prefix + KEY])
-        else:
+        elif self._plan_json:
             missing.append(prefix + KEY)
         self._check_layers(state, prefix, metadata.get("assign_to_params_buffers", False))
         if prefix + KEY in state:

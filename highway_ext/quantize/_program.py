@@ -1,37 +1,67 @@
-"""The module that takes the place of a converted region."""
+"""A program: what a block of a quantized model runs in the place of its Python."""
 
+import json
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, fx, nn
+import torch
+from torch import fx, nn
 
+from .._core import torch_private
 from .._core.stored import Versioned, stored_as
-from ._code import Code
+from ._graphs.code import Miss, Parameters, Purpose, compiled
+from ._graphs.graph import Graph
+from ._onnx import is_writing_onnx
+from ._watch import Watch
+
+_CHANGED = Miss(-1)
 
 
-@stored_as("Program")
-class Program(Versioned, nn.Module):
-    """Runs a graph. `attributes` holds the modules and tensors that it names, by their paths."""
+@torch_private.constant_when_compiled
+def _is_quiet(module: nn.Module) -> bool:
+    """torch.compile calls this once, as it looks for a module's hooks once."""
+    return module._program.watch.is_quiet(module)  # type: ignore[no-any-return, union-attr]
 
-    def __init__(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
-        super().__init__()
-        self._code = Code(graph)
+
+@stored_as("BlockProgram")
+class Program(Versioned):
+    """Gives a block's output, or a Miss if the call or the block is unlike the recorded one."""
+
+    watch: Watch
+
+    def __init__(self, graph: Graph, parameters: Parameters) -> None:
+        self.graph, self.parameters = graph, parameters
+        self._run = compiled(graph, parameters)
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not _is_quiet(module):
+            return _CHANGED
+        return self._function(args)(module, self.parameters.bind(args, kwargs))
+
+    def _function(self, args: Any) -> Callable[..., Any]:
+        purpose: Purpose = "run"
+        if torch.compiler.is_dynamo_compiling():
+            return self._run
+        if args and isinstance(args[0], fx.Proxy):
+            purpose = "fx"
+        elif is_writing_onnx():
+            purpose = "onnx"
+        return self._run if purpose == "run" else compiled(self.graph, self.parameters, (), purpose)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The graph is pickled as JSON, and the 8-bit layers that it calls beside it."""
+        graph, state = self.graph, super().__getstate__()
+        calls = [node for node in graph.nodes if node.op == "call"]
+        layers = {node.number: node.target for node in calls if not isinstance(node.target, str)}
+        nodes = [replace(n, target=None) if n.number in layers else n for n in graph.nodes]
+        del state["_run"]
+        text = json.dumps(replace(graph, nodes=nodes).to_plain())
+        return state | {"graph": text, "layers": layers, "parameters": tuple(self.parameters)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        layers, graph = vars(self).pop("layers"), Graph.from_plain(json.loads(state["graph"]))
         for node in graph.nodes:
-            if node.op in ("call_module", "get_attr"):
-                self._place(node.target, attributes)
-
-    def _place(self, path: str, attributes: dict[str, Any]) -> None:
-        owner: nn.Module = self
-        names = path.split(".")
-        for depth, name in enumerate(names, 1):
-            value = attributes.get(".".join(names[:depth]), nn.Module())
-            if isinstance(value, nn.Module):
-                owner = owner._modules.setdefault(name, value)  # type: ignore[assignment]
-            elif hasattr(owner, name):
-                return
-            elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                owner.register_buffer(name, value)
-            else:
-                setattr(owner, name, value)
-
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        return self._code.function(self, *inputs, **named)
+            node.target = layers.get(node.number, node.target)
+        self.__init__(graph, Parameters(*state["parameters"]))  # type: ignore[misc]

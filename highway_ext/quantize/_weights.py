@@ -1,14 +1,10 @@
-"""Folds batch norm into a layer's weights, and rounds them to int8."""
+"""Folds gains and shifts into a layer's weights, and rounds them to int8."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from ._calibration import Statistics
-from ._plan import WEIGHTED, RegionPlan
-from ._regions import Region
 
 # The largest bias, in the sums' units. A filter that is tiny beside its bias gets a coarser scale.
 _MAX_BIAS = 2**24
@@ -29,37 +25,16 @@ class Weights(NamedTuple):
         return Weights(weight, bias, weight.new_ones((), dtype=torch.float32))
 
 
-def weights_of(
-    region: Region, plan: RegionPlan, statistics: dict[int, Statistics]
-) -> dict[str, Weights]:
-    """Returns the 8-bit weights of each step that has some, by the step's name."""
-    weights = {}
-    for step in (step for step in plan.steps if step.kind in WEIGHTED):
-        layer, *fused = (region.operation(region.nodes[number]) for number in step.nodes)
-        norm = next((other.options for other in fused if other.kind == "batch_norm"), None)
-        weight, bias = folded(layer.options, norm)
-        if not (weight.isfinite().all() and bias.isfinite().all()):
-            raise ValueError(
-                f"quantize_model: {region.qualified(step.name)} or its batch norm holds NaN or "
-                "infinity, but finite weights are expected"
-            )
-        source = step.inputs[0]
-        means = statistics[source].channel_means()
-        weights[step.name] = rounded(weight, bias, plan.encodings[source].scale, means)
-    return weights
+def for_each_input(values: Tensor, filters: Tensor) -> Tensor:
+    """Spreads a value for each input channel over `filters`, which may be in groups."""
+    grouped = values.reshape(-1, filters.shape[1])
+    return grouped.repeat_interleave(len(filters) // len(grouped), 0)[:, :, None, None]
 
 
-def folded(layer: dict[str, Any], norm: dict[str, Any] | None) -> tuple[Tensor, Tensor]:
-    """Returns the float64 weight and bias that do what a layer and its batch norm do."""
-    weight = layer["weight"].double()
-    bias = weight.new_zeros(len(weight)) if layer["bias"] is None else layer["bias"].double()
-    if norm is None:
-        return weight, bias
-    gain = (norm["var"].double() + norm["eps"]).rsqrt()
-    if norm["weight"] is not None:
-        gain = gain * norm["weight"]
-    bias = (bias - norm["mean"]) * gain
-    return weight * gain.view(-1, 1, 1, 1), bias if norm["bias"] is None else bias + norm["bias"]
+def for_each_filter(values: Any, filters: Tensor) -> Tensor:
+    """Spreads a number, or a value for each output channel, over `filters`."""
+    flat = torch.as_tensor(values, dtype=torch.float64).to(filters.device).flatten()
+    return flat.repeat(len(filters) // len(flat))
 
 
 def rounded(weight: Tensor, bias: Tensor, input_scale: float, input_means: Tensor) -> Weights:

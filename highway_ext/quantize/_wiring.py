@@ -1,138 +1,175 @@
-"""Writes a region's 8-bit layers and its program, converting where float code meets 8-bit code."""
+"""Writes a program: a graph with the 8-bit steps in it, and crossings where they meet float code."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from itertools import count
 from typing import Any
 
-from torch import fx
+from ._graphs.graph import Graph, Node, Scope, is_within, joined, rewritten
+from ._graphs.templates import Ref, mapped, refs_in
+from ._layers import Dequantize, FindNan, Quantize, RestoreNan
+from ._plan import RegionPlan, Step
+from .rules import RULES, WeightedRule
 
-from .._graph.description import from_plain, to_plain
-from .._graph.operations import inputs_of, is_query
-from ._plan import WEIGHTED, Instruction, LayerPlan, RegionPlan, Step
-from ._regions import Region
-
-Options = Mapping[int, dict[str, Any]]  # each step's, in plain form, by the step's first node
-
-
-def wire(region: Region, plan: RegionPlan, options: Options) -> None:
-    """Fills in the plan's `layers` and `program`, from its steps and encodings."""
-    _Wiring(region, plan, options).write()
+_FIRST_NUMBER = 1 << 30  # of the nodes that wiring adds
 
 
-class _Wiring:
-    """A float node's value may exist in the program as floats, as bytes, or as both.
+class Unwirable(Exception):
+    """A part of a region cannot run without the rest."""
+
+
+class Wiring:
+    """A float value may exist in the program as floats, as bytes, or as both.
 
     Floats that come from bytes have the dtype of the floats that those bytes came from, so the
     result follows its input's dtype, and that of any float layers.
+
+    Bytes cannot hold NaN. So where the inputs' values are first quantized, the program notes which
+    images hold one, and it puts NaN back into whatever comes from them and leaves the program.
     """
 
-    def __init__(self, region: Region, plan: RegionPlan, options: Options) -> None:
-        self.region, self.plan, self.options = region, plan, options
-        # Each of these maps a float node to the position of an instruction.
-        self.floats: dict[fx.Node, int] = {}
-        self.bytes: dict[fx.Node, int] = {}
-        self.shapes: dict[fx.Node, int] = {}  # a step's output, for each node that it replaces
-        self.dtypes: dict[fx.Node, int] = {}
+    def __init__(self, plan: RegionPlan, graph: Graph) -> None:
+        """`graph` is the plan's own, or a part of it."""
+        self.plan, self._graph, self._scope = plan, graph, graph.scope
+        self._originals = {node.number: node for node in graph.nodes}
+        self._steps = [step for step in plan.steps if any(n in self._scope for n in step.nodes)]
+        self._nodes: list[Node] = []
+        self._numbers = count(_FIRST_NUMBER)
+        # Each of these is by the number of a float value.
+        self._floats: dict[int, Ref] = {}
+        self._bytes: dict[int, Ref] = {}
+        self._shapes: dict[int, Ref] = {}  # a step's output, for each node that it replaces
+        self._dtypes: dict[int, Ref] = {}
+        self._lost: dict[int, frozenset[int]] = {}  # the values whose NaN it would have held
+        self._found: dict[int, Ref] = {}  # the results of FindNan
+        self._raw = set(refs_in((self._scope.args, self._scope.kwargs)))  # These may hold NaN.
+        self.crossings = Counter[str]()
 
-    def write(self) -> None:
-        starting = {step.nodes[0]: step for step in self.plan.steps}
-        for number, node in enumerate(self.region.nodes):
-            if number in starting:
-                self._add_step(starting[number])
-            elif node in self.shapes or node.op == "get_attr":
-                continue
-            elif is_query(node) and node.args[0] in self.shapes:
+    def program(self) -> Graph:
+        for step in self._steps:
+            nodes = [self._originals.get(number) for number in step.nodes]
+            if not all(node and all(c in self._scope for c in node.changes) for node in nodes):
+                if self._graph is not self.plan.graph:
+                    raise Unwirable
+            if isinstance(RULES[step.kind], WeightedRule) and not is_within(step.name, self._scope.path):
+                raise Unwirable
+        starting = {step.nodes[0]: step for step in self._steps}
+        for node in self._graph.nodes:
+            if node.number in starting:
+                self._add_step(starting[node.number])
+            elif node.is_query and node.reads[0] in self._shapes:
                 self._add_query(node)
-            else:
-                self.floats[node] = self._copy(node, self._as_floats)
+            elif node.number not in self._shapes:
+                self._add_float(node)
+        own = self._scope
+        scope = Scope(own.path, own.first, own.end, own.args, own.kwargs)
+        scope.output = mapped(own.output, self._with_nan)
+        return Graph(self._nodes, [scope], self._graph.forms)
 
-    def _add(self, instruction: Instruction) -> int:
-        self.plan.program.append(instruction)
-        return len(self.plan.program) - 1
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Ref:
+        """Adds a call. The keywords may hold the float graph's sizes."""
+        return self._add("call", target, args, kwargs)
 
-    def _copy(self, node: fx.Node, source_of: Callable[[fx.Node], int]) -> int:
-        reads = [source_of(each) for each in inputs_of(node)]
-        return self._add(Instruction("float", reads, self.region.numbers[node]))
+    def call_module(self, path: str, *args: Any, **kwargs: Any) -> Ref:
+        return self._add("module", path, args, kwargs)
 
-    def _add_query(self, node: fx.Node) -> None:
-        subject: Any = node.args[0]
-        if node.args[1:] == ("dtype",):
-            self.floats[node] = self.dtypes[subject]
+    def repeat(self, number: int, subject: Ref) -> Ref:
+        """Adds one of the float graph's calls, with `subject` in the place of its tensor."""
+        node = self._originals[number]
+        first = node.reads[0]
+        node = rewritten(node, lambda ref: subject if ref.number == first else ref)
+        return self.call(node.target, *node.args, **node.kwargs)
+
+    def _add(self, op: str, target: Any, args: Any, kwargs: Any, is_pure: bool = False) -> Ref:
+        result = Ref(next(self._numbers))
+        self._nodes.append(Node(result.number, op, target, args, kwargs, result, is_pure))
+        return result
+
+    def _add_query(self, node: Node) -> None:
+        subject = node.reads[0]
+        if node.target == ".dtype":
+            self._floats[node.number] = self._dtypes[subject]
         else:
-            self.floats[node] = self._copy(
-                node, lambda n: self.shapes[n] if n in self.shapes else self._as_floats(n)
-            )
+            self._nodes.append(rewritten(node, lambda ref: self._shapes.get(ref.number, ref)))
 
-    def _add_conversion(self, layer: LayerPlan, source: int, **options: Any) -> int:
-        name = f"{layer.kind}_{self.region.nodes[layer.node].name}"
-        while hasattr(self.region.module, name):
-            name += "_"
-        self.plan.layers[name] = layer
-        return self._add(Instruction("layer", [source], name, options))
+    def _add_float(self, node: Node) -> None:
+        results, forms = refs_in(node.result), self._graph.forms
+        tensors = [forms[number] for number in results if number in forms]
+        hides_nan = node.is_opaque or not all(form.dtype.is_floating_point for form in tensors)
+        self._nodes.append(rewritten(node, self._with_nan if hides_nan else self._as_floats))
+        if tensors:
+            lost = frozenset[int]().union(*(self._lost.get(number, ()) for number in node.reads))
+            self._lost |= dict.fromkeys(results, lost)
+            if node.is_opaque or self._raw.intersection(node.reads):
+                self._raw.update(results)
 
-    def _as_floats(self, node: fx.Node) -> int:
-        if node not in self.floats and node.op == "get_attr":
-            self.floats[node] = self._copy(node, self._as_floats)
-        elif node not in self.floats:
-            number = self.region.numbers[node]
-            self.floats[node] = self._add_conversion(
-                LayerPlan("dequantize", number, [self.plan.encodings[number]], None),
-                self.bytes[node],
-                out_dtype={"node": self.dtypes[node]},
-                channels_last=number in self.plan.channels_last,
-            )
-        return self.floats[node]
+    def _with_nan(self, ref: Ref) -> Ref:
+        number, forms = ref.number, self._graph.forms
+        result = self._as_floats(ref)
+        if sources := self._lost.pop(number, None):
+            for source in sorted(sources):
+                has_rows = forms[number].shape[:1] == forms[source].shape[:1]
+                result = self.call(RestoreNan(), result, self._found[source], has_rows)
+            self._floats[number] = result
+            self._lost[number] = sources if number in self._bytes else frozenset()
+            self._raw.add(number)
+        return result
 
-    def _as_bytes(self, node: fx.Node) -> int:
-        if node not in self.bytes:
-            floats, number = self._as_floats(node), self.region.numbers[node]
-            self.dtypes[node] = self._add(Instruction("dtype", [floats]))
-            layer = LayerPlan("quantize", number, [], self.plan.encodings[number])
-            self.bytes[node] = self._add_conversion(layer, floats)
-        return self.bytes[node]
+    def _gain_of(self, number: int) -> Ref | None:
+        """Fetches a tensor's gains from a layer that reads or writes a tensor with the same ones."""
+        gains = self.plan.gains
+        if number not in gains:
+            return None
+        for step in self._steps:
+            for name, other in ("input_gain", step.inputs[0]), ("output_gain", step.output):
+                holds = name == "input_gain" or not step.writes_float
+                if isinstance(RULES[step.kind], WeightedRule) and holds and gains.get(other) == gains[number]:
+                    return self._add("tensor", joined(step.name, name), (), {})
+        raise Unwirable
+
+    def _as_floats(self, ref: Ref) -> Ref:
+        number = ref.number
+        if number in self._shapes and number not in self._floats:
+            layer, dtype = Dequantize([self.plan.encodings[number]], None), self._dtypes[number]
+            last = self._graph.forms[number].channels_last
+            floats = self.call(layer, self._bytes[number], out_dtype=dtype, channels_last=last)
+            if gain := self._gain_of(number):
+                floats = self.call(".div_", floats, gain)
+            self._floats[number] = floats
+            self.crossings["out"] += 1
+        return self._floats.get(number, ref)
+
+    def _note_nan(self, number: int) -> None:
+        if number in self._raw and number not in self._found and number not in self._bytes:
+            self._found[number] = self._add("call", FindNan(), (self._as_floats(Ref(number)),), {}, True)
+
+    def _as_bytes(self, number: int) -> Ref:
+        if number not in self._bytes:
+            self._note_nan(number)
+            floats = self._as_floats(Ref(number))
+            self._dtypes[number] = self._add("call", ".dtype", (floats,), {}, is_pure=True)
+            if gain := self._gain_of(number):
+                floats = self.call(".mul", floats, gain)
+            self._bytes[number] = self.call(Quantize([], self.plan.encodings[number]), floats)
+            self.crossings["in"] += 1
+        return self._bytes[number]
 
     def _add_step(self, step: Step) -> None:
-        nodes = self.region.nodes
-        head, first = nodes[step.nodes[0]], nodes[step.inputs[0]]
-        inputs = [
-            (self._as_bytes if operand.is_8_bit else self._as_floats)(nodes[operand.node])
-            for operand in self.plan.operands(step)
-        ]
-        if step.kind == "flatten":
-            result = self._copy(head, lambda n: inputs[0] if n is first else self._as_floats(n))
-        else:
-            result = self._add_layer(step, inputs, self.dtypes[first])
-        if step.kind == "linear":
-            result = self._add(Instruction("flatten", [result]))
-        elif step.writes_float and step.output not in self.plan.channels_last:
-            result = self._add(Instruction("contiguous", [result]))
-        (self.floats if step.writes_float else self.bytes)[nodes[step.output]] = result
-        for number in step.nodes:
-            self.shapes[nodes[number]], self.dtypes[nodes[number]] = result, self.dtypes[first]
-
-    def _add_layer(self, step: Step, inputs: list[int], dtype: int) -> int:
-        """A layer with weights takes its options when it is built, and any other at each call."""
-        encodings, options = self.plan.encodings, self.options[step.nodes[0]]
-        layer = self.plan.layers[step.name] = LayerPlan(
-            kind="conv" if step.kind in WEIGHTED else step.kind,
-            node=step.nodes[0],
-            inputs=[encodings[o.node] if o.is_8_bit else None for o in self.plan.operands(step)],
-            output=None if step.writes_float else encodings[step.output],
-            activation=step.activation,
-        )
-        keywords = {}
-        if step.kind in WEIGHTED:
-            layer.options = {k: v for k, v in options.items() if k not in ("weight", "bias")}
-            layer.options["weight_shape"] = options["weight"]["shape"]
-        else:
-            keywords = {name: self._rewired(value) for name, value in options.items()}
+        rule, written = RULES[step.kind], self.plan.byte_outputs()
+        required, inputs = len(rule.byte_inputs(step)), []
+        for place, number in enumerate(step.inputs):
+            if place < required or number in written:
+                inputs.append(self._as_bytes(number))
+            else:
+                self._note_nan(number)
+                inputs.append(self._as_floats(Ref(number)))
+        dtype = self._dtypes[step.inputs[0]]
+        result = rule.wire(self, step, inputs, **{"out_dtype": dtype} if step.writes_float else {})
         if step.writes_float:
-            keywords["out_dtype"] = {"node": dtype}
-        if step.kind == "linear":
-            inputs = [self._add(Instruction("as_images", inputs))]
-        return self._add(Instruction("layer", inputs, step.name, keywords))
-
-    def _rewired(self, option: Any) -> Any:
-        """Makes an option that is computed at run time name an instruction, not a float node."""
-        value = from_plain(option, self.region.nodes.__getitem__)
-        fx.node.map_arg(value, self._as_floats)
-        return to_plain(value, self.floats)
+            self.crossings["out"] += 1
+            if not self._graph.forms[step.output].channels_last:
+                result = self.call(".contiguous", result)
+        (self._floats if step.writes_float else self._bytes)[step.output] = result
+        for number in step.nodes:
+            self._shapes[number], self._dtypes[number] = result, dtype
+        lost = [self._lost.get(n, frozenset()) | ({n} & self._found.keys()) for n in step.inputs]
+        self._lost[step.output] = frozenset[int]().union(*lost)

@@ -13,7 +13,6 @@ from torch import Tensor, fx, nn
 
 from ...._core.models import tensors_in
 from ...._graph import operations, tracing
-from ...._graph.marks import body_of
 from ..._table import Target
 from ...targets import takes_faults
 
@@ -43,7 +42,7 @@ class Graph:
     def __init__(self, model: nn.Module, image: Tensor) -> None:
         if _has_hooks(model):
             raise Unsuited("the model has hooks of its own")
-        self.root = body_of(model)
+        self.root = model
         closed = {
             module for module in self.root.modules() if takes_faults(module) or _has_hooks(module)
         }

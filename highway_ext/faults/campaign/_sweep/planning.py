@@ -88,7 +88,8 @@ def _candidates(graph: Graph, node: fx.Node, target: Target | None, most: int) -
     if (step := _patch_step(graph, node, target)) is not None:
         yield step
     sample = graph.activations[node]
-    is_known = target or isinstance(graph.module_of(node), Leaf) or _recognised(graph, node).kind
+    layer = getattr(node.target, "__self__", graph.module_of(node))
+    is_known = target or isinstance(layer, Leaf) or _recognised(graph, node).kind
     values = max(graph.activations[each].numel() for each in (node, *graph.sources[node]))
     chunk = min(_CHUNK_VALUES[sample.device.type] // values, _MOST_ROWS, most)
     if chunk > 1 and (sample.is_cuda or is_known):

@@ -1,0 +1,53 @@
+"""Gives a module a subclass of its own class, which runs its program where that can serve."""
+
+import copy
+import functools
+from typing import Any
+
+from torch import nn
+
+from .._core.stored import stored_as
+from ._graphs.code import Miss
+from ._model import Planned
+
+
+@stored_as("new_block")
+def _new_block(original: type, is_model: bool) -> nn.Module:
+    return object.__new__(_subclass_of(original, is_model))
+
+
+def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A class's own `__deepcopy__` may build a new module, which would have no program."""
+    twin = memo[id(self)] = object.__new__(type(self))
+    vars(twin).update(copy.deepcopy(vars(self), memo))
+    return twin
+
+
+@functools.cache
+def _subclass_of(original: Any, is_model: bool) -> type[nn.Module]:
+    @functools.wraps(original.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_model:
+            self._require_own_plan()
+        if self._program is not None:
+            output = self._program(self, args, kwargs)
+            if not isinstance(output, Miss):
+                return output
+        return original.forward(self, *args, **kwargs)
+
+    def train(self: Any, mode: bool = True) -> Any:
+        """A quantized model stays in eval mode, since its batch norms have been folded."""
+        return original.train(self, False)
+
+    # Libraries look a model up by the name and the module of its class.
+    members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"forward": forward, "train": train, "_program": None}
+    members["__reduce_ex__"] = lambda self, _: (_new_block, (original, is_model), self.__getstate__())
+    if hasattr(original, "__deepcopy__"):
+        members["__deepcopy__"] = _deepcopy
+    bases = (Planned, original) if is_model else (original,)
+    return type(original)(original.__name__, bases, members)  # type: ignore[no-any-return]
+
+
+def make_block(module: nn.Module, *, is_model: bool = False) -> None:
+    module.__class__ = _subclass_of(type(module), is_model)

@@ -1,0 +1,1 @@
+"""The graphs that the quantizer records, stores and runs."""

@@ -1,0 +1,1 @@
+"""Records what a model's own Python computes on real data."""

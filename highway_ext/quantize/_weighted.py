@@ -1,0 +1,171 @@
+"""The 8-bit layer that has weights, and how it is made from a step."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._core.stored import stored_as
+from ..int8._operators import same_sides
+from ..int8._prepared import PreparedConv2d
+from . import _onnx
+from ._calibration import Statistics
+from ._graphs.code import Miss
+from ._layers import activated
+from ._plan import RegionPlan, Step
+from ._planning import Recogniser
+from ._weights import Weights, for_each_filter, for_each_input, rounded
+from .rules import RULES
+
+
+@stored_as("QuantizedLayer")
+class QuantizedLayer(PreparedConv2d):
+    """An int8 convolution in a quantized model. Programs call it with 8-bit tensors.
+
+    If it has replaced a float layer, the model's own Python may call it with floats. It then runs
+    its own program, if it has one. Otherwise it computes what the float layer did, in floats, with
+    the rounded weights: `unfolding` undoes what was folded into each filter.
+    """
+
+    _program: Any = None
+    _replaced: Any = None  # the float layer without its tensors, and the step's kind and options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The program calls this layer again, and hooks are to see that call alone.
+        if self._program is not None and _holds_floats(args, kwargs):
+            output = self._program(self, args, kwargs)
+            if not isinstance(output, Miss):
+                return output
+        return super().__call__(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._replaced is None or not _holds_floats(args, kwargs):
+            return super().forward(*args, **kwargs)
+        shell, kind, options = self._replaced
+        dtype = (*args, *kwargs.values())[0].dtype
+        filters = self.weight * (self.weight_scale * self.unfolding).view(-1, 1, 1, 1)
+        if (gain := self._buffers.get("input_gain")) is not None:
+            filters = filters * for_each_input(gain, filters)
+        bias = self._buffers.get("unfolded_bias")
+        twin: Any = object.__new__(type(shell))
+        vars(twin).update(vars(shell), bias=bias if bias is None else bias.to(dtype))
+        vars(twin)["weight"] = RULES[kind].weight_of(options, filters).to(dtype)  # type: ignore[attr-defined]
+        output = twin.forward(*args, **kwargs)
+        self._decline_call("the model's Python has called it with a float tensor", output)
+        return output
+
+    def in_onnx(self, x: Tensor, residual: Tensor | None = None, *, out_dtype: Any = None) -> Tensor:
+        state: Any = self._buffers
+        x = _onnx.dequantized(x, state["input_scale"], state["input_zero_point"])
+        scale, zeros = state["weight_scale"], torch.zeros_like(state["bias"])
+        weight = _onnx.dequantized(state["weight"], scale, zeros.to(torch.int8))
+        bias = _onnx.dequantized(state["bias"], scale * state["input_scale"], zeros)
+        top, left, bottom, right = self._sides or same_sides(self._weight_shape[2:], self.dilation)
+        if (top, left) != (bottom, right):
+            x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+        output = F.conv2d(x, weight, bias, self.stride, (top, left), self.dilation, self.groups)
+        if residual is not None and state["residual_scale"] is not None:
+            encoding = state["residual_scale"], state["residual_zero_point"]
+            residual = _onnx.dequantized(residual, *encoding)
+        output = activated(output if residual is None else output + residual, self.activation)
+        if state["output_scale"] is None:
+            return output.to(out_dtype)
+        return _onnx.quantized(output, state["output_scale"], state["output_zero_point"])
+
+    def __getattr__(self, name: str) -> Any:
+        """It has the float layer's settings too, such as `out_channels`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or self._replaced is None:
+                raise
+            return getattr(self._replaced[0], name)
+
+    def replace(self, module: nn.Module, step: Step) -> None:
+        """Turns `module` itself into this layer, since the model may also hold it in a list."""
+        shell = object.__new__(type(module))
+        vars(shell).update(vars(module), _parameters={}, _buffers={})
+        self._replaced = shell, step.kind, step.options
+        module.__class__, module.__dict__ = type(self), vars(self)
+
+
+def _holds_floats(args: Any, kwargs: Any) -> bool:
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return isinstance(first, Tensor) and first.is_floating_point()
+
+
+def blank_tensors(plan: RegionPlan, step: Step, like: nn.Module, device: torch.device) -> Any:
+    """Returns what `tensors_of` does, for a state dict to fill. `like` is the replaced layer."""
+    weights, forms = Weights.blank(step.options["filters"], device), plan.graph.forms
+    shapes = {
+        name: (forms[number].shape[1], 1, 1)
+        for name, number in (("input_gain", step.inputs[0]), ("output_gain", step.output))
+        if number in plan.gains
+    }
+    extras = {name: torch.ones(shape, device=device) for name, shape in shapes.items()}
+    if step.replaces:
+        extras["unfolding"] = torch.ones(len(weights.weight), device=device)
+        if isinstance(bias := getattr(like, "bias", None), Tensor):
+            extras["unfolded_bias"] = torch.zeros(bias.shape, device=device)
+    return weights, extras
+
+
+def tensors_of(
+    recogniser: Recogniser,
+    step: Step,
+    input_scale: float,
+    statistics: Statistics,
+    gains: dict[int, Tensor],
+) -> tuple[Weights, dict[str, Tensor]]:
+    """Returns a step's 8-bit weights, and the further buffers of its layer."""
+    own, *fused = (recogniser.operation(recogniser.nodes[number]) for number in step.nodes)
+    rule: Any = RULES[step.kind]
+    filters = rule.filters(step.options, own.constants["weight"]).double()
+    bias = for_each_filter(0 if own.constants["bias"] is None else own.constants["bias"], filters)
+    scalings = [each.constants for each in fused if each.kind == "scaling"]
+    extras = {}
+    if step.output in gains:
+        scalings.append({"gain": gains[step.output], "shift": 0})
+        extras["output_gain"] = gains[step.output].view(-1, 1, 1)
+    folded = for_each_filter(1, filters)
+    for scaling in scalings:
+        gain, shift = (for_each_filter(scaling[name], filters) for name in ("gain", "shift"))
+        folded, bias = folded * gain, bias * gain + shift
+    filters, means = filters * folded.view(-1, 1, 1, 1), statistics.channel_means()
+    if (input_gain := gains.get(step.inputs[0])) is not None:
+        filters, means = filters / for_each_input(input_gain, filters), means * input_gain
+        extras["input_gain"] = input_gain.view(-1, 1, 1)
+    if step.replaces:
+        extras["unfolding"] = (1 / folded).float().nan_to_num(0, 0, 0)
+        if own.constants["bias"] is not None:
+            extras["unfolded_bias"] = own.constants["bias"]
+    return rounded(filters, bias, input_scale, means), extras
+
+
+def layer_of(
+    plan: RegionPlan, step: Step, weights: Weights, extras: dict[str, Tensor]
+) -> QuantizedLayer:
+    source, rule = plan.encodings[step.inputs[0]], RULES[step.kind]
+    options: dict[str, Any] = rule.geometry(step) | {"out_dtype": torch.float32}  # type: ignore[attr-defined]
+    if not step.writes_float:
+        names = "output_scale", "output_zero_point", "out_dtype"
+        options |= zip(names, plan.encodings[step.output], strict=True)
+    for residual in step.inputs[1:]:
+        options["residual_dtype"] = torch.float32
+        if residual in plan.byte_outputs():
+            names = "residual_scale", "residual_zero_point", "residual_dtype"
+            options |= zip(names, plan.encodings[residual], strict=True)
+    layer = QuantizedLayer(
+        weights.weight,
+        weights.bias,
+        input_dtype=source.dtype,
+        input_scale=source.scale,
+        input_zero_point=source.zero_point,
+        weight_scale=weights.scale,
+        activation=step.activation,
+        **options,
+    )
+    for name, tensor in extras.items():
+        layer.register_buffer(name, tensor.to(torch.float32, copy=True))
+    return layer.eval()

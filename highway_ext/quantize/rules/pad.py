@@ -1,0 +1,35 @@
+"""Padding of the height and the width with zeros."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._core.stored import stored_as
+from .._layers import Layer
+from ._rule import Operation, Rule, require
+
+
+@stored_as("Pad")
+class Pad(Layer):
+    def forward(self, x: Tensor, sides: Sequence[int]) -> Tensor:
+        if all(isinstance(side, int) and side == 0 for side in sides):
+            return x
+        return F.pad(x, sides, value=self.inputs[0].zero_point)
+
+    def in_floats(self, *tensors: Tensor, **options: Any) -> Tensor:
+        return F.pad(tensors[0], options["sides"])
+
+
+def _read(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Operation:
+    require(mode == "constant" and value in (None, 0), "it does not pad with zeros")
+    require(isinstance(pad, (list, tuple)) and len(pad) <= 4, "it pads the channels")
+    return Operation([input], {"sides": pad})
+
+
+class PadRule(Rule):
+    kind = "pad"
+    readers = {"pad": _read}
+    layer = Pad
+    keeps_encoding = keeps_gains = True
