@@ -12,8 +12,8 @@ from ._model import Planned
 
 
 @stored_as("new_block")
-def _new_block(original: type, is_model: bool) -> nn.Module:
-    return object.__new__(_subclass_of(original, is_model))
+def _new_block(original: type, is_model: bool, entry: str = "forward") -> nn.Module:
+    return object.__new__(_subclass_of(original, is_model, entry))
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -24,8 +24,11 @@ def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 @functools.cache
-def _subclass_of(original: Any, is_model: bool) -> type[nn.Module]:
-    @functools.wraps(original.forward)
+def _subclass_of(original: Any, is_model: bool, entry: str) -> type[nn.Module]:
+    """`entry` names the method that serves as the module's forward."""
+    python = getattr(original, entry)
+
+    @functools.wraps(python)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_model:
             self._require_own_plan()
@@ -33,7 +36,7 @@ def _subclass_of(original: Any, is_model: bool) -> type[nn.Module]:
             output = self._program(self, args, kwargs)
             if not isinstance(output, Miss):
                 return output
-        return original.forward(self, *args, **kwargs)
+        return python(self, *args, **kwargs)
 
     def train(self: Any, mode: bool = True) -> Any:
         """A quantized model stays in eval mode, since its batch norms have been folded."""
@@ -41,8 +44,9 @@ def _subclass_of(original: Any, is_model: bool) -> type[nn.Module]:
 
     # Libraries look a model up by the name and the module of its class.
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": forward, "train": train, "_program": None}
-    members["__reduce_ex__"] = lambda self, _: (_new_block, (original, is_model), self.__getstate__())
+    members |= {"forward": forward, "train": train, "_program": None, "_made_from": (original, entry)}
+    recipe = original, is_model, entry
+    members["__reduce_ex__"] = lambda self, _: (_new_block, recipe, self.__getstate__())
     if hasattr(original, "__deepcopy__"):
         members["__deepcopy__"] = _deepcopy
     bases = (Planned, original) if is_model else (original,)
@@ -50,4 +54,16 @@ def _subclass_of(original: Any, is_model: bool) -> type[nn.Module]:
 
 
 def make_block(module: nn.Module, *, is_model: bool = False) -> None:
-    module.__class__ = _subclass_of(type(module), is_model)
+    original, entry = vars(type(module)).get("_made_from", (type(module), "forward"))
+    module.__class__ = _subclass_of(original, is_model, entry)
+
+
+def adopt_forwards(model: nn.Module) -> None:
+    """Moves into its class any method that a module has taken as its forward, as fusing may do."""
+    for module in model.modules():
+        forward: Any = vars(module).get("forward")
+        entry = getattr(forward, "__name__", "")
+        if getattr(forward, "__self__", None) is module and forward == getattr(module, entry, None):
+            if hasattr(type(module), entry) and entry != "forward":
+                del module.forward
+                module.__class__ = _subclass_of(type(module), False, entry)

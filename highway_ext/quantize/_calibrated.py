@@ -72,7 +72,7 @@ class Calibrated:
                 wrong = dict.fromkeys(self._gather(plans, samples[0], held, rest, advance), VARIES)
             if not wrong:
                 break
-            found.closed |= wrong
+            found.close(wrong)
         self._require_finite(plans)
         self._replaced = replaceable(model, plans, found.inspected)
         # A model that is random, or keeps state, does not repeat its own output.

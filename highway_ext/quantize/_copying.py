@@ -7,6 +7,7 @@ from torch.nn.utils import parametrize
 from .._core.arguments import Checks
 from .._core.models import WEIGHT_HOOKS, copy_of, refreshed
 from .._sites.protocol import OffersSites
+from ._blocks import adopt_forwards
 from ._model import Planned
 
 
@@ -35,8 +36,9 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else _unwrapped(inner)
 
 
-def settle_weights(model: nn.Module) -> None:
+def settle(model: nn.Module) -> None:
     """Stores the weights that parametrizations, pruning and their like compute in each call."""
+    adopt_forwards(model)
     for module in list(model.modules()):
         if not isinstance(module, (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)):
             continue

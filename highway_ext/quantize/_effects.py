@@ -22,7 +22,7 @@ from ._graphs.graph import Graph, Scope
 from ._graphs.code import Parameters, compiled
 from ._graphs.templates import Ref
 from ._inputs import Batch
-from ._measuring import centred, measured
+from ._measuring import centred, measured, size_of
 from ._plan import RegionPlan, Step
 from ._running import Observed, running
 from ._weighted import layer_of, tensors_of
@@ -126,8 +126,8 @@ def estimate_effects(
         for batch in batches:
             found.clear()
             with torch.enable_grad():
-                outputs = [centred(x) for x in measured(calibrated.model, batch, calibrated.points)]
-                outputs = [x / x.detach().norm() for x in outputs if x.requires_grad and x.any()]
+                outputs = measured(calibrated.model, batch, calibrated.points)
+                outputs = [centred(x) / size_of(x) for x in outputs if x.requires_grad and size_of(x)]
             own_errors |= {key: own for key, _, own in found}
             for _ in range(directions if outputs else 0):
                 vectors = [torch.randn(x.shape, generator=generator).to(x.device) for x in outputs]

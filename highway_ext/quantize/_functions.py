@@ -12,7 +12,7 @@ from .._core.arguments import Checks
 from .._core.models import modules_named
 from ._calibration import METHODS
 from ._conversion import convert
-from ._copying import kept_modules, private_copy, settle_weights
+from ._copying import kept_modules, private_copy, settle
 from ._inputs import ForwardFn, batches
 from ._loading import rebuild
 from ._model import json_in
@@ -78,7 +78,7 @@ def quantize_model(
     if not (forward_fn is None or callable(forward_fn)):
         raise TypeError(check.complaint("forward_fn", forward_fn, "a function or None"))
     model, wrappers = private_copy(check, "model", model)
-    settle_weights(model)
+    settle(model)
     if wrapped := isinstance(model, _LONE_LAYERS) and not model._modules:
         model = nn.Sequential(model).eval()
     excluded = modules_named(check, "exclude", model, exclude, wrappers)

@@ -48,6 +48,8 @@ def _groups(plan: RegionPlan) -> tuple[dict[int, int], set[int]]:
             barred.add(step.output)
         elif not (is_weighted or rule.keeps_gains):
             barred.add(step.output)
+        if len(plan.graph.forms[step.inputs[0]].shape) != 4:
+            barred.add(step.inputs[0])
     # A layer that writes float has only joined its residual, which it needs without gains.
     return {number: leader(number) for number in leaders}, set(map(leader, barred))
 

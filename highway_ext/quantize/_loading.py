@@ -10,7 +10,7 @@ from .._graph.tracing import trace
 from ._architecture import require_architecture
 from ._assembly import install, programs_of, weighted_steps
 from ._blocks import make_block
-from ._copying import settle_weights
+from ._copying import settle
 from ._graphs.code import Parameters, compiled
 from ._graphs.templates import Opaque
 from ._plan import Plan, reporting_damage, version_of
@@ -39,7 +39,7 @@ def _rebuilt(model: nn.Module, plan: Plan) -> nn.Module:
             f"{_CALLER}: the state dict needs {sorted(unknown)}, which this highway_ext does not "
             "have. Upgrade highway_ext."
         )
-    settle_weights(model)
+    settle(model)
     model = nn.Sequential(model).eval() if plan.wrapped else model
     with reporting_damage(_CALLER, Opaque, Unwirable):
         for region in plan.regions:

@@ -17,6 +17,7 @@ from ._inputs import Batch
 from ._recording.regions import intercepting
 
 _SELECTED = "selected"  # among a tensor's origins
+_LEAST_VARIATION = 1e-4
 
 
 def tensors_of(output: Any) -> list[Tensor]:
@@ -121,6 +122,12 @@ def centred(x: Tensor) -> Tensor:
     return rows - rows.mean(1, keepdim=True) if rows.shape[1] > 1 else rows
 
 
+def size_of(x: Tensor) -> float:
+    """Returns the norm that an error is relative to. Rounding alone varies a constant output."""
+    whole = x.detach().float().nan_to_num(0, 0, 0).norm()
+    return float(centred(x.detach()).norm().maximum(_LEAST_VARIATION * whole))
+
+
 def error_of(found: list[list[Tensor]], expected: list[list[Tensor]]) -> float:
     """Returns the largest relative error of any output, over all batches."""
     sums: dict[int, list[float]] = {}
@@ -132,5 +139,5 @@ def error_of(found: list[list[Tensor]], expected: list[list[Tensor]]) -> float:
                 return math.inf
             total = sums.setdefault(number, [0.0, 0.0])
             total[0] += torch.linalg.vector_norm(centred(x) - centred(y)).item() ** 2
-            total[1] += torch.linalg.vector_norm(centred(y)).item() ** 2
+            total[1] += size_of(y) ** 2
     return max((math.sqrt(wrong / (size or 1)) for wrong, size in sums.values()), default=0.0)

@@ -57,7 +57,7 @@ class Watch(Versioned):
     def __init__(self, module: nn.Module, inner: list[nn.Module]) -> None:
         self._inner, self._kinds = inner, list(map(_kind_of, inner))
         self._own_children, *self._children = (dict(each._modules) for each in (module, *inner))
-        held = [value for each in (module, *inner) for value in vars(each).values()]
+        held = [v for each in (module, *inner) for k, v in vars(each).items() if k[0] != "_"]
         self._holders = [*inner, *{id(v): v for v in held if _is_configuration(v)}.values()]
         self._own_settings, *self._settings = map(_settings_of, (module, *self._holders))
 

@@ -121,7 +121,8 @@ class Graph:
                 continue
             outputs = refs_in(scope.output)
             is_idle = not outputs or not all(number in scope for number in outputs)
-            part = None if is_idle or any(n in scope for n in kept) else self.part(scope)
+            stays = is_idle or not is_within(scope.path, self.scope.path)
+            part = None if stays or any(n in scope for n in kept) else self.part(scope)
             if part is None:
                 scopes.append(scope)
                 continue

@@ -130,6 +130,8 @@ class Recorder(TorchFunctionMode):
         label = label_of(name or getattr(func, "__name__", ""))
         if label == "set_grad_enabled" or ("dropout" in label and kwargs.get("training") is False):
             return func(*real_args, **real_kwargs)
+        if label == "assert" and not isinstance(args[0], Tensor):  # Its guard has been added.
+            return func(*real_args, **real_kwargs)
         is_question = label in _FACTS or label in _SIZES or name == ".device"
         if is_question and args and isinstance(args[0], Tensor):
             return self._answer(name, label, args, kwargs, func(*real_args, **real_kwargs))

@@ -5,6 +5,7 @@ graph calls it as one node, and the modules that it calls are tried in turn.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -61,6 +62,11 @@ class Regions:
     def is_kept(self, path: str) -> bool:
         return any(is_within(path, outer) for outer in self.kept)
 
+    def close(self, reasons: dict[str, str]) -> None:
+        """A module that has several paths is closed under its first."""
+        firsts = {module: path for path, module in self.model.named_modules()}
+        self.closed |= {firsts[self.model.get_submodule(k)]: v for k, v in reasons.items()}
+
     def record(self, run: Run) -> None:
         """Records until no further module has to be closed."""
         for path, module in self.model.named_modules():
@@ -92,6 +98,9 @@ class _Pass:
     def __init__(self, regions: Regions) -> None:
         self.regions, self.recordings = regions, dict[str, Recording]()
         self.paths = {module: path for path, module in regions.model.named_modules()}
+        self.aliases: dict[nn.Module, list[str]] = defaultdict(list)
+        for path, module in regions.model.named_modules(remove_duplicate=False):
+            self.aliases[module].append(path)
         self.states = States(regions.model)
         self.recorder: Recorder | None = None
         self.callers: list[str] = []
@@ -126,11 +135,18 @@ class _Pass:
                 forget_symbols(module)
 
     def _refuse(self, path: str, reason: str) -> None:
-        self.regions.closed.setdefault(path, reason)
+        self.regions.closed.setdefault(self.paths[self.regions.model.get_submodule(path)], reason)
+
+    def _path_of(self, module: nn.Module) -> str:
+        """Blocks often share one activation. Each knows it by a path of its own."""
+        paths = self.aliases[module]
+        if len(paths) > 1 and self.callers and not [*module.parameters(), *module.buffers()]:
+            return next((path for path in paths if is_within(path, self.callers[-1])), paths[0])
+        return paths[0]
 
     @contextmanager
     def _calling(self, module: nn.Module) -> Iterator[None]:
-        path = self.paths[module]
+        path = self._path_of(module)
         if self.states.has_changed(module) and self.callers:
             self._refuse(self.callers[-1], "it sets an attribute of a module that it calls")
         self.callers.append(path)
@@ -152,10 +168,10 @@ class _Pass:
 
         if self.recorder is None:
             return unrecorded(*args, **kwargs)
-        return self.recorder.call(self.paths[module], unrecorded, args, kwargs)
+        return self.recorder.call(self._path_of(module), unrecorded, args, kwargs)
 
     def _enter(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        path, count = self.paths[module], len(self.regions.closed)
+        path, count = self._path_of(module), len(self.regions.closed)
         try:
             with self._calling(module):
                 if self.recorder is not None:
