@@ -21,6 +21,7 @@ from ._naming import CONTAINERS, name_steps, replaceable, unnoticed, weight_path
 from ._plan import Plan, RegionPlan
 from ._planning import Planner, Recogniser
 from ._recording.regions import Regions
+from ._rounding import MOST_WEIGHTS, Covariance
 from ._running import VARIES, Observed, differ, running, unfaithful
 from ._weighted import layer_of, tensors_of
 from .rules import RULES
@@ -101,6 +102,10 @@ class Calibrated:
         for plan in plans:
             numbers = {n for step in plan.steps for n in (*step.inputs, step.output)}
             own = self.statistics[plan.graph.scope.path] = {n: Statistics(self._method) for n in numbers}
+            for step in weighted_steps(plan):
+                if math.prod(filters := step.options["filters"]) <= MOST_WEIGHTS * filters[0]:
+                    geometry = RULES[step.kind].geometry(step)  # type: ignore[attr-defined]
+                    own[step.inputs[0]].covariances[step.nodes[0]] = Covariance(filters, geometry)
             observed.append(Observed(self._collapsed(plan).graph, own, partial(observe, own)))
         self.expected = []
         with running(self.model, observed) as missed:

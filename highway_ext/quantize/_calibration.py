@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._rounding import Covariance
+
 METHODS = ("minmax", "percentile")
 # The share of a tensor's values, zeros aside, that method="percentile" keeps within range.
 PERCENTILE = 99.999
@@ -20,6 +22,7 @@ class Statistics:
         self._magnitudes: Any = 0
         self._sums: Any = 0
         self.count = 0  # of the values in each channel
+        self.covariances: dict[int, Covariance] = {}  # for some of its readers, by node
 
     def add(self, x: Tensor) -> None:
         if not x.numel():
@@ -31,6 +34,8 @@ class Statistics:
             # The bits of a float rise with its size, so they are bins that need no known range.
             bins = x.bfloat16().view(torch.int16).flatten() & (_BINS - 1)
             self._magnitudes += torch.bincount(bins, minlength=_BINS)
+        for covariance in self.covariances.values():
+            covariance.add(x)
         self._sums += x.sum(others, dtype=torch.float32).double()
         self.count += x.numel() // x.shape[1]
 

@@ -22,36 +22,27 @@ _LARGEST_GAIN = float(os.environ.get("LG", 32))
 # gets this power of the gains.
 _DENSE_SHARE = float(os.environ.get("DS", 0.5))
 _LEAST_USEFUL = float(os.environ.get("LU", 1.5))  # as the geometric mean of the gains
+_LEAST_FREE = 1.05
 _ALL = os.environ.get("ALL", "")
 
 
-def _groups(plan: RegionPlan) -> tuple[dict[int, int], set[int]]:
-    """Groups the tensors that must have the same gains, and finds the groups that can have none."""
-    leaders: dict[int, int] = {}
-    barred: set[int] = set()
-    written = plan.byte_outputs()
-
-    def leader(number: int) -> int:
-        while leaders.setdefault(number, number) != number:
-            number = leaders[number]
-        return number
-
+def _groups(plan: RegionPlan) -> list[list[int]]:
+    """Groups the tensors that must have the same gains, and leaves out those that can have none."""
+    groups: dict[int, list[int]] = {}
+    barred, written = set(), plan.byte_outputs()
     for step in plan.steps:
         rule = RULES[step.kind]
         is_weighted = isinstance(rule, WeightedRule)
-        joined = [*step.inputs[is_weighted:], step.output]
-        for number in joined:
-            leaders[leader(number)] = leader(step.output)
-        leader(step.inputs[0])
-        has_float_residual = is_weighted and not written.issuperset(step.inputs[1:])
-        if step.writes_float or has_float_residual or step.activation == "relu6":
+        groups.setdefault(step.inputs[0], [step.inputs[0]])
+        joined = [step.output]
+        for number in step.inputs if not is_weighted else written.intersection(step.inputs[1:]):
+            joined += [n for n in groups.get(number, [number]) if n not in joined]
+        groups |= dict.fromkeys(joined, joined)
+        if step.activation == "relu6" or not (is_weighted or rule.keeps_gains):
             barred.add(step.output)
-        elif not (is_weighted or rule.keeps_gains):
-            barred.add(step.output)
-        if len(plan.graph.forms[step.inputs[0]].shape) != 4:
-            barred.add(step.inputs[0])
-    # A layer that writes float has only joined its residual, which it needs without gains.
-    return {number: leader(number) for number in leaders}, set(map(leader, barred))
+    barred |= {number for number in groups if len(plan.graph.forms[number].shape) != 4}
+    distinct = {id(group): group for group in groups.values()}.values()
+    return [group for group in distinct if barred.isdisjoint(group)]
 
 
 def _is_depthwise(step: Step) -> bool:
@@ -60,24 +51,23 @@ def _is_depthwise(step: Step) -> bool:
 
 def choose_gains(plan: RegionPlan, statistics: dict[int, Statistics]) -> dict[int, Tensor]:
     """Returns the gains of the tensors that have some, and notes their groups in the plan."""
-    leaders, barred = _groups(plan)
-    members: dict[int, list[int]] = defaultdict(list)
-    for number, leader in leaders.items():
-        if leader not in barred:
-            members[leader].append(number)
     weighted = [step for step in plan.steps if isinstance(RULES[step.kind], WeightedRule)]
-    written, gains = plan.byte_outputs(), {}
-    for leader, numbers in members.items():
+    written, gains, all_readers = plan.byte_outputs(), {}, plan.graph.readers()
+    taken = {number for step in plan.steps for number in step.nodes}
+    # These would need no multiplication: only steps read them, and no float tensor is added to them.
+    free = {step.output for step in plan.steps if written.issuperset(step.inputs[1:])} & written
+    free = {n for n in free if all(each and each.number in taken for each in all_readers[n])}
+    for numbers in _groups(plan):
         readers = [step for step in weighted if step.inputs[0] in numbers]
-        is_depthwise = bool(readers) and all(map(_is_depthwise, readers))
-        is_free = written.issuperset(numbers)
+        is_depthwise = all(map(_is_depthwise, readers))
+        is_free = free.issuperset(numbers)
         if not readers or not (is_depthwise or is_free or "f" in _ALL):
             continue
         reach = torch.stack([statistics[number].extremes() for number in numbers]).amax(0)
-        gain = _filling(reach, 1 if is_depthwise else _DENSE_SHARE)
-        if gain.log().mean().exp() >= _LEAST_USEFUL:
+        gain = _filling(reach, 1 if is_depthwise else _DENSE_SHARE if is_free else float(os.environ.get('FS', .5)))
+        if gain.log().mean().exp() >= (_LEAST_FREE if is_free else _LEAST_USEFUL):
             gains |= dict.fromkeys(numbers, gain)
-            plan.gains |= dict.fromkeys(numbers, leader)
+            plan.gains |= dict.fromkeys(numbers, numbers[0])
     return gains
 
 

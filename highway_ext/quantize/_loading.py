@@ -50,6 +50,6 @@ def _rebuilt(model: nn.Module, plan: Plan) -> nn.Module:
             for step in weighted_steps(region):
                 caller = model.get_submodule(region.graph.scope_of(step.nodes[0]).path)
                 device = device_of(caller, device_of(model, torch.device("cpu")))
-                layers[step.name] = layer_of(region, step, *blank_tensors(region, step, caller, device))
+                layers[step.name] = layer_of(region, step, *blank_tensors(region, step, device))
         install(model, plan, layers, programs_of(plan))
     return model

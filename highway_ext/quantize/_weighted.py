@@ -1,5 +1,6 @@
 """The 8-bit layer that has weights, and how it is made from a step."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ class QuantizedLayer(PreparedConv2d):
 
     If it has replaced a float layer, the model's own Python may call it with floats. It then runs
     its own program, if it has one. Otherwise it computes what the float layer did, in floats, with
-    the rounded weights: `unfolding` undoes what was folded into each filter.
+    the rounded weights: `unfolding` has the inverse of the gain that was folded into each filter,
+    and the shift.
     """
 
     _program: Any = None
@@ -44,13 +46,15 @@ class QuantizedLayer(PreparedConv2d):
             return super().forward(*args, **kwargs)
         shell, kind, options = self._replaced
         dtype = (*args, *kwargs.values())[0].dtype
-        filters = self.weight * (self.weight_scale * self.unfolding).view(-1, 1, 1, 1)
+        rule: Any = RULES[kind]
+        inverse, shift = self.unfolding
+        filters = self.weight * (self.weight_scale * inverse).view(-1, 1, 1, 1)
+        bias = (self.bias * self.weight_scale * self.input_scale - shift) * inverse
         if (gain := self._buffers.get("input_gain")) is not None:
             filters = filters * for_each_input(gain, filters)
-        bias = self._buffers.get("unfolded_bias")
+        weight, bias = (each.to(dtype) for each in rule.float_weights(options, filters, bias))
         twin: Any = object.__new__(type(shell))
-        vars(twin).update(vars(shell), bias=bias if bias is None else bias.to(dtype))
-        vars(twin)["weight"] = RULES[kind].weight_of(options, filters).to(dtype)  # type: ignore[attr-defined]
+        vars(twin).update(vars(shell), weight=weight, bias=bias)
         output = twin.forward(*args, **kwargs)
         self._decline_call("the model's Python has called it with a float tensor", output)
         return output
@@ -95,8 +99,8 @@ def _holds_floats(args: Any, kwargs: Any) -> bool:
     return isinstance(first, Tensor) and first.is_floating_point()
 
 
-def blank_tensors(plan: RegionPlan, step: Step, like: nn.Module, device: torch.device) -> Any:
-    """Returns what `tensors_of` does, for a state dict to fill. `like` is the replaced layer."""
+def blank_tensors(plan: RegionPlan, step: Step, device: torch.device) -> Any:
+    """Returns what `tensors_of` does, for a state dict to fill."""
     weights, forms = Weights.blank(step.options["filters"], device), plan.graph.forms
     shapes = {
         name: (forms[number].shape[1], 1, 1)
@@ -105,9 +109,7 @@ def blank_tensors(plan: RegionPlan, step: Step, like: nn.Module, device: torch.d
     }
     extras = {name: torch.ones(shape, device=device) for name, shape in shapes.items()}
     if step.replaces:
-        extras["unfolding"] = torch.ones(len(weights.weight), device=device)
-        if isinstance(bias := getattr(like, "bias", None), Tensor):
-            extras["unfolded_bias"] = torch.zeros(bias.shape, device=device)
+        extras["unfolding"] = torch.ones(2, len(weights.weight), device=device)
     return weights, extras
 
 
@@ -128,19 +130,21 @@ def tensors_of(
     if step.output in gains:
         scalings.append({"gain": gains[step.output], "shift": 0})
         extras["output_gain"] = gains[step.output].view(-1, 1, 1)
-    folded = for_each_filter(1, filters)
+    folded, shifted = for_each_filter(1, filters), for_each_filter(0, filters)
     for scaling in scalings:
         gain, shift = (for_each_filter(scaling[name], filters) for name in ("gain", "shift"))
-        folded, bias = folded * gain, bias * gain + shift
+        folded, shifted = folded * gain, shifted * gain + shift
+    bias = bias * folded + shifted
     filters, means = filters * folded.view(-1, 1, 1, 1), statistics.channel_means()
     if (input_gain := gains.get(step.inputs[0])) is not None:
         filters, means = filters / for_each_input(input_gain, filters), means * input_gain
         extras["input_gain"] = input_gain.view(-1, 1, 1)
     if step.replaces:
-        extras["unfolding"] = (1 / folded).float().nan_to_num(0, 0, 0)
-        if own.constants["bias"] is not None:
-            extras["unfolded_bias"] = own.constants["bias"]
-    return rounded(filters, bias, input_scale, means), extras
+        extras["unfolding"] = torch.stack([(1 / folded).float().nan_to_num(0, 0, 0), shifted])
+    rounding: Any = Tensor.round
+    if covariance := statistics.covariances.get(step.nodes[0]):
+        rounding = partial(covariance.rounded, input_gain=input_gain)
+    return rounded(filters, bias, input_scale, means, rounding), extras
 
 
 def layer_of(

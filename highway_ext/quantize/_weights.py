@@ -1,6 +1,6 @@
 """Folds gains and shifts into a layer's weights, and rounds them to int8."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,13 @@ def for_each_filter(values: Any, filters: Tensor) -> Tensor:
     return flat.repeat(len(filters) // len(flat))
 
 
-def rounded(weight: Tensor, bias: Tensor, input_scale: float, input_means: Tensor) -> Weights:
+def rounded(
+    weight: Tensor,
+    bias: Tensor,
+    input_scale: float,
+    input_means: Tensor,
+    rounding: Callable[[Tensor], Tensor] = Tensor.round,
+) -> Weights:
     """Returns the int8 weight, int32 bias and per-channel scale.
 
     Rounding a filter shifts its mean output, since inputs do not average zero. The bias takes that
@@ -46,10 +52,10 @@ def rounded(weight: Tensor, bias: Tensor, input_scale: float, input_means: Tenso
     scale = torch.maximum(weight.abs().amax((1, 2, 3)) / 127, bias.abs() / input_scale / _MAX_BIAS)
     scale = scale.clamp(min=_SMALLEST_SCALE).float()
     exact = weight / scale.view(-1, 1, 1, 1)
-    whole = exact.round()
+    whole = rounding(exact)
     # Outliers that are clipped can take a mean past any 8-bit input, and the bias out of int32.
     means = input_means.clamp(-255 * input_scale, 255 * input_scale)
     means = means.view(-1, 1, weight.shape[1])  # [groups, 1, inputs of a group]
     excess = (whole - exact).sum((2, 3)).reshape(len(means), -1, weight.shape[1])
     corrected = bias / scale - (excess * means).sum(2).flatten()
-    return Weights(whole.to(torch.int8), (corrected / input_scale).round().to(torch.int32), scale)
+    return Weights(whole.to(torch.int8).contiguous(), (corrected / input_scale).round().to(torch.int32), scale)

@@ -121,8 +121,7 @@ class Wiring:
             return None
         for step in self._steps:
             for name, other in ("input_gain", step.inputs[0]), ("output_gain", step.output):
-                holds = name == "input_gain" or not step.writes_float
-                if isinstance(RULES[step.kind], WeightedRule) and holds and gains.get(other) == gains[number]:
+                if isinstance(RULES[step.kind], WeightedRule) and gains.get(other) == gains[number]:
                     return self._add("tensor", joined(step.name, name), (), {})
         raise Unwirable
 
@@ -161,11 +160,14 @@ class Wiring:
                 inputs.append(self._as_bytes(number))
             else:
                 self._note_nan(number)
-                inputs.append(self._as_floats(Ref(number)))
+                floats, gain = self._as_floats(Ref(number)), self._gain_of(step.output)
+                inputs.append(self.call(".mul", floats, gain) if gain else floats)
         dtype = self._dtypes[step.inputs[0]]
         result = rule.wire(self, step, inputs, **{"out_dtype": dtype} if step.writes_float else {})
         if step.writes_float:
             self.crossings["out"] += 1
+            if gain := self._gain_of(step.output):
+                result = self.call(".div_", result, gain)
             if not self._graph.forms[step.output].channels_last:
                 result = self.call(".contiguous", result)
         (self._floats if step.writes_float else self._bytes)[step.output] = result

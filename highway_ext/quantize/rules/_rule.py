@@ -88,9 +88,9 @@ class WeightedRule(Rule):
         """
         return weight
 
-    def weight_of(self, step_options: dict[str, Any], filters: Tensor) -> Tensor:
-        """Undoes `filters`."""
-        return filters
+    def float_weights(self, step_options: Any, filters: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Undoes `filters`, and returns the float layer's bias too."""
+        return filters, bias
 
     def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
         return wiring.call_module(step.name, *inputs, **output)

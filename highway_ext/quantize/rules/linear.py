@@ -33,8 +33,8 @@ class LinearRule(WeightedRule):
     def filters(self, step_options: dict[str, Any], weight: Tensor) -> Tensor:
         return weight[AS_IMAGES]
 
-    def weight_of(self, step_options: dict[str, Any], filters: Tensor) -> Tensor:
-        return filters.flatten(1)
+    def float_weights(self, step_options: Any, filters: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return filters.flatten(1), bias
 
     def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
         images = wiring.call(".__getitem__", inputs[0], AS_IMAGES)

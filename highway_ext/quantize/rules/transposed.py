@@ -103,10 +103,11 @@ class TransposedRule(WeightedRule):
         split = padded.reshape(*weight.shape[:2], y.taps, y.stride, x.taps, x.stride)
         return split.permute(3, 5, 1, 0, 2, 4).flip(4, 5).flatten(0, 2)
 
-    def weight_of(self, step_options: dict[str, Any], filters: Tensor) -> Tensor:
+    def float_weights(self, step_options: Any, filters: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         y, x = _axes(step_options)
         split = filters.unflatten(0, (y.stride, x.stride, -1)).flip(4, 5).permute(3, 2, 4, 0, 5, 1)  # type: ignore[no-untyped-call]
-        return split.flatten(4).flatten(2, 3)[:, :, : y.size, : x.size]  # type: ignore[no-any-return]
+        weight = split.flatten(4).flatten(2, 3)[:, :, : y.size, : x.size]
+        return weight, bias.view(y.stride * x.stride, -1).mean(0)
 
     def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
         y, x = _axes(step.options)
