@@ -125,9 +125,13 @@ def estimate_effects(
     with running(calibrated.model, [probe.observed() for probe in probes]):
         for batch in batches:
             found.clear()
-            with torch.enable_grad():
-                outputs = measured(calibrated.model, batch, calibrated.points)
-                outputs = [centred(x) / size_of(x) for x in outputs if x.requires_grad and size_of(x)]
+            try:
+                with torch.enable_grad():
+                    outputs = measured(calibrated.model, batch, calibrated.points)
+                    outputs = [centred(x) / size_of(x) for x in outputs if x.requires_grad and size_of(x)]
+            except RuntimeError:  # The model does something that autograd refuses.
+                outputs = []
+                measured(calibrated.model, batch, calibrated.points)
             own_errors |= {key: own for key, _, own in found}
             for _ in range(directions if outputs else 0):
                 vectors = [torch.randn(x.shape, generator=generator).to(x.device) for x in outputs]

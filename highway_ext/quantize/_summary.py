@@ -28,8 +28,10 @@ def work_of(calibrated: Calibrated, path: str, step: Step) -> int:
 
 def _work_name(calibrated: Calibrated, region: RegionPlan, step: Step) -> str:
     recogniser = calibrated.recognisers[region.graph.scope.path]
-    operations = [recogniser.operation(recogniser.nodes[number]) for number in step.nodes]
-    names = [each.activation or each.kind.replace("scaling", "batch_norm") for each in operations]
+    names = []
+    for node in (recogniser.nodes[number] for number in step.nodes):
+        operation, is_norm = recogniser.operation(node), label_of(node.target) == "batch_norm"
+        names.append("batch_norm" if is_norm else operation.activation or operation.kind)
     return " + ".join(dict.fromkeys(names))
 
 
@@ -53,6 +55,8 @@ def _float_rows(
             elif caller not in rows or label.startswith(("conv", "linear")):
                 rows[caller] = [type(module).__name__, reason]
     seen = {scope.path for each in calibrated.recognisers.values() for scope in each.graph.scopes}
+    fetched = [n for each in calibrated.recognisers.values() for n in each.graph.nodes if n.op == "tensor"]
+    seen |= {node.target.rpartition(".")[0] for node in fetched}
     for path, module in model.named_modules():
         if path in found.kept and not any(is_within(path, k) for k in found.kept if k != path):
             rows[path or "(the model)"] = [type(module).__name__, found.kept[path]]

@@ -2,8 +2,7 @@
 
 import copy
 import operator
-from itertools import repeat
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,9 +17,22 @@ def is_plain(value: Any) -> bool:
     return type(value) in PRIMITIVES and value == value  # NaN would always seem to have changed.
 
 
+def _is_setting(name: str, value: Any) -> bool:
+    if type(value) is dict and not name.startswith("_"):
+        return is_plain(list(value.values()))
+    is_function = isinstance(value, (FunctionType, BuiltinFunctionType))
+    return (is_plain(value) or is_function) and name not in ("training", "forward")
+
+
 def _settings_of(holder: Any) -> dict[str, Any]:
-    settings = {name: value for name, value in vars(holder).items() if is_plain(value)}
-    return {name: copy.deepcopy(value) for name, value in settings.items() if name != "training"}
+    return {k: copy.deepcopy(v) for k, v in vars(holder).items() if _is_setting(k, v)}
+
+
+def _inherited_by(module: nn.Module) -> list[str]:
+    """Returns the names of the settings that the module has only from its class."""
+    kinds = [kind for kind in type(module).__mro__ if not issubclass(nn.Module, kind)]
+    names = {name for kind in kinds for name, value in vars(kind).items() if is_plain(value)}
+    return sorted(name for name in names if name[0] != "_" and name not in vars(module))
 
 
 def _is_configuration(value: Any) -> bool:
@@ -39,6 +51,7 @@ class _Views(NamedTuple):
     hooks: list[Any]
     children: list[Any]
     attributes: list[Any]
+    absent: list[str]  # For each of `attributes`, a name that it must not have.
     settings: list[Any]
     old_settings: list[Any]
     old_kinds: list[Any]
@@ -57,6 +70,8 @@ class Watch(Versioned):
     def __init__(self, module: nn.Module, inner: list[nn.Module]) -> None:
         self._inner, self._kinds = inner, list(map(_kind_of, inner))
         self._own_children, *self._children = (dict(each._modules) for each in (module, *inner))
+        self._own_absent, *absent = map(_inherited_by, (module, *inner))
+        self._absent = [["forward", *names] for names in absent]
         held = [v for each in (module, *inner) for k, v in vars(each).items() if k[0] != "_"]
         self._holders = [*inner, *{id(v): v for v in held if _is_configuration(v)}.values()]
         self._own_settings, *self._settings = map(_settings_of, (module, *self._holders))
@@ -69,7 +84,8 @@ class Watch(Versioned):
         return _Views(
             [table for each in inner for table in (each._forward_hooks, each._forward_pre_hooks)],
             [each._modules for each in inner],
-            [vars(each) for each in inner],
+            [vars(each) for each, names in zip(inner, self._absent, strict=True) for _ in names],
+            [name for names in self._absent for name in names],
             [vars(each).items() for each in self._holders],
             [each.items() for each in self._settings],
             [type(each) if _kind_of(each) == kind else None for each, kind in kinds],
@@ -85,7 +101,8 @@ class Watch(Versioned):
                 and (is_replica or module._modules == self._own_children)
                 and views.children == self._children
                 and list(map(type, self._inner)) == views.old_kinds
-                and not any(map(operator.contains, views.attributes, repeat("forward")))
+                and not any(map(operator.contains, views.attributes, views.absent))
+                and vars(module).keys().isdisjoint(self._own_absent)
                 and self._own_settings.items() <= vars(module).items()
                 and all(map(operator.le, views.old_settings, views.settings))
             )

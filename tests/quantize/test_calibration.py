@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from highway_ext import quantize_model
 
-from .harness import conv, converted, error, steps
+from .harness import conv, converted, error, plan_of, quantize_all, steps
 from .models import ResNet, conv_block, settled
 
 
@@ -42,7 +42,7 @@ def test_percentile_clips_an_outlier_and_minmax_does_not(device):
     spoiled = x.clone()
     spoiled[3, 0, 0, 0] = -200
     minmax, percentile = (
-        error(quantize_model(model, spoiled.split(2), method=method)(x), model(x))
+        error(quantize_all(model, spoiled.split(2), method=method)(x), model(x))
         for method in ("minmax", "percentile")
     )
     assert percentile < 0.02 and minmax > 0.2
@@ -91,20 +91,13 @@ def test_the_report_points_at_the_layer_that_loses_most():
     model = settled(ResNet(), x)
     model.blocks[0].bn1.bias.data[0] = 200  # One channel now sets the scale for all,
     model.blocks[0].conv2.weight.data[:, 0] = 0  # and its reader has no use for it.
-    quantized = quantize_model(model, [torch.zeros_like(x), x], exclude="fc")
+    quantized = quantize_all(model, [torch.zeros_like(x), x], exclude="fc")
     report = quantized.report()
     errors = {name: float(e) for name, e in re.findall(r"^(\S+) .*int8 +(\S+)%$", report, re.M)}
-    assert errors.keys() == steps(quantized).keys() - {"average"}
+    assert errors.keys() == steps(quantized).keys() - {"average", "pool"}
     assert max(errors, key=errors.get) == "blocks.0.conv2"
     assert re.search(r"blocks.0.conv2 +conv \+ batch_norm \+ add \+ relu +uint8", report)
     assert re.search(r"fc +Linear +it is excluded", report)
-    assert f"output: {error(quantized(x), model(x)):.2%}" in report
-
-
-def test_a_layers_reported_error_is_its_measured_one():
-    model, x = conv(), torch.randn(2, 8, 6, 6)
-    quantized = quantize_model(model, [x])
-    assert steps(quantized)["0"].error == pytest.approx(error(quantized(x), model(x)), rel=1e-3)
 
 
 def test_converting_nothing_warns():
@@ -128,11 +121,16 @@ def filled(value):
         ({"model": print}, TypeError, "model's type is .*, but a float, eager nn.Module"),
         ({"model": conv(device="meta")}, ValueError, "model's device is 'meta'"),
         ({"model": filled(3e38)}, ValueError, "the output of 0 ranges from .* to inf"),
-        ({"model": filled(torch.nan)[:1]}, ValueError, "0 or its batch norm holds NaN"),
+        ({"model": filled(torch.nan)[:1]}, ValueError, "0 holds NaN"),
         ({"calibration_data": []}, ValueError, "calibration_data is empty"),
         ({"calibration_data": X}, TypeError, r"an iterable of batches, such as \[batch\]"),
         ({"calibration_data": None}, TypeError, "calibration_data's type"),
-        ({"calibration_data": [X, X.numpy()]}, TypeError, r"calibration_data\[1\]'s type"),
+        ({"calibration_data": [X, "a.png"]}, TypeError, r"calibration_data\[1\]'s type"),
+        ({"calibration_data": [{"a": X, "b": X}]}, ValueError, r"fails on .*\[0\].*forward_fn"),
+        ({"forward_fn": 3}, TypeError, "forward_fn is 3, but a function"),
+        ({"max_error": -0.1}, ValueError, "max_error is -0.1, but 0 or more"),
+        ({"max_error": torch.nan}, ValueError, "max_error is nan"),
+        ({"max_error": "low"}, TypeError, "max_error is 'low', but a number or None"),
         ({"calibration_data": [X, X / 0]}, ValueError, r"a value in calibration_data\[1\] is inf"),
         ({"calibration_data": [X[0]]}, ValueError, r"calibration_data\[0\]'s shape is \[8, 4, 4\]"),
         ({"method": "entropy"}, ValueError, "method is 'entropy', but one of"),

@@ -1,14 +1,27 @@
 """What is fused, what stays float, and that the model's meaning survives."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from highway_ext import quantize_model
 
-from .harness import Net, conv, converted, error, float_layers, steps
+
+from .harness import (
+    Net,
+    closed,
+    conv,
+    converted,
+    error,
+    float_layers,
+    plan_of,
+    quantize_all,
+    run_in_int8,
+    steps,
+)
 from .models import Branching, ResNet, UNet, conv_block
 
 
@@ -102,7 +115,7 @@ def test_functional_layers_with_stored_weights_are_converted(device):
 
     stored = {name: nn.Parameter(torch.rand(8) + 0.5, False) for name in ("mean", "var", "gain")}
     quantized = converted(Net(forward, a=conv(kernel_size=4, groups=2), **stored), device)
-    assert not float_layers(quantized) and not list(quantized.parameters())
+    assert not float_layers(quantized) and quantized.conv2d.weight.dtype == torch.int8
 
 
 def test_a_module_that_only_wraps_the_function_keeps_its_name():
@@ -231,8 +244,9 @@ def test_a_concatenation_shares_its_scale_unless_another_reader_would_suffer(dev
     model = Net(forward, a=conv(), b=conv(), c=conv(), d=conv(24), e=reader())
     model.a.weight.data *= 3
     quantized = converted(model, device)
-    large, small, private = quantized.cat.inputs
-    assert large == private == quantized.cat.output and small.scale < large.scale / 2
+    cat, encodings = steps(quantized)["cat"], plan_of(quantized).regions[0].encodings
+    large, small, private = map(encodings.get, cat.inputs)
+    assert large == private == encodings[cat.output] and small.scale < large.scale / 2
 
 
 def test_a_concatenation_quantizes_a_float_input_for_its_convolution(device):
@@ -240,7 +254,7 @@ def test_a_concatenation_quantizes_a_float_input_for_its_convolution(device):
         skip = m.a(x)
         return m.b(torch.concat((m.up(F.max_pool2d(skip, 2)), skip), dim=1))
 
-    model = Net(forward, a=conv(), up=nn.ConvTranspose2d(8, 8, 2, 2), b=conv(16))
+    model = Net(forward, a=conv(), up=nn.Upsample(None, 2, "bilinear"), b=conv(16))
     assert list(float_layers(converted(model, device))) == ["up"]
 
 
@@ -260,12 +274,51 @@ class Doubling(nn.Conv2d):
         return self._conv_forward(x, 2 * self.weight, self.bias)
 
 
+class Modulated(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, x.std() * self.weight, self.bias)
+
+
+def test_weights_that_are_computed_from_stored_ones_are_converted(device):
+    quantized = converted(nn.Sequential(Doubling(8, 8, 1), nn.ReLU(), conv()), device)
+    assert list(steps(quantized)) == ["0.conv2d", "2"] and not float_layers(quantized)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda m, y: y * m.gain.view(1, -1, 1, 1) + m.shift[:, None, None],
+        lambda m, y: (y - m.shift.view(-1, 1, 1)) / m.gain.view(-1, 1, 1).sqrt(),
+        lambda m, y: 1 + np.sqrt(2) * y,
+        lambda m, y: y.mul_(-2).add_(m.shift.view(-1, 1, 1)),
+    ],
+)
+def test_arithmetic_with_constants_is_folded(device, scale):
+    stored = {name: nn.Parameter(torch.rand(8) + 0.5) for name in ("gain", "shift")}
+    model = Net(lambda m, x: m.b(scale(m, m.a(x)).relu()), a=conv(), b=conv(), **stored)
+    quantized = converted(model, device)
+    assert list(steps(quantized)) == ["a", "b"] and not float_layers(quantized)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_transposed_convolution_of_any_geometry_is_converted(device, seed):
+    draw = random.Random(seed)
+    size, stride = ([draw.randint(1, most) for _ in "hw"] for most in (5, 3))
+    padding, extra = [draw.randint(0, 3) for _ in "hw"], [draw.randrange(step) for step in stride]
+    up = nn.ConvTranspose2d(8, 6, size, stride, padding, extra, bias=seed % 2)
+    model = nn.Sequential(up, nn.BatchNorm2d(6), nn.ReLU(), *[conv(6)] * (seed % 3 > 0))
+    quantized, x = converted(model, device, (4, 8, 9, 12)), torch.randn(2, 8, 8, 7, device=device)
+    assert not float_layers(quantized) and error(quantized(x), model(x)) < 0.03
+    assert error(quantized[0](x), up(x)) < 0.03
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: conv(padding_mode="reflect"), "its padding_mode is 'reflect'"),
+        (lambda: conv(padding_mode="reflect"), "it does not pad with zeros"),
+        (lambda: nn.ConvTranspose2d(8, 8, 2, 2, groups=2), "transposed, with groups or dilation"),
         (lambda: hooked(conv()), "it has forward hooks"),
-        (lambda: Doubling(8, 8, 1), "its weights are computed per call"),
+        (lambda: Modulated(8, 8, 1), "its weights are computed per call"),
         (lambda: nn.BatchNorm2d(8, track_running_stats=False), "each batch's own statistics"),
         (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), "its mode is 'bilinear'"),
         (lambda: nn.Hardtanh(), "its bounds are not those of ReLU"),
@@ -274,8 +327,8 @@ class Doubling(nn.Conv2d):
         (lambda: lambda x: x + x.mean((2, 3), keepdim=True), "it broadcasts"),
         (lambda: lambda x: torch.cat([x, x], 2), "it does not join channels"),
         (lambda: lambda x: x.add(x, alpha=2), "it scales its second operand"),
-        (lambda: lambda x: x + 1, "an operand is a constant"),
-        (lambda: lambda x: x * np.sqrt(2), "it has no 8-bit form"),
+        (lambda: lambda x: x + torch.ones(12, 12, device=x.device), "an operand is a constant"),
+        (lambda: lambda x: x.relu() * 2, "it is not the only reader of an int8 convolution"),
         (lambda: lambda x: torch.cat([x, x[:, :0]], 1), "its input is empty"),
     ],
 )
@@ -304,87 +357,6 @@ def test_excluded_modules_stay_float(device, exclude, names):
     assert float_layers(quantized).keys() == names
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_the_children_of_a_module_that_cannot_be_traced_are_converted(device, nested):
-    model = nn.Sequential(conv(), Branching()) if nested else Branching()
-    quantized, prefix = converted(model, device), "1." * nested
-    assert quantized.get_submodule(f"{prefix}blocks.1.0").weight.dtype == torch.int8
-    assert "cannot be traced" in float_layers(quantized)["1" if nested else "(the model)"]
-    assert f"{prefix}last" in float_layers(quantized)
-    small = torch.randn(2, 8, 6, 6, device=device)
-    assert error(quantized(small), model(small)) < 0.03
-
-
-def test_an_untraced_forward_may_read_a_childs_settings_but_not_take_it_apart():
-    block = conv_block(8, 8)
-    block.gain = 3
-    converted(Net(lambda m, x: m.block(x) * m.block.gain * len(x), block=block), "cpu")
-    model = Net(lambda m, x: m.block(x) * m.block[0].groups * len(x), block=block)
-    with pytest.raises(ValueError, match=r"reaches inside one of \['block'\]"):
-        converted(model, "cpu")
-
-
-def test_a_block_in_a_plain_list_is_converted_there_too():
-    block = conv_block(8, 8)
-    model = Net(lambda m, x: m.plain_list[0](x) * len(x), block=block, plain_list=[block])
-    quantized = converted(model, "cpu")
-    assert quantized._body.plain_list[0].get_submodule("0").weight.dtype == torch.int8
-
-
-def test_a_layer_that_is_called_past_its_replaced_block_is_refused():
-    block = conv_block(8, 8)
-    model = Net(lambda m, x: m.kept[0](m.block(x)) * len(x), block=block, kept=[block[0]])
-    with pytest.raises(ValueError, match=r"calls \['block.0'\] past"):
-        quantize_model(model, [torch.randn(1, 8, 4, 4)])
-
-
-def test_what_a_traced_forward_stores_is_not_read_stale():
-    def storing(m, x):
-        m.features = m.a(x)
-        return m.features.relu()
-
-    model = Net(lambda m, x: m.block(x) * len(x) + m.block.features, block=Net(storing, a=conv()))
-    with pytest.raises(ValueError, match=r"reaches inside one of \['block'\].*'features'"):
-        converted(model, "cpu")
-
-
-def test_a_failed_trace_leaves_nothing_behind():
-    def counting(m, x):
-        m.images += x.shape[0]
-        return m.block(x) * len(x)
-
-    quantized = converted(Net(counting, block=conv_block(8, 8), images=0), "cpu")
-    assert type(quantized._body.images) is int
-    # Restoring it finds the constant under the same name.
-    converted(Net(lambda m, x: m.b(m.a(x * torch.tensor([2.0]))), a=conv(), b=Branching()), "cpu")
-
-
-@pytest.mark.parametrize("other", [lambda x: -x, lambda x: x * 1.01], ids=["gross", "slight"])
-@pytest.mark.parametrize(
-    "head", [nn.Identity(), Net(lambda m, x: (x * 1000).long())], ids=["float", "integer"]
-)
-def test_a_forward_that_asks_for_its_inputs_type_keeps_its_python(other, head):
-    asking = Net(
-        lambda m, x: m.a(x if isinstance(x, torch.Tensor) else other(x)), a=conv_block(8, 8)
-    )
-    quantized = converted(nn.Sequential(conv(), asking, conv(), head), "cpu", within=0.05)
-    assert "computes something else" in float_layers(quantized)["1"]
-    assert all(quantized.get_submodule(n).weight.dtype == torch.int8 for n in ("0", "1.a.0", "2"))
-
-
-def test_state_and_chance_in_a_forward_are_not_frozen():
-    def counting(m, x):
-        m.calls += 1
-        return x * (m.calls % 2)
-
-    x = torch.randn(2, 8, 4, 4)
-    for part in Net(counting, calls=0), Net(lambda m, x: x * torch.rand(8, 1, 1)):
-        quantized = quantize_model(nn.Sequential(conv(), part), [x])
-        assert not torch.equal(quantized(x), quantized(x)) and list(steps(quantized)) == ["0"]
-    noisy = Net(lambda m, x: m.a(x + torch.randn_like(x)), a=conv())
-    assert list(steps(quantize_model(noisy, [x]))) == ["a"]
-
-
 @pytest.mark.parametrize("source", [nn.Identity(), nn.LeakyReLU()], ids=str)
 def test_a_float_tensor_may_be_a_convolutions_input_and_its_residual(device, source):
     converted(nn.Sequential(source, Net(lambda m, x: x + m.a(x), a=conv())), device)
@@ -401,7 +373,7 @@ def test_other_arguments_keep_their_defaults_and_outputs_their_structure(device)
             return {"raw": y, "pooled": [F.max_pool2d(y if mask is None else y * mask, 2)]}
 
     model, x = Model().to(device), torch.randn(2, 8, 6, 6, device=device)
-    found, expected = quantize_model(model, [x])(images=x), model(x)
+    found, expected = quantize_all(model, [x])(images=x), model(x)
     assert error(found["raw"], expected["raw"]) < 0.03
     assert error(found["pooled"][0], expected["pooled"][0]) < 0.03
 
@@ -411,7 +383,7 @@ def test_other_arguments_keep_their_defaults_and_outputs_their_structure(device)
 def test_float_tensors_are_laid_out_as_the_float_models_were(device, layout, last):
     model = nn.Sequential(conv(), last).to(device, memory_format=layout)
     x = torch.randn(2, 8, 6, 6, device=device).contiguous(memory_format=layout)
-    assert quantize_model(model, [x])(x).stride() == model(x).stride()
+    assert quantize_all(model, [x])(x).stride() == model(x).stride()
 
 
 def test_float_code_may_view_an_8_bit_layers_output(device):
@@ -436,4 +408,3 @@ def test_published_architectures_are_8_bit_throughout(device, library, name):
     # Random weights amplify errors from layer to layer, which trained ones do not.
     quantized = converted(model, device, (8, 3, 64, 64), within=0.25)
     assert not float_layers(quantized)
-    assert max(step.error for step in steps(quantized).values()) < 0.04

@@ -83,15 +83,15 @@ def changed(path, layer):
     [
         (
             UNet,
-            "another architecture: it has down.0.0: Conv2d.*, but state_dict has stem.0: Conv2d",
+            "another architecture: it has no module 'stem.0'",
         ),
         (lambda: ResNet(width=8), "it has .*weight=8x3x7x7.*, but state_dict has .*=16x3x7x7"),
-        (lambda: changed("stem.2", nn.ReLU6()), "it has stem.2: Hardtanh.*max_val=6"),
+        (lambda: changed("stem.2", nn.ReLU6()), "it has stem.2: ReLU6.*has stem.2: ReLU"),
         (
             lambda: changed("pool", nn.MaxPool2d(3, 2)),
             "padding=0.*, but state_dict has .*padding=1",
         ),
-        (lambda: changed("blocks", Branching()), "its Branching cannot be traced"),
+        (lambda: changed("blocks", Branching()), "it has no module 'blocks.0.conv1'"),
     ],
 )
 def test_another_architecture_is_refused(make, message):
@@ -197,7 +197,7 @@ def test_another_calibration_is_refused_however_it_arrives():
     with pytest.raises(ValueError, match="another calibration"):
         torch.func.functional_call(quantized, other.state_dict(), x)
     shown = quantized.state_dict()["_quantization"]
-    shown[bytes(shown).index(b'"encodings":{"0":[0.0') + 20] += 1
+    shown[bytes(shown).index(b'"encodings":[[0,0.0') + 20] += 1
     with pytest.raises(ValueError, match="another calibration"):
         quantized(x)
     quantized.load_state_dict(state)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import fx, nn
+from torch import nn
 
 from highway_ext import quantize_model
 from highway_ext.faults import Campaign
@@ -33,7 +33,7 @@ def test_another_thread_runs_its_models_in_the_middle_of_a_trace(tool):
     expected = compiled(x)
 
     def pausing(m, x):
-        if isinstance(x, fx.Proxy):
+        if torch.overrides.has_torch_function((x,)):  # It is being traced or recorded.
             with ThreadPoolExecutor(1) as pool:
                 found.extend(pool.submit(lambda: [other(images), compiled(images)]).result())
         return m.a(x)

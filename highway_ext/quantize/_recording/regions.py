@@ -81,7 +81,7 @@ class Regions:
                 if len(self.closed) == count:
                     raise
             if len(self.closed) == count:
-                self.recordings = recording.recordings
+                self.recordings = {path: recording.recordings[path] for path in recording.started}
                 return
 
     @contextmanager
@@ -103,6 +103,7 @@ class _Pass:
             self.aliases[module].append(path)
         self.states = States(regions.model)
         self.recorder: Recorder | None = None
+        self.started: dict[str, None] = {}  # the regions, in the order of their calls
         self.callers: list[str] = []
         self.stored: dict[int, list[str]] = {}
         self.held: list[Tensor] = []  # so that no other tensor takes one of their ids
@@ -185,6 +186,7 @@ class _Pass:
     def _start(self, path: str, forward: Any, args: Any, kwargs: Any) -> Any:
         """A region that is called again is recorded again, to find what else must be closed."""
         recorder = self.recorder = Recorder(self.stored, self._refuse)
+        self.started.setdefault(path)
         try:
             output, recording = recorder.record(path, forward, args, kwargs)
         finally:
