@@ -10,7 +10,7 @@ from torch import nn
 
 from ._blocks import make_block
 from ._graphs.code import Parameters
-from ._graphs.graph import Graph, joined
+from ._graphs.graph import Graph
 from ._graphs.templates import refs_in
 from ._plan import Plan, RegionPlan, Step
 from ._program import Program
@@ -51,12 +51,12 @@ def _trimmed(program: Graph) -> Graph:
     return replace(program, forms={n: program.forms[n] for n in numbers if n in program.forms})
 
 
-def _stood_for(module: nn.Module, path: str, called: set[str]) -> list[nn.Module]:
+def _stood_for(module: nn.Module, called: set[nn.Module]) -> list[nn.Module]:
     """Returns the modules within `module` whose Python a program does not run."""
     found = []
-    for name, child in module._modules.items():
-        if child is not None and joined(path, name) not in called:
-            found += [child, *_stood_for(child, joined(path, name), called)]
+    for child in module.children():
+        if child not in called:
+            found += [child, *_stood_for(child, called)]
     return found
 
 
@@ -88,6 +88,6 @@ def install(
             make_block(block)
     for path, block in blocks.items():
         program = Program(_trimmed(programs[path]), parameters[path])
-        called = {node.target for node in program.graph.nodes if node.op == "module"}
-        program.watch = Watch(block, list(dict.fromkeys(_stood_for(block, path, called))))
+        called = {model.get_submodule(node.target) for node in program.graph.nodes if node.op == "module"}
+        program.watch = Watch(block, list(dict.fromkeys(_stood_for(block, called))))
         block._program = program  # type: ignore[assignment]

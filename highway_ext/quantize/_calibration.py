@@ -42,7 +42,7 @@ class Statistics:
     def extremes(self) -> Tensor:
         """Returns how far each channel reaches below zero and above it, as [2, channels]."""
         assert self._extremes is not None
-        extremes = self._extremes.clamp(min=0)
+        extremes = self._extremes.clamp(min=0).abs()  # Nothing reaches -0.
         if self._clips and extremes.isfinite().all():
             running = self._magnitudes[1:].cumsum(0).double()
             last_bin = torch.searchsorted(running, running[-1] * (PERCENTILE / 100)) + 1

@@ -1,5 +1,6 @@
 """Gives each 8-bit tensor a dtype, a scale and a zero point."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -16,6 +17,8 @@ from .rules import RULES
 _LOPSIDED = 4
 # How much coarser a tensor with other readers may become, to share a concatenation's scale.
 _COARSER = 1.25
+# A channel of pooled features has one value for each image, so calibration sees little of its range.
+_POOLED_MARGIN = 1.75
 _SMALLEST_RANGE = 1e-12
 
 
@@ -33,6 +36,8 @@ def choose_encodings(
     encodings = {}
     for number in sorted(set(origins.values())):
         below, above = (statistics[number].extremes() * gains.get(number, 1)).amax(1).tolist()
+        if math.prod(plan.graph.forms[number].shape[2:]) == 1:
+            below, above = below * _POOLED_MARGIN, above * _POOLED_MARGIN
         encodings[number] = _covering(-below, above, producers.get(number))
     _share_with_concatenations(plan, origins, encodings)
     return {number: encodings[origin] for number, origin in origins.items()}
@@ -43,7 +48,7 @@ def _covering(low: float, high: float, producer: Step | None) -> Encoding:
         low, high = (0.0 if producer and producer.activation else -1.0), 1.0
     if low == 0:
         scale, zero_point, dtype = high / 255, 0, torch.uint8
-    elif producer is None and max(high, -low) >= _LOPSIDED * min(high, -low) * 0.99:
+    elif producer is None and max(high, -low) > _LOPSIDED * min(high, -low):
         scale, dtype = (high - low) / 255, torch.uint8
         zero_point = round(-low / scale)
     else:

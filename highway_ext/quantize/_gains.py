@@ -5,9 +5,6 @@ their inverses. In effect each channel has a scale of its own, at no cost. Only 
 from float code has to be multiplied.
 """
 
-import os
-from collections import defaultdict
-
 import torch
 from torch import Tensor
 
@@ -16,14 +13,14 @@ from ._plan import RegionPlan, Step
 from .rules import RULES, WeightedRule
 
 # A channel's range is known less well than the whole tensor's, so it gets this much room to spare.
-_HEADROOM = float(os.environ.get("HR", 1.5))
-_LARGEST_GAIN = float(os.environ.get("LG", 32))
+# It gets more if it has been seen in under a million values: twice as much for three thousand.
+_HEADROOM, _PLENTY, _DOUBT = 1.25, 1e6, 0.12
+_LARGEST_GAIN = 32
 # A dense filter has one scale for all its input channels, so it takes on some of their spread. It
 # gets this power of the gains.
-_DENSE_SHARE = float(os.environ.get("DS", 0.5))
-_LEAST_USEFUL = float(os.environ.get("LU", 1.5))  # as the geometric mean of the gains
-_LEAST_FREE = 1.05
-_ALL = os.environ.get("ALL", "")
+_DENSE_SHARE = 0.5
+# The least geometric mean of gains that is worth having, with a multiplication and without.
+_LEAST_USEFUL, _LEAST_FREE = 1.3, 1.05
 
 
 def _groups(plan: RegionPlan) -> list[list[int]]:
@@ -61,21 +58,23 @@ def choose_gains(plan: RegionPlan, statistics: dict[int, Statistics]) -> dict[in
         readers = [step for step in weighted if step.inputs[0] in numbers]
         is_depthwise = all(map(_is_depthwise, readers))
         is_free = free.issuperset(numbers)
-        if not readers or not (is_depthwise or is_free or "f" in _ALL):
+        if not readers or not (is_depthwise or is_free):
             continue
         reach = torch.stack([statistics[number].extremes() for number in numbers]).amax(0)
-        gain = _filling(reach, 1 if is_depthwise else _DENSE_SHARE if is_free else float(os.environ.get('FS', .5)))
+        count = min(statistics[number].count for number in numbers)
+        headroom = _HEADROOM * max(_PLENTY / count, 1) ** _DOUBT
+        gain = _filling(reach, headroom, 1 if is_depthwise else _DENSE_SHARE)
         if gain.log().mean().exp() >= (_LEAST_FREE if is_free else _LEAST_USEFUL):
             gains |= dict.fromkeys(numbers, gain)
             plan.gains |= dict.fromkeys(numbers, numbers[0])
     return gains
 
 
-def _filling(reach: Tensor, power: float) -> Tensor:
+def _filling(reach: Tensor, headroom: float, power: float) -> Tensor:
     """Returns gains that keep every channel within the range of the whole."""
     below, above = reach
     top = reach.max()
     # After SiLU and its like, every channel reaches about as far below zero, however narrow it is.
-    bottom = top if below.max() > top / 4 else top / float(os.environ.get("BT", 4))
-    room = torch.minimum(top / above / _HEADROOM, bottom / below).nan_to_num(1)
+    bottom = top if below.max() > top / 4 else top / 8
+    room = torch.minimum(top / above / headroom, bottom / below).nan_to_num(1)
     return room.clamp(1, _LARGEST_GAIN) ** power

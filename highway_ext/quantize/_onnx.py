@@ -17,9 +17,10 @@ class _Traced(torch.autograd.Function):
     """The tracing exporter runs the model on real values, so `forward` has to compute."""
 
     @staticmethod
-    def forward(ctx: Any, name: str, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        shape = [-1] + [1] * (x.dim() - 1) if scale.dim() else []
-        scale, offset = scale.view(shape), zero_point.view(shape).float()
+    def forward(ctx: Any, name: str, x: Tensor, scale: Tensor, zero_point: Any = None) -> Tensor:
+        if scale.dim():  # The zero point of weights is 0.
+            return x * scale.view([-1] + [1] * (x.dim() - 1))
+        offset = zero_point.float()
         if name == "DequantizeLinear":
             return (x.float() - offset) * scale
         limits = torch.iinfo(zero_point.dtype)
@@ -30,10 +31,10 @@ class _Traced(torch.autograd.Function):
         return graph.op(name, *inputs, axis_i=0)
 
 
-def _node(name: str, x: Tensor, scale: Tensor, zero_point: Tensor, dtype: torch.dtype) -> Tensor:
+def _node(name: str, dtype: torch.dtype, x: Tensor, *encoding: Tensor) -> Tensor:
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        return _Traced.apply(name, x, scale, zero_point)  # type: ignore[no-untyped-call, no-any-return]
-    inputs, attributes = (x, scale, zero_point), {"axis": 0}
+        return _Traced.apply(name, x, *encoding)  # type: ignore[no-untyped-call, no-any-return]
+    inputs, attributes = (x, *encoding), {"axis": 0}
     node = torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=x.shape)  # type: ignore[arg-type]
     return node.to(x.device)
 
@@ -44,9 +45,9 @@ def tensors_of(encoding: Encoding) -> tuple[Tensor, Tensor]:
 
 
 def quantized(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return _node("QuantizeLinear", x.float(), scale, zero_point, zero_point.dtype)
+    return _node("QuantizeLinear", zero_point.dtype, x.float(), scale, zero_point)
 
 
-def dequantized(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """A `scale` and a `zero_point` of one dimension have an entry for each `x[i]`."""
-    return _node("DequantizeLinear", x, scale, zero_point, torch.float32)
+def dequantized(x: Tensor, *encoding: Tensor) -> Tensor:
+    """Takes a scale and any zero point, for the whole of `x` or for each `x[i]`."""
+    return _node("DequantizeLinear", torch.float32, x, *encoding)

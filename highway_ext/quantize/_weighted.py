@@ -61,13 +61,15 @@ class QuantizedLayer(PreparedConv2d):
 
     def in_onnx(self, x: Tensor, residual: Tensor | None = None, *, out_dtype: Any = None) -> Tensor:
         state: Any = self._buffers
-        x = _onnx.dequantized(x, state["input_scale"], state["input_zero_point"])
-        scale, zeros = state["weight_scale"], torch.zeros_like(state["bias"])
-        weight = _onnx.dequantized(state["weight"], scale, zeros.to(torch.int8))
-        bias = _onnx.dequantized(state["bias"], scale * state["input_scale"], zeros)
+        encoding = state["input_scale"], state["input_zero_point"]
+        x = _onnx.dequantized(x, *encoding)
+        zeros = torch.zeros_like(state["bias"], dtype=torch.int8)
+        weight = _onnx.dequantized(state["weight"], state["weight_scale"], zeros)
+        bias = _onnx.dequantized(state["bias"], state["weight_scale"] * state["input_scale"])
         top, left, bottom, right = self._sides or same_sides(self._weight_shape[2:], self.dilation)
         if (top, left) != (bottom, right):
-            x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+            padded, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+            x = _onnx.dequantized(_onnx.quantized(padded, *encoding), *encoding)
         output = F.conv2d(x, weight, bias, self.stride, (top, left), self.dilation, self.groups)
         if residual is not None and state["residual_scale"] is not None:
             encoding = state["residual_scale"], state["residual_zero_point"]

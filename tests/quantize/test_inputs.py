@@ -98,5 +98,5 @@ def test_forward_fn_may_call_another_method():
 
 
 def test_batches_past_those_that_are_held_count_for_the_ranges():
-    data = (torch.full((100, 8, 1, 1), float(value)) for value in range(1, 6))
+    data = (torch.full((100, 8, 2, 2), float(value)) for value in range(1, 6))
     assert quantize_all(One(), data).a.input_scale.item() == pytest.approx(5 / 255)
