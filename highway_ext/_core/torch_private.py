@@ -66,6 +66,8 @@ ATTRIBUTES = {
         *("_apply", "_save_to_state_dict", "_load_from_state_dict"),
         *("_call_impl", "_compiled_call_impl", "_conv_forward", "_reversed_padding_repeated_twice"),
     ),
+    "LSTM": ("_flat_weights_names", "_init_flat_weights"),
+    "Identity": ("_tensor_name",),  # a method of pruning
     "Tracer": ("_autowrap_function_ids",),
 }
 

@@ -22,3 +22,4 @@ class Kind(IntEnum):
     STUCK_AT_0 = 1
     STUCK_AT_1 = 2
     VALUE = 3
+    RANDOM = 4  # The operators never see it: it becomes stuck bits.

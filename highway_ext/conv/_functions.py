@@ -95,7 +95,8 @@ def conv2d(
         padding: zeros on each side: a number, (height, width), "same" or "valid".
         dilation: the distance between the filter's taps: a number, or (height, width).
         groups: the number of groups that the channels are split into.
-        faults: any number of `highway_ext.faults.Fault`s. Their `layer` and `call` are ignored.
+        faults: any number of `highway_ext.faults.Fault`s. Their `layer`, `call` and `forward` are
+            ignored.
 
     Returns:
         [batch, out_channels, output height, output width], or without the batch if `input` has

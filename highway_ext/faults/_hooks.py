@@ -22,7 +22,7 @@ class _FaultHook(Attachment):
         return bool(self.thread.entries)
 
     def run(self, layer: nn.Module, call: Any) -> Tensor:
-        return kind_of(layer).run(layer, call, self._rows)
+        return kind_of(layer).run(layer, call, self.rows)
 
     @never_compiled
     def note_padding(self, padded: Tensor, input: Tensor, pad: Pad) -> None:
@@ -31,16 +31,21 @@ class _FaultHook(Attachment):
     def refuse(self, layer: nn.Module, reason: str) -> NoReturn:
         raise ValueError(f"inject: {layer!r} cannot take faults, since {reason}")
 
-    def _rows(self, places: Places) -> np.ndarray:
+    def rows(self, places: Places) -> np.ndarray:
         """Joins the faults of all this thread's sources, the oldest source first."""
         found = [rows for source in tuple(self.thread.entries) if len(rows := source(places))]
         if len(found) > 1:
-            return np.concatenate([require_fields(rows, ROW) for rows in found])
-        return found[0] if found else NO_ROWS
+            found = [np.concatenate([require_fields(rows, ROW) for rows in found])]
+        return places.drawn(found[0]) if found else NO_ROWS
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the layer gets None in place of the hook."""
         return type(None), ()
+
+
+def source_of(layer: nn.Module) -> Source:
+    """Returns the Source that joins all of this thread's, for a layer that is `hooked`."""
+    return vars(layer)["_fault_hook"].rows
 
 
 def hooked(layer: nn.Module, source: Source) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._sites.fault import SITES, Fault, effect_of
 from .._sites.sites import Kind, Site
-from ._forward_passes import Passes
+from ._forward_passes import Passes, When
 from ._hooks import hooked
 from ._places import NO_ROWS, Places
 from ._table import Target
@@ -40,8 +40,8 @@ def injected(
         for name in target.layer, *target.tied:
             parts.setdefault(model.get_submodule(name), []).append((target, rows))
 
-    def aim(layer: nn.Module, call: int, places: Places) -> np.ndarray:
-        due = [_fitting(t, places, rows) for t, rows in parts[layer] if t.call in (None, call)]
+    def aim(layer: nn.Module, when: When, places: Places) -> np.ndarray:
+        due = [_fitting(t, places, rows) for t, rows in parts[layer] if t.call in (None, when.call)]
         return np.concatenate(due) if len(due) > 1 else next(iter(due), NO_ROWS)
 
     return Passes("Campaign", model, parts, aim).installed()
@@ -56,8 +56,10 @@ def require_valid(
         fault = fault_of(targets, row)
         faults.setdefault(model.get_submodule(targets[row["target"]].layer), []).append(fault)
 
-    def aim(layer: nn.Module, call: int, places: Places) -> np.ndarray:
-        places.rows("Campaign", [fault for fault in faults[layer] if fault.call in (None, call)])
+    def aim(layer: nn.Module, when: When, places: Places) -> np.ndarray:
+        places.rows(
+            "Campaign", [fault for fault in faults[layer] if fault.call in (None, when.call)]
+        )
         return NO_ROWS
 
     with Passes("Campaign", model, faults, aim).installed():

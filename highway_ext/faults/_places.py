@@ -1,5 +1,6 @@
 """Where faults can strike in one call of a layer, and how Faults become an operator's table."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from .._core.operators import operators
 from .._sites.fault import SITES, Fault, operand_of
 from .._sites.sites import IN_CHAIN, Kind, Site
+from ._random import draw
 
 # A ROW is a fault that has been checked. `place` is its index, flattened. Code that takes ROWs also
 # takes an array with further fields.
@@ -18,6 +20,20 @@ ROW = np.dtype([(name, np.int64) for name in ("site", "kind", "image", "step", "
 NO_ROWS = np.empty(0, ROW)
 # The columns of the operators' table.
 SITE, KIND, IMAGE, STEP, INDEX, OPERAND = 0, 1, 2, 3, 4, 8
+# A slice becomes a row for each value. These limit the rows, and their copies for a batch.
+MOST_IN_A_SLICE, MOST_IN_A_BATCH = 2**24, 2**27
+
+
+def _first(entry: Any) -> int:
+    return (entry.start or 0) if isinstance(entry, slice) else entry
+
+
+def _range_of(entry: int | slice, size: int) -> range:
+    return range(size)[entry] if isinstance(entry, slice) else range(entry, entry + 1)
+
+
+def has_slices(fault: Fault) -> bool:
+    return slice in map(type, (*fault.index, fault.step))
 
 
 @dataclass(frozen=True)
@@ -26,12 +42,23 @@ class Places:
 
     Before the call, None in a shape stands for a size that is not yet known, and a leading `...`
     for any number of such sizes.
+
+    A layer that runs on its own kernels shows a call in parts, as it goes: each parameter, the
+    input, and then the output.
     """
 
     shapes: dict[Site, tuple[Any, ...]]
     dtypes: dict[Site, torch.dtype]
     steps: int  # in a chain; 0 in an int8 layer, where only the finished sum takes faults
     images: int | None
+    is_part: bool = False
+    parameter: str | None = None  # whose part this is
+
+    def holds(self, site: Site, parameter: str | None) -> bool:
+        """Returns whether a fault is meant for this part of the call."""
+        if not self.is_part:
+            return True
+        return site in self.shapes and self.parameter in (None, parameter or SITES[site])
 
     @staticmethod
     def of_chain(
@@ -51,7 +78,7 @@ class Places:
         dtypes[Site.ACCUMULATOR] = torch.float64 if dtype == torch.float64 else torch.float32
         return Places(shapes, dtypes, torch.Size(weight[1:]).numel(), images)
 
-    def check(self, caller: str, fault: Fault) -> tuple[int, ...]:
+    def check(self, caller: str, fault: Fault) -> tuple[Any, ...]:
         """Raises an error unless the fault fits, and returns its index in every dimension."""
 
         def wrong(what: str, expected: str) -> str:
@@ -63,11 +90,12 @@ class Places:
             raise ValueError(wrong(f"site is {fault.site!r}", f"the layer has only {has}"))
 
         index, shape, dtype = fault.index, self.shapes[site], self.dtypes[site]
-        sizes = (None,) * (len(index) - 1) + shape[1:] if shape[0] is ... else shape
-        if not self.steps and index and all(size in (1, None) for size in sizes[len(index) :]):
+        sizes = (None,) * (len(index) - 1) + shape[1:] if ... in shape else shape
+        is_int8 = not self.steps and not self.is_part
+        if is_int8 and index and all(size in (1, None) for size in sizes[len(index) :]):
             index += (0,) * (len(sizes) - len(index))  # In int8, a Linear is a 1x1 convolution.
         if len(index) != len(sizes) or any(
-            size is not None and i >= size for i, size in zip(index, sizes, strict=True)
+            size is not None and _first(i) >= size for i, size in zip(index, sizes, strict=True)
         ):
             owner = "output" if site in IN_CHAIN else fault.site
             shown = ", ".join({None: "?", ...: "..."}.get(size, str(size)) for size in shape)
@@ -78,7 +106,8 @@ class Places:
         if not self.steps and fault.step is not None:
             expected = "None is expected, since an int8 layer has only the finished sum"
             raise ValueError(wrong(f"step is {fault.step}", expected))
-        if self.steps and site in IN_CHAIN and (fault.step is None or fault.step >= self.steps):
+        is_step = fault.step is not None and _first(fault.step) < self.steps
+        if self.steps and site in IN_CHAIN and not is_step:
             error = ValueError if fault.step is None else IndexError
             raise error(wrong(f"step is {fault.step}", f"the steps are 0 to {self.steps - 1}"))
         if fault.image is not None and self.images is not None and fault.image >= self.images:
@@ -95,16 +124,59 @@ class Places:
         return index
 
     def rows(self, caller: str, faults: Sequence[Fault]) -> np.ndarray:
-        """Checks the faults, and returns a ROW for each."""
+        """Checks the faults, and returns a ROW for each value that they strike, in their order."""
+        pieces: list[np.ndarray] = []
+        single: list[tuple[int, ...]] = []
+        sliced = copies = 0
+        for fault in faults:
+            index, site = self.check(caller, fault), Site[fault.site.upper()]
+            image = -1 if fault.image is None else fault.image
+            about, place = (site, Kind[fault.kind.upper()], image), 0
+            if not has_slices(fault):
+                for i, size in zip(index, self.shapes[site], strict=True):
+                    place = place * size + i
+                step = -1 if fault.step is None else fault.step
+                single.append((*about, step, place, operand_of(fault)))
+                continue
+            steps = range(-1, 0) if fault.step is None else _range_of(fault.step, self.steps)
+            axes = list(map(_range_of, index, self.shapes[site]))
+            count = math.prod(map(len, axes)) * len(steps)
+            is_copied = image < 0 and site > Site.BIAS
+            sliced += count
+            copies += count * (self.images or 1) if is_copied else count
+            if sliced > MOST_IN_A_SLICE or copies > MOST_IN_A_BATCH:
+                raise ValueError(
+                    f"{caller}: the slices in one call strike {sliced:,} values, and {copies:,} "
+                    f"over the batch, but at most 2^24 and 2^27 are expected, in {fault!r}"
+                )
+            rows = np.full(count, np.array((*about, 0, 0, operand_of(fault)), ROW))
+            places = np.ravel_multi_index(np.ix_(*axes), self.shapes[site])
+            rows["place"] = np.repeat(places, len(steps))
+            rows["step"] = np.tile(steps, count // len(steps))
+            pieces += np.array(single, ROW), rows
+            single = []
+        last = np.array(single, ROW)
+        return np.concatenate([*pieces, last]) if pieces else last
 
-        def row(fault: Fault) -> tuple[int, ...]:
-            index, site, place = self.check(caller, fault), Site[fault.site.upper()], 0
-            for i, size in zip(index, self.shapes[site], strict=True):
-                place = place * size + i
-            image, step = (-1 if n is None else n for n in (fault.image, fault.step))
-            return site, Kind[fault.kind.upper()], image, step, place, operand_of(fault)
+    def drawn(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the rows with each random value drawn, from its seed, its place and its step."""
+        is_random = rows["kind"] == Kind.RANDOM
+        if not is_random.any():
+            return rows
+        own = rows[is_random]
+        bits = draw(draw(draw(np.zeros(1, np.uint64), own["operand"]), own["place"]), own["step"])
+        return self.overwritten(rows, is_random, bits.view(np.int64))
 
-        return np.array([row(fault) for fault in faults], ROW)
+    def overwritten(self, rows: np.ndarray, chosen: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        """Turns each chosen row into two, which clear its value and then set these bits."""
+        masks = np.zeros(len(Site), np.uint64)
+        for site, dtype in self.dtypes.items():
+            masks[site] = 2 ** (8 * dtype.itemsize) - 1
+        mask = masks.view(np.int64)[rows["site"][chosen]]
+        found, second = np.repeat(rows, 1 + chosen), np.cumsum(1 + chosen)[chosen] - 1
+        found["kind"][second - 1], found["operand"][second - 1] = Kind.STUCK_AT_0, mask
+        found["kind"][second], found["operand"][second] = Kind.STUCK_AT_1, bits & mask
+        return found
 
 
 # Given the Places of the call that is under way, it returns the ROWs that are to strike that call.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._sites.fault import SITES, STORED_SITES
 from .._sites.sites import Site
-from ._forward_passes import Passes
+from ._forward_passes import Passes, When
 from ._inject import sharers
 from ._places import NO_ROWS, Places
 from ._table import Target
@@ -28,7 +28,8 @@ def survey(model: nn.Module, example: Tensor, others: Iterable[Tensor] = ()) -> 
     targets: dict[tuple[nn.Module, int], Target] = {}
     unbatched: dict[nn.Module, str] = {}
 
-    def note(layer: nn.Module, call: int, places: Places) -> np.ndarray:
+    def note(layer: nn.Module, when: When, places: Places) -> np.ndarray:
+        call = when.call
         if places.images != len(example):
             unbatched[layer] = names[layer]
         elif (layer, call) not in targets:

@@ -204,11 +204,12 @@ def test_a_fault_in_a_tied_parameter_is_in_each_layer_that_holds_it(site, index,
         assert_same_bits(model(input), expected)
 
 
-def test_a_tied_module_that_takes_no_faults_is_named():
+def test_a_tied_embedding_takes_the_fault_and_a_holder_that_cannot_is_named():
     model = instrument(nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)))
-    model[1].weight, fault = model[0].weight, Fault("1", "weight", (0, 0), bits=3)
-    with pytest.warns(UserWarning, match="tied to Embedding") as caught, inject(model, fault):
-        model(torch.arange(2))
+    model[1].weight, fault = model[0].weight, Fault("1", "weight", (0, 0), value=9)
+    model.register_parameter("bias_table", model[0].weight)
+    with pytest.warns(UserWarning, match="tied to Sequential") as caught, inject(model, fault):
+        assert model[0](torch.arange(2))[0, 0] == 9
     assert caught[0].filename == __file__
 
 
@@ -303,7 +304,7 @@ def test_a_layer_that_never_runs_is_an_error_when_the_block_ends():
         (Fault("9", "bias", 0, bits=0), ValueError, "layer is '9', but a name .* such as '0'"),
         (Fault(None, "bias", 0, bits=0), ValueError, "layer is None"),
         (Fault("module.3", "bias", 0, bits=0), ValueError, "such as '3',"),
-        (Fault("1", "bias", 0, bits=0), ValueError, "it is a BatchNorm2d"),
+        (Fault("2", "bias", 0, bits=0), ValueError, "own parameters are"),
         (Fault("3", "weight", (5, 8, 0, 0), bits=0), IndexError, r"\[6, 8, 3, 3\]"),
         (Fault("3", "bias", 6, bits=0), IndexError, r"shape \[6\]"),
         (Fault("3", "input", (8, 0, 0), bits=0), IndexError, r"\[8, \?, \?\]"),
@@ -342,7 +343,7 @@ def test_layers_that_cannot_take_faults_say_why():
     model = nn.Sequential(nn.MultiheadAttention(4, 1), nn.Linear(2, 2, dtype=torch.cfloat))
     for name, reason in ("0.out_proj", "never calls it"), ("1", "complex64"):
         with pytest.raises(ValueError, match=reason):
-            inject(model, Fault(name, "bias", 0, bits=0)).__enter__()
+            inject(model, Fault(name, "output", 0, bits=0)).__enter__()
     layer = instrument(nn.Linear(2, 2))
     with (
         pytest.raises(ValueError, match="not a dense"),

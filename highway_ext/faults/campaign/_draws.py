@@ -10,8 +10,11 @@ import math
 
 import numpy as np
 
+from .._random import GOLDEN, draw, mixed
+
+__all__ = ["Binomial", "draw", "key_of", "permuted"]
+
 _ROUNDS = 6
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def key_of(*parts: object) -> np.ndarray:
@@ -19,25 +22,13 @@ def key_of(*parts: object) -> np.ndarray:
     return np.frombuffer(digest, "<u8", count=1)
 
 
-def _mixed(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-def draw(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    """Returns 64 random bits for each counter. They can serve as keys in turn."""
-    return _mixed(keys + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN))
-
-
 def _feistel(x: np.ndarray, keys: np.ndarray, bits: int) -> np.ndarray:
     low_bits = np.uint64(bits // 2)
     masks = np.uint64((1 << (bits - bits // 2)) - 1), np.uint64((1 << bits // 2) - 1)
     halves = [x >> low_bits, x & masks[1]]
     for turn in range(_ROUNDS):
-        side, salt = turn % 2, np.uint64((turn + 1) * _GOLDEN % 2**64)
-        halves[side] ^= _mixed(halves[1 - side] + keys + salt) & masks[side]
+        side, salt = turn % 2, np.uint64((turn + 1) * GOLDEN % 2**64)
+        halves[side] ^= mixed(halves[1 - side] + keys + salt) & masks[side]
     return halves[0] << low_bits | halves[1]
 
 
@@ -71,5 +62,5 @@ class Binomial:
         self._running = running / running[-1]
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
-        uniform = (_mixed(keys) >> np.uint64(11)) * 2.0**-53
+        uniform = (mixed(keys) >> np.uint64(11)) * 2.0**-53
         return self._least + np.searchsorted(self._running, uniform, side="right")

@@ -126,9 +126,13 @@ def _run(layer: nn.Conv2d, call: Call, source: Source) -> Tensor:
 def _run_function(call: Call, faults: Sequence[Fault]) -> Tensor:
     """Implements `conv2d(..., faults=faults)`."""
     places = places_of(call, call.input)
+    for fault in faults:
+        if fault.parameter not in (None, fault.site):
+            raise ValueError(f"conv2d: parameter is {fault.parameter!r}, but None is expected")
     if not faults:
         return call.run()
-    return run_with_table("conv2d", call, table_of(places.rows("conv2d", faults), places.shapes))
+    rows = places.drawn(places.rows("conv2d", faults))
+    return run_with_table("conv2d", call, table_of(rows, places.shapes))
 
 
-KIND = LayerKind(nn.Conv2d, "a Conv2d", _foresee, _run)
+KIND = LayerKind(nn.Conv2d, _foresee, _run)

@@ -245,4 +245,4 @@ def _run(layer: PreparedLayer, call: Call, source: Source) -> Tensor:
     return corrupt(_check.caller, output, at[Site.OUTPUT])
 
 
-KIND = LayerKind(PreparedLayer, "an int8 layer", _foresee, _run)
+KIND = LayerKind(PreparedLayer, _foresee, _run)

@@ -51,4 +51,4 @@ def _run(layer: nn.Linear, call: Call, source: Source) -> Tensor:
     return run_with_table("inject", call, table)
 
 
-KIND = LayerKind(nn.Linear, "a Linear", _foresee, _run, why_unsuited)
+KIND = LayerKind(nn.Linear, _foresee, _run, why_unsuited)
