@@ -51,6 +51,7 @@ TODAY = MAKERS | {
     "StackedAlternatingLstm": lambda: allennlp.StackedAlternatingLstm(4, 2, 2),
     "stanza without dropout": lambda: stanza.HighwayLSTM(4, 2),
     "HistogramLoss": lambda: hx.HistogramLoss(IMAGES[0], bins=4),
+    "Mean": lambda: faults.Mean(0.5, 0.25, 0.75, 1),
     "both protections": lambda: faults.add_checksums(protected(small_cnn())),
     "protected subclass": lambda: faults.add_checksums(protected(Halved(2, 2, 1))),
     "protected int8": lambda: protected(quantized()),

@@ -269,9 +269,13 @@ _ROW_BYTES, _FRAME_BYTES = 9, 12
 
 def campaign_header(stored: State) -> State:
     """Returns a results file's header, as JSON, brought up to date."""
-    if "lasting" in stored["plan"]:
+    if "lasting" not in stored["plan"]:
+        stored = stored | {"plan": stored["plan"] | {"lasting": []}, "class_dim": 1, "version": 1}
+    if "has_accuracy" in stored:
         return stored
-    return stored | {"plan": stored["plan"] | {"lasting": []}, "class_dim": 1, "version": 1}
+    # Until version 3 there was no metric, and labels were always classes.
+    found = stored["fingerprints"] | {"metric_definition": None}
+    return stored | {"fingerprints": found, "has_accuracy": found["labels"] is not None}
 
 
 def campaign_frames(
@@ -304,7 +308,8 @@ def _repeats_a_weight(plan: State) -> bool:
 def campaign_harmless_differences(first: State, second: State) -> set[str]:
     """Returns the entries in which two headers may differ and still draw the same faults."""
     plans = first["plan"], second["plan"]
-    is_harmless = first["version"] != second["version"] and not any(map(_repeats_a_weight, plans))
+    is_mixed = (first["version"] == 1) != (second["version"] == 1)
+    is_harmless = is_mixed and not any(map(_repeats_a_weight, plans))
     return {"lasting"} if is_harmless else set()
 
 
@@ -344,8 +349,17 @@ class EarlierCampaign(NamedTuple):
     fingerprints_of: Callable[[nn.Module], dict[str, str]]
 
     def plan(self) -> Any:
-        """Version 1 knew a layer by its first name alone, and gave each call weights of its own."""
-        return self.plan_of(self.first_targets, aliases={}, lasting_of=lambda calls, site: [])
+        """Version 1 knew a layer by its first name alone, and gave each call weights of its own.
+
+        It struck only the layers that run on our kernels, where they were called on a batch.
+        """
+        targets = [
+            target
+            for target in self.first_targets
+            if not target.is_stored
+            and hasattr(self.model.get_submodule(target.layer), "_offer_call")
+        ]
+        return self.plan_of(targets, aliases={}, lasting_of=lambda calls, site: [])
 
     def header(self, todays: Any, stored: Any) -> Any:
         """Returns the header that the campaign has in the version of the `stored` one."""

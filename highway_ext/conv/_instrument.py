@@ -1,6 +1,7 @@
 """`instrument`, which moves a model's Conv2d and Linear layers onto our convolution."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -42,8 +43,20 @@ def _why_doubtful(module: nn.Module) -> str | None:
     )
 
 
-def instrumented_copy(check: Checks, model: Model) -> Model:
-    """Does the work of `instrument`. Warnings point at the caller of the function that calls it."""
+def unfuse(model: nn.Module) -> None:
+    """Turns off the fused path of PyTorch's encoder layers, which would not call their modules."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+
+
+def instrumented_copy(
+    check: Checks, model: Model, is_served: Callable[[nn.Module], bool] = lambda module: False
+) -> Model:
+    """Does the work of `instrument`. Warnings point at the caller of the function that calls it.
+
+    There is none about a module that `is_served` on its own kernels.
+    """
     check.module("model", model)
     twin = copy_of(model)
     uncalled = uncalled_layers(twin)
@@ -55,19 +68,17 @@ def instrumented_copy(check: Checks, model: Model) -> Model:
                     swap(module)
             except TypeError as error:
                 refusals[module] = f"its class cannot be extended: {error}"
-        elif isinstance(module, nn.TransformerEncoderLayer):
-            # This turns off a fused path, which would not call the layer's two Linears.
-            module.activation_relu_or_gelu = 0
+    unfuse(twin)
 
     doubts = [
         f"{name or 'the model'} ({reason})"
         for name, module in twin.named_modules()
-        if (reason := refusals.get(module) or _why_doubtful(module))
+        if (reason := refusals.get(module) or _why_doubtful(module)) and not is_served(module)
     ]
     if doubts:
         message = f"these were not instrumented: {', '.join(doubts)}"
         warnings.warn(f"{check.caller}: {message}", stacklevel=3)
-    elif not any(isinstance(module, OffersSites) for module in twin.modules()):
+    elif not any(isinstance(module, OffersSites) or is_served(module) for module in twin.modules()):
         warnings.warn(f"{check.caller}: the model has no nn.Conv2d or nn.Linear", stacklevel=3)
     return twin
 

@@ -100,6 +100,7 @@ class Passes:
         by_pass: the layers whose faults differ from pass to pass. For any other, the number of the
             pass that `aim` is told means nothing.
         read: the layers whose parameters take faults also when other code reads them.
+        own_kernels: leave a plain Conv2d or Linear on its own kernels.
     """
 
     def __init__(
@@ -113,6 +114,7 @@ class Passes:
         *,
         by_pass: Collection[nn.Module] = (),
         read: Collection[nn.Module] = (),
+        own_kernels: bool = False,
     ) -> None:
         self.caller, self.model, self.layers = caller, model, layers
         self.aim, self.finished = aim, finished
@@ -120,6 +122,7 @@ class Passes:
         self.by_pass, self.read = by_pass, read
         has_plain = any(has_kind(each) and not isinstance(each, OffersSites) for each in layers)
         self.uninstrumented = uncalled_layers(model) if has_plain else set()  # even by `instrument`
+        self.uninstrumented.update(layers if own_kernels else ())
         self.has_run = False
         self.count = 0  # of the passes that have begun
         self.inside: list[nn.Module] = []  # the modules whose calls are under way, outermost first

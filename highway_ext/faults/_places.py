@@ -123,6 +123,12 @@ class Places:
                 raise ValueError(wrong(f"value is {fault.value}", expected))
         return index
 
+    def count(self, caller: str, fault: Fault) -> int:
+        """Checks the fault, and returns how many values or multiplies it strikes."""
+        index, shape = self.check(caller, fault), self.shapes[Site[fault.site.upper()]]
+        steps = 1 if fault.step is None else len(_range_of(fault.step, self.steps))
+        return math.prod(map(len, map(_range_of, index, shape))) * steps
+
     def rows(self, caller: str, faults: Sequence[Fault]) -> np.ndarray:
         """Checks the faults, and returns a ROW for each value that they strike, in their order."""
         pieces: list[np.ndarray] = []

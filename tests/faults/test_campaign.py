@@ -53,6 +53,8 @@ def test_all_four_classes_occur_and_a_nan_is_never_the_same_top_class(device):
         {"kind": "stuck_at_1"},
         {"kind": "value", "value": -40},
         {"bits_per_fault": 3},
+        {"bits_per_fault": 3, "adjacent": True},
+        {"kind": "random"},
         {"bit_error_rate": 0.001},
         {"bit_error_rate": 0.01, "bits": range(26)},
     ],
@@ -64,7 +66,9 @@ def test_each_kind_of_trial_is_as_under_inject(device, options):
     assert_as_by_hand(instrument(model), inputs, results)
     for fault in (fault for row in results for fault in row.faults):
         assert (fault.kind, fault.value) == (options.get("kind", "flip"), options.get("value"))
-        assert len(fault.bits) == options.get("bits_per_fault", "value" not in options)
+        assert len(fault.bits) == options.get(
+            "bits_per_fault", fault.kind not in ("value", "random")
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
@@ -134,6 +138,16 @@ def test_an_exhaustive_campaign_keeps_to_its_layers_and_bits():
         for bit in (3, 31)
     ]
     assert campaign(model, images(2), layers="model", **options).samples == {"bias": 2 * 12 * 2}
+
+
+def test_adjacent_bits_are_every_run_of_the_chosen_ones_and_random_values_differ():
+    options = {"sites": "bias", "layers": "first", "samples": None, "exhaustive": True}
+    bits = {"bits": [0, 1, 2, 3, 7, 8, 29, 30, 31], "bits_per_fault": 3, "adjacent": True}
+    found = [row.faults[0].bits for row in campaign(inputs=images(1), **options, **bits).run()]
+    assert sorted(found) == sorted([(0, 1, 2), (1, 2, 3), (29, 30, 31)] * 3)
+    results = campaign(kind="random", **options).run()
+    seeds = [row.faults[0].seed for row in results]
+    assert len(set(seeds)) == 18 and results.to_pandas().seed.tolist() == seeds
 
 
 def test_a_layer_that_is_called_twice_takes_faults_in_each_call_and_in_its_weight_in_both():
@@ -275,8 +289,9 @@ def batch_size_matters(model, x):
         lambda model, x: model(x).view(1, 5),
         lambda model, x: scores if (scores := model(x)).abs().max() < 1e30 else scores * 0,
         batch_size_matters,
+        lambda model, x: model(x) + (len(x) > 1) * (x - images(1)).abs().sum((1, 2, 3))[:, None],
     ],
-    ids=["scale", "mean", "one image", "branch", "size"],
+    ids=["scale", "mean", "one image", "branch", "size", "all but the first input"],
 )
 def test_a_model_whose_images_affect_each_other_gets_one_image_a_pass(function):
     model = Around(function)

@@ -151,7 +151,7 @@ def test_each_new_process_gets_past_an_assertion_on_the_device(tmp_path, monkeyp
     crashes = sum(row.outcome == "crashed" for row in expected)
     monkeypatch.setattr(torch, "embedding", embedding)
     monkeypatch.setattr(_crashes, "wait_for", wait_for)
-    monkeypatch.setattr("highway_ext.faults.campaign._campaign.wait_for", wait_for)
+    monkeypatch.setattr("highway_ext.faults.campaign._execution.wait_for", wait_for)
     for restarts in range(2 * crashes + 1):  # noqa: B007
         failures.clear()
         try:

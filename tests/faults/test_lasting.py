@@ -72,10 +72,13 @@ def test_a_tied_weight_counts_once_among_all_the_layers():
     )
 
 
-def test_a_module_that_reads_the_clean_values_of_a_tied_weight_is_named():
+@pytest.mark.parametrize("shortcuts", [True, False])
+def test_a_tied_embedding_takes_the_fault_too(shortcuts):
     model = nn.Sequential(nn.Embedding(5, 3), nn.Flatten(), nn.Linear(3, 5, bias=False)).eval()
-    model[2].weight = model[0].weight
-    assert campaign(model, torch.arange(4)[:, None], samples=2).run().left_out == {"0.weight": 15}
+    model[2].weight, inputs = model[0].weight, torch.arange(4)[:, None]
+    results = campaign(model, inputs, sites="weight", bits=[0, 31], shortcuts=shortcuts).run()
+    assert results.left_out == {}
+    assert_as_by_hand(instrument(model), inputs, results)
 
 
 def test_a_bit_error_rate_draws_one_map_for_all_the_calls():

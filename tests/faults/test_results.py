@@ -13,8 +13,7 @@ from torch import nn
 
 from highway_ext import quantize_model
 from highway_ext.faults import Fault, Results, merge
-from highway_ext.faults.campaign import _campaign as campaign_module
-from highway_ext.faults.campaign import _store
+from highway_ext.faults.campaign import _execution, _store
 from highway_ext.faults.campaign._statistics import wilson
 
 from .campaigns import LABELS, campaign, images, pattern, small_cnn
@@ -133,7 +132,7 @@ def test_only_a_site_whose_trials_are_all_there_has_intervals(tmp_path, options)
         assert low_ends(part, "output").isna().all(axis=None)
         rate = part.rates()["output"].accuracy
         assert (rate.total, rate.low, rate.high) == (30, None, None)
-        assert f"accuracy       {rate.value:.2%}\n" in str(part) and "some images only" in str(part)
+        assert f"accuracy       {rate.value:.2%}\n" in str(part) and "some trials only" in str(part)
     shards[0].to_csv(tmp_path / "table.csv", "site")
     assert {line["harmful_low"] for line in lines_of(tmp_path / "table.csv")} == {""}
     assert shards[0].plot().axes
@@ -154,15 +153,16 @@ class Mixed(nn.Module):
 def test_results_say_what_share_of_the_parameters_took_faults_and_name_the_rest(tmp_path):
     model = Mixed().eval()
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    for layers, inside in (None, ("normed", "head")), ("head", ("head",)):
-        made = campaign(model, pattern(2, 3, 4), layers=layers, samples=4, batch_size=1)
+    for layers, inside in (None, ("attention", "normed", "head")), ("head", ("head",)):
+        made = campaign(model, pattern(2, 3, 4), layers=layers, samples=4, shortcuts=False)
         path = tmp_path / str(layers)
         merge([made.run(shard=(index, 2)) for index in range(2)], path)
         results = Results(path)
         left_out = {name: size for name, size in sizes.items() if not name.startswith(inside)}
         share = 1 - sum(left_out.values()) / sum(sizes.values())
         assert (results.left_out, results.parameter_share) == (left_out, pytest.approx(share))
-        assert f"{share:.2%} of the 151" in str(results) and "first: attention, " in str(results)
+        assert f"{share:.2%} of the 151" in str(results)
+        assert f"first: {'attention' if layers else 'spare'}, " in str(results)
         assert results.to_pandas().attrs["left_out"] == left_out
         for by in None, "site":
             results.to_csv(tmp_path / "table.csv", by)
@@ -240,7 +240,7 @@ def test_a_missing_optional_library_is_named(results, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_number_of_faults(tmp_path, monkeypatch):
-    for module in _store, campaign_module:
+    for module in _store, _execution:
         monkeypatch.setattr(module, "ROWS_AT_ONCE", 512)
 
     def peaks(samples):

@@ -18,8 +18,8 @@ from torch import nn
 
 from highway_ext import instrument, quantize_model
 from highway_ext.faults import Results, add_checksums, merge, restrict_ranges
-from highway_ext.faults.campaign import _campaign as campaign_module
-from highway_ext.faults.campaign import _fingerprints
+from highway_ext.faults._subject import Subject
+from highway_ext.faults.campaign import _execution, _fingerprints
 from highway_ext.faults.campaign._store import MAGIC, Store
 
 from .campaigns import LABELS, Around, assert_as_by_hand, campaign, images, small_cnn, twice
@@ -97,7 +97,7 @@ def test_blocks_shrink_or_grow_to_a_few_seconds_of_work(monkeypatch, appended, s
     made = campaign(sites="weight", samples=sum(expected), shortcuts=False)
     ticks = itertools.chain.from_iterable((0, count * seconds) for count in expected)
     clock = types.SimpleNamespace(perf_counter=lambda: next(ticks))
-    monkeypatch.setattr(campaign_module, "time", clock)
+    monkeypatch.setattr(_execution, "time", clock)
     made.run()
     assert appended == expected
 
@@ -186,7 +186,7 @@ def test_a_disk_that_fails_is_an_error(path, monkeypatch):
         (lambda data: b"layer,bit\n", "not a campaign's results file"),
         (lambda data: bytes(20), "not a campaign's results file"),
         (lambda data: b"an archive" + data, "not a campaign's results file"),
-        (lambda data: data.replace(MAGIC + b"\2", MAGIC + b"\3"), "version 3, but only 1 to 2"),
+        (lambda data: data.replace(MAGIC + b"\3", MAGIC + b"\4"), "version 4, but only 1 to 3"),
     ],
 )
 def test_a_file_that_is_not_ours_is_left_alone(path, change, message):
@@ -301,9 +301,9 @@ def test_the_gpu_finishes_what_the_cpu_began(path, quantized):
 
 def test_a_quantized_models_digest_does_not_depend_on_how_a_device_packs_its_weights():
     model = quantize_model(small_cnn(), [images()])
-    before = _fingerprints.of_model(model, images(1))
+    before = _fingerprints.of_model(Subject(model), images(1))
     model.first.prepared[-1] ^= 1
-    assert _fingerprints.of_model(model, images(1)) == before
+    assert _fingerprints.of_model(Subject(model), images(1)) == before
 
 
 def test_two_campaigns_cannot_write_one_file(path, monkeypatch):
@@ -338,6 +338,21 @@ def test_a_file_of_version_1_opens_with_its_own_faults_and_resumes(name, path):
     with pytest.raises(ValueError, match="seed=0, not 1"):
         campaign(**options, seed=1).run(path)
     assert list(made.run(path)) == stored == list(Results(path))
+
+
+def test_a_file_of_version_1_goes_on_without_the_layers_that_it_could_not_strike(path):
+    model = nn.Sequential(nn.ConvTranspose2d(2, 2, 1), small_cnn()).eval()
+    made = campaign(model, samples=20, bits=[0, 30])
+    with made._settings():
+        header = made._earlier.header(made._header((0, 1)), types.SimpleNamespace(version=1))
+    with Store.writing("test", str(path), header):
+        pass
+    results = made.run(path)
+    assert {layer[0] for _, layer in results.rates("layer")} == {"1"}
+    with pytest.warns(UserWarning, match="ConvTranspose2d"):
+        assert_as_by_hand(instrument(model), images(), results)
+    assert made.replay(results[3]).row == results[3]
+    assert ("output", "0") in made.run().rates("layer")
 
 
 def test_a_damaged_frame_of_version_1_costs_only_its_rows(path):

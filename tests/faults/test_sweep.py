@@ -11,6 +11,7 @@ from highway_ext import Int8Conv2d, instrument, quantize_model
 from highway_ext._sites.sites import Kind, Site
 from highway_ext.faults import restrict_ranges
 from highway_ext.faults._inject_table import injected
+from highway_ext.faults._subject import Subject
 from highway_ext.faults._survey import lasting_targets, survey
 from highway_ext.faults._table import FAULT
 from highway_ext.faults.campaign._sweep import Sweep, Unsuited, steps
@@ -68,6 +69,10 @@ def with_a_scale_per_call(images):
     return nn.Sequential(nn.Conv2d(3, 4, 3).to(images.device), conv, nn.ReLU())
 
 
+def with_a_transposed_convolution():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.ConvTranspose2d(4, 2, 2, 2), nn.ReLU())
+
+
 def ready(model, images):
     return settled(model.to(images.device, images.dtype), images)
 
@@ -77,6 +82,7 @@ MODELS = {
     "residual": lambda images: ready(ResNet(8), images),
     "u-net": lambda images: ready(UNet(4), images),
     "awkward": lambda images: ready(Awkward(), images),
+    "own kernels": lambda images: ready(with_a_transposed_convolution(), images),
     "shared": lambda images: ready(Shared(), images),
     "restricted": lambda images: restrict_ranges(ready(ResNet(8), images), images, layers=CLAMPED),
     "int8": lambda images: quantized(ready(ResNet(8), images), images),
@@ -96,13 +102,18 @@ def random_faults(targets, count, images):
             trial,
             number,
             site,
-            random.choice([Kind.FLIP, Kind.FLIP, Kind.STUCK_AT_1]),
+            random.choice([Kind.FLIP, Kind.FLIP, Kind.STUCK_AT_1, Kind.RANDOM]),
             random.integers(images),
             random.integers(np.prod(target.shapes[site])),
             random.integers(target.steps) if has_step else -1,
             np.left_shift(1, random.integers(target.widths[site])),
+            0,
         )
     return table
+
+
+def sweep_of(model, targets, images, batch_size=None):
+    return Sweep(model, targets, images, batch_size=batch_size, struck=range(len(targets)))
 
 
 def bits(output, row):
@@ -117,12 +128,12 @@ def is_same(first, second):
 
 @torch.no_grad()
 def assert_sweep_gives_each_fault_alone(model, images, count, batch_size=None, room=None, every=1):
-    targets = survey(model, images)
+    targets = survey(Subject(model), images)
     targets += [
         t for site in (Site.WEIGHT, Site.BIAS) for t in lasting_targets(model, targets, site)
     ]
     table = random_faults(targets, count, len(images))
-    sweep = Sweep(model, targets, images, batch_size=batch_size)
+    sweep = sweep_of(model, targets, images, batch_size)
     sweep._room = room or sweep._room
     clean = sweep.load(images)
     found = {}
@@ -133,7 +144,7 @@ def assert_sweep_gives_each_fault_alone(model, images, count, batch_size=None, r
     for trial, image in list(enumerate(table["image"].tolist()))[::every]:
         alone = table[trial : trial + 1].copy()
         alone["image"] = 0
-        with injected(model, targets, alone):
+        with injected(Subject(model), targets, alone, 1):
             expected = bits(model(images[image : image + 1].clone()), 0)
         assert is_same(found.get(trial, bits(clean, image)), expected), table[trial]
     assert 0 < len(found) < count  # Some were dropped, and some got through.
@@ -177,7 +188,7 @@ def test_a_small_sweep_touches_only_its_own_memory():
 @pytest.mark.parametrize("name", ["residual", "restricted"])
 def test_a_residual_network_is_swept_in_patches_up_to_its_head(device, name):
     model, images = prepared(name, device, size=(32, 32))
-    sweep = Sweep(model, survey(model, images), images, batch_size=None)
+    sweep = sweep_of(model, survey(Subject(model), images), images)
     whole = [step.node.name for step in sweep.steps if isinstance(step, steps.Whole)]
     assert whole == ["average", "view", "fc"]
 
@@ -186,12 +197,13 @@ def test_a_masked_fault_goes_no_further_than_the_activation_that_masks_it(device
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.Conv2d(2, 2, 3))
     nn.init.constant_(model[0].bias, -100)
     model, images = instrument(model).to(device), torch.randn(1, 1, 8, 8, device=device)
-    targets = survey(model, images)
-    sweep = Sweep(model, targets, images, batch_size=None)
+    targets = survey(Subject(model), images)
+    sweep = sweep_of(model, targets, images)
     sweep.load(images)
     sweep.steps[-1].run = lambda call: pytest.fail("the last layer ran")
     assert (
-        list(sweep.run(np.array([(0, 0, Site.OUTPUT, Kind.FLIP, 0, 9, -1, 1 << 20)], FAULT))) == []
+        list(sweep.run(np.array([(0, 0, Site.OUTPUT, Kind.FLIP, 0, 9, -1, 1 << 20, 0)], FAULT)))
+        == []
     )
 
 
@@ -212,4 +224,4 @@ class ChangesAView(nn.Module):
 def test_a_model_that_a_graph_would_get_wrong_is_refused(model, reason):
     model, images = instrument(model().eval()), torch.randn(2, 8, 6, 6)
     with pytest.raises(Unsuited, match=reason):
-        Sweep(model, survey(model, images), images, batch_size=None)
+        sweep_of(model, survey(Subject(model), images), images)

@@ -39,6 +39,8 @@ def use(value):
         return hx.conv2d(IMAGES, torch.ones(2, 2, 1, 1), faults=value)
     if isinstance(value, faults.Rate):
         return torch.tensor([value.count, value.total, value.low, value.high])
+    if type(value).__name__ == "Mean":  # The first release has no such class.
+        return torch.tensor([value.value, value.low, value.high, value.missing])
     if isinstance(value, faults.Rates):
         return torch.cat([use(value.masked), use(value.harmful)])
     if isinstance(value, faults.Row):

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...int8._prepared import PreparedLayer
+from .._structures import copy_of, tensors_of
+from .._subject import Subject
 from ..protections import has_checksums
 from ._definitions import Description
-from ._outcomes import copies
 from ._recording import Recording
 
 _SLAB = 1 << 24  # bytes
@@ -61,10 +62,11 @@ def digest(tensors: Iterable[Tensor], device: torch.device, *notes: object) -> s
     return hashlib.sha256(repr((notes, forms, torch.stack(sums).tolist())).encode()).hexdigest()
 
 
-def of_model(model: nn.Module, example: Tensor) -> dict[str, str]:
+def of_model(subject: Subject, example: Any) -> dict[str, str]:
     """Returns the digests of its "weights", and of its "code": what it does to `example`."""
+    model, device = subject.model, tensors_of(example)[0].device
     if has_checksums(model):  # They make their filters in their first pass.
-        model(example.clone())
+        subject(copy_of(example))
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     known, scripts = list(state.items()), []
     for name, module in model.named_modules():
@@ -72,14 +74,14 @@ def of_model(model: nn.Module, example: Tensor) -> dict[str, str]:
             known.append((name, module.prepared))  # Each device packs the weights its own way.
         elif isinstance(module, torch.jit.ScriptModule):
             scripts.append(getattr(module, "code", None))
-    weights = digest(state.values(), example.device, *state)
-    run = Recording(model, example.clone(), known=known)
-    code = digest(run.constants, example.device, *run.steps, *scripts)
+    weights = digest(state.values(), device, *state)
+    run = Recording(subject, copy_of(example), known=known)
+    code = digest(run.constants, device, *run.steps, *scripts)
     return {"weights": weights, "code": code}
 
 
 def of_critical(function: Callable[..., Any], clean: Any, device: torch.device) -> str:
-    run = Recording(function, *copies(clean, clean))
+    run = Recording(function, copy_of(clean), copy_of(clean))
     # The recording misses whatever is done in NumPy or in Python.
     code = getattr(function, "__code__", None)
     numbers = [c for c in code.co_consts if isinstance(c, (int, float))] if code else []
@@ -89,14 +91,20 @@ def of_critical(function: Callable[..., Any], clean: Any, device: torch.device) 
 class Definition:
     """Digests a model's or a function's Description, leaving out whatever `call` writes.
 
-    `is_a_copy` says that nobody else holds `root`.
+    `is_a_copy` says that nobody else holds `root`. The `caller` of a model is described with it.
     """
 
     def __init__(
-        self, root: Any, call: Callable[[], Any], device: torch.device, *, is_a_copy: bool
+        self,
+        root: Any,
+        call: Callable[[], Any],
+        device: torch.device,
+        *,
+        is_a_copy: bool,
+        caller: Any = None,
     ) -> None:
         self._root, self._call, self._device, self._is_a_copy = root, call, device, is_a_copy
-        self._may_keep_notes = False
+        self._caller, self._may_keep_notes = {"caller": caller} if caller else {}, False
         self._latest = ""
         self._before_trials: dict[str, str] = {}  # for each digest that trials have led to
 
@@ -127,7 +135,7 @@ class Definition:
         state = self._root.state_dict(keep_vars=True) if isinstance(self._root, nn.Module) else {}
         known = {id(value) for value in state.values()}
         others = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
-        return Description(self._root, others, known, self._of_tensor)
+        return Description(self._root, others | self._caller, known, self._of_tensor)
 
     def _of_tensor(self, tensor: Tensor) -> str:
         if tensor.is_meta:

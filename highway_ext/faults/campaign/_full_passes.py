@@ -1,55 +1,64 @@
 """The runner that suits any model and any number of faults: a whole forward pass for each trial."""
 
 import contextlib
+import functools
 import math
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from ..._core import torch_private
 from ..._sites.sites import Kind, Site
 from .._inject_table import injected
-from .._table import FAULT, Target
+from .._places import MOST_IN_A_BATCH
+from .._structures import copy_of, is_batched, joined, mapped, rows_of, size_of, tensors_of
+from .._subject import Subject
+from .._survey import lone_targets
+from .._table import FAULT, NO_FAULTS, Target
 from ..protections import detected, has_checksums
-from ._crashes import Misfit, may_be_a_crash
-from ._outcomes import Crash, Watched, on_device, rows_of, same_bits
+from ._crashes import Misfit, may_be_a_crash, wait_for
+from ._outcomes import Apart, Crash, Watched, on_device, same_bits
 from ._recording import Recording
 from ._runner import RAISED
 
+Outputs = Iterator[tuple[np.ndarray, Any]]
 
-def one_pass(model: nn.Module, targets: list[Target], images: Tensor, faults: np.ndarray) -> Any:
+WITNESSES = 8  # One image's output may keep its bits in another kernel by chance.
+
+
+def one_pass(subject: Subject, targets: list[Target], images: Any, faults: np.ndarray) -> Any:
     """Returns the model's output under `faults`. The model may change `images`."""
-    with injected(model, targets, faults):
-        output = model(images)
-    return Watched(output, detected(model)) if has_checksums(model) else output
+    count = size_of(images)
+    size = subject.fixed_batch or count
+    if count < size:
+        images = rows_of(images, torch.arange(size).clamp(max=count - 1))
+    with injected(subject, targets, faults, size):
+        output = subject(images)
+    output = Watched(output, detected(subject.model)) if has_checksums(subject.model) else output
+    return rows_of(output, slice(count)) if count < size else output
 
 
-def lone_pass(model: nn.Module, targets: list[Target], image: Tensor, faults: np.ndarray) -> Any:
+def lone_pass(subject: Subject, targets: list[Target], image: Any, faults: np.ndarray) -> Any:
     """Returns one trial's output, or its Crash. It raises an error that no fault caused."""
     try:
-        return one_pass(model, targets, image.clone(), faults)
+        return one_pass(subject, targets, copy_of(image), faults)
     except Exception as error:
-        if not may_be_a_crash(error, image.device):
+        if not may_be_a_crash(error, tensors_of(image)[0].device):
             raise
         crash = Crash(error)
     with contextlib.suppress(ValueError):  # There are no checksums, or none had run.
-        crash = Crash(crash.error, bool(detected(model)))
+        crash = Crash(crash.error, bool(detected(subject.model).any()))
     # Two flips undo each other, so this pass runs all the same code on the clean values.
     harmless = np.repeat(faults, 2)
     harmless["kind"], harmless["operand"] = Kind.FLIP, 1
-    one_pass(model, targets, image.clone(), harmless)
+    one_pass(subject, targets, copy_of(image), harmless)
     return crash
 
 
-def _joined(*parts: Any) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0]
-
-
-def _probes(targets: list[Target]) -> np.ndarray:
+def _probes(targets: list[Target], are_lone: np.ndarray) -> np.ndarray:
     """Returns sign flips of a few outputs of every layer, which seldom swamp the result."""
     table = np.zeros((len(targets), 8), FAULT)
     table["site"], table["step"], table["image"] = Site.OUTPUT, -1, -1
@@ -57,61 +66,106 @@ def _probes(targets: list[Target]) -> np.ndarray:
         last = math.prod(target.shapes.get(Site.OUTPUT, [0])) - 1
         rows["target"], rows["place"] = number, np.linspace(0, last, len(rows))
         rows["operand"] = np.int64(1) << target.widths.get(Site.OUTPUT, 1) - 1
-    return table[table["place"][:, -1] >= 0].ravel()
+    return table[(table["place"][:, -1] >= 0) & ~are_lone].ravel()
+
+
+def _witnesses(examples: list[Any]) -> list[Any]:
+    """Makes up for too few examples with fainter copies of the first."""
+
+    def faint(number: int) -> Any:
+        return mapped(lambda t: t * (1 - number / 19) if t.is_floating_point() else t, examples[0])
+
+    return [*examples[:WITNESSES], *map(faint, range(len(examples), WITNESSES))]
 
 
 class FullPasses:
-    """Each trial is one image of a batch, with faults of its own.
+    """Each trial is one image of a batch, with faults of its own, or else a batch shares a trial's.
 
     Other libraries pick kernels by the size of the batch. So batches come in a few sizes only, and
     each size is checked before its first use.
     """
 
     def __init__(
-        self, model: nn.Module, targets: list[Target], example: Tensor, *, batch_size: int
+        self,
+        subject: Subject,
+        targets: list[Target],
+        examples: list[Any],
+        *,
+        batch_size: int,
+        is_quiet: bool = False,
     ) -> None:
-        self._model, self._targets, self._example = model, targets, example
+        """`examples` are single images. It takes up to WITNESSES of them for its checks."""
+        example, self._witnesses = examples[0], _witnesses(examples)
+        self._subject, self._targets, self._example = subject, targets, example
+        self._device, self._is_quiet = tensors_of(example)[0].device, is_quiet
         self.batch_size = self.images_at_once = batch_size
         self._checked = {1}
-        self._clean = self._pass(example.clone())
-        if not same_bits(self._pass(example.clone()), self._clean).item():
+        self._are_lone = np.zeros(len(targets), bool)  # whose faults need a pass of their own
+        self._clean = self._pass(copy_of(example))
+        if not same_bits(self._pass(copy_of(example)), self._clean, 1, self._device).item():
             raise ValueError(
                 "Campaign: the model gave two different outputs for one input, so a fault's effect "
                 "cannot be told from chance. Does it draw random numbers, or keep a state?"
             )
-        if batch_size > 1 and not self._keeps_images_apart():
+        if batch_size > 1 and not self._passes_checks(self._keeps_images_apart):
             self._stop_batching()
 
-    def _pass(self, images: Tensor, faults: np.ndarray | None = None) -> Any:
-        faults = np.zeros(0, FAULT) if faults is None else faults
-        return one_pass(self._model, self._targets, images, faults)
+    def _pass(self, images: Any, faults: np.ndarray = NO_FAULTS) -> Any:
+        return one_pass(self._subject, self._targets, images, faults)
 
-    def _copies(self, count: int) -> Tensor:
-        return torch.cat([self._example] * count)
+    def _copies(self, count: int) -> Any:
+        return joined([self._example] * count)
 
-    def _gives(self, expected: list[Any], images: Tensor, faults: np.ndarray | None = None) -> bool:
-        """Whether the batch's first outputs are the expected ones."""
+    def _passes_checks(self, check: Callable[..., bool], *arguments: Any) -> bool:
         try:
-            found = rows_of(self._pass(images, faults), slice(len(expected)))
-            return bool(same_bits(found, torch_private.tree_map(_joined, *expected)).all())
+            return check(*arguments)
         except Exception as error:
-            if not isinstance(error, Misfit) and not may_be_a_crash(error, images.device):
+            if not isinstance(error, Misfit) and not may_be_a_crash(error, self._device):
                 raise
             return False  # The model takes single images only, or refuses such a neighbour.
 
+    def _gives(self, expected: list[Any], images: Any, faults: np.ndarray = NO_FAULTS) -> bool:
+        """Whether the batch's first outputs are the expected ones."""
+        found = rows_of(self._pass(images, faults), slice(len(expected)))
+        return bool(same_bits(found, joined(expected), len(expected), self._device).all())
+
+    @functools.cached_property
+    def _alone(self) -> list[Any]:
+        return [self._pass(copy_of(image)) for image in self._witnesses]
+
+    def _keeps_bits_at(self, size: int) -> bool:
+        for first in range(0, WITNESSES, size):
+            chosen = [number % WITNESSES for number in range(first, first + size)]
+            images = joined([self._witnesses[number] for number in chosen])
+            if not self._gives([self._alone[number] for number in chosen], images):
+                return False
+        return True
+
     def _keeps_images_apart(self) -> bool:
-        if Recording(self._model, self._example.clone()).reads_values:
+        if Recording(self._subject, copy_of(self._example)).reads_values:
             return False  # One image's fault could choose the branch for all.
-        if any(target.call is None and target.is_also_unbatched for target in self._targets):
+        if not is_batched(self._clean, self._pass(self._copies(2))):
             return False
-        for value in (math.nan, 2.0**15, -(2.0**15)) if self._example.is_floating_point() else (0,):
+        are_floats = [tensor.is_floating_point() for tensor in tensors_of(self._example)]
+        for value in (math.nan, 2.0**15, -(2.0**15)) if any(are_floats) else (0,):
             pair = self._copies(2)
-            pair[1] = value
+            for tensor, is_float in zip(tensors_of(pair), are_floats, strict=True):
+                tensor[1] = value if is_float else 0
             if not self._gives([self._clean], pair):
                 return False
+        self._are_lone = lone_targets(self._subject, self._targets, self._copies(2))
+        if size := self._subject.fixed_batch:
+            lone = [
+                target for target, own in zip(self._targets, self._are_lone, strict=True) if own
+            ]
+            if not all(target.is_stored for target in lone):
+                return False  # The padding would change the shapes that their faults lie in.
+            if not self._keeps_bits_at(size):
+                return False
+            self._checked = set(range(size + 1))
         # A model that folds frames or patches into the batch would strike the wrong image.
-        probes = _probes(self._targets)
-        struck = lone_pass(self._model, self._targets, self._example, probes)
+        probes = _probes(self._targets, self._are_lone)
+        struck = lone_pass(self._subject, self._targets, self._example, probes)
         probes["image"] = 1
         return not isinstance(struck, Crash) and self._gives(
             [self._clean, struck], self._copies(2), probes
@@ -119,53 +173,93 @@ class FullPasses:
 
     def _stop_batching(self) -> None:
         self.batch_size = 1
-        warnings.warn(
-            "Campaign: an image's output can depend on the rest of its batch, so each pass takes "
-            "one image, which is slower",
-            stacklevel=2,
-        )
+        if not self._is_quiet:
+            warn_of_single_images()
 
     def _batches(self, count: int, most: int) -> Iterator[slice]:
         first = 0
         while first < count:
             size = min(most, self.batch_size)
             while size > count - first:
-                size = max(1, size // 4)
-            if size in self._checked or self._gives([self._clean] * size, self._copies(size)):
+                size = count - first if self._subject.fixed_batch else max(1, size // 4)
+            if size in self._checked or self._passes_checks(self._keeps_bits_at, size):
                 self._checked.add(size)
                 yield slice(first, first + size)
                 first += size
             else:
                 self._stop_batching()
 
-    def load(self, images: Tensor) -> Any:
-        self._images = images
-        batches = self._batches(len(images), self.batch_size)
-        return torch_private.tree_map(
-            _joined, *(self._pass(images[batch].clone()) for batch in batches)
-        )
+    def seconds_an_image(self) -> float:
+        """Times a full batch without faults, once its size has been checked."""
+        size = next(self._batches(self.batch_size, self.batch_size)).stop
+        images = self._copies(size)
+        wait_for(self._device)
+        began = time.perf_counter()
+        self._pass(images)
+        wait_for(self._device)
+        return (time.perf_counter() - began) / size
 
-    def run(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+    def load(self, images: Any) -> Any:
+        self._images, count = images, size_of(images)
+        batches = self._batches(count, self.batch_size)
+        outputs = [self._pass(copy_of(rows_of(images, batch))) for batch in batches]
+        return Apart(outputs) if self.batch_size == 1 and len(outputs) == count else joined(outputs)
+
+    def _passes(self, numbers: np.ndarray, most: int, run: Callable[[np.ndarray], Any]) -> Outputs:
+        """Gives `run` batches of the numbers, and splits any on which the model raises."""
+        for part in self._batches(len(numbers), most):
+            batch = numbers[part]
+            try:
+                output = run(batch)
+            except Exception as error:
+                if not may_be_a_crash(error, self._device):
+                    raise
+                output = RAISED
+            if output is RAISED and len(batch) > 1:
+                yield from self._passes(batch, max(1, len(batch) // 4), run)
+            else:
+                yield batch, output
+
+    def _on(self, images: np.ndarray, faults: np.ndarray) -> Any:
+        return self._pass(rows_of(self._images, on_device(images, self._device)), faults)
+
+    def run(self, faults: np.ndarray) -> Outputs:
         faults = faults[np.argsort(faults["trial"], kind="stable")]
         trials, starts, counts = np.unique(faults["trial"], return_index=True, return_counts=True)
-        images = on_device(faults["image"][starts], self._images.device)
+        are_lone = np.logical_or.reduceat(self._are_lone[faults["target"]], starts)
         # For one image of many, each faulty weight makes a whole channel be computed again.
-        has_many_weights = np.count_nonzero(faults["site"] == Site.WEIGHT) > 8 * len(trials)
+        are_lone |= np.count_nonzero(faults["site"] == Site.WEIGHT) > 8 * len(trials)
 
-        def passes(chosen: range, most: int) -> Iterator[tuple[np.ndarray, Any]]:
-            for part in self._batches(len(chosen), most):
-                size, batch = len(chosen[part]), slice(chosen[part].start, chosen[part].stop)
-                own = faults[starts[batch.start] :][: counts[batch].sum()]
-                own["image"] = np.repeat(np.arange(size), counts[batch]) if size > 1 else -1
-                try:
-                    output = self._pass(self._images[images[batch]], own)
-                except Exception as error:
-                    if not may_be_a_crash(error, self._images.device):
-                        raise
-                    output = RAISED
-                if output is RAISED and size > 1:
-                    yield from passes(chosen[part], max(1, size // 4))
-                else:
-                    yield trials[batch], output
+        def together(batch: np.ndarray) -> Any:
+            sizes = counts[batch]
+            shifts = np.repeat(starts[batch] - (np.cumsum(sizes) - sizes), sizes)
+            own = faults[shifts + np.arange(len(shifts))]
+            own["image"] = np.repeat(np.arange(len(batch)), sizes) if len(batch) > 1 else -1
+            return self._on(faults["image"][starts[batch]], own)
 
-        return passes(range(len(trials)), 1 if has_many_weights else self.batch_size)
+        for chosen, most in (~are_lone, self.batch_size), (are_lone, 1):
+            for batch, output in self._passes(np.flatnonzero(chosen), most, together):
+                yield trials[batch], output
+
+    def run_on_all(self, faults: np.ndarray) -> Outputs:
+        count = size_of(self._images)
+        trials, starts = np.unique(faults["trial"], return_index=True)
+        for trial, own in zip(trials, np.split(faults, starts[1:]), strict=True):
+            lone = np.unique(own["target"][self._are_lone[own["target"]]])
+            can_share = all(
+                self._targets[n].is_stored and self._targets[n].call is None for n in lone
+            )
+            most = self.batch_size if can_share else 1
+            while most > 1 and most * np.count_nonzero(own["site"] > Site.BIAS) > MOST_IN_A_BATCH:
+                most = max(1, most // 4)
+            shared = functools.partial(self._on, faults=own)
+            for batch, output in self._passes(np.arange(count), most, shared):
+                yield trial * count + batch, output
+
+
+def warn_of_single_images() -> None:
+    warnings.warn(
+        "Campaign: an image's output can depend on the rest of its batch, or has no row of its "
+        "own, so each pass takes one image, which is slower",
+        stacklevel=2,
+    )

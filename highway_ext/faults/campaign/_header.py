@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..._core import migrations
-from ._plan import Plan, Shard, Trials
+from ._plan import Plan, Shard
 from ._records import VERSION
+from ._row_types import row_type
 from ._scope import Scope
+from ._trials import Trials
 
 _DIFFERENCES = {
     "weights": "another model, with other weights",
@@ -17,6 +21,8 @@ _DIFFERENCES = {
     "labels": "other labels",
     "critical": "another critical function",
     "layers": "other layers",
+    "listed": "another list of faults",
+    "metric_definition": "another metric, or other values that it reads",
     "lasting": "weight or bias faults that last for other calls",
     "model_definition": "another model, with other code, or other values that its code reads",
     "critical_definition": "another critical function, or other values that it reads",
@@ -34,6 +40,8 @@ class Header:
     class_dim: int | None  # as in Judge
     scope: Scope | None = None  # None if the file does not say
     version: int = VERSION  # of the format in which the campaign was begun
+    has_accuracy: bool = False
+    fixed_batch: int | None = None  # as in Subject
 
     def to_json(self) -> dict[str, Any]:
         scope = self.scope and vars(self.scope)
@@ -48,8 +56,16 @@ class Header:
         return cls(**found)
 
     @property
-    def has_labels(self) -> bool:
-        return self.fingerprints["labels"] is not None
+    def has_metric(self) -> bool:
+        return self.fingerprints["metric_definition"] is not None
+
+    @property
+    def row_type(self) -> np.dtype:
+        return row_type(self.plan.per, self.has_metric)
+
+    @property
+    def images_a_trial(self) -> int:
+        return self.plan.images if self.plan.per == "dataset" else 1
 
     @property
     def total(self) -> int:
@@ -70,7 +86,15 @@ class Header:
         """
         headers = self.to_json(), wanted.to_json()
         own, other = (
-            {**h["fingerprints"], **h["plan"], "class_dim": h["class_dim"]} for h in headers
+            {
+                "instrumented": h["fixed_batch"] is None,
+                "batch_size": h["fixed_batch"],
+                **{name: h["plan"][name] for name in ("per", "listed")},  # They decide the rest.
+                **h["fingerprints"],
+                **h["plan"],
+                "class_dim": h["class_dim"],
+            }
+            for h in headers
         )
         for name in migrations.campaign_harmless_differences(*headers):
             del own[name]
@@ -79,6 +103,6 @@ class Header:
             if name in own and own[name] != other[name]:
                 values = [own[name], other[name]]
                 if name == "value":
-                    values = [float.fromhex(value) for value in values]
+                    values = [value and float.fromhex(value) for value in values]
                 return _DIFFERENCES.get(name, f"{name}={values[0]!r}, not {values[1]!r}")
         return None

@@ -1,15 +1,11 @@
 """Checks a campaign's options, and turns them into a plan."""
 
-import difflib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
-
 from ..._core.arguments import Checks
-from ..._sites.fault import KINDS, SITES, STORED_SITES
+from ..._sites.fault import KINDS, SITES, STORED_SITES, WHOLE_KINDS
 from ..._sites.sites import Site
 from .._table import Target
 from ._plan import Plan
@@ -22,36 +18,12 @@ MOST_IN_A_TRIAL = 2**22
 check = Checks("Campaign")
 
 
-def checked_inputs(inputs: Any) -> Tensor:
-    tensor = check.array("inputs", inputs, "one Tensor or array that holds every image").detach()
-    if tensor.dim() < 2 or tensor.numel() == 0:
-        expected = "[images, ...], with at least one image,"
-        raise ValueError(check.complaint("inputs' shape", list(tensor.shape), expected))
-    return tensor if isinstance(inputs, Tensor) else tensor.clone()
-
-
-def checked_labels(labels: Any, count: int) -> np.ndarray | None:
-    if labels is None:
-        return None
-    try:
-        found = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
-    except ValueError:
-        problem = "labels has items of different shapes, but a class for each input is expected"
-        raise ValueError(f"Campaign: {problem}") from None
-    if found.dtype.kind not in "iu":
-        raise TypeError(check.complaint("labels' dtype", str(found.dtype), "an integer type"))
-    if found.shape != (count,):
-        expected = f"[{count}], with a class for each input,"
-        raise ValueError(check.complaint("labels' shape", list(found.shape), expected))
-    return found.astype(np.int64)
-
-
 def lasting_copy(option: Any) -> Any:
     """Copies an option that lists things, so that it can be read again later."""
     return list(option) if isinstance(option, (Iterator, list, set)) else option
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def items_of(name: str, value: Any) -> list[Any]:
     """Returns the option as a list. A single item stands for a list of one."""
     value = value.tolist() if hasattr(value, "tolist") else value
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
@@ -60,43 +32,10 @@ def _listed(name: str, value: Any) -> list[Any]:
     return items
 
 
-def aliases_in(model: nn.Module) -> dict[str, list[str]]:
-    """Maps each module's first name to all of its names. A shared module has several."""
-    first_names = {module: name for name, module in model.named_modules()}
-    aliases: dict[str, list[str]] = {}
-    for alias, module in model.named_modules(remove_duplicate=False):
-        aliases.setdefault(first_names[module], []).append(alias)
-    return aliases
-
-
-def _layers(names: Any, targets: list[Target], aliases: dict[str, list[str]]) -> list[int]:
-    """Returns the places in `targets` of the calls made by, or inside, the named modules."""
-    if names is None:
-        return list(range(len(targets)))
-    aliases = {target.layer: aliases.get(target.layer, [target.layer]) for target in targets}
-    chosen = set()
-    for name in _listed("layers", names):
-        if not isinstance(name, str):
-            raise TypeError(check.complaint("a name in layers", name, "a string"))
-        inside = f"{name}." if name else ""
-        found = {
-            number
-            for number, target in enumerate(targets)
-            if any(f"{alias}.".startswith(inside) for alias in aliases[target.layer])
-        }
-        if not found:
-            known = list(dict.fromkeys(target.layer for target in targets))
-            near = ", ".join(map(repr, difflib.get_close_matches(name, known, cutoff=0)))
-            expected = f"a module that takes faults, such as {near}, or one that holds some,"
-            raise ValueError(check.complaint("a name in layers", name, expected))
-        chosen |= found
-    return sorted(chosen)
-
-
 def _bits(bits: Any, width: int) -> list[int]:
     if bits is None:
         return list(range(width))
-    listed = _listed("bits", bits[: width + 1] if isinstance(bits, range) else bits)
+    listed = items_of("bits", bits[: width + 1] if isinstance(bits, range) else bits)
     chosen = {check.integer("a bit in bits", bit) for bit in listed}
     for bit in sorted(chosen):
         if not 0 <= bit < width:
@@ -104,7 +43,7 @@ def _bits(bits: Any, width: int) -> list[int]:
     return sorted(chosen)
 
 
-def _at_most_one(**given: bool) -> None:
+def at_most_one(**given: bool) -> None:
     names = [name for name, is_given in given.items() if is_given]
     if len(names) > 1:
         raise ValueError(f"Campaign: {names[0]} and {names[1]} cannot be given together")
@@ -112,10 +51,11 @@ def _at_most_one(**given: bool) -> None:
 
 def _samples(plan: Plan, site: str, samples: int | None, margin: float, exhaustive: bool) -> int:
     size, rate = plan.space(site).size, plan.bit_error_rate
+    images = plan.images if plan.per == "image" else 1
     if size == 0:
         raise ValueError(
             f"Campaign: the site {site!r} has no fault that takes {plan.bits_per_fault} of the "
-            f"bits {plan.bits}, since its format is too narrow"
+            f"bits {plan.bits}{', side by side' * plan.adjacent}: too few lie in its format"
         )
     if size > MOST_IN_A_SPACE:
         name = f"the number of possible {site} faults on an image"
@@ -126,9 +66,9 @@ def _samples(plan: Plan, site: str, samples: int | None, margin: float, exhausti
             raise ValueError(check.complaint("bit_error_rate", rate, expected))
         count = samples or sample_size(margin, plan.confidence)
     elif exhaustive:
-        count = size * plan.images
+        count = size * images
     else:
-        population = size * plan.images
+        population = size * images
         count = min(population, samples or sample_size(margin, plan.confidence, population))
     if count > MOST_TRIALS:
         raise ValueError(check.complaint(f"the number of {site} trials", count, "at most 2^48"))
@@ -139,8 +79,10 @@ def plan_of(
     targets: list[Target],
     *,
     aliases: dict[str, list[str]],
+    choose: Callable[[list[Target], dict[str, list[str]]], list[int]],
     lasting_of: Callable[[list[Target], Site], list[Target]],
     images: int,
+    per: str,
     sites: Any,
     samples: Any,
     seed: Any,
@@ -148,17 +90,18 @@ def plan_of(
     confidence: Any,
     exhaustive: Any,
     bit_error_rate: Any,
-    layers: Any,
     bits: Any,
     bits_per_fault: Any,
+    adjacent: Any,
     kind: Any,
     value: Any,
 ) -> Plan:
     """Plans a campaign over the calls in `targets`. The unchecked options are those of `Campaign`.
 
+    `choose(targets, aliases)` gives the places of those in the chosen layers.
     `lasting_of(calls, site)` lists the weights or the biases that the calls read, each once.
     """
-    named = {check.choice("a site in sites", site, SITES) for site in _listed("sites", sites)}
+    named = {check.choice("a site in sites", site, SITES) for site in items_of("sites", sites)}
     kind, exhaustive = check.choice("kind", kind, KINDS), check.flag("exhaustive", exhaustive)
     bits_per_fault = check.count("bits_per_fault", bits_per_fault, 64)
     has_rate, has_value = bit_error_rate is not None, value is not None
@@ -166,14 +109,17 @@ def plan_of(
     if has_value != (kind == "value"):
         expected = "a number" if kind == "value" else f"None, since kind is {kind!r},"
         raise ValueError(check.complaint("value", value, expected))
-    _at_most_one(samples=samples is not None, margin=margin is not None, exhaustive=exhaustive)
-    _at_most_one(bit_error_rate=has_rate, exhaustive=exhaustive)
-    _at_most_one(bit_error_rate=has_rate, bits_per_fault=bits_per_fault > 1, value=has_value)
-    _at_most_one(bits=bits is not None, value=has_value)
+    at_most_one(samples=samples is not None, margin=margin is not None, exhaustive=exhaustive)
+    at_most_one(bit_error_rate=has_rate, exhaustive=exhaustive)
+    whole = {"value": has_value, "kind='random'": kind == "random"}
+    at_most_one(bit_error_rate=has_rate, bits_per_fault=bits_per_fault > 1, **whole)
+    at_most_one(bits=bits is not None, **whole)
+    if (adjacent := check.flag("adjacent", adjacent)) and bits_per_fault == 1:
+        raise ValueError(check.complaint("bits_per_fault", 1, "2 or more, since adjacent is True,"))
     samples = None if samples is None else check.count("samples", samples, MOST_TRIALS)
     margin = 0.01 if margin is None else open_fraction(check, "margin", margin)
 
-    chosen = _layers(layers, targets, aliases)
+    chosen = choose(targets, aliases)
     widths = [(s.name.lower(), w) for n in chosen for s, w in targets[n].widths.items()]
     present = tuple(site for site in SITES if site in dict(widths))
     for site in sorted(named.difference(present)):
@@ -190,12 +136,16 @@ def plan_of(
         layers=chosen,
         kind=kind,
         value=check.number("value", value).hex() if has_value else None,
-        bits=[] if has_value else _bits(bits, max(w for site, w in widths if site in named)),
-        bits_per_fault=0 if has_value else bits_per_fault,
+        bits=[]
+        if kind in WHOLE_KINDS
+        else _bits(bits, max(w for site, w in widths if site in named)),
+        bits_per_fault=0 if kind in WHOLE_KINDS else bits_per_fault,
         bit_error_rate=check.fraction("bit_error_rate", bit_error_rate) if has_rate else None,
         confidence=open_fraction(check, "confidence", confidence),
         samples=[],
         lasting=lasting,
+        per=per,
+        adjacent=adjacent,
     )
     return replace(
         plan, samples=[_samples(plan, site, samples, margin, exhaustive) for site in plan.sites]

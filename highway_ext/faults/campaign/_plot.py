@@ -1,12 +1,15 @@
 """Draws one rate: for each site, by layer, by bit and by both."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from .._files import whole
 from ._rates import Rates
-from ._statistics import Rate
+from ._row_types import METRICS
+from ._statistics import Mean, Rate
 from ._tables import optional
 
 Groups = dict[tuple[Any, ...], Rates]
@@ -15,10 +18,29 @@ _INCHES_A_LAYER = 0.2
 _MOST_INCHES = 100
 
 
-def _bars(axes: Any, rates: list[Rate | None], places: Any, upright: bool) -> None:
-    values, low, high = 100 * np.array(
-        [(r.value, r.low, r.high) if r else [np.nan] * 3 for r in rates], float
-    ).T  # fmt: skip
+def known_rates(rates: Rates) -> tuple[str, ...]:
+    return tuple(name for name, each in vars(rates).items() if isinstance(each, (Rate, Mean)))
+
+
+def label_of(rate: str) -> str:
+    return rate if rate in METRICS else f"{rate}, %"
+
+
+def numbers_of(rates: Sequence[Rate | Mean | None]) -> np.ndarray:
+    """Returns the values, the lower ends and the upper ends. A rate's are percentages."""
+    scale = 1 if any(isinstance(each, Mean) for each in rates) else 100
+    return (
+        scale * np.array([(r.value, r.low, r.high) if r else [np.nan] * 3 for r in rates], float).T
+    )
+
+
+def save(figure: Any, path: str) -> None:
+    with whole(path) as scratch:
+        figure.savefig(scratch, format=os.path.splitext(path)[1][1:].lower() or "png")
+
+
+def _bars(axes: Any, rates: Sequence[Rate | Mean | None], places: Any, upright: bool) -> None:
+    values, low, high = numbers_of(rates)
     style = {"color": "#c0504d", "ecolor": "#444444", "error_kw": {"linewidth": 0.8}}
     if upright:
         axes.bar(places, values, yerr=[values - low, high - values], **style)
@@ -41,20 +63,20 @@ def _draw_site(panel: Any, site: str, rate: str, rates_by: Callable[..., dict[An
     )
     cells = np.full((len(names), len(span)), np.nan)
     for (layer, bit), each in rates_by(site, "layer", "bit").items():
-        cells[names.index(layer), bit - span.start] = 100 * each.value
+        cells[names.index(layer), bit - span.start] = numbers_of([each])[0, 0]
     extent = span.start - 0.5, span.stop - 0.5, len(names) - 0.5, -0.5
-    top = max(1, np.nan_to_num(cells).max())
-    image = by_both.imshow(cells, "OrRd", aspect="auto", extent=extent, vmin=0, vmax=top)
+    limits = {} if rate in METRICS else {"vmin": 0, "vmax": max(1, np.nan_to_num(cells).max())}
+    image = by_both.imshow(cells, "OrRd", aspect="auto", extent=extent, **limits)
     by_both.set(xlabel="bit (grey: no trial)", facecolor="#d9d9d9")
     by_both.set_xticks(span[:: 1 + len(span) // 33], span[:: 1 + len(span) // 33], size=8)
     _name_layers(by_both, names)
     _bars(by_bit, [bits.get(bit) for bit in span], span, upright=True)
     _bars(by_layer, list(layers.values()), range(len(names)), upright=False)
-    by_bit.set(ylabel=f"{rate}, %", title=f"{site} faults")
-    by_layer.set(xlabel=f"{rate}, %")
+    by_bit.set(ylabel=label_of(rate), title=f"{site} faults")
+    by_layer.set(xlabel=label_of(rate))
     key.axis("off")
     scale = key.inset_axes((0, 0.5, 1, 0.12))
-    panel.colorbar(image, scale, orientation="horizontal", label=f"{rate}, %")
+    panel.colorbar(image, scale, orientation="horizontal", label=label_of(rate))
 
 
 def figure_of(rate: str, groups: dict[tuple[str, ...], Groups]) -> Any:
@@ -79,5 +101,5 @@ def figure_of(rate: str, groups: dict[tuple[str, ...], Groups]) -> Any:
     axes = drawn.subplots()
     _bars(axes, [getattr(each, rate) for each in finest.values()], range(len(finest)), False)
     _name_layers(axes, [", ".join(key) for key in finest])
-    axes.set(xlabel=f"{rate}, %")
+    axes.set(xlabel=label_of(rate))
     return drawn

@@ -1,17 +1,16 @@
 """Counts of outcomes, and the rates of any grouping of them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..._core.stored import Versioned
 from ._header import Header
-from ._plan import Trials
-from ._rows import highest_bits, layer_names
-from ._statistics import Rate, wilson
-from ._store import CLEAN_CORRECT, CORRECT, DETECTED, FLAG_VALUES, OUTCOMES, outcomes_of
+from ._row_types import METRICS, OUTCOMES, counts_of
+from ._statistics import Mean, Rate, mean_of, share_over_trials, wilson
+from ._trials import Trials
 
 Piece = tuple[Trials, range, np.ndarray]  # a run of trials, with their stored rows
 
@@ -32,6 +31,8 @@ class Rates(Versioned):
         clean_accuracy: the same on the same images, without faults.
         detected: a checksum raised an alarm. It is None without checksums.
         coverage: the share of the harmful trials that were detected.
+        metric: the `Mean` of the campaign's `metric`. It is None without one.
+        clean_metric: the same on the same images, without faults.
 
     Example:
         >>> model, images = nn.Sequential(nn.Linear(4, 3)).eval(), torch.randn(5, 4)
@@ -52,29 +53,62 @@ class Rates(Versioned):
     clean_accuracy: Rate | None
     detected: Rate | None
     coverage: Rate | None
+    metric: Mean | None = None
+    clean_metric: Mean | None = None
 
 
-def _rates(header: Header, counts: np.ndarray, confidence: float | None) -> Rates:
-    """`counts` has an item for each value of a row's flags. Intervals need a `confidence`."""
+def _terms(header: Header, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns what each row adds to the sums of its group."""
+    found = counts_of(rows)
+    if header.plan.per == "dataset":
+        found |= {f"{name}_squares": np.square(own, dtype=float) for name, own in found.items()}
+    found |= {"trials": np.ones(len(rows)), "harmful_trials": found["harmful"] > 0}
+    for name in METRICS if header.has_metric else ():
+        found[name], found[f"{name}_trials"] = np.nan_to_num(rows[name]), ~np.isnan(rows[name])
+        with np.errstate(over="ignore"):
+            found[f"{name}_squares"] = np.square(found[name])
+    return found
 
-    def rate(which: np.ndarray, among: np.ndarray | bool = True) -> Rate:
-        count, total = int(counts @ (which & among)), int((counts * among).sum())
+
+def _rates(header: Header, sums: dict[str, float], confidence: float | None) -> Rates:
+    """Intervals need a `confidence`."""
+    trials, images, is_held = (
+        int(sums["trials"]),
+        header.images_a_trial,
+        header.plan.per == "dataset",
+    )
+
+    def rate(name: str) -> Rate:
+        count, total = int(sums[name]), trials * images
         if confidence is None:
             return Rate(count, total, None, None)
-        return wilson(count, total, confidence)
+        if not is_held:
+            return wilson(count, total, confidence)
+        if name == "clean_correct":  # Every trial meets the same images.
+            return Rate(count, total, count / total, count / total)
+        return share_over_trials(count, sums[f"{name}_squares"], trials, images, confidence)
 
-    flags = np.arange(FLAG_VALUES)
-    classes = {name: outcomes_of(flags) == number for number, name in enumerate(OUTCOMES)}
-    harmful = classes["crashed"] | classes["non_finite"] | classes["critical"]
-    detected = flags & DETECTED > 0
+    def coverage() -> Rate:
+        count, total, sample = (int(sums[n]) for n in ("covered", "harmful", "harmful_trials"))
+        if confidence is None:
+            return Rate(count, total, None, None)
+        found = wilson(count * sample / max(total, 1), sample, confidence)
+        return replace(found, count=count, total=total)
+
+    def mean(name: str) -> Mean:
+        missing = trials * images - int(sums[f"{name}_count"])
+        sample = sums[name], sums[f"{name}_squares"], int(sums[f"{name}_trials"])
+        return mean_of(*sample, missing, confidence)
+
     return Rates(
-        trials=int(counts.sum()),
-        **{name: rate(which) for name, which in classes.items()},
-        harmful=rate(harmful),
-        accuracy=rate(flags & CORRECT > 0) if header.has_labels else None,
-        clean_accuracy=rate(flags & CLEAN_CORRECT > 0) if header.has_labels else None,
-        detected=rate(detected) if header.has_checksums else None,
-        coverage=rate(detected, harmful) if header.has_checksums else None,
+        trials=trials,
+        **{name: rate(name) for name in (*OUTCOMES, "harmful")},
+        accuracy=rate("correct") if header.has_accuracy else None,
+        clean_accuracy=rate("clean_correct") if header.has_accuracy else None,
+        detected=rate("detected") if header.has_checksums else None,
+        coverage=coverage() if header.has_checksums else None,
+        metric=mean("metric") if header.has_metric else None,
+        clean_metric=mean("clean_metric") if header.has_metric else None,
     )
 
 
@@ -82,34 +116,29 @@ def rates_by(
     header: Header, pieces: Iterable[Piece], by: list[str], confidence: float
 ) -> dict[tuple[Any, ...], Rates]:
     """`by` starts with "site". A group with no trials is left out."""
-    layers, layer_of = layer_names(header.plan)
-    labels: list[Any] = [
-        {"site": header.plan.sites, "layer": layers, "bit": range(64)}[name] for name in by
-    ]
-    shape = [*map(len, labels), FLAG_VALUES]
-    cells, counts = np.zeros(0, np.int64), np.zeros(0, np.int64)
-    lacking = dict(zip(header.plan.sites, header.plan.samples, strict=True))
+    plan = header.plan
+    known: dict[str, Any] = {"site": plan.sites, "layer": plan.layer_names, "bit": range(64)}
+    labels = [known[name] for name in by]
+    shape, names = list(map(len, labels)), list(_terms(header, np.zeros(0, header.row_type)))
+    groups, sums = np.zeros(0, np.int64), np.zeros((0, len(names)))
+    lacking = np.array(plan.samples)
     for trials, span, rows in pieces:
-        lacking[trials.site] -= len(rows)
-        places: dict[str, Any] = {"site": trials.number}
+        places = {"site": trials.sites(span)}
+        lacking -= np.bincount(places["site"], minlength=len(lacking))
         if len(by) > 1:
-            faults = trials.faults(span)
-            places |= {"layer": layer_of[faults["target"]], "bit": highest_bits(faults["operand"])}
-        new = np.ravel_multi_index([*(places[name] for name in by), rows["flags"]], shape)
-        new, new_counts = np.unique(new, return_counts=True)
-        known, known_counts = cells, counts
-        cells = np.union1d(known, new)
-        counts = np.zeros_like(cells)
-        counts[np.searchsorted(cells, known)] = known_counts
-        counts[np.searchsorted(cells, new)] += new_counts
+            places["layer"], places["bit"] = trials.layers_and_bits(span)
+        cells = np.ravel_multi_index([places[name] for name in by], shape)
+        earlier, earlier_sums = groups, sums
+        groups = np.union1d(earlier, cells)
+        owners = np.searchsorted(groups, cells)
+        terms = _terms(header, rows)
+        sums = np.column_stack([np.bincount(owners, terms[name], len(groups)) for name in names])
+        sums[np.searchsorted(groups, earlier)] += earlier_sums
 
-    groups, owners = np.unique(cells // FLAG_VALUES, return_inverse=True)
-    table = np.zeros((len(groups), FLAG_VALUES), np.int64)
-    table[owners, cells % FLAG_VALUES] = counts
     found = {}
-    for group, own in zip(groups, table, strict=True):
-        key = tuple(
-            names[n] for names, n in zip(labels, np.unravel_index(group, shape[:-1]), strict=True)
-        )
-        found[key] = _rates(header, own, None if lacking[key[0]] else confidence)
+    for group, own in zip(groups, sums.tolist(), strict=True):
+        place = np.unravel_index(group, shape)
+        key = tuple(each[n] for each, n in zip(labels, place, strict=True))
+        level = None if lacking[place[0]] else confidence
+        found[key] = _rates(header, dict(zip(names, own, strict=True)), level)
     return found

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._core import torch_private
 from ..._core.models import tensors_in
+from .._structures import tensors_of
 
 _MOVES = frozenset(["to", "cpu", "cuda", "contiguous", "type_as"])
 _READS = frozenset(
@@ -55,10 +56,10 @@ class Recording(TorchFunctionMode):
         self.reads_values = False  # whether Python saw a value that depends on the inputs
         self._names: dict[int, tuple[str, Tensor]] = {id(t): (name, t) for name, t in known}
         self._dependent: set[int] = set()
-        self._name(tensors_in(inputs), "input", dependent=True)
+        self._name(tensors_of(inputs), "input", dependent=True)
         with self:
             output = function(*inputs)
-        self.steps.append(repr([self._described(t) for t in tensors_in(output)]))
+        self.steps.append(repr([self._described(t) for t in tensors_of(output)]))
         self._names.clear()
 
     def _name(self, tensors: list[Tensor], name: str, dependent: bool) -> None:

@@ -1,6 +1,7 @@
 """The bytes of a results file. Numbers are little-endian.
 
 A file is `MAGIC`, a 32-bit version, a frame that holds the header in JSON, and then records.
+The header decides which of `_row_types.py` the rows have.
 
 | part | what it holds |
 | --- | --- |
@@ -18,12 +19,9 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 MAGIC = b"highway_ext fault campaign\n"
-VERSION = 2
+VERSION = 3
 OPENING = MAGIC + struct.pack("<I", VERSION)
-ROW = np.dtype([("flags", "u1"), ("top", "<i4"), ("clean_top", "<i4")])
 
 _FRAME = struct.Struct("<III")
 _MARK = struct.Struct("<8sI")  # a record's tag and checksum
@@ -86,11 +84,11 @@ def _next_tag(file: int, tag: bytes, offset: int) -> int | None:
     return None
 
 
-def _record_at(file: int, start: int, size: int) -> Record | None:
+def _record_at(file: int, start: int, size: int, row_bytes: int) -> Record | None:
     length = _MARK.size + _ABOUT.size
     head = os.pread(file, length, start).ljust(length, b"\0")
     first, count, are_suspects = _ABOUT.unpack_from(head, _MARK.size)
-    length += 0 if are_suspects else count * ROW.itemsize
+    length += 0 if are_suspects else count * row_bytes
     if start + length > size:
         return None
     data = os.pread(file, length, start)
@@ -101,11 +99,11 @@ def _record_at(file: int, start: int, size: int) -> Record | None:
     )
 
 
-def records(file: int, tag: bytes, offset: int) -> Iterator[Record]:
+def records(file: int, tag: bytes, offset: int, row_bytes: int) -> Iterator[Record]:
     """Yields the undamaged records from `offset` on."""
     size = os.fstat(file).st_size
     while (start := _next_tag(file, tag, offset)) is not None:
-        record = _record_at(file, start, size)
+        record = _record_at(file, start, size, row_bytes)
         if record is not None:
             yield record
         offset = start + 1 if record is None else record.end

@@ -8,15 +8,16 @@ import numpy as np
 
 from ..._core import migrations
 from ..._core.arguments import Checks, is_integer
-from .._files import PathLike, path_of, whole
+from .._files import PathLike, path_of
 from . import _tables
 from ._plan import WHOLE, Shard
-from ._plot import figure_of
+from ._plot import figure_of, known_rates, save
 from ._rates import Piece, Rates, rates_by
-from ._records import MAGIC, ROW
-from ._rows import Row, categories, columns, row_of
-from ._statistics import Rate, open_fraction
-from ._store import OUTCOMES, Store
+from ._records import MAGIC
+from ._row_types import METRICS, OUTCOMES
+from ._rows import Row, categories, columns, rows_of
+from ._statistics import open_fraction
+from ._store import Store
 
 _check = Checks("Results")
 _FAULTS_AT_ONCE = 1 << 12
@@ -65,6 +66,11 @@ class Results:
     def complete(self) -> bool:
         """Whether every trial of this shard has been run."""
         return len(self) == self._store.header.total
+
+    @property
+    def bit_error_rate(self) -> float | None:
+        """The campaign's, or None if it had none."""
+        return self._store.header.plan.bit_error_rate
 
     @property
     def parameter_share(self) -> float | None:
@@ -164,7 +170,7 @@ class Results:
 
         Args:
             path: where to save the figure, if anywhere. Its extension chooses the format.
-            rate: the name of one of the rates in `Rates`.
+            rate: the name of one of the rates or means in `Rates`.
 
         Returns:
             The matplotlib Figure.
@@ -179,14 +185,12 @@ class Results:
         groups = {by: self._groups(["site", *by]) for by in self._groupings()}
         if not groups[()]:
             raise ValueError("Results: there are no trials to plot")
-        some = vars(next(iter(groups[()].values())))
-        known = tuple(name for name, each in some.items() if isinstance(each, Rate))
+        known = known_rates(next(iter(groups[()].values())))
         figure = figure_of(_check.choice("rate", rate, known), groups)
         if (scope := self._store.header.scope) is not None:
             figure.supxlabel(str(scope).partition("\n")[0], size=8)
         if file is not None:
-            with whole(file) as scratch:
-                figure.savefig(scratch, format=os.path.splitext(file)[1][1:].lower() or "png")
+            save(figure, file)
         return figure
 
     def __repr__(self) -> str:
@@ -201,13 +205,14 @@ class Results:
         lines = [repr(self)[1:-1]]
         if any(has_intervals):
             lines[0] += f", with {100 * header.plan.confidence:g}% intervals"
+        each = f", each on {header.plan.images:,} inputs" if header.plan.per == "dataset" else ""
         for site, rates in groups.items():
-            lines.append(f"{site}: {rates.trials:,} trials")
-            for name in *OUTCOMES, "accuracy", "clean_accuracy", "detected", "coverage":
+            lines.append(f"{site}: {rates.trials:,} trials{each}")
+            for name in *OUTCOMES, "accuracy", "clean_accuracy", *METRICS, "detected", "coverage":
                 if getattr(rates, name) is not None:
                     lines.append(f"  {name:15}{getattr(rates, name)}")
         if not all(has_intervals):
-            lines.append("A rate with no interval is of some images only, and not the campaign's.")
+            lines.append("A rate with no interval is of some trials only, and not the campaign's.")
         lines += migrations.campaign_notes(header.to_json())
         lines.append(str(header.scope or "This file does not say which layers were left out."))
         return "\n".join(lines)
@@ -221,25 +226,17 @@ class Results:
 
     def _rows(self, wanted: list[range]) -> Iterator[Row]:
         header = self._store.header
-        flags = header.has_labels, header.has_checksums
+        flags = header.has_accuracy, header.has_checksums
         for trials, span, rows in self._pieces(wanted):
             step = max(1, _FAULTS_AT_ONCE // trials.most_faults)
             for first in range(0, len(span), step):
                 part = span[first : first + step]
-                ends = np.cumsum(trials.fault_counts(part))
-                faults = np.split(trials.faults(part), ends[:-1])
-                for each in zip(part, trials.images(part), faults, rows[first:], strict=False):
-                    yield row_of(header.plan, trials, *each, *flags)
+                yield from rows_of(header.plan, trials, part, rows[first : first + step], *flags)
 
     def _groupings(self) -> list[tuple[str, ...]]:
-        """Lists the groupings that the campaign allows.
-
-        A trial at a bit error rate has no single layer or bit, and a given value has no bit.
-        """
-        plan = self._store.header.plan
-        if plan.bit_error_rate is not None:
-            return [()]
-        return [(), ("layer",)] + ([("bit",), ("layer", "bit")] if plan.value is None else [])
+        """Lists the groupings that the campaign allows, the finest last."""
+        names = self._store.header.plan.groupings
+        return list(dict.fromkeys([(), *((name,) for name in names), names]))
 
     def _grouping(self, by: Any) -> list[str]:
         known = "site", *self._groupings()[-1]
@@ -263,7 +260,7 @@ class Results:
         elif len(self) > 0:
             yield from (columns(header, *piece) for piece in self._pieces(self._store.held()))
         else:
-            one = columns(header, header.plan.trials[0], range(1), np.zeros(1, ROW))
+            one = columns(header, header.plan.trials[0], range(1), np.zeros(1, header.row_type))
             yield {name: values[:0] for name, values in one.items()}
 
     @staticmethod

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
 # In place of an output: the model raised on this one trial, which is left to the campaign.
 RAISED = object()
@@ -19,11 +18,17 @@ class Runner(Protocol):
 
     images_at_once: int  # the most that `load` should be given
 
-    def load(self, images: Tensor) -> Any:
-        """Takes a contiguous batch on the model's device, and returns its clean output."""
+    def load(self, images: Any) -> Any:
+        """Takes a contiguous batch on the model's device. Returns its clean output, or an Apart."""
 
     def run(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         """Yields trials' numbers with their outputs, in any order. `image` counts loaded images.
 
         A trial that is never yielded has its image's clean output. An output may be `RAISED`.
+        """
+
+    def run_on_all(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        """Like `run`, but each trial meets every loaded image. The faults are in order of trial.
+
+        It yields `trial * images + image` in place of a trial's number.
         """

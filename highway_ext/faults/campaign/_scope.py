@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._sites.fault import STORED_SITES
 from ...int8._prepared import PreparedLayer
+from ..targets import has_kind
 from ._plan import Plan
 
 _WIDTH = 100  # of a printed line
@@ -77,18 +78,23 @@ def _layer_of(name: str) -> str | None:
 
 
 def scope_of(model: nn.Module, plan: Plan) -> Scope:
-    struck = [plan.all_targets[n] for site in plan.sites for n in plan.space(site).targets]
+    struck = [plan.all_targets[number] for number in plan.struck]
     layers = {target.layer for target in struck}
+    # Any parameter of these takes faults, whatever its name.
+    general = {layer for layer in layers if not has_kind(model.get_submodule(layer))}
     tied = {
-        f"{layer}.{site.name.lower()}".lstrip(".")
+        (
+            layer,
+            id(getattr(model.get_submodule(target.layer), target.parameter or site.name.lower())),
+        )
         for target in struck
         for layer in target.tied
         for site in target.shapes
     }
     sizes, inside, left_out = {}, set(), {}
     for name, tensor in list(_parameters(model)):  # Holding them keeps their ids apart.
-        sizes[id(tensor)] = tensor.numel()
-        if _layer_of(name) in layers or name in tied:
+        sizes[id(tensor)], owner = tensor.numel(), name.rpartition(".")[0]
+        if _layer_of(name) in layers or owner in general or (owner, id(tensor)) in tied:
             inside.add(id(tensor))
         else:
             left_out[name] = tensor.numel()

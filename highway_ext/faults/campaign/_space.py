@@ -21,7 +21,8 @@ class Space:
     """The faults are in order of layer, then of place, then of step, then of the bits taken.
 
     `chosen` are places in `targets`, `bits` is sorted, and a fault takes `bits_per_fault` of those
-    that its layer's format has. A fault that sets a value takes no bits.
+    that its layer's format has. With `adjacent` they are neighbours. A fault that sets a whole
+    value takes no bits.
     """
 
     def __init__(
@@ -31,16 +32,20 @@ class Space:
         site: Site,
         bits: Sequence[int],
         bits_per_fault: int,
+        adjacent: bool,
     ) -> None:
-        self.site, self._bits_per_fault = site, bits_per_fault
-        self._masks = np.array([1 << bit for bit in bits], np.uint64).view(np.int64)
+        # A fault takes `_taken` of the masks, which are in the order of their highest bits.
+        length, self._taken = (bits_per_fault, 1) if adjacent else (1, bits_per_fault)
+        tops = [top for top in bits if all(top - below in bits for below in range(length))]
+        masks = [(1 << length) - 1 << top + 1 - length for top in tops]
+        self.site, self._masks = site, np.array(masks, np.uint64).view(np.int64)
         self._layers: list[_Layer] = []
         self.size = 0
         for number in chosen:
             target = targets[number]
             if site in target.shapes:
                 steps = target.steps if site in IN_CHAIN else 0
-                choices = math.comb(sum(bit < target.widths[site] for bit in bits), bits_per_fault)
+                choices = math.comb(sum(top < target.widths[site] for top in tops), self._taken)
                 size = math.prod(target.shapes[site]) * max(steps, 1) * choices
                 if size:
                     self._layers.append(_Layer(self.size, number, steps, choices))
@@ -56,10 +61,10 @@ class Space:
 
     def _masks_of(self, ranks: np.ndarray) -> np.ndarray:
         """Decodes ranks by the combinatorial number system, in which low ranks use low bits."""
-        if self._bits_per_fault == 1:
+        if self._taken == 1:
             return self._masks[ranks]
         masks = np.zeros_like(ranks)
-        for left in range(self._bits_per_fault, 0, -1):
+        for left in range(self._taken, 0, -1):
             below = np.array([math.comb(n, left) for n in range(len(self._masks))])
             highest = np.searchsorted(below, ranks, side="right") - 1
             masks |= self._masks[highest]

@@ -20,19 +20,9 @@ from ..._core import migrations
 from .._files import sync, sync_folder_of
 from . import _records
 from ._header import Header
-from ._records import MAGIC, OPENING, ROW, VERSION, Record
+from ._records import MAGIC, OPENING, VERSION, Record
 
 ROWS_AT_ONCE = 1 << 15
-
-OUTCOMES = "non_finite", "masked", "critical", "tolerable", "crashed"
-# A row's flags. Unless it has crashed, the lowest two bits are a place in OUTCOMES.
-OUTCOME, DETECTED, CORRECT, CLEAN_CORRECT, CRASHED = 3, 4, 8, 16, 32
-FLAG_VALUES = 64
-
-
-def outcomes_of(flags: Any) -> np.ndarray:
-    """Returns each row's outcome, as an index into OUTCOMES."""
-    return np.where(flags & CRASHED, OUTCOMES.index("crashed"), flags & OUTCOME)
 
 
 def _first_row(record: Record) -> int:
@@ -95,7 +85,7 @@ class Store:
         store = cls(caller, path, os.O_RDWR | os.O_CREAT)
         with store._locked():
             text = json.dumps(header.to_json()).encode()
-            needs_start = store._needs_start(text)
+            needs_start = store._needs_start(text, header.row_type.itemsize)
             if needs_start:
                 store._write(0, _records.start_of(text))
             store._scan()
@@ -131,7 +121,8 @@ class Store:
 
     def read(self, wanted: range) -> Iterator[np.ndarray]:
         """Yields rows that the file holds, in pieces whose size does not depend on the records."""
-        held, piece = bytearray(), ROWS_AT_ONCE * ROW.itemsize
+        row = self.header.row_type
+        held, piece = bytearray(), ROWS_AT_ONCE * row.itemsize
         first = bisect.bisect(self._records, wanted.start, key=_first_row) - 1
         for record in self._records[
             first : bisect.bisect_left(self._records, wanted.stop, key=_first_row)
@@ -139,14 +130,14 @@ class Store:
             data = os.pread(self._file, record.end - record.start, record.start)
             if zlib.crc32(data) != record.checksum:
                 raise self._error(f"has changed since it was opened, at byte {record.start}")
-            rows = np.frombuffer(data[-len(record.rows) * ROW.itemsize :], ROW)
-            start, stop = (max(row - record.rows.start, 0) for row in (wanted.start, wanted.stop))
+            rows = np.frombuffer(data[-len(record.rows) * row.itemsize :], row)
+            start, stop = (max(end - record.rows.start, 0) for end in (wanted.start, wanted.stop))
             held += rows[start:stop].tobytes()
             while len(held) >= piece:
-                yield np.frombuffer(held[:piece], ROW)
+                yield np.frombuffer(held[:piece], row)
                 del held[:piece]
         if held:
-            yield np.frombuffer(held, ROW)
+            yield np.frombuffer(held, row)
 
     def _error(self, problem: str) -> ValueError:
         return ValueError(f"{self.caller}: {self.path or 'a temporary file'!r} {problem}")
@@ -202,7 +193,7 @@ class Store:
                 warnings.warn(str(self._error(problem)), stacklevel=2)
             yield
 
-    def _needs_start(self, header: bytes) -> bool:
+    def _needs_start(self, header: bytes, row_bytes: int) -> bool:
         """Whether the file is new, or is this campaign's and has lost its header."""
         start = _records.start_of(header)
         found = os.pread(self._file, len(start), 0)
@@ -215,7 +206,7 @@ class Store:
         is_damaged = (
             found.startswith(OPENING) and _records.frame_at(self._file, len(OPENING))[0] is None
         )
-        own = _records.records(self._file, _records.tag_of(header), len(start))
+        own = _records.records(self._file, _records.tag_of(header), len(start), row_bytes)
         return (is_unwritten or is_damaged) and next(own, None) is not None
 
     def _scan(self) -> None:
@@ -231,7 +222,8 @@ class Store:
         self.header, self._tag = Header.from_json(stored), _records.tag_of(text)
         frames = migrations.campaign_frames(stored, self._file, first, _records.frame_at)
         found = [Record(**fields) for fields in frames]
-        found += _records.records(self._file, self._tag, found[-1].end if found else first)
+        start, row_bytes = found[-1].end if found else first, self.header.row_type.itemsize
+        found += _records.records(self._file, self._tag, start, row_bytes)
         self._end = found[-1].end if found else first
         self._lost_bytes = self._size() - first - sum(each.end - each.start for each in found)
         self._suspects = [each.rows for each in found if each.are_suspects]

@@ -12,7 +12,7 @@ import numpy as np
 from .._files import whole
 from ._rates import Rates
 from ._scope import Scope
-from ._statistics import Rate
+from ._statistics import Mean, Rate
 
 Columns = dict[str, np.ndarray]
 
@@ -40,9 +40,11 @@ def rate_columns(
             found[name].append(texts[name].index(part) if name in texts else part)
         found["trials"].append(rates.trials)
         for name, rate in vars(rates).items():
-            if isinstance(rate, Rate):
+            if isinstance(rate, (Rate, Mean)):
                 for suffix, value in ("", rate.value), ("_low", rate.low), ("_high", rate.high):
                     found.setdefault(name + suffix, []).append(math.nan if value is None else value)
+            if isinstance(rate, Mean):
+                found.setdefault(f"{name}_missing", []).append(rate.missing)
     if scope is not None:
         found["parameter_share"] = [scope.share] * len(groups)
         found["left_out"] = [0] * len(groups)
@@ -56,7 +58,7 @@ def write_csv(path: str, pieces: Iterable[Columns], texts: dict[str, list[str]])
     }
 
     def cells_of(name: str, values: np.ndarray) -> np.ndarray:
-        if name.endswith(("_low", "_high")):
+        if name.endswith(("_low", "_high", "metric")):
             return np.ma.masked_invalid(values)
         return escaped[name][values] if name in escaped else values
 

@@ -38,6 +38,11 @@ def multiplies(module: nn.Module) -> bool:
     return has_kind(module) or module_kind_of(module) is not _ANY_MODULE
 
 
+def stays_on_own_kernels(module: nn.Module) -> bool:
+    """Returns whether the module multiplies by weights, and takes faults without our kernels."""
+    return multiplies(module) and not has_kind(module)
+
+
 def kind_of(layer: nn.Module) -> LayerKind:
     """Returns the kind of a layer that `has_kind`."""
     for kind in _KINDS:

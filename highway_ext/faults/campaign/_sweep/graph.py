@@ -5,7 +5,7 @@ batch, so it is computed again as a part of each activation that needs it.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -40,12 +40,14 @@ def _has_a_row_an_image(one: Any, two: Any) -> bool:
 
 
 class Graph:
-    def __init__(self, model: nn.Module, image: Tensor) -> None:
+    def __init__(self, model: nn.Module, image: Tensor, struck: Container[nn.Module]) -> None:
         if _has_hooks(model):
             raise Unsuited("the model has hooks of its own")
         self.root = body_of(model)
         closed = {
-            module for module in self.root.modules() if takes_faults(module) or _has_hooks(module)
+            module
+            for module in self.root.modules()
+            if takes_faults(module) or module in struck or _has_hooks(module)
         }
         try:
             traced = tracing.trace(self.root, 1, closed)
@@ -123,7 +125,7 @@ class Graph:
         return getattr(self._interpreter, node.op)(node.target, args, kwargs)
 
     def nodes_of(self, targets: list[Target]) -> list[list[fx.Node]]:
-        """For each target, the nodes that it strikes. Every call must be among the targets."""
+        """For each target, the nodes that it strikes. All of a layer's calls must be among them."""
         nodes: dict[nn.Module, list[fx.Node]] = {}
         for node in self.activations:
             if (module := self.module_of(node)) is not None:

@@ -3,7 +3,7 @@
 A fault in a weight or a bias strikes again at each later call that reads it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from ...._core.models import tensors_in
 from ...._sites.sites import Site
 from ..._table import Target
+from ...targets import takes_faults
 from .._runner import RAISED
 from .graph import Graph, Unsuited
 from .planning import plan
@@ -34,6 +35,23 @@ def _memory_for(device: torch.device) -> tuple[int, int]:
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached
     return min(2**29, free // 128), min(2**34, free // 4)
+
+
+def _layers_of(targets: list[Target], struck: Sequence[int]) -> set[str]:
+    """Names the layers that take faults, if a sweep can serve their weights and biases."""
+    stored = [targets[number] for number in struck if targets[number].is_stored]
+    holders = {name for target in stored for name in (target.layer, *target.tied)}
+    names: dict[tuple[str, Site], str] = {}
+    for target in targets:
+        if target.layer in holders and target.is_unbatched:
+            raise Unsuited(
+                f"{target.layer} is also given an input that is not the batch, or is read"
+            )
+        if target.layer in holders and target.parameter is not None:
+            key = target.layer, next(iter(target.shapes))
+            if names.setdefault(key, target.parameter) != target.parameter:
+                raise Unsuited(f"{target.layer} has several weights or biases")
+    return holders | {targets[number].layer for number in struck}
 
 
 @dataclass
@@ -68,22 +86,35 @@ class Sweep:
 
     @torch.no_grad()
     def __init__(
-        self, model: nn.Module, targets: list[Target], example: Tensor, *, batch_size: int | None
+        self,
+        model: nn.Module,
+        targets: list[Target],
+        example: Tensor,
+        *,
+        batch_size: int | None,
+        struck: Sequence[int],
     ) -> None:
-        image = example[:1]
-        for target in targets:
-            if target.call is None and target.is_also_unbatched:
-                raise Unsuited(f"{target.layer} is also given an input that is not the batch")
+        """`struck` has the places of the targets that can take a fault."""
+        image, layers, chosen = example[:1], _layers_of(targets, struck), set(struck)
         self._batch_size = min(batch_size or _MOST_FAULTS, _MOST_FAULTS)
-        self._graph = graph = Graph(model, image)
-        nodes = graph.nodes_of(targets)
-        calls = {n[0]: t for n, t in zip(nodes, targets, strict=True) if Site.OUTPUT in t.shapes}
+        self._graph = graph = Graph(model, image, set(map(model.get_submodule, layers)))
+        needed = {
+            number: target
+            for number, target in enumerate(targets)
+            if number in chosen
+            or (
+                not target.is_stored
+                and (target.layer in layers or takes_faults(model.get_submodule(target.layer)))
+            )
+        }
+        nodes = dict(zip(needed, graph.nodes_of(list(needed.values())), strict=True))
+        calls = {nodes[n][0]: target for n, target in needed.items() if not target.is_stored}
         self.steps = plan(graph, calls, self._batch_size)
         number_of = {step.node: number for number, step in enumerate(self.steps)}
-        numbers = [sorted(number_of[node] for node in own) for own in nodes]
-        self._step_of_target = np.array([own[0] for own in numbers])
+        self._step_of_target = np.zeros(len(targets), np.int64)
         self._striking_again: dict[int, list[int]] = {}  # the weights and biases, for each step
-        for place, (_, *later) in enumerate(numbers):
+        for place, own_nodes in nodes.items():
+            self._step_of_target[place], *later = sorted(map(number_of.__getitem__, own_nodes))
             for number in later:
                 self._striking_again.setdefault(number, []).append(place)
         self._last_reader = {source: n for n, s in enumerate(self.steps) for source in s.sources}
@@ -114,6 +145,13 @@ class Sweep:
         faults = faults[np.argsort(self._step_of_target[faults["target"]], kind="stable")]
         for first in range(0, len(faults), self._batch_size):
             yield from self._sweep(faults[first : first + self._batch_size])
+
+    def run_on_all(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        count = len(self._clean[self._graph.input])
+        table = np.repeat(faults, count)
+        table["image"] = np.arange(len(table)) % count
+        table["trial"] = table["trial"] * count + table["image"]
+        return self.run(table)
 
     def _sweep(self, table: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         strikes_at = self._step_of_target[table["target"]]

@@ -260,9 +260,12 @@ class Convolution(Windowed):
         self, call: Call, struck: np.ndarray, site: Site, first: int
     ) -> tuple[np.ndarray, Tensor]:
         """Returns each fault's pixel as a box, and their table once laid out from `first`."""
-        rows = call.table[struck]
-        channel, y, x = np.unravel_index(rows["place"], self.target.shapes[site])
-        block, pixel = np.divmod(first + np.arange(len(struck)), call.clean.block)
+        rows = call.rows_of(struck, first + np.arange(len(struck)))
+        _, y, x = np.unravel_index(rows["place"], self.target.shapes[site])
+        assert self.target.places is not None
+        rows = self.target.places.drawn(rows)
+        channel, _, _ = np.unravel_index(rows["place"], self.target.shapes[site])
+        block, pixel = np.divmod(rows["image"], call.clean.block)
         zero = np.zeros_like(block)
         columns = rows["site"], rows["kind"], block, rows["step"], channel, zero, pixel, zero
         return boxes.single(y, x), torch.from_numpy(np.stack([*columns, rows["operand"]], axis=1))
