@@ -188,3 +188,14 @@ def test_the_fault_example_draws_its_figure_and_checks_each_finding(run_example,
     assert printed.count("published:") == 5 and (tmp_path / "figure.png").stat().st_size
     harm = {name: float(found) for name, found in re.findall(r"  (.+): ([\d.]+)%", printed)}
     assert harm["weight, bit 30 stuck at 1"] > harm["weight, mantissa"]
+
+
+def test_the_vit_example_ranks_each_kind_of_layer_and_gives_a_verdict(run_example, device):
+    pytest.importorskip("timm")
+    options = "--random-weights", "--device", device, "--samples", 20, "--crops", 2, "--size", 160
+    printed = run_example("rank_vit_layers.py", "test_vit", *options)
+    harm = [float(found) for found in re.findall(r"^  \D+ ([\d.]+)%", printed, re.M)]
+    assert len(harm) == 14 and harm[:7] == sorted(harm[:7], reverse=True) and harm[0] > 0
+    assert len(re.findall(r"^(agrees|disagrees|undecided):", printed, re.M)) == 2
+    with pytest.raises(SystemExit, match="one of timm's ViTs"):
+        run_example("rank_vit_layers.py", "test_resnet", *options)

@@ -5,3 +5,6 @@ find_package(highway_ext 0.1 REQUIRED)
 
 add_executable(train_cnn train_cnn.cpp)
 target_link_libraries(train_cnn PRIVATE highway_ext::highway_ext)
+
+add_executable(classify_digits classify_digits.cpp)
+target_link_libraries(classify_digits PRIVATE highway_ext::highway_ext)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from highway_ext.faults import write_nvbitfi_app
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 EXAMPLE = ROOT / "examples" / "libtorch"
-PROGRAMS = "test_api", "example/train_cnn"
+PROGRAMS = "test_api", "example/train_cnn", "example/classify_digits"
 
 needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 
@@ -62,6 +63,29 @@ def test_the_example_passes_nvbitfis_check_until_its_answer_changes(built, tmp_p
     printed.write_text(printed.read_text().replace("accuracy ", "accuracy -"))
     run("app/sdc_check.sh")
     assert "accuracy -" in Path("special_check.log").read_text()
+
+
+@needs_cmake
+def test_a_cnn_from_python_classifies_alike_and_its_folder_sees_a_flipped_weight(
+    built, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    program = built / "example" / "classify_digits"
+    printed = run(sys.executable, EXAMPLE / "train_digits.py", program, "app")
+    assert float(re.search(r"held-out accuracy (\S+)", printed)[1]) > 0.9
+    assert re.search("classes.*\n", printed)[0] in Path("app/golden_stdout.txt").read_text()
+    tensors = torch.load("app.pt")
+    for bit, expected in (None, []), (12, ["special_check.log"]), (30, ["diff.log"]):
+        bias = tensors["4.bias"].clone()
+        bias.view(torch.int32)[bias.argmax()] ^= 0 if bit is None else 1 << bit
+        torch.save(tensors | {"4.bias": bias}, "app.pt")
+        run("app/run.sh")
+        run("app/sdc_check.sh")
+        logs = sorted(log.name for log in tmp_path.glob("*.log") if log.read_text())
+        assert logs[:1] == expected
+    torch.save(tensors | {"0.bias": torch.ones(1)}, "app.pt")
+    refused = subprocess.run([program, "app.pt"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "0.bias has shape [1], but [16]" in refused.stderr
 
 
 @needs_cmake
