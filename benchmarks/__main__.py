@@ -20,7 +20,7 @@ FAMILIES = "lstm", "faults", "int8", "conv", "histogram"
 # What matters most comes first, and what takes longest last.
 ORDER = (
     *("lstm.float16", "lstm.bfloat16", "lstm.tf32", "lstm.ragged"),
-    *("faults.speed", "faults.protections", "faults.memory"),
+    *("faults.speed", "faults.hooks", "faults.protections", "faults.memory"),
     *("lstm.float32", "lstm.bidirectional", "lstm.memory", "lstm.sizes"),
     *("int8.layers", "int8.models", "int8.throughput", "int8.variations"),
     *("conv.layers", "conv.variations", "conv.gradients", "conv.model"),

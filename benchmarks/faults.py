@@ -1,21 +1,22 @@
-"""Times fault campaigns beside PyTorchFI, as Markdown tables: `python -m benchmarks.faults`."""
+"""Times fault campaigns beside PyTorchFI and plain hooks: `python -m benchmarks.faults`."""
 
+import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
 
-from highway_ext import instrument
+from highway_ext import instrument, quantize_model
 from highway_ext.faults import Campaign, Results, add_checksums, detected, restrict_ranges
 
-from . import measure
+from . import fault_hooks, measure
 from .suites import Suite, command
-from .tables import TIMES, Table, comparison
+from .tables import TIMES, Table, comparison, ratio
 
 
 class Shape(NamedTuple):
@@ -31,14 +32,21 @@ PEER_BATCHES = 64, 256, 1024
 SITES = "output", "accumulator", "input", "weight"
 ONE_PERCENT = 9_604  # faults, for a margin of 1% at 95% confidence
 PACKAGES = "timm", "pytorchfi"
+MODELS = {
+    "EfficientNet-B0": "efficientnet_b0",
+    "MobileNetV3": "mobilenetv3_large_100",
+    "ViT-S": "vit_small_patch16_224",
+}
+ERROR_RATE, MAPS, DATA_SET = 1e-5, 32, 2048
 
 
 @cache
-def network(shape: Shape, device: str) -> tuple[nn.Module, Tensor]:
+def network(shape: Shape, device: str, name: str | None = None) -> tuple[nn.Module, Tensor]:
     """Random weights, with the statistics of the inputs, so that each ReLU passes about half."""
     torch.manual_seed(0)
     # By default each block's last gain is zero, which would mask every fault in it.
-    model = timm.create_model(f"resnet{shape.depth}", zero_init_last=False).to(device)
+    options: dict[str, Any] = {} if name else {"zero_init_last": False}
+    model = timm.create_model(name or f"resnet{shape.depth}", **options).to(device)
     images = torch.randn(shape.images, 3, IMAGE_SIZE, IMAGE_SIZE, device=device)
     with torch.backends.cudnn.flags(enabled=False):
         torch.optim.swa_utils.update_bn([images], model)
@@ -51,16 +59,22 @@ def assert_replays(campaign: Campaign, results: Results, rows: int) -> None:
         assert campaign.replay(number).row == results[number], f"row {number} does not replay"
 
 
-def check(model: nn.Module, images: Tensor, sites: tuple[str, ...], faults: int) -> None:
+def check(
+    model: nn.Module, images: Tensor, sites: tuple[str, ...], faults: int, **options: Any
+) -> None:
     """A short campaign, which loads the kernels too."""
-    campaign = Campaign(model, images, sites=sites, samples=max(faults // 50, 4), progress=False)
+    campaign = Campaign(
+        model, images, sites=sites, samples=max(faults // 50, 4), progress=False, **options
+    )
     assert_replays(campaign, campaign.run(), 4 * len(sites))
 
 
-def campaign_rate(model: nn.Module, images: Tensor, site: str, faults: int) -> tuple[float, float]:
+def campaign_rate(
+    model: nn.Module, images: Tensor, site: str, faults: int, **options: Any
+) -> tuple[float, float]:
     """Faults a second, set-up and results included, and the share of them that was masked."""
     start = time.perf_counter()
-    campaign = Campaign(model, images, sites=site, samples=faults, progress=False)
+    campaign = Campaign(model, images, sites=site, samples=faults, progress=False, **options)
     results = campaign.run()
     masked = results.rates()[site].masked.value
     seconds = time.perf_counter() - start
@@ -113,6 +127,57 @@ def against_pytorchfi(shapes: Shapes, device: str) -> Iterator[Table]:
     yield Table("faults.speed", "Campaigns, float32, TF32 off", header, rows, PACKAGES)
 
 
+def _best(rate_of: Callable[[Tensor], float], images: Tensor) -> tuple[float, int]:
+    return max((rate_of(images[torch.arange(n) % len(images)]), n) for n in PEER_BATCHES)
+
+
+def _row(name: str, ours: float, peer: float, batch: int) -> list[str]:
+    return [name, f"{ours:,.0f}", f"{peer:,.0f} at batch {batch}", ratio(ours / peer)]
+
+
+def _output_faults(
+    name: str,
+    model: nn.Module,
+    images: Tensor,
+    faults: int,
+    peer: Callable[..., float],
+    **options: Any,
+) -> list[str]:
+    check(model, images, ("output",), faults, **options)
+    ours, _ = campaign_rate(model, images, "output", faults, **options)
+    return _row(name, ours, *_best(partial(peer, model), images))
+
+
+def _weight_maps(name: str, model: nn.Module, images: Tensor, instrumented: bool) -> list[str]:
+    options: dict[str, Any] = {"sites": "weight", "bit_error_rate": ERROR_RATE, "per": "dataset"}
+    options |= {"instrumented": instrumented, "progress": False}
+    short = Campaign(model, images[:4], samples=2, **options)
+    assert_replays(short, short.run(), 2)
+    data = images[torch.arange(DATA_SET) % len(images)]
+    start = time.perf_counter()
+    Campaign(model, data, samples=MAPS, **options).run().rates()
+    ours = MAPS * DATA_SET / (time.perf_counter() - start)
+    peer = partial(fault_hooks.map_rate, model, error_rate=ERROR_RATE)
+    return _row(f"{name}, weight maps, instrumented={instrumented}", ours, *_best(peer, images))
+
+
+def against_hooks(shapes: Shapes, device: str) -> Iterator[Table]:
+    (resnet, shape), hook, rows = next(iter(shapes.items())), fault_hooks.hook_rate, []
+    with measure.cudnn_at_its_best(tf32=False):
+        for name, in_timm in MODELS.items():
+            model, images = network(shape, device, in_timm)
+            rows.append(_output_faults(name, model, images, shape.faults, hook))
+        narrow = copy.deepcopy(model).bfloat16(), images.bfloat16()
+        name = f"{name}, bfloat16, instrumented=False"
+        rows.append(_output_faults(name, *narrow, shape.faults, hook, instrumented=False))
+        model, images = network(shape, device)
+        int8 = quantize_model(model, [images]), images
+        rows.append(_output_faults(f"{resnet}, int8", *int8, shape.faults, fault_hooks.clean_rate))
+        rows += [_weight_maps(resnet, model, images, each) for each in (True, False)]
+    header = ["passes a second", "ours", "by hand", "ratio"]
+    yield Table("faults.hooks", "Campaigns and faults by hand, TF32 off", header, rows, ["timm"])
+
+
 def memory(shapes: Shapes, device: str) -> Iterator[Table]:
     name, shape = next(iter(shapes.items()))
     model, images = network(shape, device)
@@ -160,6 +225,7 @@ def on_cpu(shapes: Shapes, device: str) -> Iterator[Table]:
 
 SUITES: dict[str, Suite] = {
     "speed": against_pytorchfi,
+    "hooks": against_hooks,
     "memory": memory,
     "protections": protections,
     "cpu": on_cpu,

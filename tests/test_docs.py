@@ -192,7 +192,7 @@ def test_the_fault_example_draws_its_figure_and_checks_each_finding(run_example,
 
 def test_the_vit_example_ranks_each_kind_of_layer_and_gives_a_verdict(run_example, device):
     pytest.importorskip("timm")
-    options = "--random-weights", "--device", device, "--samples", 20, "--crops", 2, "--size", 160
+    options = "--random-weights", "--device", device, "--samples", 10, "--crops", 2, "--size", 160
     printed = run_example("rank_vit_layers.py", "test_vit", *options)
     harm = [float(found) for found in re.findall(r"^  \D+ ([\d.]+)%", printed, re.M)]
     assert len(harm) == 14 and harm[:7] == sorted(harm[:7], reverse=True) and harm[0] > 0

@@ -49,7 +49,8 @@ def tiny(monkeypatch, fresh_compiler):
     models = {"ResNet-50": (ResNet, 9, 32), "U-Net": (UNet, 2, 16)}
     change(int8_models, MODELS=models, BATCHES=(1, 9))
     change(conv, USUAL=SMALL, DEPTHWISE=THIN, IMAGES=(2, 3, 32, 32))
-    change(faults, IMAGE_SIZE=32, PEER_BATCHES=(16,))
+    change(faults, IMAGE_SIZE=32, PEER_BATCHES=(16,), MAPS=2, DATA_SET=4, ERROR_RATE=1e-4)
+    change(faults, MODELS={"ViT-S": "any"})
     change(faults.timm, create_model=lambda *_, **__: ResNet(8))
     change(apart, each_apart=lambda run, cases: [*map(run, cases)], turn=contextlib.nullcontext)
     change(torch, compile=partial(torch.compile, backend="eager"))
