@@ -43,6 +43,12 @@ class _FaultHook(Attachment):
         return type(None), ()
 
 
+def is_hooked(layer: nn.Module) -> bool:
+    """Returns whether this thread has a source of faults for the layer."""
+    hook = vars(layer).get("_fault_hook")
+    return hook is not None and hook.is_on()
+
+
 def source_of(layer: nn.Module) -> Source:
     """Returns the Source that joins all of this thread's, for a layer that is `hooked`."""
     return vars(layer)["_fault_hook"].rows

@@ -103,8 +103,11 @@ def call_with_faults(
     def aim(layer: nn.Module, when: When, places: Places) -> np.ndarray:
         return table[np.isin(table["site"], list(places.shapes))]
 
-    is_ours = isinstance(layer, OffersSites)
-    with hooked(layer, source) if is_ours else Passes("Campaign", layer, [layer], aim).installed():
+    if isinstance(layer, OffersSites):
+        block = hooked(layer, source)
+    else:
+        block = Passes("Campaign", layer, [layer], aim, own_kernels=True).installed()
+    with block:
         return layer(*args, **kwargs)
 
 

@@ -16,6 +16,8 @@ from .._core.arguments import FLOAT_DTYPES, is_dense
 from .._core.models import tensors_in
 from .._sites.forwards import Forward, has_foreign_forward
 from .._sites.sites import IN_CHAIN, Kind, Site
+from ..conv._instrument import uncalled_layers
+from ._hooks import is_hooked
 from ._parameters import copy_with, site_of, stored_names, stored_tensor, substituting
 from ._places import NO_ROWS, SITE, Places, Source, corrupt, table_of
 from ._recomputation import bits_of
@@ -183,6 +185,9 @@ class _Call:
             leaves = torch_private.tree_leaves(self.arguments)
             if not is_stateless or not all(isinstance(leaf, _PLAIN) for leaf in leaves):
                 raise self._refusal("they name an image, and its call may change a state")
+            inner = set(self.layer.modules()) - {self.layer} - uncalled_layers(self.layer)
+            if any(map(is_hooked, inner)):  # Their calls would have other numbers the next time.
+                raise self._refusal("they name an image, and a module inside it has faults too")
         return images
 
     def _parameters_of(self, image: int | None) -> dict[str, Tensor]:

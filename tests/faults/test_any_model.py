@@ -141,7 +141,13 @@ def outcomes(results):
 def test_a_tuple_a_dict_and_a_dataset_give_a_tensors_rows(device, tmp_path):
     x, gain, labels = images(), torch.ones(6), torch.tensor(LABELS)
     expected = outcomes(campaign(small_cnn().to(device), labels=labels, **BITS).run())
-    dicts = Subset([({"gain": gain[n], "x": x[n].numpy()}, LABELS[n]) for n in range(6)], range(6))
+    dicts = Subset(
+        [
+            (dict([("gain", gain[n]), ("x", x[n].numpy())][:: (-1) ** n]), LABELS[n])
+            for n in range(6)
+        ],
+        range(6),
+    )
     for number, options in enumerate(
         [
             {"model": Two(), "inputs": (x, gain), "labels": labels},

@@ -194,6 +194,19 @@ def test_a_lists_rates_and_table_group_by_what_each_entry_has_one_of():
     assert list(single.rates(["layer", "bit"])) == [("weight", "first", 30)]
 
 
+def test_a_holders_own_parameter_strikes_together_with_a_layer_inside_it():
+    class Shifted(Around):
+        def forward(self, x):
+            return self.model(x + self.shift)
+
+    model = Shifted(None)
+    model.shift = torch.nn.Parameter(torch.zeros(6))
+    shift, score = Fault("", "weight", 0, value=0.5), Fault("model.last", "output", 4, value=99)
+    results = campaign(model, **LISTED | {"faults": [[shift, score], shift]}).run()
+    assert_as_by_hand(instrument(model), images(), results)
+    assert {row.top for row in list(results)[::2]} == {4}
+
+
 def test_a_listed_fault_keeps_its_call_its_pass_and_its_turn():
     def weight(**options):
         return Fault("model.last", "weight", (0, ALL), **options)

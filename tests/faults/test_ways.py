@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 from highway_ext.faults.campaign import _execution, _ways
 from highway_ext.faults.campaign._full_passes import FullPasses
@@ -34,9 +35,13 @@ def by_hook(model, image, fault):
     return model(torch.cat([image] * 4))[:1]
 
 
-def test_without_instrumenting_a_trial_is_a_hook_on_the_models_own_kernels(device):
+@pytest.mark.parametrize("shortcuts", [True, False])
+def test_without_instrumenting_a_trial_is_a_hook_on_the_models_own_kernels(device, shortcuts):
     model, inputs = small_cnn().to(device), torch.randn(6, 2, 6, 6, device=device)
-    made = campaign(model, inputs, sites=["weight", "bias", "input", "output"], **OWN)
+    made = campaign(
+        model, inputs, sites=["weight", "bias", "input", "output"], shortcuts=shortcuts, **OWN
+    )
+    assert isinstance(made._execution.ways.runner, Sweep) == shortcuts
     results = made.run()
     assert len({row.outcome for row in results}) > 2
     for row in results:
@@ -50,7 +55,7 @@ def test_without_instrumenting_a_trial_is_a_hook_on_the_models_own_kernels(devic
 def test_every_pass_then_has_one_size_so_a_model_that_rounds_by_size_is_batched(per, tmp_path):
     sizes, model = [], Around(lambda model, x: model(x) * (1 + len(x) / 64))
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    made = campaign(model, per=per, **OWN)
+    made = campaign(model, per=per, shortcuts=False, **OWN)
     sizes.clear()
     results = made.run(tmp_path / "results")
     assert sizes.count(4) > 8 and set(sizes) == {1, 4}  # The fingerprints take single images.
@@ -58,12 +63,29 @@ def test_every_pass_then_has_one_size_so_a_model_that_rounds_by_size_is_batched(
     for change, message in (
         ({"batch_size": 8}, "batch_size=4, not 8"),
         (
-            {"instrumented": True, "shortcuts": False, "batch_size": 1},
+            {"instrumented": True, "batch_size": 1},
             "instrumented=False, not True",
         ),
     ):
         with pytest.raises(ValueError, match=message):
-            campaign(model, per=per, **OWN | change).run(tmp_path / "results")
+            campaign(model, per=per, shortcuts=False, **OWN | change).run(tmp_path / "results")
+
+
+@pytest.mark.parametrize("per", ["image", "dataset"])
+def test_short_cuts_then_change_no_bit(device, per):
+    model = (
+        nn.Sequential(nn.Conv2d(2, 8, 3), nn.SiLU(), nn.Flatten(), nn.Linear(128, 16))
+        .to(device)
+        .eval()
+    )
+    options = OWN | {
+        "per": per,
+        "batch_size": 16,
+        "metric": lambda y, _: y.view(torch.int32).sum(1),
+    }
+    first, second = (campaign(model, shortcuts=each, **options) for each in (True, False))
+    assert isinstance(first._execution.ways.runner, Sweep)
+    assert list(first.run()) == list(second.run())
 
 
 def test_a_model_that_mixes_its_images_is_not_padded():

@@ -28,7 +28,8 @@ class Piece(NamedTuple):
 def _tensors(name: str, value: Any, expected: str) -> Any:
     """Returns a tensor, or a plain tuple or dict of them."""
     if isinstance(value, Mapping) and value:
-        return {key: _tensors(f"{name}[{key!r}]", value[key], "a Tensor") for key in value}
+        keys = sorted(value, key=str)  # Items are joined by the order of their tensors.
+        return {key: _tensors(f"{name}[{key!r}]", value[key], "a Tensor") for key in keys}
     if isinstance(value, tuple) and value:
         return tuple(_tensors(f"{name}[{n}]", part, "a Tensor") for n, part in enumerate(value))
     tensor = check.array(name, value, expected).detach()
@@ -36,7 +37,8 @@ def _tensors(name: str, value: Any, expected: str) -> Any:
 
 
 def _form_of(value: Any) -> str:
-    return repr([(leaf.dtype, leaf.shape) for leaf in tensors_of(value)])
+    keys = list(value) if isinstance(value, dict) else None
+    return repr([keys, *((leaf.dtype, leaf.shape) for leaf in tensors_of(value))])
 
 
 def _digest_of(value: Any) -> str:

@@ -51,17 +51,24 @@ class Ways:
         self._sweep: Sweep | None = None
         self._full: FullPasses | None = None
         self._sweeps_cost: float | None = None  # seconds for a trial on an image, once it has raced
+        if not subject.is_instrumented:
+            self._full = self._at_one_size()
         is_plain = subject.forward_fn is None and isinstance(example, Tensor)
-        unsuited = None
-        if shortcuts and is_plain and subject.is_instrumented and not has_checksums(subject.model):
+        fixed_batch, unsuited = self.subject.fixed_batch, None
+        if shortcuts and is_plain and fixed_batch != 1 and not has_checksums(subject.model):
             try:
                 self._sweep = Sweep(
-                    subject.model, self._targets, example, batch_size=batch_size, struck=plan.struck
+                    subject.model,
+                    self._targets,
+                    example,
+                    batch_size=None if fixed_batch else batch_size,
+                    struck=plan.struck,
+                    fixed_batch=fixed_batch,
                 )
             except Unsuited as reason:
                 unsuited = f"Campaign: each fault takes a whole pass of the model, since {reason}"
-        if self._sweep is None:
-            self._full = self._full_passes() if subject.is_instrumented else self._at_one_size()
+        if self._sweep is None and self._full is None:
+            self._full = self._full_passes()
         if unsuited:
             warnings.warn(unsuited, stacklevel=4)
         self.begin_site()

@@ -18,7 +18,7 @@ from ...targets import takes_faults
 from .._runner import RAISED
 from .graph import Graph, Unsuited
 from .planning import plan
-from .steps import Call, Crowded, Raised, require_room, versions_of
+from .steps import Call, Crowded, Raised, Whole, require_room, versions_of
 from .versions import Clean, Versions, bytes_of, united
 
 _MOST_FAULTS = 2**15  # in a sweep
@@ -93,8 +93,12 @@ class Sweep:
         *,
         batch_size: int | None,
         struck: Sequence[int],
+        fixed_batch: int | None = None,
     ) -> None:
-        """`struck` has the places of the targets that can take a fault."""
+        """`struck` has the places of the targets that can take a fault.
+
+        With `fixed_batch`, an output has the bits of a batch of that size, and not of one image.
+        """
         image, layers, chosen = example[:1], _layers_of(targets, struck), set(struck)
         self._batch_size = min(batch_size or _MOST_FAULTS, _MOST_FAULTS)
         self._graph = graph = Graph(model, image, set(map(model.get_submodule, layers)))
@@ -109,7 +113,11 @@ class Sweep:
         }
         nodes = dict(zip(needed, graph.nodes_of(list(needed.values())), strict=True))
         calls = {nodes[n][0]: target for n, target in needed.items() if not target.is_stored}
-        self.steps = plan(graph, calls, self._batch_size)
+        if fixed_batch is None:
+            self.steps = plan(graph, calls, self._batch_size)
+        else:
+            later_nodes = list(graph.activations)[1:]
+            self.steps = [Whole(graph, node, fixed_batch, calls.get(node)) for node in later_nodes]
         number_of = {step.node: number for number, step in enumerate(self.steps)}
         self._step_of_target = np.zeros(len(targets), np.int64)
         self._striking_again: dict[int, list[int]] = {}  # the weights and biases, for each step
@@ -126,8 +134,8 @@ class Sweep:
 
         self._clean: dict[fx.Node, Tensor] = {}
         ours, own = (
-            [bytes_of(leaf) for leaf in tensors_in(output)]
-            for output in (self.load(image), model(image.clone()))
+            [bytes_of(leaf[:1]) for leaf in tensors_in(output)]
+            for output in (self.load(image), model(torch.cat([image] * (fixed_batch or 1))))
         )
         if len(ours) != len(own) or not all(map(torch.equal, ours, own)):
             raise Unsuited("its traced graph does not give its own output")
