@@ -120,9 +120,9 @@ class Passes:
         self.aim, self.finished = aim, finished
         self.numbered = layers if numbered is None else numbered
         self.by_pass, self.read = by_pass, read
-        has_plain = any(has_kind(each) and not isinstance(each, OffersSites) for each in layers)
-        self.uninstrumented = uncalled_layers(model) if has_plain else set()  # even by `instrument`
-        self.uninstrumented.update(layers if own_kernels else ())
+        self.uninstrumented = set(layers) if own_kernels else set()
+        if not own_kernels and any(has_kind(m) and not isinstance(m, OffersSites) for m in layers):
+            self.uninstrumented = uncalled_layers(model)  # `instrument` leaves them too.
         self.has_run = False
         self.count = 0  # of the passes that have begun
         self.inside: list[nn.Module] = []  # the modules whose calls are under way, outermost first

@@ -8,7 +8,6 @@ import numpy as np
 from torch import nn
 
 from .._sites.fault import SITES, STORED_SITES, Fault, effect_of
-from .._sites.protocol import OffersSites
 from .._sites.sites import Kind, Site
 from ._forward_passes import Passes, When
 from ._hooks import hooked
@@ -17,6 +16,7 @@ from ._places import NO_ROWS, Places
 from ._subject import Subject
 from ._table import Target
 from .campaign._crashes import Misfit
+from .targets import takes_faults
 
 
 class _Aimed(NamedTuple):
@@ -103,7 +103,7 @@ def call_with_faults(
     def aim(layer: nn.Module, when: When, places: Places) -> np.ndarray:
         return table[np.isin(table["site"], list(places.shapes))]
 
-    if isinstance(layer, OffersSites):
+    if takes_faults(layer):
         block = hooked(layer, source)
     else:
         block = Passes("Campaign", layer, [layer], aim, own_kernels=True).installed()

@@ -15,6 +15,7 @@ from highway_ext import conv2d, instrument
 from highway_ext._sites.sites import Kind, Site
 from highway_ext.faults import Fault, inject
 from highway_ext.faults._inject_table import call_with_faults, fault_of, injected
+from highway_ext.faults._subject import Subject
 from highway_ext.faults._survey import survey
 from highway_ext.faults._table import FAULT
 from tests.conv.reference import assert_same_bits
@@ -406,20 +407,21 @@ def test_the_host_does_not_wait(cnn, images):
 
 def test_a_survey_lists_each_call_in_order():
     model, input = thrice()
-    targets = survey(model, input)
+    targets = survey(Subject(model), input)
     assert [(target.layer, target.call) for target in targets] == [("layer", n) for n in range(3)]
     assert (targets[0].shapes[Site.INPUT], targets[0].steps) == ((2, 3, 3), 2)
     assert set(targets[0].widths.values()) == {64}
 
 
-def test_a_survey_leaves_out_a_layer_that_does_not_see_the_batch():
+def test_a_survey_keeps_only_the_parameters_of_a_layer_that_does_not_see_the_batch():
     model = instrument(nn.Sequential(nn.Linear(4, 4), nn.Flatten(0, 1), nn.Linear(4, 4)))
-    with pytest.warns(UserWarning, match=r"\['2'\] take no faults"):
-        assert [target.layer for target in survey(model, torch.ones(2, 3, 4))] == ["0"]
+    with pytest.warns(UserWarning, match=r"\['2'\] take only weight and bias faults"):
+        found = [(t.layer, t.parameter) for t in survey(Subject(model), torch.ones(2, 3, 4))]
+    assert found == [("0", None), ("2", "weight"), ("2", "bias")]
 
 
 def test_rows_strike_as_the_faults_that_they_stand_for(cnn, images):
-    targets, rng = survey(cnn, images), np.random.default_rng(0)
+    targets, rng = survey(Subject(cnn), images), np.random.default_rng(0)
     table = np.zeros(60, FAULT)
     for row in table:
         row["target"], row["site"], row["kind"] = rng.integers([3, len(Site), len(Kind)])
@@ -430,9 +432,9 @@ def test_rows_strike_as_the_faults_that_they_stand_for(cnn, images):
         row["operand"] = np.float64(rng.normal()).view(np.int64) if is_value else 5 << 21
     with inject(cnn, [fault_of(targets, row) for row in table]):
         expected, first = cnn(images), cnn[0](images)
-    with injected(cnn, targets, table):
+    with injected(Subject(cnn), targets, table, 4):
         assert_same_bits(cnn(images), expected)
-    with injected(cnn, targets, table[:0]):
+    with injected(Subject(cnn), targets, table[:0], 4):
         assert not torch.equal(cnn(images), expected)
     own = table[table["target"] == 0]
     assert_same_bits(call_with_faults(cnn[0], targets[0], own, images), first)

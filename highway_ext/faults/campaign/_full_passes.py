@@ -18,7 +18,7 @@ from .._structures import copy_of, is_batched, joined, mapped, rows_of, size_of,
 from .._subject import Subject
 from .._survey import lone_targets
 from .._table import FAULT, NO_FAULTS, Target
-from ..protections import detected, has_checksums
+from ..protections import detected
 from ._crashes import Misfit, may_be_a_crash, wait_for
 from ._outcomes import Apart, Crash, Watched, on_device, same_bits
 from ._recording import Recording
@@ -37,7 +37,7 @@ def one_pass(subject: Subject, targets: list[Target], images: Any, faults: np.nd
         images = rows_of(images, torch.arange(size).clamp(max=count - 1))
     with injected(subject, targets, faults, size):
         output = subject(images)
-    output = Watched(output, detected(subject.model)) if has_checksums(subject.model) else output
+    output = Watched(output, detected(subject.model)) if subject.has_checksums else output
     return rows_of(output, slice(count)) if count < size else output
 
 

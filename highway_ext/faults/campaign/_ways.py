@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._structures import copy_of, is_batched, joined, tensors_of
 from .._subject import Subject
-from ..protections import has_checksums
 from ._crashes import may_be_a_crash
 from ._full_passes import FullPasses, warn_of_single_images
 from ._plan import Plan
@@ -55,7 +54,7 @@ class Ways:
             self._full = self._at_one_size()
         is_plain = subject.forward_fn is None and isinstance(example, Tensor)
         fixed_batch, unsuited = self.subject.fixed_batch, None
-        if shortcuts and is_plain and fixed_batch != 1 and not has_checksums(subject.model):
+        if shortcuts and is_plain and fixed_batch != 1 and not subject.has_checksums:
             try:
                 self._sweep = Sweep(
                     subject.model,
