@@ -29,7 +29,7 @@ if TYPE_CHECKING or _is_built():
         prepare_reference,
     )
     from .quantize import load_quantized, quantize_model
-    from .rnn import HighwayLSTM
+    from .rnn import GRU, LSTM, HighwayLSTM, accelerate_rnns, restore_rnns
 else:  # In a checkout that has not been built, only the JIT works.
 
     def __getattr__(name: str) -> None:
@@ -39,6 +39,8 @@ else:  # In a checkout that has not been built, only the JIT works.
 
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "HighwayLSTM",
     "Histogram",
     "HistogramLoss",
@@ -47,6 +49,7 @@ __all__ = [
     "InstrumentableLinear",
     "Int8Conv2d",
     "PreparedReference",
+    "accelerate_rnns",
     "cmake_prefix_path",
     "conv2d",
     "conv_backward_input",
@@ -64,6 +67,7 @@ __all__ = [
     "prepare_reference",
     "quantize_model",
     "quantized_conv2d",
+    "restore_rnns",
     "stored",
 ]
 

@@ -49,6 +49,8 @@ def plain_model_in_a_block():
 TODAY = MAKERS | {
     "AlternatingHighwayLSTM": lambda: allennlp.AlternatingHighwayLSTM(4, 2, 2),
     "StackedAlternatingLstm": lambda: allennlp.StackedAlternatingLstm(4, 2, 2),
+    "LSTM": lambda: hx.LSTM(4, 2, recurrent_dropout=0.5),
+    "GRU": lambda: hx.accelerate_rnns(nn.GRU(4, 2)),
     "stanza without dropout": lambda: stanza.HighwayLSTM(4, 2),
     "HistogramLoss": lambda: hx.HistogramLoss(IMAGES[0], bins=4),
     "both protections": lambda: faults.add_checksums(protected(small_cnn())),

@@ -32,6 +32,7 @@ def test_this_torch_has_the_name_and_a_torch_without_it_gives_a_clear_error(name
 )
 def test_this_torchs_objects_have_the_attribute(kind, name):
     examples = {"Tensor": torch.ones(1), "Conv2d": nn.Conv2d(1, 1, 1), "Tracer": fx.Tracer()}
+    examples["LSTM"] = nn.LSTM(1, 1)
     assert hasattr(examples[kind], name) and name in SOURCE
 
 

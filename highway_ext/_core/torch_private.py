@@ -33,6 +33,7 @@ NAMES = {
     "forward_ad": Name("torch.autograd.forward_ad", "an operator's derivative", "_current_level"),
     "below_autograd": Name("torch._C:_AutoDispatchBelowAutograd", "an operator's derivative"),
     "are_transforms_active": Name("torch._C:_are_functorch_transforms_active", "HighwayLSTM"),
+    "scan": Name("torch._higher_order_ops.scan:scan_op", "exporting a recurrent layer as a loop"),
     "transforms": Name("torch._C:_functorch.get_interpreter_stack", _LINEAR),
     "grad_transform": Name("torch._C:_functorch.TransformType.Grad", _LINEAR),
     "without_function_modes": Name("torch._C:DisableTorchFunction", _INT8_LAYERS),
@@ -66,6 +67,7 @@ ATTRIBUTES = {
         *("_apply", "_save_to_state_dict", "_load_from_state_dict"),
         *("_call_impl", "_compiled_call_impl", "_conv_forward", "_reversed_padding_repeated_twice"),
     ),
+    "LSTM": ("_flat_weights", "_update_flat_weights"),
     "Tracer": ("_autowrap_function_ids",),
 }
 

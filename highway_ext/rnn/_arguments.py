@@ -1,5 +1,6 @@
-"""Checks of the module's own arguments. What reaches an operator is checked there, in C++."""
+"""Checks of the modules' own arguments. What reaches an operator is checked there, in C++."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.arguments import FLOAT_DTYPES, Checks, is_integer
+from .._core.operators import require_one_device
+
+Lengths = Tensor | Sequence[int] | int
 
 DIRECTIONS = ("forward", "backward", "alternating", "bidirectional")
 _MAX_SIZE = 2**24  # kMaxSize in csrc/rnn/checks.h
@@ -27,11 +31,11 @@ def dtype(value: torch.dtype | None) -> None:
         raise TypeError(check.complaint("dtype", value, f"one of {FLOAT_DTYPES}"))
 
 
-def input(value: object, lengths: object) -> None:
+def input(value: object, lengths: object, check: Checks = check) -> None:
     if isinstance(value, PackedSequence):
         if lengths is not None:
             raise ValueError(
-                "HighwayLSTM: lengths is given, but a PackedSequence carries its own lengths"
+                f"{check.caller}: lengths is given, but a PackedSequence carries its own lengths"
             )
         return
     tensor = check.tensor("input", value, "a Tensor or a PackedSequence")
@@ -54,12 +58,52 @@ def state(hx: object, shape: tuple[int, ...], check: Checks = check) -> None:
     if hx is None:
         return
     for name, part in zip(("h_0", "c_0"), pair("hx", hx, check), strict=True):
-        if part.shape != shape:
-            found = f"{name} has shape {list(part.shape)}"
-            raise ValueError(f"{check.caller}: {found}, but {list(shape)} is expected")
+        has_shape(name, part, shape, check)
 
 
-def lengths(value: Any, name: str = "lengths") -> Tensor:
+def has_shape(name: str, tensor: Tensor, shape: Sequence[int], check: Checks) -> None:
+    if tensor.shape != shape:
+        found = f"{name} has shape {list(tensor.shape)}"
+        raise ValueError(f"{check.caller}: {found}, but {list(shape)} is expected")
+
+
+def like_weight(
+    input: Tensor, state: dict[str, Tensor], weight_ih: Tensor, is_cast: bool, check: Checks
+) -> None:
+    """Checks what our operator would, for a call that may not reach it."""
+    if input.shape[-1] != weight_ih.shape[1]:
+        found = f"input has {input.shape[-1]} features"
+        raise ValueError(f"{check.caller}: {found}, but input_size is {weight_ih.shape[1]}")
+    if not input.is_floating_point():
+        raise TypeError(check.complaint("input's dtype", input.dtype, "a floating-point one"))
+    for name, tensor in {"weight_ih": weight_ih, **state}.items():
+        require_one_device(check.caller, "the input", input, **{name: tensor})
+        if tensor.dtype != input.dtype and not is_cast:
+            raise TypeError(check.complaint(f"{name}'s dtype", tensor.dtype, str(input.dtype)))
+
+
+def resets(value: object, input: Tensor, check: Checks) -> Tensor:
+    flags = check.tensor("resets", value, "a bool Tensor")
+    if flags.dtype != torch.bool:
+        raise TypeError(check.complaint("resets's dtype", flags.dtype, "torch.bool"))
+    if flags.shape != input.shape[:-1]:
+        expected = f"{list(input.shape[:-1])}, the input's shape without its features,"
+        raise ValueError(check.complaint("resets's shape", list(flags.shape), expected))
+    if not flags.is_cpu:
+        require_one_device(check.caller, "the input", input, resets=flags)
+    return flags
+
+
+def same_packing(resets: PackedSequence, input: PackedSequence, check: Checks) -> None:
+    for name in "batch_sizes", "sorted_indices":
+        own, inputs = getattr(resets, name), getattr(input, name)
+        if own is not inputs:
+            own, inputs = (None if each is None else each.tolist() for each in (own, inputs))
+            if own != inputs:
+                raise ValueError(check.complaint(f"resets.{name}", own, f"the input's, {inputs},"))
+
+
+def lengths(value: Any, name: str = "lengths", check: Checks = check) -> Tensor:
     """Returns the lengths as a tensor: a list, an array or a number becomes one on the host."""
     if isinstance(value, Tensor):
         return value
@@ -70,11 +114,11 @@ def lengths(value: Any, name: str = "lengths") -> Tensor:
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(check.complaint(name, value, "a list or a tensor of whole numbers"))
     if not all(type(length) is int and -(2**63) < length < 2**63 for length in value):
-        value = [_whole(f"{name}[{row}]", length) for row, length in enumerate(value)]
+        value = [_whole(f"{name}[{row}]", length, check) for row, length in enumerate(value)]
     return torch.tensor(value, dtype=torch.int64, device="cpu")
 
 
-def _whole(name: str, length: Any) -> int:
+def _whole(name: str, length: Any, check: Checks) -> int:
     number = length.tolist() if hasattr(length, "tolist") else length
     if not (is_integer(number) or isinstance(number, float)):
         raise TypeError(check.complaint(name, length, "a whole number"))

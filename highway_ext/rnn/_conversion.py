@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._core.arguments import Checks
 from ._parts import has_hooks
 from ._stack import Direction
+from ._standard import LSTM, recurrent_dropout_of
 from ._weights import augmented_direction, flat_directions, named_direction
 
 _check = Checks("HighwayLSTM.from_module")
@@ -81,6 +82,8 @@ def _read_torch(lstm: nn.LSTM) -> Description:
         for suffix in suffixes
     ]
     options = {name: getattr(lstm, name) for name in ("bias", "batch_first", "dropout")}
+    if isinstance(lstm, LSTM):
+        options["recurrent_dropout"] = recurrent_dropout_of(lstm)
     direction = "bidirectional" if lstm.bidirectional else "forward"
     return options | {"direction": direction, "highway": False}, directions
 
@@ -131,7 +134,9 @@ def _refuse_other_work(module: nn.Module) -> None:
         if path.endswith("_linearity") and type(part).forward is not nn.Linear.forward:
             raise TypeError(_check.complaint(f"{path}'s type", type(part), "an nn.Linear"))
         owners = [
-            base for base in type(part).__mro__ if "forward" in vars(base) and base is not nn.Module
+            base
+            for base in type(part).__mro__
+            if "forward" in vars(base) and base not in (nn.Module, LSTM)
         ]
         if len(owners) > 1 and not isinstance(part, nn.Dropout):
             expected = f"one with {owners[-1].__name__}'s forward"

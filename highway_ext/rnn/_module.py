@@ -1,27 +1,23 @@
 """The HighwayLSTM module."""
 
-from collections.abc import Sequence
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._core.loader import require_support
 from .._core.stored import Versioned
-from . import _arguments, _weights
+from . import _arguments, _call, _cells, _weights
+from ._arguments import Lengths
 from ._conversion import describe
-from ._operators import prepare_lengths
-from ._packing import packing_of
-from ._rows import Rows
-from ._stack import Stack, State, draw_masks, variational_dropout
+from ._fx import Leaf, refuse_proxy
+from ._network import Network
+from ._stack import State
 
-Lengths = Tensor | Sequence[int] | int
 Self = TypeVar("Self", bound="HighwayLSTM")
 
 
-class HighwayLSTM(Versioned, nn.Module):
+class HighwayLSTM(Versioned, Leaf):
     """A stack of LSTM layers with highway connections and recurrent dropout, on fused kernels.
 
     Args:
@@ -145,12 +141,22 @@ class HighwayLSTM(Versioned, nn.Module):
 
     @overload
     def forward(
-        self, input: Tensor, hx: State | None = None, lengths: Lengths | None = None
+        self,
+        input: Tensor,
+        hx: State | None = None,
+        lengths: Lengths | None = None,
+        *,
+        resets: Tensor | None = None,
     ) -> tuple[Tensor, State]: ...
 
     @overload
     def forward(
-        self, input: PackedSequence, hx: State | None = None, lengths: None = None
+        self,
+        input: PackedSequence,
+        hx: State | None = None,
+        lengths: None = None,
+        *,
+        resets: Tensor | PackedSequence | None = None,
     ) -> tuple[PackedSequence, State]: ...
 
     def forward(
@@ -158,13 +164,17 @@ class HighwayLSTM(Versioned, nn.Module):
         input: Tensor | PackedSequence,
         hx: State | None = None,
         lengths: Lengths | None = None,
-    ) -> tuple[Tensor | PackedSequence, State]:
+        *,
+        resets: Tensor | PackedSequence | None = None,
+    ) -> tuple[Tensor | PackedSequence, Any]:
         """Runs the stack. Below, D is 2 when it is bidirectional, and otherwise 1.
 
         Args:
             input: [steps, batch, input_size], [steps, input_size] or a `PackedSequence`.
             hx: `(h_0, c_0)`, each [num_layers * D, batch, hidden_size]; zeros by default.
             lengths: the number of tokens in each row of padded input, in any order.
+            resets: a bool for each token, laid out like the input. Where it is true a new
+                sequence starts: no state or gradient crosses from the step before.
 
         Returns:
             `output, (h_n, c_n)`. The output is like the input, with D * hidden_size features, and
@@ -175,49 +185,26 @@ class HighwayLSTM(Versioned, nn.Module):
             >>> bool(output[3:, 1].any())
             False
         """
-        _arguments.input(input, lengths)
-        states = self.num_layers * self._directions
-        if isinstance(input, PackedSequence):
-            packing = packing_of(_arguments.check, input)
-            _arguments.state(hx, (states, packing.batch, self.hidden_size))
-            output, state = self._run_stack(packing.join(input.data), hx, packing.rows)
-            return packing.sequence(packing.tokens(output)), state
+        refuse_proxy(_arguments.check, input)
+        return _call.run(self._network(), input, hx, lengths, resets)
 
-        require_support("HighwayLSTM: input", input)
-        batched = input.dim() == 3
-        if batched:
-            input = input.transpose(0, 1) if self.batch_first else input
-            _arguments.state(hx, (states, input.shape[1], self.hidden_size))
-        else:
-            _arguments.state(hx, (states, self.hidden_size))
-            input = input.unsqueeze(1)
-            hx = None if hx is None else (hx[0].unsqueeze(1), hx[1].unsqueeze(1))
-        if lengths is not None:
-            lengths = _arguments.lengths(lengths)
-            lengths = prepare_lengths(lengths if batched else lengths.flatten(), input.detach())
-        output, (h_n, c_n) = self._run_stack(input, hx, Rows(lengths))
-        if not batched:
-            return output.squeeze(1), (h_n.squeeze(1), c_n.squeeze(1))
-        return output.transpose(0, 1) if self.batch_first else output, (h_n, c_n)
-
-    def _run_stack(self, input: Tensor, hx: State | None, rows: Rows) -> tuple[Tensor, State]:
-        masks = self._draw_masks(input, rows.count(input))
-        stack = Stack(rows, hx, masks, highway=self.highway, mask_output=self.mask_output)
-        for layer in range(self.num_layers):
-            if layer and self.training and self.dropout:
-                if self.variational_dropout:
-                    input = variational_dropout(input, rows, self.dropout)
-                else:
-                    input = F.dropout(input, self.dropout)
-            directions = [_weights.named_direction(self, *way) for way in self._passes(layer)]
-            input = stack.run_layer(input, directions)
-        return input, stack.final_state()
-
-    def _draw_masks(self, like: Tensor, batch: int) -> Tensor | None:
-        if not (self.training and self.recurrent_dropout):
-            return None
-        dropouts = [self.recurrent_dropout] * (self.num_layers * self._directions)
-        return draw_masks(like, batch, self.hidden_size, dropouts)
+    def _network(self) -> Network:
+        layers = [
+            [_weights.named_direction(self, *way) for way in self._passes(layer)]
+            for layer in range(self.num_layers)
+        ]
+        return Network(
+            _arguments.check,
+            _cells.HIGHWAY if self.highway else _cells.LSTM,
+            layers,
+            sizes=(self.hidden_size, self.hidden_size),
+            batch_first=self.batch_first,
+            dropout=self.dropout if self.training else 0.0,
+            recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
+            uses_kernels=True,
+            variational_dropout=self.variational_dropout,
+            mask_output=self.mask_output,
+        )
 
     def extra_repr(self) -> str:
         defaults = {

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .._core import torch_private
 from .._core.operators import call_untracked, is_tracked, operators, require_one_device, untraced
+from ._cells import wide_dtype
 from ._pairs import fit_side_by_side, side_by_side
 from ._rows import Rows
+from ._second_order import HELD, Held, differentiate_gradients
 
 _forward = operators.lstm_forward.default
 _backward = operators.lstm_backward.default
@@ -78,11 +80,7 @@ class _Options(NamedTuple):
     reverse: bool
     saved: bool
     longest: int
-
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the cell state and of the dropout mask."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    held: Held
 
 
 def _map_slices(
@@ -101,12 +99,8 @@ def _map_slices(
     return tuple(map(torch.stack, zip(*results, strict=True))), 0
 
 
-def _refuse_onnx() -> None:
-    if torch.onnx.is_in_onnx_export():
-        raise NotImplementedError(
-            "HighwayLSTM cannot be exported to ONNX, which has no operator for its cell. "
-            "torch.export takes it."
-        )
+# What `_Gradients` takes: the operator's arguments, and then what `Held.arguments` gives.
+_GRADIENTS_ARGUMENTS = *_BackwardArguments._fields, *HELD, "changed"
 
 
 class _Gradients(torch.autograd.Function):
@@ -114,15 +108,21 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return call_untracked(_backward, *inputs)
+        return call_untracked(_backward, *inputs[: len(_BackwardArguments._fields)])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        pass
+        values = dict(zip(_GRADIENTS_ARGUMENTS, inputs, strict=True))
+        del values["output"], values["gates"], values["cells"]  # They are computed again.
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        ctx.names, ctx.others = list(tensors), values | dict.fromkeys(tensors)
+        ctx.save_for_backward(*tensors.values())
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError("HighwayLSTM has no second derivative")
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        values = ctx.others | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        return tuple(map(differentiate_gradients(values, grads).get, _GRADIENTS_ARGUMENTS))
 
     @staticmethod
     def vmap(*arguments: Any) -> tuple[Any, int]:
@@ -134,7 +134,8 @@ def _keep(inputs: Sequence[Any], output: Sequence[Tensor]) -> tuple[list[Any], _
     call, results = ForwardArguments(*inputs), _Results(*output)
     tensors = [call.input, call.weight_ih, call.weight_hh, call.lengths, call.mask, call.starts]
     tensors += results.output, results.gates, results.cells
-    return tensors, _Options(call.highway, call.reverse, call.save, call.longest)
+    held = Held.of(call.bias_ih, call.bias_hh, call.h_0, call.c_0)
+    return tensors, _Options(call.highway, call.reverse, call.save, call.longest, held)
 
 
 def _gradients(
@@ -167,7 +168,10 @@ def _gradients(
         starts=starts,
         longest=options.longest,
     )
-    results = (_Gradients.apply if torch.is_grad_enabled() else _Gradients.forward)(*arguments)
+    if torch.is_grad_enabled():
+        results = _Gradients.apply(*arguments, *options.held.arguments())
+    else:
+        results = call_untracked(_backward, *arguments)
     return tuple(
         grad if is_needed else None for grad, is_needed in zip_longest(results, needs_grad)
     )
@@ -201,7 +205,7 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> NoReturn:
-        raise NotImplementedError("HighwayLSTM has no forward mode, and no second derivative")
+        raise NotImplementedError("The drop-ins have no forward mode. highway_ext.HighwayLSTM has.")
 
 
 class _EagerLayer(torch.autograd.Function):
@@ -267,17 +271,21 @@ def _run(calls: list[ForwardArguments], rows: Rows) -> Sequence[Sequence[Tensor]
         return [untraced(_Layer.apply)(*call) for call in calls]
     if torch.compiler.is_compiling():  # A strict export would keep only a Function's forward pass.
         return [_forward(*call) for call in calls]
+    if torch.jit.is_tracing():  # It checks a trace under no_grad, and must find the same calls.
+        return [_forward(*call._replace(save=True)) for call in calls]
     first, last = calls[0], calls[-1]
     is_pair = len(calls) == 2 and first.save == last.save
-    if torch.jit.is_tracing():
-        _refuse_onnx()
-    elif is_pair and fit_side_by_side(first.input, first.weight_hh, rows, first.highway):
+    if is_pair and fit_side_by_side(first.input, first.weight_hh, rows, first.highway):
         return _halves((_EagerPair.apply if first.save else _forward_pair)(*first, *last))
     return [(_EagerLayer.apply if call.save else _Layer.forward)(*call) for call in calls]
 
 
+def _refuse_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise NotImplementedError("lstm_backward has no derivative: differentiate lstm_forward twice")
+
+
 torch.library.register_autograd(_forward, _Layer.backward, setup_context=_Layer.setup_context)
-torch.library.register_autograd(_backward, _Gradients.backward)
+torch.library.register_autograd(_backward, _refuse_derivative)
 torch.library.register_vmap(prepare_lengths, partial(_map_slices, prepare_lengths))
 
 
@@ -290,7 +298,6 @@ def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
 
 @torch.library.register_fake(_forward)
 def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
-    _refuse_onnx()  # The exporter tries several ways to trace, and each of them comes here.
     call = ForwardArguments(*inputs)
     input = call.input
     tensors = {name: value for name, value in call._asdict().items() if isinstance(value, Tensor)}

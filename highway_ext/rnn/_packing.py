@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._core.arguments import Checks
 from .._core.loader import require_support
 from .._core.operators import untraced
-from . import _arguments
+from . import _arguments, _tracing
 from ._operators import plan_joining, prepare_lengths
 from ._rows import Rows
 
@@ -64,15 +64,17 @@ class Packing(NamedTuple):
 
 
 def _refuse_export(check: Checks) -> None:
-    if torch.compiler.is_exporting() or (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()):
+    if _tracing.is_recorded():
         raise NotImplementedError(
-            f"{check.caller}: a PackedSequence cannot be exported, since its shape depends on the "
-            "lengths. Export a highway_ext.HighwayLSTM with padded input and a tensor of lengths."
+            f"{check.caller}: a PackedSequence cannot be exported or traced, since its shape "
+            "depends on the lengths. Give a HighwayLSTM, an LSTM or a GRU of highway_ext padded "
+            "input and a tensor of lengths."
         )
 
 
-def packing_of(check: Checks, packed: PackedSequence) -> Packing:
-    return untraced(_plan_packed)(check, packed)
+def packing_of(check: Checks, packed: PackedSequence, *, on_kernels: bool = True) -> Packing:
+    """Unless it is for our kernels, the data may be on any device."""
+    return untraced(_plan_packed)(check, packed, on_kernels)
 
 
 def packing_for(check: Checks, padded: Tensor, name: str, lengths: object) -> Packing:
@@ -80,10 +82,11 @@ def packing_for(check: Checks, padded: Tensor, name: str, lengths: object) -> Pa
     return untraced(_plan_padded)(check, padded, name, lengths)
 
 
-def _plan_packed(check: Checks, packed: PackedSequence) -> Packing:
+def _plan_packed(check: Checks, packed: PackedSequence, on_kernels: bool) -> Packing:
     _refuse_export(check)
     data, batch_sizes, sorted_indices, unsorted_indices = packed
-    require_support(f"{check.caller}: input", data)
+    if on_kernels:
+        require_support(f"{check.caller}: input", data)
     sizes = batch_sizes.tolist()
     if not sizes or sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
         raise ValueError(
@@ -95,7 +98,7 @@ def _plan_packed(check: Checks, packed: PackedSequence) -> Packing:
             f"{check.caller}: the packed input's data has shape {list(data.shape)}, "
             f"but [{sum(sizes)}, features] is expected"
         )
-    return _plan(data, batch_sizes, sorted_indices, unsorted_indices)
+    return _plan(data, batch_sizes, sorted_indices, unsorted_indices, on_kernels)
 
 
 def _plan_padded(check: Checks, padded: Tensor, name: str, given: object) -> Packing:
@@ -116,12 +119,21 @@ def _plan_padded(check: Checks, padded: Tensor, name: str, given: object) -> Pac
     return _plan(padded, sizes, order, order.argsort())
 
 
-def _plan(like: Tensor, batch_sizes: Tensor, order: Tensor | None, ranks: Tensor | None) -> Packing:
+def _plan(
+    like: Tensor,
+    batch_sizes: Tensor,
+    order: Tensor | None,
+    ranks: Tensor | None,
+    on_kernels: bool = True,
+) -> Packing:
     sizes = batch_sizes.tolist()
     steps, batch, tokens = len(sizes), sizes[0], sum(sizes)
     if tokens == steps * batch and order is None:
         return Packing(steps, batch, Rows(), None, batch_sizes, order, ranks)
-    table = plan_joining(batch_sizes.long(), like.device)
+    if on_kernels:
+        table = plan_joining(batch_sizes.long(), like.device)
+    else:
+        table = plan_joining(batch_sizes.long(), torch.device("cpu")).to(like.device)
     tracks, places, owners = table.split([2 * batch, tokens, tokens])
     tracks = tracks.view(2, batch)
     if ranks is not None:

@@ -13,6 +13,8 @@ class Rows(NamedTuple):
     longest: int = 0
     ranks: Tensor | None = None  # [tokens]: how many rows lie before each token's own
     order: Tensor | None = None  # [batch]: the row of each rank, unless that is the rank
+    origins: Tensor | None = None  # [batch]: if resets have cut the rows, the one each was cut from
+    uncut: int = 0  # how many rows there were before that
 
     def count(self, sequence: Tensor) -> int:
         return sequence.shape[1] if self.starts is None else self.starts.shape[0]

@@ -1,4 +1,4 @@
-"""Runs the layers of a stack, for HighwayLSTM and for every drop-in."""
+"""Runs the layers of a stack, for our three modules and for every drop-in."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._operators import ForwardArguments, needs_saving, run_directions, wide_dtype
+from ._cells import wide_dtype
+from ._operators import ForwardArguments, needs_saving, run_directions
 from ._rows import Rows
 
 State = tuple[Tensor, Tensor]
@@ -55,15 +56,15 @@ class Stack:
 
     def run_layer(self, input: Tensor, directions: Sequence[Direction]) -> Tensor:
         """Runs the next layer's one or two directions."""
-        autocast = _autocast_dtype(input)
+        autocast = autocast_dtype(input)
         if autocast is not None:
-            input = _cast(input, autocast)
+            input = cast(input, autocast)
         rows, calls = self._rows, []
         for index, (*parameters, reverse) in enumerate(directions, len(self._final_h)):
             state = (None, None) if self._initial is None else self._initial[index]
             tensors: list[Any] = [input, *parameters, *state]
             if autocast is not None:
-                tensors = [_cast(tensor, autocast) for tensor in tensors]
+                tensors = [cast(tensor, autocast) for tensor in tensors]
             call = ForwardArguments(  # type: ignore[misc]
                 *tensors,
                 lengths=rows.lengths,
@@ -96,20 +97,28 @@ def draw_masks(like: Tensor, batch: int, size: int, probabilities: list[float]) 
     return torch.stack([F.dropout(one, p) for one, p in zip(ones, probabilities, strict=True)])
 
 
+def masks_for(rows: Rows, sequence: Tensor, size: int, probabilities: list[float]) -> Tensor | None:
+    """Like `draw_masks`. The segments of a row that resets have cut share its mask."""
+    if rows.origins is None:
+        return draw_masks(sequence, rows.count(sequence), size, probabilities)
+    masks = draw_masks(sequence, rows.uncut, size, probabilities)
+    return None if masks is None else masks.index_select(1, rows.origins)
+
+
 def variational_dropout(sequence: Tensor, rows: Rows, probability: float) -> Tensor:
     """Dropout with one mask for each row, held over time."""
-    masks = draw_masks(sequence, rows.count(sequence), sequence.shape[2], [probability])
+    masks = masks_for(rows, sequence, sequence.shape[2], [probability])
     return rows.masked(sequence, None if masks is None else masks[0])
 
 
-def _autocast_dtype(input: Tensor) -> torch.dtype | None:
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
     device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
     return (
         torch.get_autocast_dtype(device) if device and torch.is_autocast_enabled(device) else None
     )
 
 
-def _cast(tensor: Any, dtype: torch.dtype) -> Any:
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
     """Casts as autocast does: float64 and integer tensors are left alone."""
     if tensor is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.models import refreshed
-from ._operators import wide_dtype
+from ._cells import wide_dtype
 from ._stack import Direction
 
 NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

@@ -47,7 +47,7 @@ def use(value):
         return torch.cat([use(value.row), value.output[0], value.clean_output[0]])
     if isinstance(value, faults.Campaign):
         return torch.cat([use(row) for row in value.run()])
-    if "lstm" in type(value).__name__.lower():
+    if "lstm" in type(value).__name__.lower() or isinstance(value, nn.GRU):
         lengths = [None] if "stanza" in type(value).__module__ else []
         return value(pack_sequence(list(IMAGES[0])), *lengths)[0].data
     return value(IMAGES)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from highway_ext.rnn import _paths
+from highway_ext.rnn import _call, _choice, _paths
 
 from .harness import tf32
 
@@ -27,3 +27,23 @@ def gpu_path(request):
 def everywhere(request):
     """Runs the test on the CPU and on each GPU path, and gives the device."""
     yield from ["cpu"] if request.param == "cpu" else on_path(request.param, "cuda")
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """A list that gains an entry whenever a module's stack runs on the kernels."""
+    calls, run = [], _call.run_on_kernels
+
+    def counted(network, *arguments):
+        calls.append(network.check.caller)
+        return run(network, *arguments)
+
+    monkeypatch.setattr(_call, "run_on_kernels", counted)
+    return calls
+
+
+@pytest.fixture
+def always_faster(monkeypatch):
+    """Makes any size worth the kernels, so that small calls on the CPU take a GPU's route."""
+    monkeypatch.setattr(_choice, "is_faster_on_cpu", lambda *_: True)
+    monkeypatch.setattr(_choice, "is_faster_on_gpu", lambda *_: True)

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from highway_ext import HighwayLSTM
+from highway_ext.rnn._rows import Rows
 
 from . import reference
 
@@ -120,7 +121,7 @@ def run_packed(lstm, input, hx, lengths):
 def assert_matches_reference(lstm, input, hx=None, lengths=None, packed=False):
     run = run_packed if packed else type(lstm).__call__
     torch.manual_seed(2)
-    masks = lstm._draw_masks(input, input.shape[1])
+    masks = lstm._network().draw_masks(input, Rows())
     torch.manual_seed(2)
     actual = results_and_gradients(lambda m, x, s: run(m, x, s, lengths), lstm, input, hx)
 

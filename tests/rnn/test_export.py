@@ -1,4 +1,4 @@
-"""torch.export, ONNX, and torch.compile with lengths that change."""
+"""torch.export, and torch.compile with lengths that change."""
 
 import io
 
@@ -45,17 +45,6 @@ def test_a_program_exported_without_gradients_says_that_it_has_none(strict):
 def test_exporting_packed_input_is_refused(kind):
     with pytest.raises(NotImplementedError, match="a PackedSequence cannot be exported"):
         torch.export.export(make(kind), (pack(make_input().detach()),))
-
-
-@pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.filterwarnings("ignore")
-def test_onnx_export_is_refused(dynamo):
-    pytest.importorskip("onnxscript" if dynamo else "onnx")
-    if not (dynamo or hasattr(torch.jit, "trace")):
-        pytest.skip("this torch has no TorchScript exporter")
-    lstm, input = make_lstm(4, 6).eval(), torch.randn(5, 3, 4)
-    with pytest.raises(RuntimeError, match="HighwayLSTM cannot be exported to ONNX"):
-        torch.onnx.export(lstm, (input,), io.BytesIO(), dynamo=dynamo)
 
 
 @pytest.mark.parametrize("form", [None, list, torch.tensor], ids=["none", "list", "tensor"])

@@ -240,11 +240,14 @@ def test_frozen_parameters_gradients_are_not_computed(device, kind, trained, com
 
 
 @every_kind
-def test_a_second_derivative_is_refused(kind):
-    module, input = make(kind), make_input()
-    (grad,) = torch.autograd.grad(loss_of(module, input), input, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
+def test_a_second_derivative_agrees_with_finite_differences(device, kind):
+    module, input = make(kind, 0.3, device).double(), make_input(device).double()
+
+    def output_of(input):
+        torch.manual_seed(2)
+        return module(pack(input))[0].data
+
+    assert torch.autograd.gradgradcheck(output_of, input, fast_mode=True)
 
 
 @every_kind

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from torch.autograd import forward_ad
+
+from highway_ext.rnn._rows import Rows
 
 from . import reference
 from .harness import (
@@ -88,24 +89,6 @@ def test_a_compiled_transform_agrees_with_the_eager_one(transform):
     assert torch.equal(torch.compile(transformed, backend="aot_eager")(input), transformed(input))
 
 
-def test_a_second_derivative_is_refused(device):
-    lstm = make_lstm(4, 6, device=device)
-    input, _ = make_inputs(lstm, 5, 3)
-    (grad,) = torch.autograd.grad(lstm(input)[0].sum(), input, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
-
-
-def test_forward_mode_is_refused_even_with_frozen_parameters():
-    lstm, input = make_lstm(4, 6).requires_grad_(False), torch.randn(5, 3, 4)
-    with pytest.raises(NotImplementedError, match="forward mode"):
-        torch.func.jvp(lambda dual: lstm(dual)[0], (input,), (input,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward mode"):
-        lstm(forward_ad.make_dual(input, input))
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        torch.func.hessian(lambda x: lstm(x)[0].sum())(input)
-
-
 @pytest.mark.parametrize("kind", ["dropout", "recurrent_dropout"])
 def test_dropout_follows_pytorchs_generator(device, kind):
     lstm = make_lstm(4, 16, 2, device=device, **{kind: 0.5})
@@ -143,7 +126,8 @@ def test_each_row_layer_and_direction_holds_one_mask_over_time(device):
 
 
 def test_kept_units_are_scaled_up():
-    masks = make_lstm(4, 50, recurrent_dropout=0.2)._draw_masks(torch.empty(1).bfloat16(), 3)
+    network = make_lstm(4, 50, recurrent_dropout=0.2)._network()
+    masks = network.draw_masks(torch.empty(5, 3, 4).bfloat16(), Rows())
     assert masks.unique().tolist() == [0, 1.25]
 
 

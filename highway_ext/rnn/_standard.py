@@ -1,0 +1,200 @@
+"""The LSTM and GRU modules: subclasses of PyTorch's, which run on its code or on ours."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .._core.arguments import Checks
+from .._core.stored import Versioned
+from . import _call, _cells, _choice, _fx, _script, _tracing
+from ._arguments import Lengths
+from ._network import Network
+from ._stack import Direction
+
+# Set on a converted layer that already had something of its own named `recurrent_dropout`.
+FOREIGN_DROPOUT = "_has_foreign_recurrent_dropout"
+
+
+class Standard(Versioned, _fx.Leaf):
+    """What the two share. A user's subclass may come to inherit it, so it adds few names."""
+
+    _rnn_check: ClassVar[Checks]
+    _rnn_cell: ClassVar[_cells.Cell]
+
+    def __prepare_scriptable__(self) -> "Standard":
+        if type(self).forward in (LSTM.forward, GRU.forward):
+            vars(self)["__overloads__"] = {"forward": list(_script.OVERLOADS)}
+            vars(self)["_script_dropout"] = recurrent_dropout_of(self)
+        return self
+
+    def extra_repr(self) -> str:
+        probability = recurrent_dropout_of(self)
+        return super().extra_repr() + (f", recurrent_dropout={probability}" if probability else "")
+
+
+class LSTM(Standard, nn.LSTM):  # type: ignore[misc]
+    """An `nn.LSTM` that runs on fused kernels wherever they are the faster.
+
+    Its attributes, initialisation and state dict are those of `nn.LSTM`.
+
+    Args:
+        *args: those of `nn.LSTM`.
+        recurrent_dropout: probability of dropping a unit of the state that is fed back. There is
+            one mask for each row, layer and direction, held over time.
+        **kwargs: those of `nn.LSTM`.
+
+    Example:
+        >>> lstm = LSTM(8, 16, 2, bidirectional=True, recurrent_dropout=0.1)
+        >>> output, (h_n, c_n) = lstm(torch.randn(5, 3, 8), lengths=[2, 5, 3])
+        >>> isinstance(lstm, nn.LSTM), output.shape
+        (True, torch.Size([5, 3, 32]))
+    """
+
+    _rnn_check, _rnn_cell = Checks("LSTM"), _cells.LSTM
+    _script_padded = _script.Overload(_script.lstm_padded)
+    _script_packed = _script.Overload(_script.lstm_packed)
+
+    def __init__(self, *args: Any, recurrent_dropout: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.recurrent_dropout = _probability(self, recurrent_dropout)
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor | PackedSequence,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Lengths | None = None,
+        *,
+        resets: Tensor | PackedSequence | None = None,
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        """Runs the stack, as `nn.LSTM` does.
+
+        Args:
+            input: as for `nn.LSTM`.
+            hx: `(h_0, c_0)`, as for `nn.LSTM`.
+            lengths: the number of tokens in each row of padded input, in any order.
+            resets: a bool for each token, laid out like the input. Where it is true a new
+                sequence starts: no state or gradient crosses from the step before.
+
+        Returns:
+            `output, (h_n, c_n)`. The output is zero past a row's length, and the states are those
+            after each row's last step.
+        """
+        network = _network_for(self, input, hx, lengths, resets)
+        if network is None:
+            return super().forward(input, hx)
+        output, (h_n, c_n) = _call.run(network, input, hx, lengths, resets)
+        if lengths is None and resets is None and _may_be_changed_in_place(self, output):
+            output = output.clone()
+        return output, (h_n, c_n)
+
+
+class GRU(Standard, nn.GRU):  # type: ignore[misc]
+    """An `nn.GRU` with `recurrent_dropout`, `lengths` and `resets`. It has no kernel of ours.
+
+    Its attributes, initialisation and state dict are those of `nn.GRU`.
+
+    Args:
+        *args: those of `nn.GRU`.
+        recurrent_dropout: probability of dropping a unit of the state that the recurrent weights
+            read. There is one mask for each row, layer and direction, held over time.
+        **kwargs: those of `nn.GRU`.
+
+    Example:
+        >>> gru, input = GRU(8, 16), torch.randn(5, 8)
+        >>> output, h_n = gru(input, resets=torch.arange(5) == 3)
+        >>> torch.allclose(output[3:], gru(input[3:])[0], atol=1e-6)
+        True
+    """
+
+    _rnn_check, _rnn_cell = Checks("GRU"), _cells.GRU
+    _script_padded = _script.Overload(_script.gru_padded)
+    _script_packed = _script.Overload(_script.gru_packed)
+
+    def __init__(self, *args: Any, recurrent_dropout: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.recurrent_dropout = _probability(self, recurrent_dropout)
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        lengths: Lengths | None = None,
+        *,
+        resets: Tensor | PackedSequence | None = None,
+    ) -> tuple[Any, Tensor]:
+        """Runs the stack, as `nn.GRU` does.
+
+        Args:
+            input: as for `nn.GRU`.
+            hx: as for `nn.GRU`.
+            lengths: the number of tokens in each row of padded input, in any order.
+            resets: a bool for each token, laid out like the input. Where it is true a new
+                sequence starts: no state or gradient crosses from the step before.
+
+        Returns:
+            `output, h_n`. The output is zero past a row's length, and the state is that after
+            each row's last step.
+        """
+        network = _network_for(self, input, hx, lengths, resets)
+        if network is None:
+            return super().forward(input, hx)
+        output, (h_n,) = _call.run(network, input, hx, lengths, resets)
+        return output, h_n
+
+
+def recurrent_dropout_of(module: nn.Module) -> float:
+    if getattr(module, FOREIGN_DROPOUT, False):
+        return 0.0
+    value = getattr(module, "recurrent_dropout", 0.0)
+    return 0.0 if value == 0 else _probability(module, value)
+
+
+def _probability(module: Any, value: object) -> float:
+    return module._rnn_check.fraction("recurrent_dropout", value, "a probability")
+
+
+def _network_for(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Network | None:
+    """Returns None if the call goes to PyTorch's own `forward`."""
+    _fx.refuse_proxy(module._rnn_check, input)
+    recurrent_dropout = recurrent_dropout_of(module) if module.training else 0.0
+    if lengths is None and resets is None and not recurrent_dropout:
+        if not _choice.is_worth_kernels(module, input):
+            return None
+        module._update_flat_weights()
+        return _network(module, 0.0, True) if _choice.is_ordinary(module, input, hx) else None
+    module._update_flat_weights()
+    uses_kernels = _choice.has_kernels(module, input)
+    if lengths is None and not recurrent_dropout and _choice.is_one_step(module, input):
+        uses_kernels = False  # Its resets only zero some of `hx`, and the rest is a plain call.
+    return _network(module, recurrent_dropout, uses_kernels)
+
+
+def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Network:
+    weights, ways = module._flat_weights, 2 if module.bidirectional else 1
+    count = (4 if module.bias else 2) + (module.proj_size > 0)
+    directions = []
+    for index in range(module.num_layers * ways):
+        weight_ih, weight_hh, *rest = weights[index * count : (index + 1) * count]
+        bias_ih, bias_hh = rest[:2] if module.bias else (None, None)
+        directions.append(Direction(weight_ih, weight_hh, bias_ih, bias_hh, index % ways == 1))
+    sizes = module.proj_size or module.hidden_size, module.hidden_size
+    return Network(
+        module._rnn_check,
+        module._rnn_cell,
+        [directions[first : first + ways] for first in range(0, len(directions), ways)],
+        sizes=sizes[: len(module._rnn_cell.states)],
+        batch_first=module.batch_first,
+        dropout=module.dropout if module.training else 0.0,
+        recurrent_dropout=recurrent_dropout,
+        uses_kernels=uses_kernels,
+        projections=weights[count - 1 :: count] if module.proj_size else (),
+    )
+
+
+def _may_be_changed_in_place(module: nn.LSTM, output: object) -> bool:
+    """Whether this is the tensor that our backward pass reads, where PyTorch's would not read it."""
+    if not (isinstance(output, Tensor) and output.requires_grad) or module.bidirectional:
+        return False
+    return not (output.is_cuda and torch.backends.cudnn.enabled) and not _tracing.is_recorded()
