@@ -25,6 +25,7 @@ _CHECKPOINTS = "fault injection"
 _INT8_LAYERS = "an int8 layer"
 _INT8_TRACING = "compiling an int8 operator"
 _LINEAR = "InstrumentableLinear"
+_LOOP = "exporting a recurrent layer as a loop"
 
 NAMES = {
     "tree_leaves": Name("torch.utils._pytree:tree_leaves", _NESTED),
@@ -33,7 +34,9 @@ NAMES = {
     "forward_ad": Name("torch.autograd.forward_ad", "an operator's derivative", "_current_level"),
     "below_autograd": Name("torch._C:_AutoDispatchBelowAutograd", "an operator's derivative"),
     "are_transforms_active": Name("torch._C:_are_functorch_transforms_active", "HighwayLSTM"),
-    "scan": Name("torch._higher_order_ops.scan:scan_op", "exporting a recurrent layer as a loop"),
+    "dynamo_config": Name("torch._dynamo.config", "compiling an LSTM or a GRU", "allow_rnn"),
+    "scan": Name("torch._higher_order_ops.scan:scan", _LOOP),
+    "scan_operator": Name("torch._higher_order_ops.scan:scan_op", _LOOP),
     "transforms": Name("torch._C:_functorch.get_interpreter_stack", _LINEAR),
     "grad_transform": Name("torch._C:_functorch.TransformType.Grad", _LINEAR),
     "without_function_modes": Name("torch._C:DisableTorchFunction", _INT8_LAYERS),

@@ -168,12 +168,9 @@ def _checked_lengths(check: Checks, lengths: Tensor | None, input: Tensor) -> Te
     if _tracing.is_onnx():  # ONNX has no assertion.
         _arguments.has_shape("lengths", lengths, input.shape[1:2], check)
         return lengths.to(input.device, torch.int32)
-    try:
-        if input.is_cpu or input.is_meta or (input.is_cuda and not BUILT["why_cpu_only"]):
-            return prepare_lengths(lengths, input.detach())
-        return prepare_lengths(lengths.cpu(), _on_host_like(input)).to(input.device)
-    except (TypeError, ValueError) as error:  # The operator knows only one caller's name.
-        raise type(error)(str(error).replace(_arguments.check.caller, check.caller, 1)) from None
+    if input.is_cpu or input.is_meta or (input.is_cuda and not BUILT["why_cpu_only"]):
+        return prepare_lengths(lengths, input.detach())
+    return prepare_lengths(lengths.cpu(), _on_host_like(input)).to(input.device)
 
 
 def _on_host_like(input: Tensor) -> Tensor:

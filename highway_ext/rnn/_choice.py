@@ -140,7 +140,7 @@ def _sizes(module: Any, input: Any) -> tuple[int, int]:
 
 
 def _is_plain(value: Any) -> bool:
-    """A subclass, such as a sharded or a quantized weight, knows PyTorch's operator and not ours."""
+    """A subclass, such as a sharded or quantized weight, knows PyTorch's operator and not ours."""
     return type(value) in (Tensor, nn.Parameter) and is_dense(value) and value.dtype in FLOAT_DTYPES
 
 

@@ -79,4 +79,12 @@ def add_scan(
     outputs = graph.op(
         "Scan", *inputs, body_g=body, num_scan_inputs_i=len(sequences), outputs=len(results)
     )
-    return *outputs[: len(state)], outputs[-1]
+    # Otherwise the exporter gives them the example's sizes, and folds those into what follows.
+    final = [_like(out, part, 1) for out, part in zip(outputs, state, strict=False)]
+    return *final, _like(outputs[-1], state[0], 2)
+
+
+def _like(value: Any, part: Any, free: int) -> Any:
+    """Gives it the dtype and the features of a part of the state, after `free` unknown sizes."""
+    features = (part.type().varyingSizes() or [None])[-1]
+    return value.setType(part.type().with_sizes([*[None] * free, features]))

@@ -18,16 +18,28 @@ def scan(
 ) -> Sequence[Tensor]:
     """Returns the final state's parts, and then its first part at every step."""
     if torch.compiler.is_exporting():
-
-        def body(*values: Tensor) -> list[Tensor]:
-            new = step(*values)
-            return [*new, new[0].clone()]  # No two of its results may share memory.
-
-        initial = [part.clone(memory_format=torch.contiguous_format) for part in state]
-        return torch_private.scan(body, initial, list(sequences), tuple(constants))
+        return _exported(step, state, sequences, constants)
     if _tracing.is_onnx():
         return _TracedScan.apply(step, len(state), len(sequences), *state, *sequences, *constants)
     return _loop(step, state, sequences, constants)
+
+
+def _exported(
+    step: Step, state: Sequence[Tensor], sequences: Sequence[Tensor], constants: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    def body(*values: Tensor) -> list[Tensor]:
+        new = step(*values)
+        return [*new, new[0].clone()]  # No two of its results may share memory.
+
+    def nested_body(parts: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        *new, output = body(*parts, *slices, *constants)
+        return new, output
+
+    initial = [part.clone(memory_format=torch.contiguous_format) for part in state]
+    if torch.compiler.is_dynamo_compiling():  # A strict export takes only the operator's wrapper.
+        final, outputs = torch_private.scan(nested_body, initial, list(sequences))
+        return *final, outputs
+    return torch_private.scan_operator(body, initial, list(sequences), tuple(constants))
 
 
 def _loop(

@@ -1,14 +1,17 @@
 """The LSTM and GRU modules: subclasses of PyTorch's, which run on its code or on ours."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core import torch_private
 from .._core.arguments import Checks
+from .._core.operators import untraced
 from .._core.stored import Versioned
-from . import _call, _cells, _choice, _fx, _script, _tracing
+from . import _arguments, _call, _cells, _choice, _fx, _script
 from ._arguments import Lengths
 from ._network import Network
 from ._stack import Direction
@@ -17,11 +20,14 @@ from ._stack import Direction
 FOREIGN_DROPOUT = "_has_foreign_recurrent_dropout"
 
 
-class Standard(Versioned, _fx.Leaf):
+class Standard(Versioned, nn.Module):
     """What the two share. A user's subclass may come to inherit it, so it adds few names."""
 
     _rnn_check: ClassVar[Checks]
     _rnn_cell: ClassVar[_cells.Cell]
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        return _uncompiled(_fx.call_whole)(self, args, kwargs)
 
     def __prepare_scriptable__(self) -> "Standard":
         if type(self).forward in (LSTM.forward, GRU.forward):
@@ -81,13 +87,7 @@ class LSTM(Standard, nn.LSTM):  # type: ignore[misc]
             `output, (h_n, c_n)`. The output is zero past a row's length, and the states are those
             after each row's last step.
         """
-        network = _network_for(self, input, hx, lengths, resets)
-        if network is None:
-            return super().forward(input, hx)
-        output, (h_n, c_n) = _call.run(network, input, hx, lengths, resets)
-        if lengths is None and resets is None and _may_be_changed_in_place(self, output):
-            output = output.clone()
-        return output, (h_n, c_n)
+        return _uncompiled(_forward)(self, input, hx, lengths, resets)
 
 
 class GRU(Standard, nn.GRU):  # type: ignore[misc]
@@ -137,22 +137,39 @@ class GRU(Standard, nn.GRU):  # type: ignore[misc]
             `output, h_n`. The output is zero past a row's length, and the state is that after
             each row's last step.
         """
-        network = _network_for(self, input, hx, lengths, resets)
-        if network is None:
-            return super().forward(input, hx)
-        output, (h_n,) = _call.run(network, input, hx, lengths, resets)
-        return output, h_n
+        return _uncompiled(_forward)(self, input, hx, lengths, resets)
 
 
 def recurrent_dropout_of(module: nn.Module) -> float:
-    if getattr(module, FOREIGN_DROPOUT, False):
-        return 0.0
     value = getattr(module, "recurrent_dropout", 0.0)
-    return 0.0 if value == 0 else _probability(module, value)
+    if (isinstance(value, float) and value == 0) or getattr(module, FOREIGN_DROPOUT, False):
+        return 0.0
+    return _probability(module, value)
 
 
 def _probability(module: Any, value: object) -> float:
     return module._rnn_check.fraction("recurrent_dropout", value, "a probability")
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """By default torch.compile leaves an nn.LSTM out, and fails on code that reads one."""
+    if torch.compiler.is_dynamo_compiling() and not torch_private.dynamo_config.allow_rnn:
+        return untraced(function)
+    return function
+
+
+def _forward(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+    network = _network_for(module, input, hx, lengths, resets)
+    if network is None:
+        return super(Standard, module).forward(input, hx)
+    try:
+        output, state = _call.run(network, input, hx, lengths, resets)
+    except (TypeError, ValueError) as error:  # The operators know only one caller's name.
+        error.args = (str(error).replace(_arguments.check.caller, network.check.caller, 1),)
+        raise
+    if module.mode == "GRU":
+        return output, state[0]
+    return output.clone() if _may_be_changed_in_place(module, output) else output, state
 
 
 def _network_for(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Network | None:
@@ -194,7 +211,9 @@ def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Netwo
 
 
 def _may_be_changed_in_place(module: nn.LSTM, output: object) -> bool:
-    """Whether this is the tensor that our backward pass reads, where PyTorch's would not read it."""
+    """Whether our backward pass reads this tensor, where PyTorch's might not."""
+    if torch.jit.is_tracing():  # It checks a trace under no_grad, and must find the same calls.
+        return False
     if not (isinstance(output, Tensor) and output.requires_grad) or module.bidirectional:
         return False
-    return not (output.is_cuda and torch.backends.cudnn.enabled) and not _tracing.is_recorded()
+    return not (output.is_cuda and torch.backends.cudnn.enabled)

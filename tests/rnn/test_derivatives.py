@@ -49,6 +49,25 @@ def test_a_gradient_penalty_has_the_gradient_that_float64_gives(device, name, ke
     assert_same(*found)
 
 
+def test_a_gradient_penalty_works_under_autocast(device):
+    layer, found = make_layer("alternating", device), []
+    input = make_arguments(layer)[0]
+    for enabled in True, False:
+        with torch.autocast(device, torch.bfloat16, enabled=enabled):
+            (slope,) = torch.autograd.grad(layer(input)[0].sum(), input, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), list(layer.parameters())))
+    assert_same([each.bfloat16() for each in found[0]], found[1])
+
+
+def test_a_third_derivative_agrees_with_finite_differences():
+    layer = make_layer("alternating").double()
+
+    def slope(input):
+        return torch.autograd.grad(layer(input)[0].square().sum(), input, create_graph=True)
+
+    assert torch.autograd.gradgradcheck(slope, make_arguments(layer, 3, 2)[0], fast_mode=True)
+
+
 @pytest.mark.parametrize("name", ["alternating", "lstm", "gru"])
 def test_forward_mode_agrees_with_finite_differences(name):
     layer = make_layer(name).double()

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from highway_ext import GRU, LSTM, accelerate_rnns, restore_rnns
+from highway_ext import GRU, LSTM, HighwayLSTM, accelerate_rnns, restore_rnns
 
 from .kinds import LENGTHS, make_input, pack
 from .layers import (
@@ -27,7 +27,7 @@ from .layers import (
 pytestmark = [pytest.mark.usefixtures("always_faster"), pytest.mark.filterwarnings("ignore")]
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 STANDARD = [name for name, make in LAYERS.items() if make.func in (LSTM, GRU)]
-exporters = pytest.mark.parametrize("dynamo", [True, pytest.param(False, marks=needs_script)])
+exporters = pytest.mark.parametrize("dynamo", [True, False])
 
 
 class Model(nn.Module):
@@ -247,7 +247,26 @@ def test_onnx_gets_a_scan_for_each_direction_that_runs_at_any_size(dynamo, name,
     assert through_onnx(Model(make_layer(name), *extras), dynamo).count("Scan") == scans
 
 
-@needs_script
+class Downstream(Model):
+    """Has no initial state, and reads the sizes of the layer's results."""
+
+    def forward(self, *values):
+        output, (h_n, _) = self.layer(values[0].transpose(0, 1))
+        return output.reshape(output.size(0) * output.size(1), -1), h_n.view(-1, h_n.size(1))
+
+    def example(self, steps, batch):
+        return super().example(steps, batch)[:1]
+
+    def axes(self, steps, batch):
+        return super().axes(steps, batch)[:1]
+
+
+@exporters
+def test_what_follows_a_scan_sees_the_sizes_of_the_call(dynamo):
+    model = Downstream(HighwayLSTM(4, 6, direction="backward", batch_first=True))
+    assert "Scan" in through_onnx(model, dynamo)
+
+
 def test_a_scan_holds_in_an_opset_whose_split_is_the_older_one():
     assert "Scan" in through_onnx(Model(make_layer("alternating")), False, opset_version=14)
 

@@ -1,0 +1,238 @@
+"""LSTM and GRU against PyTorch's classes, and which calls go to the kernels."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from highway_ext import GRU, LSTM
+from highway_ext._core.loader import BUILT
+from highway_ext.rnn import _choice
+
+from . import reference
+from .harness import assert_identical, tf32
+from .kinds import LENGTHS, make_input, masks_of_seed_2, pack
+from .layers import assert_same, call, make_arguments, make_layer, with_gradients
+
+PAIRS = pytest.mark.parametrize(("ours", "theirs"), [(LSTM, nn.LSTM), (GRU, nn.GRU)])
+
+
+def twins(ours, theirs, *arguments, **options):
+    layers = []
+    for kind in ours, theirs:
+        torch.manual_seed(1)
+        layers.append(kind(*arguments, **options))
+    return layers
+
+
+@PAIRS
+def test_it_is_built_as_pytorchs_class_is(ours, theirs):
+    layer, twin = twins(ours, theirs, 4, 6, 2, False, True, 0.5, True, dtype=torch.float64)
+    assert isinstance(layer, theirs) and repr(layer) == repr(twin)
+    assert_identical(layer.state_dict(), twin.state_dict())
+    assert vars(layer).keys() - vars(twin).keys() == {"recurrent_dropout"}
+    assert layer.all_weights[3][1] is layer.weight_hh_l1_reverse
+    assert repr(ours(4, 6, recurrent_dropout=0.5)).endswith("(4, 6, recurrent_dropout=0.5)")
+    assert list(inspect.signature(layer.forward).parameters)[:2] == ["input", "hx"]
+
+
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+@pytest.mark.parametrize(("value", "error"), [(1.5, ValueError), ("0.1", TypeError)])
+def test_a_bad_recurrent_dropout_is_refused_even_if_it_is_set_later(kind, value, error):
+    message = re.escape(f"{kind.__name__}: recurrent_dropout is {value!r}, but a")
+    with pytest.raises(error, match=message):
+        kind(4, 6, recurrent_dropout=value)
+    layer = kind(4, 6)
+    layer.recurrent_dropout = value
+    with pytest.raises(error, match=message):
+        layer(make_input())
+
+
+@pytest.mark.parametrize("form", ["time-major", "batch-first", "unbatched", "packed"])
+@pytest.mark.parametrize("options", [{}, {"bias": False, "bidirectional": True}], ids=str)
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.usefixtures("always_faster")
+def test_the_kernels_give_pytorchs_results_and_gradients(
+    device, form, options, has_state, kernel_calls
+):
+    options = options | {"batch_first": form == "batch-first", "device": device}
+    layers, found = twins(LSTM, nn.LSTM, 4, 6, 2, **options), []
+    input, *state = sources = make_arguments(layers[0])
+    for layer in layers:
+        forms = {"batch-first": input.transpose(0, 1), "unbatched": input[:, 0]}
+        given = pack(input) if form == "packed" else forms.get(form, input)
+        parts = [part[:, 0] if form == "unbatched" else part for part in state if has_state]
+        found.append(with_gradients(call(layer, given, *parts), [*sources, *layer.parameters()]))
+    assert_same(*found)
+    assert len(kernel_calls) == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (torch.ones(5, 3, 2),),
+        (torch.ones(4),),
+        (torch.ones(0, 3, 4),),
+        (torch.ones(5, 3, 4).double(),),
+        (torch.ones(5, 3, 4).long(),),
+        (torch.ones(5, 3, 4), torch.ones(1, 3, 6)),
+        (torch.ones(5, 3, 4), (torch.ones(1, 2, 6),) * 2),
+        (torch.ones(5, 3, 4), (torch.ones(1, 3, 6).half(),) * 2),
+        (torch.ones(5, 4), (torch.ones(1, 1, 6),) * 2),
+        ([1.0],),
+    ],
+)
+@pytest.mark.usefixtures("always_faster")
+def test_a_bad_plain_call_gets_pytorchs_own_error(arguments):
+    errors = []
+    for layer in twins(LSTM, nn.LSTM, 4, 6):
+        with pytest.raises((RuntimeError, ValueError, IndexError, AttributeError)) as caught:
+            layer(*arguments)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[0] == errors[1]
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+PYTORCHS = {
+    "proj_size": ({"proj_size": 3}, lambda layer, input: call(layer, input)),
+    "no rows": ({}, lambda layer, input: call(layer, input[:, :0])),
+    "a subclass of Tensor": ({}, lambda layer, input: call(layer, input.as_subclass(Marked))),
+    "a stacked hx": ({}, lambda layer, input: [layer(input[0], torch.ones(2, 1, 6))[0]]),
+    "complex": ({"dtype": torch.cfloat}, lambda layer, input: call(layer, input.cfloat())),
+    "torch.func": ({}, lambda layer, x: [torch.func.grad(lambda y: layer(y)[0].sum())(x)]),
+    "forward mode": (
+        {"dtype": torch.float64},
+        lambda layer, x: torch.func.jvp(lambda y: layer(y)[0], (x.double(),), (x.double(),)),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PYTORCHS)
+@pytest.mark.usefixtures("always_faster")
+@pytest.mark.filterwarnings("ignore")
+def test_what_the_kernels_cannot_do_gets_pytorchs_very_bits(case, kernel_calls):
+    (options, run), input = PYTORCHS[case], make_input().detach()
+    found, expected = (run(layer, input) for layer in twins(LSTM, nn.LSTM, 4, 6, **options))
+    assert all(map(torch.equal, found, expected)) and not kernel_calls
+
+
+@PAIRS
+def test_another_device_is_left_to_pytorch(ours, theirs, kernel_calls):
+    output = ours(4, 6, device="meta")(make_input("meta"))[0]
+    assert output.is_meta and output.shape == (5, 3, 6) and not kernel_calls
+
+
+def test_pytorchs_own_samples_pass():
+    """They run apart, since importing them changes torch's settings for the whole process."""
+    pytest.importorskip("expecttest")
+    command = [sys.executable, "-m", "tests.rnn.samples"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def gru_cell(projected, h, c, weight_hh, bias_hh, mask):
+    r, z, n = projected.chunk(3, 1)
+    h_r, h_z, h_n = nn.functional.linear(mask * h, weight_hh, bias_hh).chunk(3, 1)
+    z = (z + h_z).sigmoid()
+    return (1 - z) * (n + (r + h_r).sigmoid() * h_n).tanh() + z * h, c
+
+
+@pytest.mark.parametrize("name", ["lstm both ways", "gru both ways"])
+def test_recurrent_dropout_masks_what_the_recurrent_weights_read(device, name):
+    layer = make_layer(name, device, recurrent_dropout=0.4)
+    input, *state = make_arguments(layer)
+    (masks,) = masks_of_seed_2(0.4, device, (4, 3, 6))
+    torch.manual_seed(2)
+    found = call(layer, input, *state, lengths=LENGTHS)
+    layer.direction, layer.mask_output = "bidirectional", False
+    cell = gru_cell if isinstance(layer, GRU) else reference.cell
+    output, final = reference.stack(layer, input, (state[0], state[-1]), LENGTHS, masks, cell)
+    sources = [input, *state, *layer.parameters()]
+    expected = [output, *final[: len(state)]]
+    assert_same(with_gradients(found, sources), with_gradients(expected, sources))
+    assert not torch.equal(layer(input)[0], layer(input)[0])
+    assert torch.equal(layer.eval()(input)[0], layer(input)[0])
+
+
+@pytest.mark.parametrize("name", ["lstm", "projected", "gru"])
+@pytest.mark.parametrize("options", [{}, {"lengths": LENGTHS}], ids=str)
+@pytest.mark.usefixtures("always_faster")
+def test_dropout_falls_between_layers_in_training_only(name, options):
+    layer, input = make_layer(name, dropout=1.0), make_input()
+    assert torch.equal(layer(input, **options)[0], layer(2 * input, **options)[0])
+    assert not torch.equal(layer.eval()(input, **options)[0], layer(2 * input, **options)[0])
+
+
+USUAL = _choice.Work(256, 32, 128, torch.float16, trains=True, is_ragged=False, is_single=False)
+SERVED = USUAL._replace(trains=False, is_single=True)
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        (USUAL, True),
+        (USUAL._replace(dtype=torch.float32), True),
+        (USUAL._replace(dtype=torch.float64), False),
+        (USUAL._replace(steps=1), False),
+        (USUAL._replace(hidden=25, batch=600, steps=12, is_ragged=True), True),
+        (USUAL._replace(hidden=1150, batch=80), True),
+        (USUAL._replace(hidden=512, batch=1024), True),
+        (USUAL._replace(hidden=640, batch=1024), False),
+        (USUAL._replace(hidden=1280, batch=256), False),
+        (USUAL._replace(hidden=1536, batch=64), False),
+        (USUAL._replace(hidden=2048, batch=16), True),
+        (SERVED, True),
+        (SERVED._replace(hidden=64, batch=1), False),
+        (SERVED._replace(hidden=128, batch=1024), False),
+        (SERVED._replace(hidden=1024, batch=16), False),
+        (SERVED._replace(hidden=1024, batch=16, is_single=False), True),
+        (SERVED._replace(hidden=1024, batch=16, trains=True), True),
+    ],
+)
+def test_a_gpu_keeps_cudnn_where_the_kernels_were_measured_to_lose(work, expected):
+    assert _choice.is_faster_on_gpu(work, tf32=True, major=9) == expected
+    assert not _choice.is_faster_on_gpu(work, tf32=True, major=7)
+    strict = _choice.is_faster_on_gpu(work, tf32=False, major=9)
+    assert strict == (expected and work.dtype != torch.float32)
+
+
+@pytest.mark.skipif(bool(BUILT["why_cpu_only"]), reason="needs a CUDA build")
+def test_a_cuda_tensor_is_judged_by_its_sizes_the_tf32_setting_and_the_build(monkeypatch):
+    monkeypatch.setattr(_choice, "_major", lambda _: 9)
+    monkeypatch.setattr(_choice, "_is_plain", lambda _: True)
+    layer = LSTM(4, 256, batch_first=True)
+    with FakeTensorMode():
+        long, short = (torch.empty(32, steps, 4, device="cuda:0") for steps in (50, 1))
+    with tf32(False):
+        assert not _choice.is_worth_kernels(layer, long)
+    with tf32(True):
+        assert _choice.is_worth_kernels(layer, long) and not _choice.is_worth_kernels(layer, short)
+        monkeypatch.setitem(BUILT, "why_cpu_only", "nvcc was not found")
+        assert not _choice.is_worth_kernels(layer, long)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "expected"),
+    [
+        (None, {}, 0),
+        ([12, 12], {}, 0),
+        ([11, 3], {}, 0),
+        ([12, 3], {}, 1),
+        (None, {"lengths": [12, 3]}, 1),
+        (None, {"resets": torch.ones(12, 2, dtype=torch.bool)}, 1),
+    ],
+)
+def test_the_cpu_takes_the_kernels_for_ragged_rows_only(lengths, options, expected, kernel_calls):
+    input = torch.randn(12, 2, 4)
+    for kind in LSTM, GRU:
+        kind(4, 6)(input if lengths is None else pack(input, lengths), **options)
+    assert kernel_calls == ["LSTM"] * expected
