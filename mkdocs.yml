@@ -40,6 +40,7 @@ nav:
   - Home: index.md
   - Guide:
       - guide/install.md
+      - guide/rnn.md
       - guide/lstm.md
       - guide/checkpoints.md
       - guide/histogram.md
@@ -53,6 +54,7 @@ nav:
       - guide/libtorch.md
       - guide/extensions.md
   - Reference:
+      - reference/rnn.md
       - reference/lstm.md
       - reference/compat.md
       - reference/histogram.md

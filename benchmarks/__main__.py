@@ -16,7 +16,7 @@ from pathlib import Path
 from . import page, summary
 from .worker import Failure, Worker
 
-FAMILIES = "lstm", "faults", "int8", "conv", "histogram"
+FAMILIES = "lstm", "faults", "int8", "conv", "histogram", "rnn"
 # What matters most comes first, and what takes longest last.
 ORDER = (
     *("lstm.float16", "lstm.bfloat16", "lstm.tf32", "lstm.ragged"),

@@ -61,14 +61,19 @@ def graphs_in_turns(*works: Work, repeats: int) -> list[float]:
     return [time / repeats for time in in_turns(*(captured(work, repeats) for work in works))]
 
 
-def cpu_ms(work: Work, samples: int = 3, warm_up: bool = True) -> float:
+def cpu_ms(
+    work: Work,
+    samples: int = 3,
+    warm_up: bool = True,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     if warm_up:
         work()
     times = []
     for _ in range(samples):
-        start = time.perf_counter()
+        start = clock()
         work()
-        times.append(1000 * (time.perf_counter() - start))
+        times.append(1000 * (clock() - start))
     return statistics.median(times)
 
 

@@ -157,6 +157,12 @@ def test_the_tagger_refuses_a_file_that_it_cannot_use(run_example, tmp_path, con
         run_example("train_tagger.py", tmp_path / "text")
 
 
+def test_the_policy_learns_to_remember_its_cue(run_example):
+    printed = run_example("train_policy.py")
+    # Without a memory it would be right in a quarter of the episodes.
+    assert float(re.findall(r"([\d.]+)% right", printed)[-1]) > 90
+
+
 def test_the_colour_example_reads_any_picture_and_writes_a_figure(run_example, tmp_path):
     Image.linear_gradient("L").convert("P").save(tmp_path / "grey.gif")
     for pictures in [], [tmp_path / "grey.gif"]:

@@ -10,7 +10,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import apart, conv, cudnn_int8, faults, histogram, int8, int8_models, lstm, measure
+from benchmarks import (
+    apart,
+    conv,
+    cudnn_int8,
+    faults,
+    histogram,
+    int8,
+    int8_models,
+    lstm,
+    measure,
+    rnn,
+)
 from benchmarks import page as pages
 from benchmarks.__main__ import FAMILIES, ORDER
 from benchmarks.layers import Layer
@@ -21,6 +32,7 @@ from tests.quantize.models import ResNet, UNet
 SMALL, THIN = Layer(2, 32, 6, 32, 3, 1), Layer(2, 32, 7, 32, 3, 2, 32)
 SHAPES = {
     "lstm": {"small": lstm.Shape(2, 3, 8, 20, 4)},
+    "rnn": {"small": rnn.Shape(2, 4, 3, 12)},
     "histogram": {"small": (3, 2000)},
     "int8": {"small": SMALL, "thin": THIN},
     "conv": {"small": SMALL},
@@ -110,6 +122,7 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
     tiny(measure, gpu_ms=no_timing, cpu_ms=no_timing, peak_megabytes=no_timing)
     tiny(int8, copied_bytes_per_microsecond=lambda _: 1)
     tiny(lstm.Case, run=spoiled(lstm.Case.run))
+    tiny(rnn.LSTM, forward=spoiled(rnn.LSTM.forward))
     tiny(histogram, match_histograms=spoiled(histogram.match_histograms))
     tiny(int8.PreparedConv2d, forward=spoiled(int8.PreparedConv2d.forward))
     tiny(int8, quantized_conv2d=spoiled(int8.quantized_conv2d))
@@ -140,6 +153,7 @@ def test_a_wrong_gradient_fails_the_lstms_check():
     ("name", "shape"),
     [
         ("lstm", "2,3,4,2,3"),
+        ("rnn", "1,4,2,3"),
         ("histogram", "2,50"),
         ("int8", "1,8,9,8,3,1,1"),
         ("conv", "1,8,9,8,3,1,1"),
