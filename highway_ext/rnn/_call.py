@@ -10,13 +10,13 @@ from .._core import torch_private
 from .._core.arguments import Checks
 from .._core.loader import BUILT, require_support
 from .._core.operators import untraced
-from . import _arguments, _tracing
+from . import _arguments, _choice, _tracing
 from ._network import Network, Parts, run_in_steps, run_on_kernels, run_on_torch
 from ._operators import prepare_lengths
 from ._packing import Packing, packing_of
 from ._rows import Rows
 from ._segments import Segments, plan_segments
-from ._stack import autocast_dtype
+from ._tracing import autocast_dtype
 
 
 def run(network: Network, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Parts]:
@@ -112,10 +112,11 @@ def _run_padded(
             return _run_padded(network, input, _without_hx(network, state, resets[0]), None, None)
         if lengths is None and resets is None and input.shape[0] > 0:
             return run_on_torch(network, input, state)
-        backward = [direction.reverse for direction in network.directions()]
-        segments = untraced(_plan)(check, input, lengths, resets, backward, network.uses_kernels)
-        if segments is not None:
-            return _run_segments(network, input, state, segments)
+        if network.uses_kernels or _choice.is_packing_faster(input):
+            backward = [direction.reverse for direction in network.directions()]
+            plan = untraced(_plan)(check, input, lengths, resets, backward, network.uses_kernels)
+            if plan is not None:
+                return _run_segments(network, input, state, plan)
     resets = None if resets is None else resets.to(input.device)
     return run_in_steps(network, input, state, _checked_lengths(check, lengths, input), resets)
 

@@ -16,7 +16,7 @@ from .._core import torch_private
 from .._core.arguments import FLOAT_DTYPES, is_dense
 from .._core.loader import BUILT, native
 from . import _tracing
-from ._stack import autocast_dtype
+from ._tracing import autocast_dtype
 
 # One step is slower than nn.LSTM's, and this is the shortest call that was measured to be faster.
 _FEWEST_STEPS = 12
@@ -65,6 +65,14 @@ def is_faster_on_gpu(work: Work, tf32: bool, major: int) -> bool:
 def is_faster_on_cpu(work: Work) -> bool:
     """PyTorch gives full rows to oneDNN, which is often the faster, and loops over ragged ones."""
     return work.is_ragged and work.steps >= _FEWEST_STEPS and work.dtype == torch.float32
+
+
+def is_packing_faster(input: Tensor) -> bool:
+    """Whether PyTorch's operator on packed segments beats a loop of plain operations.
+
+    On the CPU, the time of its backward pass grows with the square of the steps.
+    """
+    return not (input.is_cpu and torch.is_grad_enabled())
 
 
 def has_kernels(module: Any, input: Any) -> bool:

@@ -15,18 +15,14 @@ class Leaf(nn.Module):
     """Becomes one `call_module` node. So its hooks and its mode take effect when the graph runs."""
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        return call_whole(self, args, kwargs)
-
-
-def call_whole(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if nn.Module.__call__ is not _UNPATCHED_CALL:  # fx replaces it while it traces.
-        # If the arguments are all constants, only a parameter shows the tracer.
-        parameters = (getattr(module, name) for name in module._parameters)
-        for value in chain(torch_private.tree_leaves((args, kwargs)), parameters):
-            if isinstance(value, fx.Proxy) and isinstance(value.tracer, fx.Tracer):
-                path = value.tracer.path_of_module(module)
-                return value.tracer.create_proxy("call_module", path, args, kwargs)
-    return nn.Module._call_impl(module, *args, **kwargs)
+        if nn.Module.__call__ is not _UNPATCHED_CALL:  # fx replaces it while it traces.
+            # If the arguments are all constants, only a parameter shows the tracer.
+            parameters = (getattr(self, name) for name in self._parameters)
+            for value in chain(torch_private.tree_leaves((args, kwargs)), parameters):
+                if isinstance(value, fx.Proxy) and isinstance(value.tracer, fx.Tracer):
+                    path = value.tracer.path_of_module(self)
+                    return value.tracer.create_proxy("call_module", path, args, kwargs)
+        return super()._call_impl(*args, **kwargs)
 
 
 def refuse_proxy(check: Checks, input: object) -> None:

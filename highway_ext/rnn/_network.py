@@ -14,7 +14,8 @@ from torch import Tensor
 from .._core.arguments import Checks
 from . import _cells, _steps
 from ._rows import Rows
-from ._stack import Direction, Stack, autocast_dtype, cast, masks_for, variational_dropout
+from ._stack import Direction, Stack, cast, masks_for, variational_dropout
+from ._tracing import autocast_dtype
 
 Parts = tuple[Tensor, ...]
 

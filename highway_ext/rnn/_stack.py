@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._cells import wide_dtype
+from ._tracing import autocast_dtype
 from ._operators import ForwardArguments, needs_saving, run_directions
 from ._rows import Rows
 
@@ -109,13 +110,6 @@ def variational_dropout(sequence: Tensor, rows: Rows, probability: float) -> Ten
     """Dropout with one mask for each row, held over time."""
     masks = masks_for(rows, sequence, sequence.shape[2], [probability])
     return rows.masked(sequence, None if masks is None else masks[0])
-
-
-def autocast_dtype(input: Tensor) -> torch.dtype | None:
-    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
-    return (
-        torch.get_autocast_dtype(device) if device and torch.is_autocast_enabled(device) else None
-    )
 
 
 def cast(tensor: Any, dtype: torch.dtype) -> Any:

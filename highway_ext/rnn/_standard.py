@@ -20,14 +20,14 @@ from ._stack import Direction
 FOREIGN_DROPOUT = "_has_foreign_recurrent_dropout"
 
 
-class Standard(Versioned, nn.Module):
+class Standard(Versioned, _fx.Leaf):
     """What the two share. A user's subclass may come to inherit it, so it adds few names."""
 
     _rnn_check: ClassVar[Checks]
     _rnn_cell: ClassVar[_cells.Cell]
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        return _uncompiled(_fx.call_whole)(self, args, kwargs)
+        return _uncompiled(_fx.Leaf._call_impl)(self, *args, **kwargs)
 
     def __prepare_scriptable__(self) -> "Standard":
         if type(self).forward in (LSTM.forward, GRU.forward):

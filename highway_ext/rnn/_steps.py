@@ -50,7 +50,7 @@ def run_direction(
         if reverse:  # Going backward, the state is dropped after the step that has the reset.
             cuts = torch.cat([cuts, cuts.new_zeros(1, cuts.shape[1], 1)])[1:]
 
-    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_autocast = _tracing.autocast_dtype(input) is not None
     with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
         sequences = _present(
             projected=F.linear(input.to(wide), weight_ih, bias_ih), real=real, cut=cuts

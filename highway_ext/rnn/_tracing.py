@@ -25,3 +25,10 @@ def is_readable(tensor: Tensor) -> bool:
 def is_captured(tensor: Tensor) -> bool:
     """Whether work on this tensor goes into a CUDA graph."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
+    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
+    return (
+        torch.get_autocast_dtype(device) if device and torch.is_autocast_enabled(device) else None
+    )

@@ -47,3 +47,4 @@ def always_faster(monkeypatch):
     """Makes any size worth the kernels, so that small calls on the CPU take a GPU's route."""
     monkeypatch.setattr(_choice, "is_faster_on_cpu", lambda *_: True)
     monkeypatch.setattr(_choice, "is_faster_on_gpu", lambda *_: True)
+    monkeypatch.setattr(_choice, "is_packing_faster", lambda _: True)

@@ -185,7 +185,8 @@ def test_a_copy_is_converted_too_and_can_be_restored(duplicate):
     twin = duplicate(accelerate_rnns(model))
     assert types_of(twin) == types_of(model) and torch.equal(twin(input), model(input))
     assert types_of(restore_rnns(twin)) == before
-    assert b"highway_ext.rnn" not in pickle.dumps(model)
+    stored = pickle.dumps(model, 2)
+    assert b"highway_ext.stored\nnew_accelerated_rnn" in stored and b"highway_ext.rnn" not in stored
 
 
 class Rebuilt(nn.LSTM):

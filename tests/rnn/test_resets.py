@@ -23,6 +23,8 @@ from .layers import (
     tensors_of,
 )
 
+pytestmark = pytest.mark.usefixtures("always_faster")
+
 
 @pytest.fixture(params=["in segments", "step by step"])
 def engine(request, monkeypatch):

@@ -13,12 +13,12 @@ from torch._subclasses import FakeTensorMode
 
 from highway_ext import GRU, LSTM
 from highway_ext._core.loader import BUILT
-from highway_ext.rnn import _choice
+from highway_ext.rnn import _call, _choice
 
 from . import reference
 from .harness import assert_identical, tf32
 from .kinds import LENGTHS, make_input, masks_of_seed_2, pack
-from .layers import assert_same, call, make_arguments, make_layer, with_gradients
+from .layers import assert_same, call, make_arguments, make_layer, some_resets, with_gradients
 
 PAIRS = pytest.mark.parametrize(("ours", "theirs"), [(LSTM, nn.LSTM), (GRU, nn.GRU)])
 
@@ -236,3 +236,12 @@ def test_the_cpu_takes_the_kernels_for_ragged_rows_only(lengths, options, expect
     for kind in LSTM, GRU:
         kind(4, 6)(input if lengths is None else pack(input, lengths), **options)
     assert kernel_calls == ["LSTM"] * expected
+
+
+def test_on_the_cpu_a_gru_with_resets_is_packed_only_without_gradients(monkeypatch):
+    layer, input, resets = make_layer("gru both ways"), make_input(), some_resets()
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(_call, "run_in_steps", None)
+        expected = call(layer, input, lengths=LENGTHS, resets=resets)
+    monkeypatch.setattr(_call, "run_on_torch", None)
+    assert_same(call(layer, input, lengths=LENGTHS, resets=resets), expected)
