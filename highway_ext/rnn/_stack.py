@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._cells import wide_dtype
-from ._tracing import autocast_dtype
 from ._operators import ForwardArguments, needs_saving, run_directions
 from ._rows import Rows
+from ._tracing import autocast_dtype
 
 State = tuple[Tensor, Tensor]
 
