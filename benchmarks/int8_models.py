@@ -79,7 +79,7 @@ class Case:
         self.title = f"{name}, {self.batch} {TIMES} {size}²"
         model, self.peer, self.images = _in_float16(name, device)
         with torch.backends.cudnn.flags(enabled=False):
-            self.model = quantize_model(model, [self.images])
+            self.model = quantize_model(model, [self.images], max_error=None, progress=False)
             self.output = self.model(self.images)
             # Random weights amplify rounding, so this catches a wrong model and no more.
             _assert_alike(name, self.output, self.peer(self.images), 0.9)

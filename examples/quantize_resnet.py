@@ -1,4 +1,4 @@
-"""Quantizes one of timm's ResNets, and compares it with the float model and with ONNX Runtime's.
+"""Quantizes a timm classifier, and compares it with the float model and with ONNX Runtime's.
 
 It calibrates on crops of some photographs and checks on crops of others. They have no labels, so
 the float model's answers are the truth.
@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from classifiers import BATCH, Classifier, crops, milliseconds, model_for, parser_for, positive
 from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
@@ -80,8 +79,9 @@ def print_accuracy(model: Classifier, rivals: dict[str, Classifier], args: Any) 
     print(f"against the float model, on {args.crops} crops:")
     for name, logits in zip(rivals, answers, strict=True):
         agreement = (logits.argmax(1) == truth.argmax(1)).float().mean()
-        cosine = F.cosine_similarity(logits, truth).mean()
-        print(f"  {name:12}  top class {100 * agreement:6.2f}%  cosine {cosine:.5f}")
+        found, expected = (each - each.mean(1, keepdim=True) for each in (logits, truth))
+        error = (found - expected).norm() / expected.norm()
+        print(f"  {name:12}  top class {agreement:7.2%}  error of the logits {error:.1%}")
 
 
 def print_speed(model: nn.Module, quantized: nn.Module, args: Any) -> None:
@@ -101,7 +101,8 @@ def main() -> None:
     parser.add_argument("--method", choices=["minmax", "percentile"], default="minmax")
     parser.add_argument("--calibration", type=positive, default=80, help="crops to calibrate on")
     parser.add_argument("--crops", type=positive, default=400, help="crops to check on")
-    parser.add_argument("--report", action="store_true", help="print each layer's error")
+    parser.add_argument("--report", action="store_true", help="print each layer's effect")
+    parser.add_argument("--max-error", type=float, default=0.2, help="inf converts every layer")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
@@ -116,9 +117,10 @@ def main() -> None:
     else:
         print("Install onnx and onnxruntime to compare with them.")
 
-    quantized = quantize_model(model.to(args.device), calibration, method=args.method)
-    if args.report:
-        print(quantized.report())
+    options = {"method": args.method, "max_error": args.max_error}
+    quantized = quantize_model(model.to(args.device), calibration, **options)
+    report = quantized.report()
+    print(report if args.report else report[report.index("Multiply-adds") :])
     print_accuracy(model, {"highway_ext": quantized, **rivals}, args)
     print_speed(model, quantized, args)
 

@@ -1031,7 +1031,9 @@ class _QuantizedModel(nn.Module):
 
     def __setstate__(self, state: State) -> None:
         def plain(value: Any) -> Any:
-            return vars(value) if isinstance(value, _PlanPart) else str(value).removeprefix("torch.")
+            return (
+                vars(value) if isinstance(value, _PlanPart) else str(value).removeprefix("torch.")
+            )
 
         body, plan = state.pop("_body"), {"version": QUANTIZED_VERSION, **vars(state.pop("_plan"))}
         for name, table in vars(body).items():

@@ -19,6 +19,11 @@ class Forward(Versioned):
         self.module, self.replaced = module, replaced
 
     @property
+    def _changes_nothing(self) -> bool:
+        """Whether code that stands for the module's class may skip this forward."""
+        return self.replaced is None
+
+    @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The forward underneath, where `inspect.signature` looks for it."""
         return self.replaced or type(self.module).forward.__get__(self.module)

@@ -1,11 +1,13 @@
 """Checks that a float model is the one that a plan was made from."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ._graphs.graph import Form, Graph
+from ._graphs.graph import Form, Graph, Node
 from ._graphs.templates import Ref, mapped
 from ._plan import Plan
 from ._running import is_faithful
@@ -19,7 +21,11 @@ _IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.AlphaDropout)
 def _described(layer: nn.Module) -> dict[str, Any]:
     """Gives a layer's class and settings if it is torch's own, and the shapes of its tensors."""
     shapes = (layer._parameters | layer._buffers).items()
-    settings = {k: "x".join(map(str, v.shape)) for k, v in shapes if v is not None and not nn.parameter.is_lazy(v)}
+    settings = {
+        k: "x".join(map(str, v.shape))
+        for k, v in shapes
+        if v is not None and not nn.parameter.is_lazy(v)
+    }
     settings = {k: v for k, v in settings.items() if k not in layer._non_persistent_buffers_set}
     if not type(layer).__module__.startswith("torch.nn."):
         return {"class": "Module"} | settings
@@ -32,6 +38,36 @@ def _described(layer: nn.Module) -> dict[str, Any]:
 def layers_of(model: nn.Module) -> dict[str, Any]:
     named = model.named_modules()
     return {path: _described(m) for path, m in named if not m._modules and not isinstance(m, _IDLE)}
+
+
+def responses_of(model: nn.Module, graphs: list[Graph]) -> dict[str, list[float]]:
+    """Notes what each activation of the user's own makes of a ramp, since graphs only call those."""
+    responses = {}
+    for graph in graphs:
+        for node in (node for node in graph.nodes if node.op == "module" and not node.is_opaque):
+            module = model.get_submodule(node.target)
+            is_own = not type(module).__module__.startswith("torch.nn.")
+            if is_own and not module.state_dict() and node.target not in responses:
+                response = _response(module, graph, node)
+                if response and response == _response(module, graph, node):
+                    responses[node.target] = response
+    return responses
+
+
+def _response(module: nn.Module, graph: Graph, node: Node) -> list[float] | None:
+    def ramp(shape: tuple[int, ...]) -> Tensor:
+        return torch.linspace(-4, 8, math.prod(shape), dtype=torch.float32, device="cpu").view(
+            shape
+        )
+
+    try:
+        (x,), options = mapped(
+            (node.args, node.kwargs), lambda ref: ramp(graph.forms[ref.number].shape)
+        )
+        output = module(x, **options).double()
+        return [float(output.abs().mean()), float((output * ramp(output.shape)).abs().mean())]
+    except Exception:  # It is not such a layer.
+        return None
 
 
 def another_architecture(detail: str) -> ValueError:
@@ -57,12 +93,21 @@ def require_architecture(model: nn.Module, plan: Plan) -> None:
         if any(found[name] != stored[name] for name in shared):
             ours, theirs = _text(path, found, shared), _text(path, stored, shared)
             raise another_architecture(f"it has {ours}, but state_dict has {theirs}")
+    graphs = [region.graph for region in plan.regions]
+    called = {node.target for graph in graphs for node in graph.nodes if node.op == "module"}
+    if missing := sorted(called - named.keys()):
+        raise another_architecture(f"it has no module {missing[0]!r}")
+    for path, response in responses_of(model, graphs).items():
+        if not np.allclose(response, plan.responses.get(path, response), 1e-3, equal_nan=True):
+            raise another_architecture(f"the forward of {path} computes something else")
     device = next((x.device for x in model.state_dict().values() if isinstance(x, Tensor)), None)
-    for graph in (region.graph for region in plan.regions):
+    for graph in graphs:
         if (path := graph.scope.path) not in named:
             raise another_architecture(f"it has no module {path!r}")
         if not _computes(named[path], graph, device):
-            raise another_architecture(f"the forward of {path or 'the model'} computes something else")
+            raise another_architecture(
+                f"the forward of {path or 'the model'} computes something else"
+            )
 
 
 def _computes(module: nn.Module, graph: Graph, device: torch.device | None) -> bool:

@@ -88,6 +88,8 @@ def install(
             make_block(block)
     for path, block in blocks.items():
         program = Program(_trimmed(programs[path]), parameters[path])
-        called = {model.get_submodule(node.target) for node in program.graph.nodes if node.op == "module"}
+        called = {
+            model.get_submodule(node.target) for node in program.graph.nodes if node.op == "module"
+        }
         program.watch = Watch(block, list(dict.fromkeys(_stood_for(block, called))))
         block._program = program  # type: ignore[assignment]

@@ -44,7 +44,12 @@ def _subclass_of(original: Any, is_model: bool, entry: str) -> type[nn.Module]:
 
     # Libraries look a model up by the name and the module of its class.
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": forward, "train": train, "_program": None, "_made_from": (original, entry)}
+    members |= {
+        "forward": forward,
+        "train": train,
+        "_program": None,
+        "_made_from": (original, entry),
+    }
     recipe = original, is_model, entry
     members["__reduce_ex__"] = lambda self, _: (_new_block, recipe, self.__getstate__())
     if hasattr(original, "__deepcopy__"):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core.models import copy_of
-from ._architecture import layers_of
+from ._architecture import layers_of, responses_of
 from ._assembly import install, programs_of, weighted_steps
 from ._calibration import Statistics
 from ._encodings import choose_encodings
@@ -64,7 +64,9 @@ class Calibrated:
                 for number, reason in planner.reasons.items()
             }
             plans = [plan for plan in plans if plan.steps]
-            self.recognisers = {p.graph.scope.path: self.recognisers[p.graph.scope.path] for p in plans}
+            self.recognisers = {
+                p.graph.scope.path: self.recognisers[p.graph.scope.path] for p in plans
+            }
             graphs = [self._collapsed(plan).graph for plan in plans]
             wrong = {k: v for each in samples for k, v in unfaithful(model, graphs, each).items()}
             if not wrong:
@@ -101,7 +103,9 @@ class Calibrated:
         observed = []
         for plan in plans:
             numbers = {n for step in plan.steps for n in (*step.inputs, step.output)}
-            own = self.statistics[plan.graph.scope.path] = {n: Statistics(self._method) for n in numbers}
+            own = self.statistics[plan.graph.scope.path] = {
+                n: Statistics(self._method) for n in numbers
+            }
             for step in weighted_steps(plan):
                 if math.prod(filters := step.options["filters"]) <= MOST_WEIGHTS * filters[0]:
                     geometry = RULES[step.kind].geometry(step)  # type: ignore[attr-defined]
@@ -117,7 +121,9 @@ class Calibrated:
             for batch in rest:
                 batch(self.model)
                 advance()
-            if not all(s.count for plan in plans for s in self.statistics[plan.graph.scope.path].values()):
+            if not all(
+                s.count for plan in plans for s in self.statistics[plan.graph.scope.path].values()
+            ):
                 sample(self.model)
         return set()
 
@@ -148,7 +154,9 @@ class Calibrated:
             caller, weight = graph.scope_of(node.number).path, weight_path(graph, node) or ""
             if isinstance(self.model.get_submodule(caller), CONTAINERS):
                 return "a Sequential calls it as a function"
-            reasons = [r for kept, r in self.found.kept.items() if is_within(weight or caller, kept)]
+            reasons = [
+                r for kept, r in self.found.kept.items() if is_within(weight or caller, kept)
+            ]
             return TOO_COSTLY if (path, node.number) in left_float else next(iter(reasons), None)
 
         return [Planner(each, partial(objection, path)) for path, each in self.recognisers.items()]
@@ -171,13 +179,17 @@ class Calibrated:
         """Returns an 8-bit model and its plan. A trial has no programs for the inner blocks."""
         regions = list(self.regions(left_float))
         plan = Plan([region for region, _ in regions], layers_of(self.model), self._wrapped)
+        if not is_trial:
+            plan.responses = responses_of(self.model, [region.graph for region in plan.regions])
         name_steps(self.model, plan.regions, self._replaced)
         layers = {}
         for region, gains in regions:
             path = region.graph.scope.path
             for step in weighted_steps(region):
                 scale, statistics = region.encodings[step.inputs[0]].scale, self.statistics[path]
-                tensors = tensors_of(self.recognisers[path], step, scale, statistics[step.inputs[0]], gains)
+                tensors = tensors_of(
+                    self.recognisers[path], step, scale, statistics[step.inputs[0]], gains
+                )
                 layers[step.name] = layer_of(region, step, *tensors)
         model = copy_of(self.model)
         install(model, plan, layers, programs_of(plan, whole_regions_only=is_trial))

@@ -39,7 +39,9 @@ def convert(
     held = _hold(data)
     calibrated = Calibrated(model, kept, method, wrapped)
     samples = _samples(model, held)
-    with tqdm(desc="quantize_model", unit=" passes", delay=2, leave=False, disable=not progress) as bar:
+    with tqdm(
+        desc="quantize_model", unit=" passes", delay=2, leave=False, disable=not progress
+    ) as bar:
         bar.set_postfix_str("calibrating", refresh=False)
         calibrated.calibrate(samples, held, data, bar.update)
         bar.set_postfix_str("finding each layer's effect", refresh=False)
@@ -96,7 +98,9 @@ def _probed(held: list[Batch], samples: list[Batch]) -> list[Batch]:
     for batch in (each for each in held if any(x.any() for x in each.tensors())):
         rows = range(batch.size() or 0) if len(samples) > 1 else ()
         starts = rows[::_PROBED_AT_ONCE]
-        pieces += [(batch, rows[start : start + _PROBED_AT_ONCE]) for start in starts] or [(batch, ())]
+        pieces += [(batch, rows[start : start + _PROBED_AT_ONCE]) for start in starts] or [
+            (batch, ())
+        ]
     if not pieces:
         return samples[:1]
     batch, rows = pieces[0]

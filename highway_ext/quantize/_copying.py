@@ -6,7 +6,6 @@ from torch.nn.utils import parametrize
 
 from .._core.arguments import Checks
 from .._core.models import WEIGHT_HOOKS, copy_of, refreshed
-from .._sites.protocol import OffersSites
 from ._blocks import adopt_forwards
 from ._model import Planned
 
@@ -69,8 +68,8 @@ def kept_modules(model: nn.Module, excluded: list[nn.Module]) -> dict[str, str]:
             kept[path] = "it is excluded"
         elif "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule):
             kept[path] = "it is compiled"
-        elif isinstance(module, (OffersSites, Planned)):
-            kept[path] = "it is instrumented or quantized already"
+        elif isinstance(module, Planned) or type(module).__module__.split(".")[0] == "highway_ext":
+            kept[path] = "it runs one of our kernels already"
         elif not module._modules and has_hooks:
             kept[path] = "it has forward hooks"
         elif not module._modules and "forward" in vars(module):

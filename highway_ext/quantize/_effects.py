@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from ..int8._layers import Encoding
 from ._assembly import weighted_steps
 from ._calibrated import Calibrated, Key
-from ._graphs.graph import Graph, Scope
 from ._graphs.code import Parameters, compiled
+from ._graphs.graph import Graph, Scope
 from ._graphs.templates import Ref
 from ._inputs import Batch
 from ._measuring import centred, measured, size_of
@@ -72,7 +72,9 @@ class _Probe:
         alone = replace(step, writes_float=True, name="layer", replaces=False)
         inputs = tuple(map(Ref, step.inputs))
         scope = Scope("", min(step.nodes), max(step.nodes) + 1, inputs, {}, Ref(step.output))
-        graph = Graph([n for n in region.graph.nodes if n.number in step.nodes], [scope], region.graph.forms)
+        graph = Graph(
+            [n for n in region.graph.nodes if n.number in step.nodes], [scope], region.graph.forms
+        )
         plan = RegionPlan(graph, [alone], region.encodings, dict.fromkeys(gains, 0))
         path = region.graph.scope.path
         tensors = tensors_of(
@@ -128,7 +130,9 @@ def estimate_effects(
             try:
                 with torch.enable_grad():
                     outputs = measured(calibrated.model, batch, calibrated.points)
-                    outputs = [centred(x) / size_of(x) for x in outputs if x.requires_grad and size_of(x)]
+                    outputs = [
+                        centred(x) / size_of(x) for x in outputs if x.requires_grad and size_of(x)
+                    ]
             except RuntimeError:  # The model does something that autograd refuses.
                 outputs = []
                 measured(calibrated.model, batch, calibrated.points)

@@ -15,7 +15,7 @@ from .._core.models import tensors_in
 
 ForwardFn = Callable[[nn.Module, Any], Any]
 
-_LABELS = frozenset("label labels target targets y gt annotations data_samples".split())
+_LABELS = frozenset(["label", "labels", "target", "targets", "y", "gt", "annotations", "data_samples"])
 _IMAGES = "image", "images", "img", "imgs", "pixel_values", "input", "inputs", "x", "data"
 
 
@@ -94,7 +94,9 @@ class _Signature:
         if len(required) <= 1:
             images = [item[name] for name in _IMAGES if name in item]
             floats = [x for x in inputs.values() if isinstance(x, Tensor) and x.dim() > 2]
-            yield from (Batch((x,), {}) for x in (images or floats)[:1] if images or len(floats) == 1)
+            yield from (
+                Batch((x,), {}) for x in (images or floats)[:1] if images or len(floats) == 1
+            )
             yield Batch((item,), {})
 
     def _of_sequence(self, item: Any) -> Iterator[Batch]:
@@ -103,7 +105,9 @@ class _Signature:
             yield Batch(tuple(first), {})
         if isinstance(first, Mapping) and len(item) <= 2:
             yield from self._of_mapping(first)
-        is_images = all(isinstance(x, Tensor) and x.dim() == 3 and x.is_floating_point() for x in item)
+        is_images = all(
+            isinstance(x, Tensor) and x.dim() == 3 and x.is_floating_point() for x in item
+        )
         wants_list = self.positional and "list[" in str(self.positional[0].annotation).lower()
         if needed == 1 and isinstance(first, Tensor) and (is_images or wants_list):
             yield Batch((list(item),), {})
@@ -137,7 +141,9 @@ def batches(
     ):
         expected = "an iterable of batches, such as [batch] or a DataLoader,"
         raise TypeError(check.complaint("calibration_data's type", type(data), expected))
-    like = next((x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()), None)
+    like = next(
+        (x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()), None
+    )
 
     def moved(x: Tensor) -> Tensor:
         if like is not None:
@@ -155,7 +161,9 @@ def batches(
         else:
             options = [Batch((item,), {}, forward_fn)]
         options = [
-            Batch(tuple(_copied(x, moved) for x in each.args), _copied(each.kwargs, moved), forward_fn)
+            Batch(
+                tuple(_copied(x, moved) for x in each.args), _copied(each.kwargs, moved), forward_fn
+            )
             for each in options
         ]
         if options[0].tensors() and not any(x.numel() for x in options[0].tensors()):
@@ -181,7 +189,9 @@ def _checked(check: Checks, name: str, batch: Batch) -> Batch:
         # An additive mask may hold infinity.
         bad = ~x.isfinite() if x is inputs[0] else x.isnan()
         if bad.any():
-            raise ValueError(check.complaint(f"a value in {name}", x[bad][0].item(), "a finite one"))
+            raise ValueError(
+                check.complaint(f"a value in {name}", x[bad][0].item(), "a finite one")
+            )
     return batch
 
 

@@ -46,8 +46,17 @@ def replaceable(model: nn.Module, regions: list[RegionPlan], inspected: set[str]
     found = set()
     for path, verdicts in uses.items():
         module = model.get_submodule(path)
-        held = {name for name, each in (module._parameters | module._buffers).items() if each is not None}
-        if path and all(verdicts) and not module._modules and {"weight"} <= held <= {"weight", "bias"}:
+        held = {
+            name
+            for name, each in (module._parameters | module._buffers).items()
+            if each is not None
+        }
+        if (
+            path
+            and all(verdicts)
+            and not module._modules
+            and {"weight"} <= held <= {"weight", "bias"}
+        ):
             found.add(path)
     callers = {r.graph.scope_of(s.nodes[0]).path for r in regions for s in weighted_steps(r)}
     return found & callers

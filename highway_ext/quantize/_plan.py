@@ -75,6 +75,7 @@ class Plan:
     regions: list[RegionPlan]
     layers: dict[str, Any]  # describes the float model's layers, by path
     wrapped: bool  # whether the model was a lone layer, and was put in a Sequential
+    responses: dict[str, list[float]] = field(default_factory=dict)  # also describe its layers
     summary: Summary = field(default_factory=Summary)
 
     def to_json(self) -> bytes:
@@ -96,7 +97,8 @@ class Plan:
         with reporting_damage(caller, ValueError):
             stored = json.loads(text)
             regions = [_region_from(region) for region in stored["regions"]]
-            return Plan(regions, stored["layers"], stored["wrapped"], Summary(**stored["summary"]))
+            rest = (stored[name] for name in ("layers", "wrapped", "responses"))
+            return Plan(regions, *rest, Summary(**stored["summary"]))  # type: ignore[call-arg]
 
 
 def version_of(caller: str, text: bytes) -> Any:

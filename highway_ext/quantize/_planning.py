@@ -169,7 +169,9 @@ class Planner:
     def _step_from(self, node: Node) -> Step:
         operation = self._operation(node)
         rule, options = RULES[operation.kind], dict(operation.options)
-        step = Step(operation.kind, [node.number], [*operation.inputs], options, operation.activation)
+        step = Step(
+            operation.kind, [node.number], [*operation.inputs], options, operation.activation
+        )
         if isinstance(rule, WeightedRule):
             shape = tuple(rule.filters(options, operation.constants["weight"]).shape)
             if math.prod(shape[1:]) > MAX_DEPTH:

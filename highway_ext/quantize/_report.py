@@ -13,7 +13,9 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def format_report(summary: Summary) -> str:
-    converted = [[*row, "" if effect is None else f"{effect:.2%}"] for *row, effect in summary.converted]
+    converted = [
+        [*row, "" if effect is None else f"{effect:.2%}"] for *row, effect in summary.converted
+    ]
     measure = "own error" if summary.multiply_adds is None else "effect"
     lines = _table(("8-bit layer", "work", "output", measure), converted)
     lines += _table(("float layer", "type", "reason"), summary.left_float)

@@ -72,7 +72,9 @@ class Covariance:
         means = self._sums.double() / self._count
         matrix = self._products.double() / self._count - means.mT @ means
         if input_gain is not None:
-            gains = input_gain.reshape(self._groups, 1, -1).repeat_interleave(exact[0, 0].numel(), 2)
+            gains = input_gain.reshape(self._groups, 1, -1).repeat_interleave(
+                exact[0, 0].numel(), 2
+            )
             matrix = matrix * gains * gains.mT
         variances = matrix.diagonal(0, 1, 2)
         # With few windows, inputs seem to move together by chance.

@@ -55,12 +55,16 @@ def differ(found: Any, expected: Any) -> bool:
         return True
     for x, y in zip(ours, theirs, strict=True):
         first, second = (each.to_dense().double().nan_to_num(0, 0, 0) for each in (x, y))
-        if x.dtype != y.dtype or torch.dist(first, second) > _SAME * torch.linalg.vector_norm(second):
+        if x.dtype != y.dtype or torch.dist(first, second) > _SAME * torch.linalg.vector_norm(
+            second
+        ):
             return True
     return False
 
 
-def is_faithful(module: nn.Module, graph: Graph, forward: Any, args: Any, kwargs: Any) -> bool | Miss:
+def is_faithful(
+    module: nn.Module, graph: Graph, forward: Any, args: Any, kwargs: Any
+) -> bool | Miss:
     """Whether the graph gives what `forward` does. One that is random cannot be judged, and passes."""
     parameters = Parameters.of(forward)
     run = compiled(graph, parameters)

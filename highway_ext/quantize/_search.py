@@ -28,7 +28,9 @@ def search(
     predict how many are needed, and each trial corrects the prediction.
     """
     order = sorted(choices, key=lambda choice: -choice.variance / (choice.share + _FIXED_COST))
-    remaining = [sum(choice.variance for choice in order[count:]) for count in range(len(order) + 1)]
+    remaining = [
+        sum(choice.variance for choice in order[count:]) for count in range(len(order) + 1)
+    ]
 
     def keys(count: int) -> set[Key]:
         return {key for choice in order[:count] for key in choice.keys}

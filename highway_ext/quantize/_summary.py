@@ -55,7 +55,9 @@ def _float_rows(
             elif caller not in rows or label.startswith(("conv", "linear")):
                 rows[caller] = [type(module).__name__, reason]
     seen = {scope.path for each in calibrated.recognisers.values() for scope in each.graph.scopes}
-    fetched = [n for each in calibrated.recognisers.values() for n in each.graph.nodes if n.op == "tensor"]
+    fetched = [
+        n for each in calibrated.recognisers.values() for n in each.graph.nodes if n.op == "tensor"
+    ]
     seen |= {node.target.rpartition(".")[0] for node in fetched}
     for path, module in model.named_modules():
         if path in found.kept and not any(is_within(path, k) for k in found.kept if k != path):
@@ -67,7 +69,11 @@ def _float_rows(
 
 
 def summarise(
-    calibrated: Calibrated, plan: Plan, left_float: set[Key], effects: dict[Key, float], error: float
+    calibrated: Calibrated,
+    plan: Plan,
+    left_float: set[Key],
+    effects: dict[Key, float],
+    error: float,
 ) -> Summary:
     summary = Summary(left_float=_float_rows(calibrated, left_float, effects), error=error)
     crossings, work, convolutions = Counter[str](), 0, 0
@@ -80,7 +86,11 @@ def summarise(
             convolutions += work_of(calibrated, path, step) * (step.kind != "linear")
         for step in (step for step in region.steps if step.kind != "flatten"):
             output = "float" if step.writes_float else region.encodings[step.output].dtype
-            row = [step.name, _work_name(calibrated, region, step), str(output).removeprefix("torch.")]
+            row = [
+                step.name,
+                _work_name(calibrated, region, step),
+                str(output).removeprefix("torch."),
+            ]
             summary.converted.append([*row, effects.get((path, step.nodes[0]))])
     survey, model = calibrated.survey, calibrated.model
     summary.multiply_adds = [work, survey.work, convolutions, survey.convolutions]

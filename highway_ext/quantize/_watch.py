@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from itertools import repeat
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class _Views(NamedTuple):
     """Lists of the live tables, which loops in C can compare with the old ones."""
 
     hooks: list[Any]
+    tables: list[Any]
     children: list[Any]
     attributes: list[Any]
     absent: list[str]  # For each of `attributes`, a name that it must not have.
@@ -61,8 +63,8 @@ class _Views(NamedTuple):
 class Watch(Versioned):
     """Watches a module, and the `inner` ones whose Python its program stands for.
 
-    It sees a changed setting, a replaced child, and an inner module's new hook, class or forward.
-    It does not hold the module itself, which holds it.
+    It sees a changed setting, a replaced child, and an inner module's new hook, fault, class or
+    forward. It does not hold the module itself, which holds it.
     """
 
     _views: _Views | None = None
@@ -71,7 +73,7 @@ class Watch(Versioned):
         self._inner, self._kinds = inner, list(map(_kind_of, inner))
         self._own_children, *self._children = (dict(each._modules) for each in (module, *inner))
         self._own_absent, *absent = map(_inherited_by, (module, *inner))
-        self._absent = [["forward", *names] for names in absent]
+        self._absent = [["_fault_hook", *names] for names in absent]
         held = [v for each in (module, *inner) for k, v in vars(each).items() if k[0] != "_"]
         self._holders = [*inner, *{id(v): v for v in held if _is_configuration(v)}.values()]
         self._own_settings, *self._settings = map(_settings_of, (module, *self._holders))
@@ -83,6 +85,7 @@ class Watch(Versioned):
         inner, kinds = self._inner, zip(self._inner, self._kinds, strict=True)
         return _Views(
             [table for each in inner for table in (each._forward_hooks, each._forward_pre_hooks)],
+            [vars(each) for each in inner],
             [each._modules for each in inner],
             [vars(each) for each, names in zip(inner, self._absent, strict=True) for _ in names],
             [name for names in self._absent for name in names],
@@ -95,9 +98,11 @@ class Watch(Versioned):
         views = self._views = self._views or self._viewed()
         # DataParallel's replicas have copies of the children.
         is_replica = getattr(module, "_is_replica", False)
+        forwards = filter(None, map(dict.get, views.tables, repeat("forward")))
         try:
             return (
                 not any(views.hooks)
+                and all(getattr(each, "_changes_nothing", False) for each in forwards)
                 and (is_replica or module._modules == self._own_children)
                 and views.children == self._children
                 and list(map(type, self._inner)) == views.old_kinds

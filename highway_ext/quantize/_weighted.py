@@ -59,7 +59,9 @@ class QuantizedLayer(PreparedConv2d):
         self._decline_call("the model's Python has called it with a float tensor", output)
         return output
 
-    def in_onnx(self, x: Tensor, residual: Tensor | None = None, *, out_dtype: Any = None) -> Tensor:
+    def in_onnx(
+        self, x: Tensor, residual: Tensor | None = None, *, out_dtype: Any = None
+    ) -> Tensor:
         state: Any = self._buffers
         encoding = state["input_scale"], state["input_zero_point"]
         x = _onnx.dequantized(x, *encoding)

@@ -58,4 +58,6 @@ def rounded(
     means = means.view(-1, 1, weight.shape[1])  # [groups, 1, inputs of a group]
     excess = (whole - exact).sum((2, 3)).reshape(len(means), -1, weight.shape[1])
     corrected = bias / scale - (excess * means).sum(2).flatten()
-    return Weights(whole.to(torch.int8).contiguous(), (corrected / input_scale).round().to(torch.int32), scale)
+    return Weights(
+        whole.to(torch.int8).contiguous(), (corrected / input_scale).round().to(torch.int32), scale
+    )

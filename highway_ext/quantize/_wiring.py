@@ -50,7 +50,9 @@ class Wiring:
             if not all(node and all(c in self._scope for c in node.changes) for node in nodes):
                 if self._graph is not self.plan.graph:
                     raise Unwirable
-            if isinstance(RULES[step.kind], WeightedRule) and not is_within(step.name, self._scope.path):
+            if isinstance(RULES[step.kind], WeightedRule) and not is_within(
+                step.name, self._scope.path
+            ):
                 raise Unwirable
         starting = {step.nodes[0]: step for step in self._steps}
         for node in self._graph.nodes:
@@ -139,7 +141,9 @@ class Wiring:
 
     def _note_nan(self, number: int) -> None:
         if number in self._raw and number not in self._found and number not in self._bytes:
-            self._found[number] = self._add("call", FindNan(), (self._as_floats(Ref(number)),), {}, True)
+            self._found[number] = self._add(
+                "call", FindNan(), (self._as_floats(Ref(number)),), {}, True
+            )
 
     def _as_bytes(self, number: int) -> Ref:
         if number not in self._bytes:

@@ -13,6 +13,8 @@ import highway_ext
 from highway_ext._core.loader import BUILT
 from highway_ext.faults import write_nvbitfi_app
 
+from ..quantize.models import ResNet, settled
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 EXAMPLE = ROOT / "examples" / "libtorch"
@@ -96,6 +98,23 @@ def test_a_program_loads_our_library_and_torch_but_no_python(built, program):
     assert Path(loaded["libtorch_cpu.so"]).parents[1].samefile(torch.__path__[0])
     assert ("libtorch_cuda.so" in loaded) == bool(torch.version.cuda)
     assert not [name for name in loaded if "python" in name]
+
+
+@needs_cmake
+def test_a_quantized_model_runs_through_aotinductor_in_python_and_in_cpp(built, tmp_path, device):
+    x = torch.randn(4, 3, 24, 24)
+    quantized, x = highway_ext.quantize_model(settled(ResNet(), x), [x]).to(device), x.to(device)
+    program = torch.export.export(quantized, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    package = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/int8.pt2")
+    images = x[:3].clone()
+    images[1, 0, 0, 0] = torch.nan
+    images.cpu().numpy().tofile(tmp_path / "images")
+    printed = run(
+        built / "example" / "run_quantized", package, tmp_path / "images", "3", "24", "24"
+    )
+    in_cpp = torch.tensor([[*map(float, line.split())] for line in printed.splitlines()[-3:]])
+    for found in in_cpp.to(device), torch._inductor.aoti_load_package(package)(images):
+        torch.testing.assert_close(found, quantized(images), rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_manuals_examples_are_excerpts_of_what_is_compiled():

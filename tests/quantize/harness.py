@@ -86,7 +86,9 @@ def converted(model, device, shape=(4, 8, 12, 12), within=0.03, **options):
     model, x = settled(model, x).to(device), x.to(device)
     quantized = quantize_all(model, [x], **options)
     ran, found = run_in_int8(quantized, lambda: quantized(x.clone()))
-    assert set(ran) == {name for name, step in steps(quantized).items() if "filters" in step.options}
+    assert set(ran) == {
+        name for name, step in steps(quantized).items() if "filters" in step.options
+    }
     assert error(found, model(x.clone())) < within
     assert torch.equal(load_quantized(model, quantized.state_dict())(x.clone()), found)
     return quantized

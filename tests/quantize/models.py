@@ -68,7 +68,7 @@ class ResNet(nn.Module):
 
 
 class Branching(nn.Module):
-    """Its forward depends on its input's size, so it cannot be traced."""
+    """Its forward depends on its input's size."""
 
     def __init__(self):
         super().__init__()
@@ -103,7 +103,7 @@ class Halving(nn.Module):
 
 class Varied(nn.Module):
     """Has every kind of 8-bit layer, float code whose bits are the same on any machine, and a part
-    that cannot be traced. The stored checkpoints and pickles are of this model.
+    that branches on a size. The stored checkpoints and pickles are of this model.
     """
 
     def __init__(self):

@@ -102,7 +102,10 @@ def test_max_error_is_met_and_the_report_gives_the_error(max_error):
 
 
 def test_an_offset_that_all_outputs_share_hides_no_error():
-    model, x = Net(lambda m, x: m.a(x).tanh() + 50, a=with_a_fragile_layer()), torch.randn(4, 8, 8, 8)
+    model, x = (
+        Net(lambda m, x: m.a(x).tanh() + 50, a=with_a_fragile_layer()),
+        torch.randn(4, 8, 8, 8),
+    )
     quantized = quantize_all(model, [x])
     assert plan_of(quantized).summary.error > 100 * error(quantized(x), model(x))
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from highway_ext import quantize_model
 
-from .harness import conv, converted, error, plan_of, quantize_all, steps
+from .harness import conv, converted, error, quantize_all, steps
 from .models import ResNet, conv_block, settled
 
 

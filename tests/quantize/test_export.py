@@ -47,12 +47,16 @@ def test_export_takes_the_float_models_dynamic_shapes(device, name, strict):
     other = torch.randn(3, 3, 48, 40)
     torch.export.export(model, (x,), dynamic_shapes=shapes, strict=strict)
     file = io.BytesIO()
-    torch.export.save(torch.export.export(quantized, (x,), dynamic_shapes=shapes, strict=strict), file)
+    torch.export.save(
+        torch.export.export(quantized, (x,), dynamic_shapes=shapes, strict=strict), file
+    )
     # It was exported on the CPU, whatever `device` is.
     program = torch.export.load(io.BytesIO(file.getvalue()))
     assert any("int8_convolve" in str(node.target) for node in program.graph.nodes)
     found = program.module().to(device)(other.to(device))
-    assert error(found.cpu(), quantized(other)) < (0.01 if (name, device) == ("mobile", "cuda") else 1e-9)
+    assert error(found.cpu(), quantized(other)) < (
+        0.01 if (name, device) == ("mobile", "cuda") else 1e-9
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -62,14 +66,17 @@ def test_an_exported_program_holds_nothing_that_belongs_to_one_device(name):
     assert not program.constants and "cpu" not in program.graph_module.code
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize(("dynamo", "fuses"), [(True, False), (True, True), (False, True)])
 @pytest.mark.parametrize("name", MODELS)
-def test_onnx_runtime_runs_a_standard_qdq_model_to_within_rounding(tmp_path, name, dynamo):
+def test_onnx_runtime_runs_a_standard_qdq_model_to_within_rounding(tmp_path, name, dynamo, fuses):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     model, quantized, x = pair_of(name)
     path, other = tmp_path / "int8.onnx", torch.randn(3, 3, 32, 32)
-    options = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    options = (
+        {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    )
+    options |= {"optimize": not fuses} if dynamo else {}
     torch.onnx.export(quantized, (x,), path, input_names=["x"], dynamo=dynamo, **options)
     onnx.checker.check_model(path, full_check=True)
     graph = onnx.load(path).graph
@@ -78,7 +85,10 @@ def test_onnx_runtime_runs_a_standard_qdq_model_to_within_rounding(tmp_path, nam
     operands = [name for node in graph.node if node.op_type == "Conv" for name in node.input]
     assert {producers[name] for name in operands} == {"DequantizeLinear"}
     settings = runtime.SessionOptions()
-    settings.add_session_config_entry("session.x64quantprecision", "1")  # Sums may saturate otherwise.
+    if fuses:  # Its 8-bit kernels would otherwise saturate on a processor that lacks VNNI.
+        settings.add_session_config_entry("session.x64quantprecision", "1")
+    else:
+        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     (found,) = runtime.InferenceSession(path, settings).run(None, {"x": other.numpy()})
     ours = quantized(other)
     assert error(torch.from_numpy(found), ours) < error(ours, model(other)) / 3

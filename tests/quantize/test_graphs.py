@@ -8,21 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-
-
 from .harness import (
     Net,
-    closed,
     conv,
     converted,
     error,
     float_layers,
     plan_of,
     quantize_all,
-    run_in_int8,
     steps,
 )
-from .models import Branching, ResNet, UNet, conv_block
+from .models import ResNet, UNet, conv_block
 
 
 def test_a_resnet_is_8_bit_throughout_and_keeps_its_names(device):

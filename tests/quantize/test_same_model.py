@@ -145,7 +145,9 @@ def sized(m, x):
     y = F.pad(m.a(x), (0, -width % 4, 0, math.ceil(height / 4) * 4 - height))
     ramp = torch.arange(y.size(-1), device=x.device, dtype=x.dtype) / y.shape[-1] ** 0.5
     first, second = (y + ramp).chunk(2, 1)
-    y = m.b(torch.cat([second, first], 1) * x.new_ones(batch, 1, 1, 1).expand(batch, channels, 1, 1))
+    y = m.b(
+        torch.cat([second, first], 1) * x.new_ones(batch, 1, 1, 1).expand(batch, channels, 1, 1)
+    )
     return y[..., :height, : min(width, 100)].reshape(x.shape[:2] + (-1,)) / x[0].numel()
 
 

@@ -137,6 +137,8 @@ class Alarms(threading.local):
 class CheckedForward(Forward):
     """Tells the alarms when a pass of the model begins and ends."""
 
+    _changes_nothing = False
+
     def __init__(self, model: nn.Module, alarms: Alarms) -> None:
         super().__init__(model, vars(model).get("forward"))
         self.alarms = alarms

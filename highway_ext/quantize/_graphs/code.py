@@ -37,7 +37,9 @@ class Parameters(NamedTuple):
     def of(forward: Callable[..., Any]) -> "Parameters":
         found = inspect.signature(forward).parameters.values()
         names = tuple(p.name for p in found if p.kind <= p.POSITIONAL_OR_KEYWORD)
-        return Parameters(names, {p.name: p.default for p in found if type(p.default) in PRIMITIVES})
+        return Parameters(
+            names, {p.name: p.default for p in found if type(p.default) in PRIMITIVES}
+        )
 
     def bind(self, args: Any, kwargs: Any) -> dict[Any, Any]:
         named = {**self.defaults, **kwargs}
@@ -121,7 +123,9 @@ class _Writer:
                 return self.guard(f"{source} {relation} {self.shown(template)}", number)
             self.bound.add(template.number)
             self.lines.append(f"{(name := self.shown(template))} = {source}")
-            self.guard(f"{'' if form else 'not '}isinstance({name}, Tensor)", number, asks_type=True)
+            self.guard(
+                f"{'' if form else 'not '}isinstance({name}, Tensor)", number, asks_type=True
+            )
             if form:
                 self.guard(f"{name}.dim() == {len(form.shape)}", number)
         elif kind in (tuple, list, dict, Instance):
@@ -181,7 +185,9 @@ class _Writer:
             expression = self.shown(node.args[0])
         if type(node.result) is Ref and node.result.number == node.number:
             self.bound.add(node.number)
-            self.lines.append(f"{self.shown(node.result)} = {expression}")
+            self.lines.append(f"{(name := self.shown(node.result))} = {expression}")
+            if node.op == "tensor":
+                self.guard(f"isinstance({name}, Tensor)", node.number, asks_type=True)
         else:
             self.lines.append(f"result = {expression}")
             self.match("result", node.result, node.number)

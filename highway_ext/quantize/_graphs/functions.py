@@ -16,18 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PROPERTIES = frozenset(
-    ".shape .ndim .dtype .device .layout .is_cuda .is_cpu .is_meta .is_sparse .is_nested "
-    ".is_quantized .requires_grad .T .mT .H .mH .data .real .imag".split()
+    [".shape", ".ndim", ".dtype", ".device", ".layout", ".is_cuda", ".is_cpu", ".is_meta", ".is_sparse", ".is_nested", ".is_quantized", ".requires_grad", ".T", ".mT", ".H", ".mH", ".data", ".real", ".imag"]
 )
 # These ask about a tensor without reading it, and an 8-bit copy gives the same answers.
-QUERIES = frozenset(".size .dim .numel .device .is_cuda .is_cpu .is_meta .dtype".split())
+QUERIES = frozenset([".size", ".dim", ".numel", ".device", ".is_cuda", ".is_cpu", ".is_meta", ".dtype"])
 # These pick elements by their values, so a small error may change which ones, or how many.
 _SELECTIONS = frozenset(
-    "topk sort argsort argmax argmin nonzero argwhere unique unique_consecutive masked_select "
-    "multinomial nms".split()
+    ["topk", "sort", "argsort", "argmax", "argmin", "nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "multinomial", "nms"]
 )
-ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
-COMPARISONS = "eq ne lt le gt ge".split()
+ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 _OPERATORS = [
     *(prefix + name for name in [*ARITHMETIC, "div", "matmul"] for prefix in ("", "r", "i")),
     *(*COMPARISONS, "neg", "pos", "abs", "invert", "getitem", "setitem"),
@@ -39,6 +37,7 @@ _NAMESPACES = {
     "linalg": torch.linalg,
     "special": torch.special,
 }
+_NOT_METHODS = ("_", "register_", "apply_", "map")
 _PYTHON_MODULES = ("torch.functional", "torch.nn.functional")
 
 
@@ -64,7 +63,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
 
 @functools.cache
 def _methods() -> frozenset[str]:
-    public = [name for name in dir(Tensor) if not name.startswith(("_", "register_"))]
+    public = [name for name in dir(Tensor) if not name.startswith(_NOT_METHODS)]
     names = [*public, *(f"__{name}__" for name in _OPERATORS)]
     return frozenset(f".{name}" for name in names if callable(getattr(Tensor, name, None)))
 

@@ -111,7 +111,9 @@ class Graph:
     def can_give_up(self) -> bool:
         """Whether no guard comes after a change to an input, which Python would then repeat."""
         changing = [n.number for n in self.nodes if any(c not in self.scope for c in n.changes)]
-        return not changing or not any(n.op == "guard" and n.number > changing[0] for n in self.nodes)
+        return not changing or not any(
+            n.op == "guard" and n.number > changing[0] for n in self.nodes
+        )
 
     def collapsed(self, kept: set[int]) -> "Graph":
         """Calls each inner module as itself, unless it holds one of the `kept` nodes."""

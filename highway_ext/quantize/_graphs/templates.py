@@ -94,7 +94,9 @@ def mapped(template: Any, convert: Callable[[Ref], Any], *, build: bool = False)
         return slice(*mapped((template.start, template.stop, template.step), convert))
     if kind is Instance:
         items = mapped(template.items, convert, build=build)
-        return instance_of(class_at(template.path), items) if build else Instance(template.path, items)
+        return (
+            instance_of(class_at(template.path), items) if build else Instance(template.path, items)
+        )
     return convert(template) if kind is Ref else template
 
 

@@ -21,8 +21,7 @@ from .symbols import Symbol, concrete, symbol
 
 # These give a fact about a tensor that does not depend on its values.
 _FACTS = frozenset(
-    "dim ndim ndimension dtype layout is_cuda is_cpu is_meta is_sparse is_nested is_quantized "
-    "requires_grad is_contiguous is_floating_point is_complex element_size".split()
+    ["dim", "ndim", "ndimension", "dtype", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "requires_grad", "is_contiguous", "is_floating_point", "is_complex", "element_size"]
 )
 _SIZES = frozenset(["shape", "size", "numel", "nelement", "len"])
 _RANDOM = ("rand", "dropout", "normal", "bernoulli", "uniform", "poisson", "empty", "rrelu")
@@ -77,7 +76,9 @@ class Recorder(TorchFunctionMode):
         before = [self._bindings[tensor] for tensor in inputs]
         with self:
             output = self.inline(path, forward, args, kwargs)
-        self._stale |= {b.number for b, x in zip(before, inputs, strict=True) if b.version != x._version}
+        self._stale |= {
+            b.number for b, x in zip(before, inputs, strict=True) if b.version != x._version
+        }
         graph = self._graph
         if graph.scope.args is None:
             self._refuse_at(path, "its arguments or its result are not tensors in containers")

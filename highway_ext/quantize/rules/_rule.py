@@ -88,7 +88,9 @@ class WeightedRule(Rule):
         """
         return weight
 
-    def float_weights(self, step_options: Any, filters: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def float_weights(
+        self, step_options: Any, filters: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Undoes `filters`, and returns the float layer's bias too."""
         return filters, bias
 

@@ -33,7 +33,9 @@ class LinearRule(WeightedRule):
     def filters(self, step_options: dict[str, Any], weight: Tensor) -> Tensor:
         return weight[AS_IMAGES]
 
-    def float_weights(self, step_options: Any, filters: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def float_weights(
+        self, step_options: Any, filters: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
         return filters.flatten(1), bias
 
     def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:

@@ -43,7 +43,9 @@ class _Axis(NamedTuple):
         """How many of the interleaved results lie before the output, and after it."""
         before, after = self.sides
         end = self.size - self.padding + self.output_padding
-        return self.padding - (self.taps - 1 - before) * self.stride, (after + 1) * self.stride - end
+        return self.padding - (self.taps - 1 - before) * self.stride, (
+            after + 1
+        ) * self.stride - end
 
 
 def _axes(options: dict[str, Any]) -> list[_Axis]:
@@ -103,7 +105,9 @@ class TransposedRule(WeightedRule):
         split = padded.reshape(*weight.shape[:2], y.taps, y.stride, x.taps, x.stride)
         return split.permute(3, 5, 1, 0, 2, 4).flip(4, 5).flatten(0, 2)
 
-    def float_weights(self, step_options: Any, filters: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def float_weights(
+        self, step_options: Any, filters: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
         y, x = _axes(step_options)
         split = filters.unflatten(0, (y.stride, x.stride, -1)).flip(4, 5).permute(3, 2, 4, 0, 5, 1)  # type: ignore[no-untyped-call]
         weight = split.flatten(4).flatten(2, 3)[:, :, : y.size, : x.size]
