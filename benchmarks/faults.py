@@ -171,7 +171,7 @@ def against_hooks(shapes: Shapes, device: str) -> Iterator[Table]:
         name = f"{name}, bfloat16, instrumented=False"
         rows.append(_output_faults(name, *narrow, shape.faults, hook, instrumented=False))
         model, images = network(shape, device)
-        int8 = quantize_model(model, [images]), images
+        int8 = quantize_model(model, [images], max_error=None, progress=False), images
         rows.append(_output_faults(f"{resnet}, int8", *int8, shape.faults, fault_hooks.clean_rate))
         rows += [_weight_maps(resnet, model, images, each) for each in (True, False)]
     header = ["passes a second", "ours", "by hand", "ratio"]

@@ -182,7 +182,7 @@ def test_the_quantized_resnet_stays_close_to_the_float_one(run_example, device):
         )
     assert "speed-up" in printed
     for name in "highway_ext", "ONNX Runtime":
-        assert float(re.search(name + r".*cosine (\S+)", printed)[1]) > 0.99
+        assert float(re.search(name + r".*logits (\S+)%", printed)[1]) < 14  # a cosine of 0.99
 
 
 def test_the_fault_example_draws_its_figure_and_checks_each_finding(run_example, device, tmp_path):

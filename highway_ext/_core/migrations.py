@@ -788,6 +788,8 @@ _BYTES = {"int8": torch.int8, "uint8": torch.uint8}
 class _Program(nn.Module):
     """`attributes` holds the modules and tensors that the graph names, by their paths."""
 
+    _code: Any
+
     def __init__(self, graph: fx.Graph, attributes: State) -> None:
         super().__init__()
         for node in graph.nodes:

@@ -10,8 +10,8 @@ from torch import fx, nn
 
 from .tracer import Tracer, Untraceable, is_leaf
 
-# These do nothing in eval mode, and are left out of a graph. A checkpoint numbers the nodes that
-# remain, so a change to either list needs a new version of its format.
+# These do nothing in eval mode, and are left out of a graph. A quantized checkpoint of version 1
+# numbers the nodes that remain, so neither list may change.
 _IDLE_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.AlphaDropout)
 _DROPOUTS = (F.dropout, F.dropout2d, F.alpha_dropout)
 

@@ -41,7 +41,7 @@ def layers_of(model: nn.Module) -> dict[str, Any]:
 
 
 def responses_of(model: nn.Module, graphs: list[Graph]) -> dict[str, list[float]]:
-    """Notes what each activation of the user's own makes of a ramp, since graphs only call those."""
+    """Notes what each activation of the user's own makes of a ramp, since graphs only call it."""
     responses = {}
     for graph in graphs:
         for node in (node for node in graph.nodes if node.op == "module" and not node.is_opaque):

@@ -37,10 +37,10 @@ def programs_of(plan: Plan, *, whole_regions_only: bool = False) -> dict[str, Gr
         heads = [step.nodes[0] for step in weighted_steps(region)]
         for scope in region.graph.scopes[1:]:
             # A module that is called twice has other scales each time.
-            if calls[scope.path] == 1 and any(number in scope for number in heads):
-                if (part := region.graph.part(scope)) is not None and part.can_give_up():
-                    with suppress(Unwirable):
-                        programs[scope.path] = Wiring(region, part).program()
+            is_wanted = calls[scope.path] == 1 and any(number in scope for number in heads)
+            if is_wanted and (part := region.graph.part(scope)) and part.can_give_up():
+                with suppress(Unwirable):
+                    programs[scope.path] = Wiring(region, part).program()
     return programs
 
 
@@ -61,7 +61,7 @@ def _stood_for(module: nn.Module, called: set[nn.Module]) -> list[nn.Module]:
 
 
 def add_anchor(model: nn.Module, like: torch.Tensor) -> None:
-    """Leaves the model a parameter, since `next(model.parameters()).device` is a common question."""
+    """Leaves the model a parameter, since users ask for `next(model.parameters()).device`."""
     if next(model.parameters(), None) is None:
         model.register_parameter(_ANCHOR, nn.Parameter(like.new_empty(0), requires_grad=False))
 

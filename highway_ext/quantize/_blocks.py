@@ -68,7 +68,8 @@ def adopt_forwards(model: nn.Module) -> None:
     for module in model.modules():
         forward: Any = vars(module).get("forward")
         entry = getattr(forward, "__name__", "")
-        if getattr(forward, "__self__", None) is module and forward == getattr(module, entry, None):
-            if hasattr(type(module), entry) and entry != "forward":
-                del module.forward
-                module.__class__ = _subclass_of(type(module), False, entry)
+        kind: Any = type(module)
+        is_method = hasattr(kind, entry) and forward == getattr(module, entry)
+        if is_method and entry != "forward":
+            del module.forward
+            module.__class__ = _subclass_of(kind, False, entry)

@@ -31,7 +31,7 @@ TOO_COSTLY = "it would cost too much accuracy"
 
 
 class Calibrated:
-    """`model` must be a private copy. `kept` gives the reason for each module that stays as it is."""
+    """`model` must be a private copy. `kept` says why some modules stay as they are."""
 
     def __init__(self, model: nn.Module, kept: dict[str, str], method: str, wrapped: bool) -> None:
         self.model, self._method, self._wrapped = model, method, wrapped
@@ -136,7 +136,8 @@ class Calibrated:
                 if not all(each is None or each.isfinite().all() for each in constants):
                     name = plan.graph.scope_of(head.number).path
                     raise ValueError(
-                        f"quantize_model: {name} holds NaN or infinity, but finite weights are expected"
+                        f"quantize_model: {name} holds NaN or infinity, but finite weights are "
+                        "expected"
                     )
             wanted = {n for step in plan.steps for n in RULES[step.kind].byte_inputs(step)}
             for number in sorted(wanted | plan.byte_outputs()):

@@ -81,7 +81,7 @@ def _hold(data: Iterator[Batch]) -> list[Batch]:
 
 
 def _samples(model: nn.Module, held: list[Batch]) -> list[Batch]:
-    """Returns small batches of two sizes, or else one whole batch. Blank images would say little."""
+    """Returns small batches of two sizes, or else a whole one. Blank images would say little."""
     first = next((batch for batch in held if any(x.any() for x in batch.tensors())), held[0])
     if size := first.size():
         with suppress(Exception):  # The model may need its batch as it is.
@@ -96,10 +96,10 @@ def _probed(held: list[Batch], samples: list[Batch]) -> list[Batch]:
     """Returns small batches from all over `held`."""
     pieces = []
     for batch in (each for each in held if any(x.any() for x in each.tensors())):
-        rows = range(batch.size() or 0) if len(samples) > 1 else ()
+        rows = range((batch.size() or 0) if len(samples) > 1 else 0)
         starts = rows[::_PROBED_AT_ONCE]
         pieces += [(batch, rows[start : start + _PROBED_AT_ONCE]) for start in starts] or [
-            (batch, ())
+            (batch, rows)
         ]
     if not pieces:
         return samples[:1]

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -130,15 +131,17 @@ def estimate_effects(
             try:
                 with torch.enable_grad():
                     outputs = measured(calibrated.model, batch, calibrated.points)
-                    outputs = [
-                        centred(x) / size_of(x) for x in outputs if x.requires_grad and size_of(x)
-                    ]
+                    outputs = [x for x in outputs if x.requires_grad and size_of(x)]
+                    # Gradients of about 1 do not vanish in float16.
+                    unit = min(map(size_of, outputs), default=1)
+                    outputs = [centred(x) * (unit / size_of(x)) for x in outputs]
             except RuntimeError:  # The model does something that autograd refuses.
                 outputs = []
                 measured(calibrated.model, batch, calibrated.points)
             own_errors |= {key: own for key, _, own in found}
             for _ in range(directions if outputs else 0):
-                vectors = [torch.randn(x.shape, generator=generator).to(x.device) for x in outputs]
+                draw = partial(torch.randn, generator=generator, device="cpu")
+                vectors = [draw(x.shape).to(x) for x in outputs]
                 try:
                     slopes = torch.autograd.grad(
                         outputs, [each[1] for each in found], vectors, True, allow_unused=True
@@ -147,7 +150,7 @@ def estimate_effects(
                     break
                 for (key, _, _), slope in zip(found, slopes, strict=True):
                     if slope is not None:
-                        squares[key] += float(slope.float().square().sum()) / len(outputs)
+                        squares[key] += float(slope.double().norm() / unit) ** 2 / len(outputs)
             advance()
     effects = {key: math.sqrt(total / directions / len(batches)) for key, total in squares.items()}
     return own_errors | {key: effect for key, effect in effects.items() if math.isfinite(effect)}

@@ -17,7 +17,7 @@ from .rules import RULES
 _LOPSIDED = 4
 # How much coarser a tensor with other readers may become, to share a concatenation's scale.
 _COARSER = 1.25
-# A channel of pooled features has one value for each image, so calibration sees little of its range.
+# Pooled features have one value for each image, so calibration sees little of their range.
 _POOLED_MARGIN = 1.75
 _SMALLEST_RANGE = 1e-12
 

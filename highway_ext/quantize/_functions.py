@@ -39,7 +39,7 @@ def quantize_model(
 
     Batch norm is folded, activations and residual adds are fused, and tensors stay 8-bit from layer
     to layer. What has no 8-bit form stays float, and so do the layers that would cost too much
-    accuracy. `print(result.report())` shows which did and why, and the effect of each of the others.
+    accuracy. `print(result.report())` shows which did and why, and each other layer's effect.
 
     Args:
         model: on the CPU or a GPU. It is left as it was.

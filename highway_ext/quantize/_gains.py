@@ -49,9 +49,10 @@ def _is_depthwise(step: Step) -> bool:
 def choose_gains(plan: RegionPlan, statistics: dict[int, Statistics]) -> dict[int, Tensor]:
     """Returns the gains of the tensors that have some, and notes their groups in the plan."""
     weighted = [step for step in plan.steps if isinstance(RULES[step.kind], WeightedRule)]
-    written, gains, all_readers = plan.byte_outputs(), {}, plan.graph.readers()
+    written, all_readers = plan.byte_outputs(), plan.graph.readers()
+    gains: dict[int, Tensor] = {}
     taken = {number for step in plan.steps for number in step.nodes}
-    # These would need no multiplication: only steps read them, and no float tensor is added to them.
+    # These need no multiplication: only steps read them, and no float tensor is added to them.
     free = {step.output for step in plan.steps if written.issuperset(step.inputs[1:])} & written
     free = {n for n in free if all(each and each.number in taken for each in all_readers[n])}
     for numbers in _groups(plan):

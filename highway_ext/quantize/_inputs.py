@@ -15,7 +15,9 @@ from .._core.models import tensors_in
 
 ForwardFn = Callable[[nn.Module, Any], Any]
 
-_LABELS = frozenset(["label", "labels", "target", "targets", "y", "gt", "annotations", "data_samples"])
+_LABELS = {
+    *("label", "labels", "target", "targets", "y", "gt", "annotations", "data_samples"),
+}
 _IMAGES = "image", "images", "img", "imgs", "pixel_values", "input", "inputs", "x", "data"
 
 

@@ -1,7 +1,7 @@
 """Gives each 8-bit layer that has weights its place among the model's modules.
 
-It takes the place of the float layer, unless the model's Python needs that one. Then the float layer
-stays, and the 8-bit one is a child of the module that makes the call.
+It takes the place of the float layer, unless the model's Python needs that one. Then the float
+layer stays, and the 8-bit one is a child of the module that makes the call.
 """
 
 from collections import defaultdict

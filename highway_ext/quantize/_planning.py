@@ -156,7 +156,7 @@ class Planner:
         return None
 
     def _is_wanted_exact(self, number: int) -> bool:
-        """Whether a layer that is left float on purpose reads the value, or what is picked from it."""
+        """Whether a layer that is float on purpose reads the value, or what is picked from it."""
         for reader in filter(None, self._readers[number]):
             with suppress(Unsupported):
                 rule = RULES[self._recogniser.operation(reader).kind]

@@ -19,9 +19,9 @@ _CHANGED = Miss(-1)
 
 
 @torch_private.constant_when_compiled
-def _is_quiet(module: nn.Module) -> bool:
+def _is_quiet(module: Any) -> bool:
     """torch.compile calls this once, as it looks for a module's hooks once."""
-    return module._program.watch.is_quiet(module)  # type: ignore[no-any-return, union-attr]
+    return module._program.watch.is_quiet(module)
 
 
 @stored_as("BlockProgram")

@@ -90,7 +90,7 @@ class Covariance:
 
 
 def _with_errors_passed_on(weights: Tensor, shares: Tensor) -> Tensor:
-    """`weights` is [groups, depth, filters]. Weight j takes `shares[:, i, j]` of weight i's error."""
+    """`weights` is [groups, depth, filters]. Weight j takes `shares[:, i, j]` of i's error."""
     errors, depth = torch.empty_like(weights), weights.shape[1]
     for start in range(0, depth, _BLOCK):
         end = min(start + _BLOCK, depth)

@@ -16,10 +16,11 @@ from ._recording.regions import intercepting
 
 # Past this, two runs differ by more than the order of a sum explains.
 _SAME = 2e-3
+VARIES = "its Python takes another path from call to call"
 
 
 class Observed(NamedTuple):
-    """`observe(number, value)` sees each of the values in `numbers`, and returns what is to go on."""
+    """`observe(number, value)` sees the values in `numbers`, and returns what is to go on."""
 
     graph: Graph
     numbers: Container[int] = ()
@@ -65,7 +66,7 @@ def differ(found: Any, expected: Any) -> bool:
 def is_faithful(
     module: nn.Module, graph: Graph, forward: Any, args: Any, kwargs: Any
 ) -> bool | Miss:
-    """Whether the graph gives what `forward` does. One that is random cannot be judged, and passes."""
+    """Whether the graph gives what `forward` does. A random one cannot be judged, and passes."""
     parameters = Parameters.of(forward)
     run = compiled(graph, parameters)
 
@@ -103,6 +104,3 @@ def unfaithful(model: nn.Module, graphs: list[Graph], batch: Batch) -> dict[str,
     with intercepting("forward", dict.fromkeys(by_module, check)):
         batch(model)
     return found
-
-
-VARIES = "its Python takes another path from call to call"

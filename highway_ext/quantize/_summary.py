@@ -23,7 +23,7 @@ def work_of(calibrated: Calibrated, path: str, step: Step) -> int:
     weight = recogniser.operation(head).constants["weight"]
     shapes = forms[step.inputs[0]].shape, weight.shape, forms[head.number].shape
     calls = calibrated.survey.calls[path]
-    return multiply_adds(label_of(head.target), *shapes) * sum(calls) // max(calls[:1] + [1])
+    return multiply_adds(label_of(head.target), *shapes) * sum(calls) // max([*calls[:1], 1])
 
 
 def _work_name(calibrated: Calibrated, region: RegionPlan, step: Step) -> str:
@@ -39,7 +39,8 @@ def _float_rows(
     calibrated: Calibrated, left_float: set[Key], effects: dict[Key, float]
 ) -> list[list[str]]:
     """A module that has no children and no steps has one row, and any other call has its own."""
-    model, found, rows = calibrated.model, calibrated.found, {}
+    model, found = calibrated.model, calibrated.found
+    rows: dict[str, list[str]] = {}
     for planner in calibrated.planners(left_float):
         graph = planner.graph
         stepped = {graph.scope_of(n).path for step in planner.plan().steps for n in step.nodes}

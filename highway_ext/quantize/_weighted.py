@@ -49,7 +49,7 @@ class QuantizedLayer(PreparedConv2d):
         rule: Any = RULES[kind]
         inverse, shift = self.unfolding
         filters = self.weight * (self.weight_scale * inverse).view(-1, 1, 1, 1)
-        bias = (self.bias * self.weight_scale * self.input_scale - shift) * inverse
+        bias = (self.get_buffer("bias") * self.weight_scale * self.input_scale - shift) * inverse
         if (gain := self._buffers.get("input_gain")) is not None:
             filters = filters * for_each_input(gain, filters)
         weight, bias = (each.to(dtype) for each in rule.float_weights(options, filters, bias))

@@ -1,4 +1,4 @@
-"""Writes a program: a graph with the 8-bit steps in it, and crossings where they meet float code."""
+"""Writes a program: a graph with the 8-bit steps, and crossings where they meet float code."""
 
 from collections import Counter
 from itertools import count
@@ -45,15 +45,8 @@ class Wiring:
         self.crossings = Counter[str]()
 
     def program(self) -> Graph:
-        for step in self._steps:
-            nodes = [self._originals.get(number) for number in step.nodes]
-            if not all(node and all(c in self._scope for c in node.changes) for node in nodes):
-                if self._graph is not self.plan.graph:
-                    raise Unwirable
-            if isinstance(RULES[step.kind], WeightedRule) and not is_within(
-                step.name, self._scope.path
-            ):
-                raise Unwirable
+        if self._graph is not self.plan.graph and not all(map(self._is_inside, self._steps)):
+            raise Unwirable
         starting = {step.nodes[0]: step for step in self._steps}
         for node in self._graph.nodes:
             if node.number in starting:
@@ -66,6 +59,13 @@ class Wiring:
         scope = Scope(own.path, own.first, own.end, own.args, own.kwargs)
         scope.output = mapped(own.output, self._with_nan)
         return Graph(self._nodes, [scope], self._graph.forms)
+
+    def _is_inside(self, step: Step) -> bool:
+        """Whether all its nodes, the memory that they change and its layer are this part's own."""
+        nodes = [self._originals.get(number) for number in step.nodes]
+        has_nodes = all(node and all(c in self._scope for c in node.changes) for node in nodes)
+        is_weighted = isinstance(RULES[step.kind], WeightedRule)
+        return has_nodes and (not is_weighted or is_within(step.name, self._scope.path))
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Ref:
         """Adds a call. The keywords may hold the float graph's sizes."""
@@ -117,7 +117,7 @@ class Wiring:
         return result
 
     def _gain_of(self, number: int) -> Ref | None:
-        """Fetches a tensor's gains from a layer that reads or writes a tensor with the same ones."""
+        """Fetches a tensor's gains from a layer that reads or writes one with the same."""
         gains = self.plan.gains
         if number not in gains:
             return None

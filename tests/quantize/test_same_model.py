@@ -148,7 +148,7 @@ def sized(m, x):
     y = m.b(
         torch.cat([second, first], 1) * x.new_ones(batch, 1, 1, 1).expand(batch, channels, 1, 1)
     )
-    return y[..., :height, : min(width, 100)].reshape(x.shape[:2] + (-1,)) / x[0].numel()
+    return y[..., :height, : min(width, 100)].reshape(x.shape[:2] + torch.Size([-1])) / x[0].numel()
 
 
 def test_sizes_are_computed_in_each_call(device):

@@ -15,16 +15,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PROPERTIES = frozenset(
-    [".shape", ".ndim", ".dtype", ".device", ".layout", ".is_cuda", ".is_cpu", ".is_meta", ".is_sparse", ".is_nested", ".is_quantized", ".requires_grad", ".T", ".mT", ".H", ".mH", ".data", ".real", ".imag"]
-)
+PROPERTIES = {
+    *(".shape", ".ndim", ".dtype", ".device", ".layout", ".is_cuda", ".is_cpu", ".is_meta"),
+    *(".is_sparse", ".is_nested", ".is_quantized", ".requires_grad", ".T", ".mT", ".H", ".mH"),
+    *(".data", ".real", ".imag"),
+}
 # These ask about a tensor without reading it, and an 8-bit copy gives the same answers.
-QUERIES = frozenset([".size", ".dim", ".numel", ".device", ".is_cuda", ".is_cpu", ".is_meta", ".dtype"])
+QUERIES = {
+    *(".size", ".dim", ".numel", ".device", ".is_cuda", ".is_cpu", ".is_meta", ".dtype"),
+}
 # These pick elements by their values, so a small error may change which ones, or how many.
-_SELECTIONS = frozenset(
-    ["topk", "sort", "argsort", "argmax", "argmin", "nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "multinomial", "nms"]
-)
-ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+_SELECTIONS = {
+    *("topk", "sort", "argsort", "argmax", "argmin", "nonzero", "argwhere", "unique"),
+    *("unique_consecutive", "masked_select", "multinomial", "nms"),
+}
+ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 _OPERATORS = [
     *(prefix + name for name in [*ARITHMETIC, "div", "matmul"] for prefix in ("", "r", "i")),
@@ -80,10 +85,8 @@ def name_of(function: Any) -> str | None:
     if own == "__get__":
         name = f".{getattr(function.__self__, '__name__', '')}"
         return name if name in PROPERTIES else None
-    if getattr(function, "__qualname__", "").startswith(("TensorBase.", "Tensor.")):
-        if f".{own}" in _methods():
-            return f".{own}"
-    return _names().get(function)
+    is_tensors = getattr(function, "__qualname__", "").startswith(("TensorBase.", "Tensor."))
+    return f".{own}" if is_tensors and is_method(f".{own}") else _names().get(function)
 
 
 def function_named(name: str) -> Callable[..., Any]:

@@ -68,7 +68,7 @@ class Scope:
 
 @dataclass
 class Graph:
-    """Paths are those of the whole model. `scopes` has outer ones first, and starts with its own."""
+    """Paths are those of the whole model. `scopes` starts with its own, and outer ones lead."""
 
     nodes: list[Node]
     scopes: list[Scope]

@@ -20,9 +20,11 @@ from .._graphs.templates import Opaque, Ref, mapped, template_of
 from .symbols import Symbol, concrete, symbol
 
 # These give a fact about a tensor that does not depend on its values.
-_FACTS = frozenset(
-    ["dim", "ndim", "ndimension", "dtype", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "requires_grad", "is_contiguous", "is_floating_point", "is_complex", "element_size"]
-)
+_FACTS = {
+    *("dim", "ndim", "ndimension", "dtype", "layout", "is_cuda", "is_cpu", "is_meta"),
+    *("is_sparse", "is_nested", "is_quantized", "requires_grad", "is_contiguous"),
+    *("is_floating_point", "is_complex", "element_size"),
+}
 _SIZES = frozenset(["shape", "size", "numel", "nelement", "len"])
 _RANDOM = ("rand", "dropout", "normal", "bernoulli", "uniform", "poisson", "empty", "rrelu")
 

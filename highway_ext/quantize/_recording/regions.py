@@ -6,7 +6,7 @@ graph calls it as one node, and the modules that it calls are tried in turn.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +14,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._graphs.graph import is_within, joined
+from .._inputs import Batch
 from .recorder import Recorder, Recording
 from .state import States, forget_symbols
 
-Run = Callable[[nn.Module], Any]  # It calls a model on one batch.
 _KEEPS_STATE = "it keeps state from call to call"
 
 
@@ -67,7 +67,7 @@ class Regions:
         firsts = {module: path for path, module in self.model.named_modules()}
         self.closed |= {firsts[self.model.get_submodule(k)]: v for k, v in reasons.items()}
 
-    def record(self, run: Run) -> None:
+    def record(self, run: Batch) -> None:
         """Records until no further module has to be closed."""
         for path, module in self.model.named_modules():
             if "forward" in vars(module) and not self.is_kept(path):
@@ -113,7 +113,7 @@ class _Pass:
                     self.stored.setdefault(id(value), []).append(joined(path, name))
                     self.held.append(value)
 
-    def run(self, run: Run) -> None:
+    def run(self, run: Batch) -> None:
         regions = self.regions
         apart, entered = {}, {}
         for module, path in self.paths.items():

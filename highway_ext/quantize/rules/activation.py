@@ -1,6 +1,6 @@
 """ReLU and ReLU6."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from ._rule import Operation, Rule, require
 from .add import Requantize
@@ -18,7 +18,7 @@ def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = F
 
 class ActivationRule(Rule):
     kind = "activation"
-    readers = {
+    readers: ClassVar = {
         "relu": lambda input, inplace=False: _clamp(input, 0),
         "relu6": lambda input, inplace=False: _clamp(input, 0, 6),
         "hardtanh": _hardtanh,

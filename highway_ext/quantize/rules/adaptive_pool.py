@@ -1,6 +1,6 @@
 """Adaptive average pooling, and the mean over height and width."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ def _mean(input: Any, dim: Any = None, keepdim: bool = False) -> Operation:
 
 class AdaptivePoolRule(Rule):
     kind = "adaptive_pool"
-    readers = {
+    readers: ClassVar = {
         "adaptive_avg_pool2d": lambda input, output_size: Operation([input], {"size": output_size}),
         "mean": _mean,
     }

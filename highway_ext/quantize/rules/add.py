@@ -1,6 +1,6 @@
 """The sum of two tensors of one shape, with the activation that follows it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def _read(input: Any, other: Any, *, alpha: Any = 1) -> Operation:
 
 class AddRule(Rule):
     kind = "add"
-    readers = {"add radd iadd": _read}
+    readers: ClassVar = {"add radd iadd": _read}
     layer = Requantize
     keeps_gains = True
 

@@ -1,6 +1,6 @@
 """Average pooling."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +27,7 @@ class AvgPool(Layer):
         return _layers.avg_pool2d(x, self.inputs[0], self._written(out_dtype), *window, **counting)
 
     def in_floats(self, *tensors: Tensor, **options: Any) -> Tensor:
-        return F.avg_pool2d(*tensors, **options)
+        return F.avg_pool2d(tensors[0], **options)
 
 
 def _read(
@@ -46,6 +46,6 @@ def _read(
 
 class AvgPoolRule(Rule):
     kind = "avg_pool"
-    readers = {"avg_pool2d": _read}
+    readers: ClassVar = {"avg_pool2d": _read}
     layer = AvgPool
     keeps_gains = True

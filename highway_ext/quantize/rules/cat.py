@@ -1,6 +1,6 @@
 """Concatenation of channels."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def _read(tensors: Any, dim: Any = 0, *, axis: Any = None) -> Operation:
 
 class CatRule(Rule):
     kind = "cat"
-    readers = {"cat concat concatenate": _read}
+    readers: ClassVar = {"cat concat concatenate": _read}
     layer = Cat
 
     def plan(self, planner: "Planner", step: Step) -> None:

@@ -1,6 +1,6 @@
 """Conv2d, with the batch norm, the sum and the activation that follow it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._plan import Step
 from ._rule import Operation, WeightedRule, require_known, weights
@@ -29,7 +29,7 @@ def _read(
 
 class ConvolutionRule(WeightedRule):
     kind = "conv"
-    readers = {"conv2d": _read}
+    readers: ClassVar = {"conv2d": _read}
 
     def plan(self, planner: "Planner", step: Step) -> None:
         while planner.fuse(step, "scaling"):

@@ -1,6 +1,6 @@
 """The reshaping between global pooling and Linear layers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._graphs.templates import Ref
 from .._plan import Step
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 class FlattenRule(Rule):
     kind = "flatten"
-    readers = {"flatten reshape view": lambda input, *sizes, **options: Operation([input])}
+    readers: ClassVar = {
+        "flatten reshape view": lambda input, *sizes, **options: Operation([input])
+    }
     keeps_encoding = True
 
     def plan(self, planner: "Planner", step: Step) -> None:

@@ -1,6 +1,6 @@
 """Linear after global pooling, as a convolution over images of one pixel."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
@@ -23,7 +23,7 @@ def _read(input: Any, weight: Any, bias: Any = None) -> Operation:
 
 class LinearRule(WeightedRule):
     kind = "linear"
-    readers = {"linear": _read}
+    readers: ClassVar = {"linear": _read}
     rank = 2
 
     def plan(self, planner: "Planner", step: Step) -> None:

@@ -1,6 +1,6 @@
 """Max pooling."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,7 +20,7 @@ class MaxPool(Layer):
         return _layers.max_pool2d(x, *window, ceil_mode)
 
     def in_floats(self, *tensors: Tensor, **options: Any) -> Tensor:
-        return F.max_pool2d(*tensors, **options)
+        return F.max_pool2d(tensors[0], **options)
 
 
 def _read(
@@ -39,6 +39,6 @@ def _read(
 
 class MaxPoolRule(Rule):
     kind = "max_pool"
-    readers = {"max_pool2d": _read}
+    readers: ClassVar = {"max_pool2d": _read}
     layer = MaxPool
     keeps_encoding = keeps_gains = True

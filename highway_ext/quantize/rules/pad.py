@@ -1,7 +1,7 @@
 """Padding of the height and the width with zeros."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,6 +30,6 @@ def _read(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Op
 
 class PadRule(Rule):
     kind = "pad"
-    readers = {"pad": _read}
+    readers: ClassVar = {"pad": _read}
     layer = Pad
     keeps_encoding = keeps_gains = True

@@ -3,7 +3,7 @@
 That is a batch norm, or arithmetic with constants, which is how a frozen batch norm is written.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def _divide(input: Any, other: Any) -> Operation:
 
 class ScalingRule(Rule):
     kind = "scaling"
-    readers = {
+    readers: ClassVar = {
         "batch_norm": _batch_norm,
         "add radd iadd": _add,
         "sub isub": lambda input, other: _scaling(input, shift=-_for_each_channel(other)),

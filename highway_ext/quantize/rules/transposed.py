@@ -4,7 +4,7 @@ Along one axis, output `q * stride + r - padding` is the sum over `m` of input `
 `m * stride + r`. So each remainder `r` is an ordinary convolution, and the results interleave.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -88,7 +88,7 @@ class Interleave(Versioned, Leaf):
 
 class TransposedRule(WeightedRule):
     kind = "transposed"
-    readers = {"conv_transpose2d": _read}
+    readers: ClassVar = {"conv_transpose2d": _read}
 
     def plan(self, planner: "Planner", step: Step) -> None:
         while planner.fuse(step, "scaling"):

@@ -1,7 +1,7 @@
 """Nearest upsampling."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,7 +29,7 @@ class Upsample(Layer):
     def in_floats(self, *tensors: Tensor, **options: Any) -> Tensor:
         mode = "nearest-exact" if options.pop("exact") else "nearest"
         options["recompute_scale_factor"] = options.pop("recompute") or None
-        return F.interpolate(*tensors, mode=mode, **options)
+        return F.interpolate(tensors[0], mode=mode, **options)
 
 
 def _read(
@@ -48,6 +48,6 @@ def _read(
 
 class UpsampleRule(Rule):
     kind = "upsample"
-    readers = {"interpolate": _read}
+    readers: ClassVar = {"interpolate": _read}
     layer = Upsample
     keeps_encoding = keeps_gains = True
