@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._core import torch_private
 from ..._core.models import tensors_in
 from .._graphs.functions import is_selection, label_of, name_of
 from .._graphs.graph import Form, Graph, Node, Scope, is_within
@@ -46,6 +47,19 @@ def _autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
+@contextmanager
+def _counting_versions() -> Iterator[None]:
+    """Versions show the changes in place, and a tensor that is made in inference mode has none."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _with_versions(values: Any) -> Any:
+    if not any(x.is_inference() for x in tensors_in(values)):
+        return values
+    return torch_private.tree_map_only(Tensor, Tensor.clone, values)
+
+
 def _memory_of(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
 
@@ -67,10 +81,12 @@ class Recorder(TorchFunctionMode):
         self._constants: dict[int, Tensor] = {}
         self._owners: dict[int, int] = {}  # the node that allocated each tensor's memory
         self._stale: set[int] = set()
-        self._depth = _autocast_depth()
+        self._depths = [_autocast_depth()]  # at the start of each open scope
         self.inspected: set[str] = set()  # stored tensors that are used outside their modules
 
     def record(self, path: str, forward: Any, args: Any, kwargs: Any) -> tuple[Any, Recording]:
+        with _counting_versions():
+            args, kwargs = _with_versions((args, kwargs))
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             if tensor not in self._bindings:
@@ -96,9 +112,11 @@ class Recorder(TorchFunctionMode):
         with self._paused():
             given = self._template_or_none((args, kwargs))
             held = self._identities((args, kwargs))
+        self._require_no_autocast()
         scope = Scope(path, next(self._numbers))
         self._graph.scopes.append(scope)
         self._open.append(scope)
+        self._depths.append(_autocast_depth())
         try:
             output = forward(*args, **kwargs)
             with self._paused():
@@ -107,6 +125,7 @@ class Recorder(TorchFunctionMode):
                     (scope.args, scope.kwargs), (scope.output,) = given, result
         finally:
             self._open.pop()
+            self._depths.pop()
         scope.end = next(self._numbers)
         return output
 
@@ -119,7 +138,9 @@ class Recorder(TorchFunctionMode):
             self._require_no_autocast()
             args, kwargs = concrete((args, kwargs))
             held, sources = self._identities((args, kwargs)), self._sources((args, kwargs))
-            output = module(*args, **kwargs)
+            with _counting_versions():
+                output = module(*args, **kwargs)
+                output = _with_versions(output)
             if held != self._identities((args, kwargs)):
                 self._refuse("it passes a container to a module that changes it")
             node = self._add("module", path, *(templates or ((), {})))
@@ -135,14 +156,19 @@ class Recorder(TorchFunctionMode):
             return func(*real_args, **real_kwargs)
         if label == "assert" and not isinstance(args[0], Tensor):  # Its guard has been added.
             return func(*real_args, **real_kwargs)
+        if func is torch.device:
+            return args[0] if args and id(args[0]) in self._devices else func(*args, **kwargs)
         is_question = label in _FACTS or label in _SIZES or name == ".device"
         if is_question and args and isinstance(args[0], Tensor):
             return self._answer(name, label, args, kwargs, func(*real_args, **real_kwargs))
         templates, sources = self._template((args, kwargs)), self._sources((args, kwargs))
-        result = func(*real_args, **real_kwargs)
+        with _counting_versions():
+            result = func(*real_args, **real_kwargs)
         self._require_no_autocast()
         if is_selection(func, args):
             self._refuse(f"it selects elements by their values, with {label}")
+        elif any(self._is_named_device(each) for each in (*args, kwargs.get("device"))):
+            self._refuse("it names a device")  # The name may have come from a tensor's.
         elif name is None or not (tensors_in(result) or name == ".__setitem__"):
             self._refuse(f"it calls {label}")
         node = self._add("call", name, *(templates or ((), {})))
@@ -206,9 +232,14 @@ class Recorder(TorchFunctionMode):
     def _refuse(self, reason: str) -> None:
         self._refuse_at((self._open or self._graph.scopes)[-1].path, reason)
 
+    def _is_named_device(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return value.partition(":")[0] in ("cpu", "cuda")
+        return isinstance(value, torch.device) and id(value) not in self._devices
+
     def _require_no_autocast(self) -> None:
-        if _autocast_depth() != self._depth:
-            self._refuse("it is within an autocast block of the model's own")
+        if _autocast_depth() != self._depths[-1]:
+            self._refuse("it has an autocast block")
 
     def _add(self, op: str, target: Any, args: Any, kwargs: Any) -> Node:
         self._graph.nodes.append(node := Node(next(self._numbers), op, target, args, kwargs))

@@ -23,11 +23,15 @@ def _held(value: Any, depth: int = 2) -> list[Any]:
     return [value, *(each for part in parts for each in _held(part, depth - 1))]
 
 
+def _version_of(value: Any) -> int:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
 def _state_of(module: nn.Module) -> list[tuple[Any, int]]:
     values = (value for name, value in vars(module).items() if name not in _INTERCEPTED)
     held = [each for value in values for each in _held(value)]
     with torch_private.without_function_modes():
-        return [(each, each._version if isinstance(each, Tensor) else 0) for each in held]
+        return [(each, _version_of(each)) for each in held]
 
 
 class States:
