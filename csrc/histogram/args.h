@@ -94,7 +94,7 @@ enum class Form : uint8_t {
   // The table holds the running count at each edge of equal bins, between the summary's low and
   // high. What is counted at the first edge lies exactly on it.
   kBinned = 1,
-  // The same, but every sample lies on an edge: these are the 256 values of an 8-bit type.
+  // The same, but every sample lies on an edge: a value of a type of up to 16 bits (levels.h).
   kLevels = 2,
   // As kBinned, but a quantile gives the lower edge of its bin.
   kSteps = 3,

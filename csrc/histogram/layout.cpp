@@ -88,11 +88,12 @@ Samples SampleDims::samples(const char* name, const at::Tensor& tensor, const ch
   return result;
 }
 
-Indexer SampleDims::broadcast_rows(at::IntArrayRef x_rows, at::IntArrayRef reference_rows) const {
+Indexer SampleDims::broadcast_rows(at::IntArrayRef x_rows, const char* name,
+                                   at::IntArrayRef reference_rows) const {
   at::IntArrayRef rows = reference_rows;
   while (!rows.empty() && rows[0] == 1) rows = rows.slice(1);
   TORCH_CHECK_VALUE(at::is_expandable_to(rows, x_rows), caller_, ": x has rows of shape ", x_rows,
-                    ", which do not broadcast with the reference's ", reference_rows,
+                    ", which do not broadcast with the ", name, "'s ", reference_rows,
                     all_ ? ". With dim=None, all of x is one row" : "");
   at::DimVector strides(x_rows.size(), 0);
   int64_t stride = 1;

@@ -23,8 +23,9 @@ class SampleDims {
                   const OptionalTensor& mask, std::optional<double> nodata) const;
   View view(const char* name, const at::Tensor& tensor) const;
 
-  // Maps a row of x to the row of a contiguous reference that it is broadcast with.
-  Indexer broadcast_rows(at::IntArrayRef x_rows, at::IntArrayRef reference_rows) const;
+  // Maps a row of x to the row of a contiguous reference or source that it is broadcast with.
+  Indexer broadcast_rows(at::IntArrayRef x_rows, const char* name,
+                         at::IntArrayRef reference_rows) const;
 
  private:
   at::DimVector pick(at::IntArrayRef values, bool samples) const;

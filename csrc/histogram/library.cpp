@@ -20,8 +20,14 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
       "(Tensor x, Tensor reference, Tensor? summary, int form, ScalarType sample_dtype, "
       "int screening, int[]? dim, int? bins, bool split, Tensor? mask, Tensor? reference_mask, "
       "float? nodata, float strength, bool keep_empty";
-  library.def(("histogram_match" + matching + ", ScalarType? dtype) -> Tensor").c_str());
-  library.def(("histogram_match_out" + matching + ", Tensor(a!) out) -> ()").c_str());
+  const std::string mapping =
+      ", Tensor? strengths=None, Tensor? source=None, Tensor? source_summary=None, "
+      "int source_form=0, ScalarType? source_dtype=None, int source_screening=0";
+  library.def(
+      ("histogram_match" + matching + ", ScalarType? dtype" + mapping + ") -> Tensor").c_str());
+  library.def(("histogram_match_out" + matching + ", Tensor(a!) out" + mapping +
+               ", bool truncate=False) -> ()")
+                  .c_str());
 }
 
 // Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.

@@ -11,8 +11,10 @@
 #include "common/checks.h"
 #include "common/dispatch.h"
 #include "common/upload.h"
+#include "histogram/composed.h"
 #include "histogram/elements.h"
 #include "histogram/layout.h"
+#include "histogram/mapping.h"
 #include "histogram/quantiles.h"
 #include "histogram/references.h"
 #include "histogram/values.h"
@@ -51,36 +53,91 @@ void check_counts_shape(const at::Tensor& counts) {
   checked_bins("Histogram", counts.size(-1));
 }
 
+Screening checked_screening(const char* name, int64_t screening) {
+  constexpr auto kLast = static_cast<int>(Screening::kUnscreened);
+  return static_cast<Screening>(checked_within(kMatch, name, screening, 0, kLast));
+}
+
+void check_readable(const Prepared& prepared, const at::Tensor& x, bool composed) {
+  if (!(prepared.form == Form::kBinned && prepared.table.is_cpu())) {
+    check_same_device(kMatch, prepared.name, prepared.table, "x", x);
+  }
+  const bool floating_levels = prepared.form == Form::kLevels && !is_integer(prepared.type);
+  TORCH_CHECK_VALUE(!floating_levels || (x.is_cpu() && !composed), kMatch, ": ", prepared.name,
+                    " counts the values of a floating dtype, which only the CPU's kernels read");
+  TORCH_CHECK_VALUE(!composed || prepared.form != Form::kSteps, kMatch, ": ", prepared.name,
+                    " cannot take form ", static_cast<int>(prepared.form));
+}
+
+// Samples of another dtype are mostly on another scale, where all of x would go to one end. Counts
+// that a caller gave have no dtype of their own, and are recorded as float64.
+void check_source_dtype(const Prepared& source, at::ScalarType dtype, const at::Tensor& x) {
+  const bool floating = !is_integer(source.type) && x.is_floating_point();
+  const bool given = source.form == Form::kBinned && dtype == at::kDouble;
+  TORCH_CHECK_TYPE(dtype == x.scalar_type() || floating || given, kMatch,
+                   ": source was made from samples of dtype ", name_of(dtype), ", but x's ",
+                   name_of(x.scalar_type()), " is expected");
+}
+
+// Returns a contiguous double for each row, on the device of x.
+at::Tensor checked_strengths(const at::Tensor& strengths, const at::Tensor& x,
+                             const SampleDims& dims) {
+  check_dense(kMatch, "strength", strengths);
+  if (!strengths.is_cpu()) check_same_device(kMatch, "strength", strengths, "x", x);
+  check_dtype(kMatch, "strength", strengths, !strengths.is_complex(), "a real one");
+  const at::DimVector rows = dims.of_rows(x.sizes());
+  // It may have kept the samples' dimensions, as a reduction with keepdim does.
+  const bool kept = strengths.dim() > static_cast<int64_t>(rows.size()) &&
+                    strengths.dim() <= x.dim() &&
+                    all_within(dims.of_samples(strengths.sizes()), 1, 1);
+  const at::DimVector shape =
+      kept ? dims.of_rows(strengths.sizes()) : at::DimVector(strengths.sizes());
+  TORCH_CHECK_VALUE(at::is_expandable_to(shape, rows), kMatch, ": strength has shape ",
+                    strengths.sizes(), ", but one that broadcasts to the rows' ",
+                    at::IntArrayRef(rows), " is expected");
+  // A copy, since `out` may be the same memory.
+  at::Tensor values = strengths.new_empty(strengths.sizes(), at::kDouble).copy_(strengths.detach());
+  check_strengths(values);
+  if (values.device() != x.device() && values.numel() > 0) values = upload(values, x.device());
+  return values.view(shape).expand(rows).contiguous();
+}
+
 // One call's checked arguments, for whichever kind of reference it has.
 struct Matching {
   at::Device device;
-  MatchArgs args;               // of which the reference has only its `rows`
-  std::optional<BinRule> rule;  // for the input, unless it is ranked
+  MappingArgs mapping;          // of which the reference has only its `rows`
+  std::optional<BinRule> bins;  // for the input, unless the match is exact
+  std::optional<Composition> composition;
 
-  void to_prepared(Prepared reference, std::optional<double> nodata, Screening screening) const {
-    reference.check_suits(kMatch, args.output.type, nodata, screening);
-    if (device.is_cpu() && !args.keep_empty) {
-      const Reference described = reference.described();
-      check_no_row_lacks_reference(args, reference.rows(),
-                                   [&](int64_t row) { return Quantiles(described, row).empty(); });
-    }
-    if (reference.table.device() != device) {
-      reference.table = upload(reference.table, device);
-      reference.summary = upload(reference.summary, device);
-    }
-    run(reference, 0, kMaxCount);
+  void check_table(const Prepared& prepared, const Indexer& rows, Element output,
+                   std::optional<double> nodata, Screening screening) const {
+    prepared.check_suits(kMatch, output, nodata, screening);
+    if (!device.is_cpu() || mapping.match.keep_empty) return;
+    const Reference described = prepared.described();
+    check_no_row_lacks(prepared.name, mapping.match.input, rows, prepared.rows(),
+                       [&](int64_t row) { return Quantiles(described, row).empty(); });
+  }
+
+  void to_prepared(const Prepared& reference, std::optional<double> nodata,
+                   Screening screening) const {
+    const MatchArgs& args = mapping.match;
+    check_table(reference, args.reference.rows, args.output.type, nodata, screening);
+    run(reference.on(device), 0, kMaxCount);
   }
 
   // Only `most` rows' tables exist at a time.
-  void to_samples(const Unprepared& reference, const Samples& samples, int64_t most) const {
+  void to_samples(const Unprepared& reference, const Samples& samples, const at::DimVector& rows,
+                  int64_t most) const {
+    const MatchArgs& args = mapping.match;
     if (device.is_cpu() && !args.keep_empty) {
-      check_no_row_lacks_reference(args, samples.rows,
-                                   [&](int64_t row) { return !cpu::any_takes_part(samples, row); });
+      check_no_row_lacks("reference", args.input, args.reference.rows, samples.rows,
+                         [&](int64_t row) { return !cpu::any_takes_part(samples, row); });
     }
     const auto pass = [&](bool checks, bool matches) {
       for (int64_t first = 0; first < samples.rows; first += most) {
         const Samples part = samples.chunk(first, most);
-        const Prepared prepared = reference.prepare(part, {part.rows});
+        const Prepared prepared =
+            reference.prepare(part, part.rows == samples.rows ? rows : at::DimVector{part.rows});
         if (checks) prepared.check_suits(kMatch, args.output.type, {}, Screening::kScreened);
         if (matches) run(prepared, first, most);
       }
@@ -93,6 +150,7 @@ struct Matching {
   }
 
   void run(const Prepared& reference, int64_t first, int64_t most) const {
+    const MatchArgs& args = mapping.match;
     if (args.input.count == 0) return;
     MatchArgs part = args;
     part.input = args.input.chunk(first, most);
@@ -101,7 +159,24 @@ struct Matching {
     part.reference.first_row = first;
     // Otherwise, rounding to an integer output could take a result out of its bin.
     part.reference.whole |= is_integer(args.output.type);
-    rule ? run_kernel(device, BinnedMatchArgs{part, *rule}) : run_kernel(device, part);
+    if (composition) {
+      composition->run(part, reference, [&](const MatchArgs& plain) { launch({.match = plain}); });
+    } else {
+      launch({part, mapping.source, mapping.strengths, mapping.truncates});
+    }
+  }
+
+  void launch(const MappingArgs& part) const {
+    const MatchArgs& args = part.match;
+    const Element type = args.input.values.type;
+    const int64_t fewest = is_byte(type) ? kFewestForLevels : kFewestForWideLevels;
+    const bool counts = bytes_in(type) <= 2 && !args.split && args.input.count >= fewest;
+    if (device.is_cpu()) {
+      if (bins) return cpu::match_by_bins(part, *bins);
+      return counts || part.truncates ? cpu::match_by_levels(part) : cpu::match_exactly(part);
+    }
+    if (!bins && !(counts && is_byte(type))) return run_kernel(device, args);
+    run_kernel(device, BinnedMatchArgs{args, bins ? *bins : levels_of(type)});
   }
 };
 
@@ -190,26 +265,38 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
                at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
                const OptionalTensor& mask, const OptionalTensor& reference_mask,
                std::optional<double> nodata, double strength, bool keep_empty,
-               const at::Tensor& out) {
-  if (x.is_neg() || reference.is_neg() || (summary && summary->is_neg()) || out.is_neg()) {
+               const at::Tensor& out, const OptionalTensor& strengths, const OptionalTensor& source,
+               const OptionalTensor& source_summary, int64_t source_form,
+               std::optional<at::ScalarType> source_dtype, int64_t source_screening,
+               bool truncate) {
+  const auto is_neg = [](const OptionalTensor& tensor) { return tensor && tensor->is_neg(); };
+  if (x.is_neg() || reference.is_neg() || is_neg(summary) || out.is_neg() || is_neg(source) ||
+      is_neg(source_summary)) {
+    const auto resolved = [](const OptionalTensor& tensor) {
+      return tensor ? tensor->resolve_neg() : tensor;
+    };
     const at::Tensor plain = out.resolve_neg();
-    match_out(x.resolve_neg(), reference.resolve_neg(), summary ? summary->resolve_neg() : summary,
-              form_number, sample_dtype, screening, dim, bins, split, mask, reference_mask, nodata,
-              strength, keep_empty, plain);
+    match_out(x.resolve_neg(), reference.resolve_neg(), resolved(summary), form_number,
+              sample_dtype, screening, dim, bins, split, mask, reference_mask, nodata, strength,
+              keep_empty, plain, strengths, resolved(source), resolved(source_summary), source_form,
+              source_dtype, source_screening, truncate);
     if (out.is_neg()) out.copy_(plain);
     return;
   }
   check_device(kMatch, "x", x);
   const SampleDims dims(kMatch, dim, x.dim());
-  const Form form = checked_form(kMatch, form_number);
-  checked_within(kMatch, "screening", screening, 0, static_cast<int>(Screening::kUnscreened));
+  Form form = checked_form(kMatch, form_number);
+  const Screening screened = checked_screening("screening", screening);
   if (!(summary && form == Form::kBinned && reference.is_cpu())) {
     check_same_device(kMatch, "reference", reference, "x", x);
   }
   TORCH_CHECK_VALUE(strength >= 0 && strength <= 1, kMatch, ": strength is ", strength,
                     ", but a value from 0 to 1 is expected");
-  Matching matching{x.device(), {}, {}};
-  MatchArgs& args = matching.args;
+  TORCH_CHECK_VALUE(!source || !split, kMatch,
+                    ": ties is 'split', but 'keep' is expected with a source, which gives equal "
+                    "values one quantile");
+  Matching matching{x.device(), {}, {}, {}};
+  MatchArgs& args = matching.mapping.match;
   args.input = dims.samples("x", x, "mask", mask, nodata);
   args.output = dims.view("out", out);
   check_out(out, x);
@@ -219,46 +306,79 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
   args.hole = hole_for(nodata, args.output.type);
   args.refuses_nan = !is_integer(args.input.values.type) && is_integer(args.output.type) &&
                      std::isnan(args.hole.nodata);
-  args.adjusts = strength < 1 || !std::isnan(args.hole.nodata);
+  args.adjusts = strength < 1 || strengths || !std::isnan(args.hole.nodata);
   TORCH_CHECK_VALUE(std::isnan(args.input.nodata) || !std::isnan(args.hole.nodata), kMatch,
                     ": nodata is ", args.input.nodata, ", but a value that the result's dtype, ",
                     name_of(out.scalar_type()), ", can hold is expected");
-  if (bins) {
-    matching.rule = own_range(kMatch, *bins);
-  } else if (is_byte(args.input.values.type) && !split && args.input.count >= kFewestForLevels) {
-    matching.rule = levels_of(args.input.values.type);
-  }
+  if (bins) matching.bins = own_range(kMatch, *bins);
+  if (source) matching.bins.reset();
+  const bool composed = (source || strengths) && (!x.is_cpu() || is_composition_forced());
+  matching.mapping.truncates = truncate;
+  TORCH_CHECK_VALUE(!truncate || (x.is_cpu() && x.itemsize() <= 2 && !bins && !split && !composed &&
+                                  !nodata && out.itemsize() <= 2 && is_integer(args.output.type)),
+                    kMatch,
+                    ": truncate is for exact matching on the CPU, to integers of up to 16 bits");
 
   const c10::DeviceGuard device_guard(x.device());
   std::optional<Prepared> prepared;
-  if (summary) prepared = Prepared::checked(kMatch, reference, *summary, form_number, sample_dtype);
+  if (summary) {
+    prepared = Prepared::checked(kMatch, reference, *summary, form_number, sample_dtype);
+    check_readable(*prepared, x, composed);
+  }
+  const at::DimVector rows = dims.of_rows(x.sizes());
   const at::DimVector reference_rows =
       summary ? at::DimVector(rows_of_table(reference)) : dims.of_rows(reference.sizes());
-  args.reference.rows = dims.broadcast_rows(dims.of_rows(x.sizes()), reference_rows);
+  args.reference.rows = dims.broadcast_rows(rows, "reference", reference_rows);
+  std::optional<Prepared> quantiles;
+  Indexer source_rows{};
+  if (source) {
+    TORCH_CHECK_VALUE(source_summary && source_dtype, kMatch,
+                      ": source lacks its summary or its dtype");
+    quantiles =
+        Prepared::checked(kMatch, *source, *source_summary, source_form, *source_dtype, "source");
+    check_readable(*quantiles, x, composed);
+    check_source_dtype(*quantiles, *source_dtype, x);
+    source_rows = dims.broadcast_rows(rows, "source", rows_of_table(*source));
+  }
+  const OptionalTensor shares = strengths ? checked_strengths(*strengths, x, dims) : strengths;
   if (args.input.rows == 0) return;
 
   // The kernels can write over a sample once they have read it, but over nothing else.
-  const at::Tensor source = out.is_alias_of(x) && !is_same_view(out, x) ? x.clone() : x;
-  const OptionalTensor source_mask = apart_from(out, mask);
-  if (mask || !source.is_same(x))
-    args.input = dims.samples("x", source, "mask", source_mask, nodata);
+  const at::Tensor input = out.is_alias_of(x) && !is_same_view(out, x) ? x.clone() : x;
+  const OptionalTensor input_mask = apart_from(out, mask);
+  if (mask || !input.is_same(x)) args.input = dims.samples("x", input, "mask", input_mask, nodata);
   check_samples(kMatch, "x", args.input, x.device());
   if (args.refuses_nan) check_holds_no_nan(args.input, out.scalar_type(), x.device());
-  if (prepared) {
-    return matching.to_prepared(std::move(*prepared), nodata, static_cast<Screening>(screening));
+  if (quantiles) {
+    matching.check_table(*quantiles, source_rows, Element::kFloat64, nodata,
+                         checked_screening("source_screening", source_screening));
+    quantiles = quantiles->on(x.device());
+    Reference& described = matching.mapping.source.emplace(quantiles->described());
+    described.rows = source_rows;
+    described.whole |= is_integer(args.input.values.type);
   }
+  if (shares) matching.mapping.strengths = shares->const_data_ptr<double>();
+  if (composed) {
+    matching.composition.emplace(Composition{dims, input, input_mask, quantiles, shares});
+  }
+  if (prepared) return matching.to_prepared(*prepared, nodata, screened);
 
   const OptionalTensor own_mask = apart_from(out, reference_mask);
   const Samples samples = dims.samples("reference", reference, "reference_mask", own_mask, nodata);
   if (samples.count == 0 && (keep_empty || args.input.count == 0)) {
-    const at::Tensor zeros = new_table(x, {samples.rows}, 2, at::kDouble).zero_();
+    const at::Tensor zeros = new_table(x, reference_rows, 2, at::kDouble).zero_();
     return matching.run({zeros, zeros, Form::kSorted, samples.values.type}, 0, kMaxCount);
+  }
+  const bool has_levels = x.is_cpu() && !composed && reference.itemsize() == 2;
+  if (form == Form::kSorted && has_levels && samples.count >= kFewestForWideLevels) {
+    form = Form::kLevels;
   }
   const Unprepared unprepared(kMatch, reference, samples, form, bins);
   // Short rows' tables would outweigh the rows themselves, so only some exist at a time.
-  const bool in_chunks =
-      form != Form::kSorted && samples.rows == args.input.rows && !out.is_alias_of(reference);
-  matching.to_samples(unprepared, samples, in_chunks ? unprepared.rows_in_chunk() : kMaxCount);
+  const bool in_chunks = form != Form::kSorted && !composed && samples.rows == args.input.rows &&
+                         !out.is_alias_of(reference);
+  matching.to_samples(unprepared, samples, reference_rows,
+                      in_chunks ? unprepared.rows_in_chunk() : kMaxCount);
 }
 
 at::Tensor match(const at::Tensor& x, const at::Tensor& reference, const OptionalTensor& summary,
@@ -266,7 +386,10 @@ at::Tensor match(const at::Tensor& x, const at::Tensor& reference, const Optiona
                  at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
                  const OptionalTensor& mask, const OptionalTensor& reference_mask,
                  std::optional<double> nodata, double strength, bool keep_empty,
-                 std::optional<at::ScalarType> dtype) {
+                 std::optional<at::ScalarType> dtype, const OptionalTensor& strengths,
+                 const OptionalTensor& source, const OptionalTensor& source_summary,
+                 int64_t source_form, std::optional<at::ScalarType> source_dtype,
+                 int64_t source_screening) {
   // Checked first, so that a size past the limits is refused and not allocated.
   check_dense(kMatch, "x", x);
   element_of(kMatch, "x", "'s dtype", x.scalar_type());
@@ -274,7 +397,8 @@ at::Tensor match(const at::Tensor& x, const at::Tensor& reference, const Optiona
   if (dtype) element_of(kMatch, "dtype", "", *dtype);
   at::Tensor out = at::empty_like(x, at::TensorOptions().dtype(dtype));
   match_out(x, reference, summary, form, sample_dtype, screening, dim, bins, split, mask,
-            reference_mask, nodata, strength, keep_empty, out);
+            reference_mask, nodata, strength, keep_empty, out, strengths, source, source_summary,
+            source_form, source_dtype, source_screening);
   return out;
 }
 

@@ -39,18 +39,30 @@ at::Tensor running_sums(const at::Tensor& counts);
 // With a summary, `reference` is a table in this form, made from samples of `sample_dtype`, and
 // `screening` is its Screening (references.h). A table in Form::kBinned may be on the host. Without
 // a summary, `reference` is samples, which are brought into this form first.
+//
+// `strengths` replaces `strength`, and broadcasts to the rows. `source` is a table like the
+// reference's, and gives each sample its quantile. Both may be on the host, a source if it is
+// binned.
 at::Tensor match(const at::Tensor& x, const at::Tensor& reference, const OptionalTensor& summary,
                  int64_t form, at::ScalarType sample_dtype, int64_t screening,
                  at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
                  const OptionalTensor& mask, const OptionalTensor& reference_mask,
                  std::optional<double> nodata, double strength, bool keep_empty,
-                 std::optional<at::ScalarType> dtype);
+                 std::optional<at::ScalarType> dtype, const OptionalTensor& strengths = {},
+                 const OptionalTensor& source = {}, const OptionalTensor& source_summary = {},
+                 int64_t source_form = 0, std::optional<at::ScalarType> source_dtype = {},
+                 int64_t source_screening = 0);
 
+// With `truncate`, integers are rounded towards zero. That is for exact matching on the CPU, of
+// samples of up to 16 bits, with ties kept.
 void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalTensor& summary,
                int64_t form, at::ScalarType sample_dtype, int64_t screening,
                at::OptionalIntArrayRef dim, std::optional<int64_t> bins, bool split,
                const OptionalTensor& mask, const OptionalTensor& reference_mask,
                std::optional<double> nodata, double strength, bool keep_empty,
-               const at::Tensor& out);
+               const at::Tensor& out, const OptionalTensor& strengths = {},
+               const OptionalTensor& source = {}, const OptionalTensor& source_summary = {},
+               int64_t source_form = 0, std::optional<at::ScalarType> source_dtype = {},
+               int64_t source_screening = 0, bool truncate = false);
 
 }  // namespace highway_ext::histogram

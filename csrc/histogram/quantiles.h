@@ -3,6 +3,7 @@
 
 #include "histogram/args.h"
 #include "histogram/arithmetic.h"
+#include "histogram/levels.h"
 
 namespace highway_ext::histogram {
 
@@ -75,6 +76,9 @@ class Quantiles {
 
   // The reference's `index`-th smallest sample.
   HIGHWAY_INLINE double sample(uint32_t index) const {
+#ifndef __CUDA_ARCH__  // A GPU is never given the levels of a floating type.
+    if (form_ == Form::kLevels) return levels().value(edge_above(index));
+#endif
     return form_ == Form::kSorted ? entry(index) : summary_[0] + edge_above(index);
   }
 
@@ -82,6 +86,9 @@ class Quantiles {
     if (form_ == Form::kSorted) {
       return first_where(0U, count_, [&](uint32_t index) { return entry(index) > value; });
     }
+#ifndef __CUDA_ARCH__
+    if (levels().floating()) return static_cast<uint32_t>(running(levels().up_to(value) - 1));
+#endif
     const double level = value - summary_[0];
     if (!(level >= 0)) return 0;
     return level < last_ ? static_cast<uint32_t>(running(static_cast<uint32_t>(level))) : count_;
@@ -90,6 +97,9 @@ class Quantiles {
   HIGHWAY_INLINE double between_samples(uint32_t rank, uint32_t count, bool split) const {
     return split ? among_samples(rank, count) : among_distinct_values(rank, count);
   }
+
+  // For Form::kLevels.
+  HIGHWAY_INLINE Levels levels() const { return {summary_[0], last_}; }
 
   // For the other forms:
 

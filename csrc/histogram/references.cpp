@@ -5,8 +5,11 @@
 
 #include "common/checks.h"
 #include "common/dispatch.h"
+#include "common/upload.h"
 #include "histogram/elements.h"
 #include "histogram/layout.h"
+#include "histogram/levels.h"
+#include "histogram/mapping.h"
 #include "histogram/values.h"
 
 namespace highway_ext::histogram {
@@ -32,7 +35,7 @@ BinRule own_range(const char* caller, int64_t bins) {
 }
 
 Prepared Prepared::checked(const char* caller, const at::Tensor& table, const at::Tensor& summary,
-                           int64_t form_number, at::ScalarType sample_dtype) {
+                           int64_t form_number, at::ScalarType sample_dtype, const char* name) {
   const Form form = checked_form(caller, form_number);
   check_dense(caller, "the reference's table", table);
   check_dense(caller, "the reference's summary", summary);
@@ -45,11 +48,16 @@ Prepared Prepared::checked(const char* caller, const at::Tensor& table, const at
   const bool typed = summary.scalar_type() == at::kDouble &&
                      (table.scalar_type() == at::kDouble ||
                       (table.scalar_type() == at::kFloat && form == Form::kSorted));
-  TORCH_CHECK_VALUE(fits && typed, caller, ": the reference is damaged: its table is ",
+  TORCH_CHECK_VALUE(fits && typed, caller, ": the ", name, " is damaged: its table is ",
                     name_of(table.scalar_type()), table.sizes(), " and its summary ",
                     name_of(summary.scalar_type()), summary.sizes());
   return {table.contiguous(), summary.contiguous(), form,
-          element_of(caller, "the reference", "'s dtype", sample_dtype)};
+          element_of(caller, "the reference", "'s dtype", sample_dtype), name};
+}
+
+Prepared Prepared::on(at::Device device) const {
+  if (table.device() == device) return *this;
+  return {upload(table, device), upload(summary, device), form, type, name};
 }
 
 Reference Prepared::described() const {
@@ -68,7 +76,7 @@ void Prepared::check_suits(const char* caller, Element output, std::optional<dou
   const Demands demands{may_flatten(type, output) ? integer_range(output) : Interval{NAN, NAN},
                         screening == Screening::kScreened ? NAN : as_stored(nodata, type),
                         screening == Screening::kUnscreened};
-  check_demands(caller, described(), rows(), demands, table.device());
+  check_demands(caller, name, described(), rows(), demands, table.device());
 }
 
 bool may_flatten(Element samples, Element output) {
@@ -84,11 +92,13 @@ Unprepared::Unprepared(const char* caller, const at::Tensor& tensor, const Sampl
   TORCH_CHECK_VALUE(tensor.numel() > 0, caller, ": reference has shape ", tensor.sizes(),
                     ", but at least one sample is expected");
   const Element type = samples.values.type;
+  const bool has_levels = bytes_in(type) <= (tensor.is_cpu() ? 2 : 1);
   TORCH_CHECK_VALUE(form == Form::kSorted || (form == Form::kBinned && bins) ||
-                        (form == Form::kLevels && is_byte(type)),
+                        (form == Form::kLevels && has_levels),
                     caller, ": reference cannot take form ", static_cast<int>(form));
-  if (form != Form::kSorted) {
-    rule_ = form == Form::kLevels ? levels_of(type) : own_range(caller, *bins);
+  if (form == Form::kBinned) rule_ = own_range(caller, *bins);
+  if (form == Form::kLevels) {
+    rule_ = is_byte(type) ? levels_of(type) : own_range(caller, Levels::of(type).last());
   }
   check_samples(caller, "reference", samples, tensor.device());
 }
@@ -101,6 +111,8 @@ Prepared Unprepared::prepare(const Samples& part, const at::DimVector& rows) con
   const at::Tensor summary = new_table(tensor_, rows, 2, at::kDouble);
   if (sorted) {
     run_kernel(tensor_.device(), SortArgs{part, {table.data_ptr(), summary.data_ptr<double>()}});
+  } else if (form_ == Form::kLevels && tensor_.is_cpu()) {
+    cpu::count_levels(part, table.data_ptr<double>(), summary.data_ptr<double>());
   } else {
     const Tally tally{.cumulative = table.data_ptr<double>(),
                       .summary = summary.data_ptr<double>()};
@@ -119,7 +131,7 @@ void check_stored(const char* caller, const at::Tensor& table, const at::Tensor&
                   Screening screening) {
   const Prepared prepared = Prepared::checked(caller, materialized(table.cpu()),
                                               materialized(summary.cpu()), form, sample_dtype);
-  check_undamaged(caller, prepared.described(), prepared.rows());
+  check_undamaged(caller, prepared.described(), prepared.rows(), prepared.type);
   prepared.check_suits(caller, Element::kFloat64, nodata, screening);
 }
 

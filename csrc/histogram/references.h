@@ -22,6 +22,7 @@ Form checked_form(const char* caller, int64_t form);
 at::Tensor new_table(const at::Tensor& like, at::DimVector rows, int64_t length,
                      at::ScalarType dtype);
 
+// For an 8-bit type.
 BinRule levels_of(Element type);
 BinRule own_range(const char* caller, int64_t bins);
 
@@ -31,9 +32,15 @@ struct Prepared {
   Form form;
   Element type;  // of the samples that it was made from
 
+  const char* name = "reference";  // of the argument, for errors
+
   // Checks the shapes and dtypes of what may have been stored.
   static Prepared checked(const char* caller, const at::Tensor& table, const at::Tensor& summary,
-                          int64_t form, at::ScalarType sample_dtype);
+                          int64_t form, at::ScalarType sample_dtype,
+                          const char* name = "reference");
+
+  // Returns it on `device`, without waiting for that.
+  Prepared on(at::Device device) const;
 
   int64_t rows() const { return summary.numel() / 2; }
 
@@ -62,7 +69,7 @@ class Unprepared {
  private:
   const at::Tensor& tensor_;
   Form form_;
-  BinRule rule_{};
+  BinRule rule_{};  // Of the levels of 16 bits, it has only the number.
 };
 
 // Refuses a stored reference that is damaged, or that counts `nodata`. It waits for the GPU.

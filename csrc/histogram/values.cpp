@@ -1,5 +1,8 @@
 #include "histogram/values.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/_assert_async.h>
+
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -41,23 +44,26 @@ const char* damage_in_samples(const Real* samples, int64_t length, double count)
   return std::is_sorted(samples, end) ? nullptr : "samples that are out of order";
 }
 
-const char* damage_in_bins(const double* running, int64_t length, Interval range, bool levels) {
+const char* damage_in_bins(const double* running, int64_t length, Interval range,
+                           std::optional<Element> levels_of) {
   const double* end = running + length;
   if (!std::all_of(running, end, is_count) || !std::is_sorted(running, end)) {
     return "a count that is negative or not finite";
   }
-  if (!levels) {
+  if (!levels_of) {
     const bool ordered = range.low <= range.high && is_finite(range.low) == is_finite(range.high);
     return ordered && length > 1 && length - 1 <= kMaxBins ? nullptr : "no valid bins";
   }
   const bool whole = std::all_of(running, end, [](double count) {
     return count == std::floor(count) && count <= static_cast<double>(kMaxCount);
   });
-  const bool eight_bits = (range.low == 0 || range.low == -128) && range.high == range.low + 255;
-  return whole && eight_bits && length == 256 ? nullptr : "no valid counts of 8-bit values";
+  const Levels levels = Levels::of(*levels_of);
+  const bool fits = bytes_in(*levels_of) <= 2 && length == levels.last() + 1 &&
+                    range.low == levels.value(0) && range.high == levels.value(levels.last());
+  return whole && fits ? nullptr : "no valid counts of its dtype's values";
 }
 
-const char* damage_in_row(const Reference& reference, int64_t row) {
+const char* damage_in_row(const Reference& reference, int64_t row, Element type) {
   const double* summary = reference.summary + 2 * row;
   const int64_t length = reference.length;
   if (!reference.wide) {
@@ -66,7 +72,8 @@ const char* damage_in_row(const Reference& reference, int64_t row) {
   }
   const double* table = static_cast<const double*>(reference.table) + row * length;
   if (reference.form == Form::kSorted) return damage_in_samples(table, length, summary[0]);
-  return damage_in_bins(table, length, {summary[0], summary[1]}, reference.form == Form::kLevels);
+  return damage_in_bins(table, length, {summary[0], summary[1]},
+                        reference.form == Form::kLevels ? std::optional(type) : std::nullopt);
 }
 
 }  // namespace
@@ -131,7 +138,7 @@ void check_counts(const at::Tensor& counts, const at::Tensor& summary) {
   }
 }
 
-void check_demands(const char* caller, const Reference& reference, int64_t rows,
+void check_demands(const char* caller, const char* name, const Reference& reference, int64_t rows,
                    const Demands& demands, [[maybe_unused]] at::Device device) {
   if (rows == 0 || (std::isnan(demands.integers.high) && std::isnan(demands.nodata))) return;
 #ifdef HIGHWAY_EXT_WITH_CUDA
@@ -143,7 +150,7 @@ void check_demands(const char* caller, const Reference& reference, int64_t rows,
     const Quantiles quantiles(reference, row);
     if (quantiles.empty()) continue;
     TORCH_CHECK_VALUE(!holds_nodata(quantiles, demands), caller, ": nodata is ", demands.nodata,
-                      ", but reference was made without that, and ",
+                      ", but ", name, " was made without that, and ",
                       quantiles.has_samples() ? "holds" : "may count",
                       " it. Give nodata to prepare_reference or histogram too.");
     const Interval reach = reach_of(quantiles);
@@ -156,26 +163,38 @@ void check_demands(const char* caller, const Reference& reference, int64_t rows,
   }
 }
 
-void check_no_row_lacks_reference(const MatchArgs& args, int64_t reference_rows,
-                                  const std::function<bool(int64_t)>& is_empty) {
+void check_no_row_lacks(const char* name, const Samples& input, const Indexer& to_table,
+                        int64_t table_rows, const std::function<bool(int64_t)>& is_empty) {
   std::vector<int64_t> empty;
-  for (int64_t row = 0; row < reference_rows; ++row) {
+  for (int64_t row = 0; row < table_rows; ++row) {
     if (is_empty(row)) empty.push_back(row);
   }
-  for (int64_t row = 0; row < args.input.rows && !empty.empty(); ++row) {
-    const bool lacks = std::binary_search(empty.begin(), empty.end(), args.reference.rows(row));
-    TORCH_CHECK_VALUE(!lacks || !cpu::any_takes_part(args.input, row),
-                      "match_histograms: every sample of reference is masked, NaN or nodata for "
-                      "row ",
-                      row,
+  for (int64_t row = 0; row < input.rows && !empty.empty(); ++row) {
+    const bool lacks = std::binary_search(empty.begin(), empty.end(), to_table(row));
+    TORCH_CHECK_VALUE(!lacks || !cpu::any_takes_part(input, row),
+                      "match_histograms: every sample of ", name,
+                      " is masked, NaN or nodata for row ", row,
                       " of x, but at least one must take part. Pass empty=\"keep\" to "
                       "leave such rows as they are.");
   }
 }
 
-void check_undamaged(const char* caller, const Reference& reference, int64_t rows) {
+void check_strengths(const at::Tensor& strengths) {
+  if (!strengths.is_cpu()) {
+    return at::_assert_async(((strengths >= 0) & (strengths <= 1)).all(),
+                             "match_histograms: strength must be from 0 to 1");
+  }
+  const double* values = strengths.const_data_ptr<double>();
+  for (int64_t item = 0; item < strengths.numel(); ++item) {
+    TORCH_CHECK_VALUE(values[item] >= 0 && values[item] <= 1, "match_histograms: strength",
+                      index_text(item, strengths.sizes()), " is ", float_text(values[item]),
+                      ", but a value from 0 to 1 is expected");
+  }
+}
+
+void check_undamaged(const char* caller, const Reference& reference, int64_t rows, Element type) {
   for (int64_t row = 0; row < rows; ++row) {
-    const char* damage = damage_in_row(reference, row);
+    const char* damage = damage_in_row(reference, row, type);
     TORCH_CHECK_VALUE(damage == nullptr, caller, ": the reference is damaged: row ", row, " has ",
                       damage);
   }

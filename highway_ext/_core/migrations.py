@@ -224,7 +224,8 @@ def upgrade(unpickled: object) -> None:
             step(unpickled)
 
 
-# Histogram matching: version 1 did not record the dtype of a reference's samples
+# Histogram matching: version 1 did not record the dtype of a reference's samples. Version 2 had no
+# counts of 16-bit values and no lists, and all that it could hold means the same in version 3.
 
 _SORTED, _BINNED, _LEVELS = _FORMS = range(3)
 
@@ -242,12 +243,14 @@ def _sample_dtype(table: Tensor, summary: Tensor, form: int) -> torch.dtype:
 
 def matching_reference(state: State) -> State:
     """Returns the state of a pickled Histogram or PreparedReference, brought up to date."""
+    if state.get("version") == 2:
+        return state | {"version": 3}
     if state.get("version") != 1:
         return state
     dtype = torch.float64
     if "counts" not in state:
         dtype = _sample_dtype(state["_table"], state["_summary"], state["_form"])
-    return state | {"version": 2, "_dtype": dtype, "_nodata": None, "_trusted": True}
+    return state | {"version": 3, "_dtype": dtype, "_nodata": None, "_trusted": True}
 
 
 def matching_format(
@@ -260,6 +263,13 @@ def matching_format(
     if version != 1 or form not in _FORMS:
         return format
     return encode(int(form), _sample_dtype(table, summary, form), format.device)
+
+
+def matching_version(format: Tensor) -> Tensor:
+    """Returns a `format` buffer of version 2 as one of version 3."""
+    if format.is_meta or format.dim() != 1 or format[:1].tolist() != [2]:
+        return format
+    return torch.cat([format[:1] + 1, format[1:]])
 
 
 # Campaigns: in version 1, a weight or bias fault lasted for one call, and rows were in frames

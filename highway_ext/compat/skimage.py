@@ -64,15 +64,15 @@ def match_histograms(image: Any, reference: Any, *, channel_axis: int | None = N
         # A last dimension of one gives even a 1-D image somewhere to hold its samples.
         dim = [d for d in range(x.dim() + 1) if d != channel_axis % x.dim()]
 
-    matched = torch.empty_like(x, dtype=x.dtype if x.dtype == torch.float32 else torch.float64)
-    _functions.match_histograms(
-        x[..., None],
-        target[..., None],
-        dim=dim,
-        mask=_unmasked(given, x.device),
-        reference_mask=_unmasked(reference, x.device),
-        out=matched[..., None],
-    )
+    pair = x[..., None], target[..., None]
+    mask, reference_mask = _unmasked(given, x.device), _unmasked(reference, x.device)
+    if channel_axis is not None and _functions.can_truncate(*pair, dim):
+        matched = _functions.match_truncating(*pair, dim, mask, reference_mask)[..., 0]
+    else:
+        matched = torch.empty_like(x, dtype=x.dtype if x.dtype == torch.float32 else torch.float64)
+        _functions.match_histograms(
+            *pair, dim=dim, mask=mask, reference_mask=reference_mask, out=matched[..., None]
+        )
 
     result = as_kind_of(image, matched)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from .._core.arguments import ARRAY, Checks
 from .._core.dlpack import Array, apart_from, is_array, write_into
 from .._core.operators import is_tracked, untraced
-from . import _dims, _operators
+from . import _dims, _levels, _operators
 from ._dims import Dim
-from ._operators import Operands
+from ._operators import Extras, Operands
 from ._references import Histogram, PreparedReference
 from ._samples import with_mask
 
@@ -21,8 +21,6 @@ REFERENCE = "a DLPack array, a Tensor, a Histogram or a PreparedReference"
 
 TIES = ("keep", "split")
 EMPTY = ("error", "keep")
-# From this many samples on, an 8-bit row's 256 counts take less room than the row would, sorted.
-_FEWEST_FOR_LEVELS = 512
 
 _histogram_check = Checks("histogram")
 _prepare_check = Checks("prepare_reference")
@@ -38,12 +36,19 @@ def optional_nodata(check: Checks, nodata: float | None) -> float | None:
 
 
 def _form_for(reference: Tensor, sample_dims: list[int] | None, bins: int | None) -> int:
+    """For a table that lasts one call. The operator itself decides whether to count 16 bits."""
     if bins is not None:
         return _operators.BINNED
-    eight_bits = reference.dtype in (torch.uint8, torch.int8)
-    if eight_bits and _dims.sample_count(reference, sample_dims) >= _FEWEST_FOR_LEVELS:
+    if reference.itemsize == 1 and _dims.sample_count(reference, sample_dims) >= _levels.FEWEST[1]:
         return _operators.LEVELS
     return _operators.SORTED
+
+
+def _form_to_keep(reference: Tensor, sample_dims: list[int] | None, bins: int | None) -> int:
+    can_count = bins is None and reference.itemsize == 2 and reference.is_cpu
+    if can_count and _dims.sample_count(reference, sample_dims) >= _levels.FEWEST[2]:
+        return _operators.LEVELS
+    return _form_for(reference, sample_dims, bins)
 
 
 def _limits(check: Checks, given: Any) -> list[float]:
@@ -117,8 +122,8 @@ def prepare_reference(
         reference: the samples, as a tensor, any DLPack array or a `numpy.ma` array.
         dim: the dimensions that hold samples; by default all. Every other position is a row.
         mask: bool or uint8, broadcast to `reference`. What is not zero takes part.
-        bins: by default every sample is kept. With a number, only that many counts are, and each
-            input is binned likewise unless its call gives `bins` too.
+        bins: by default the reference is exact. With a number, it keeps only that many counts,
+            and each input is binned likewise unless its call gives `bins` too.
         nodata: a value that takes no part. Nor does NaN.
 
     Returns:
@@ -133,7 +138,7 @@ def prepare_reference(
     check = _prepare_check
     reference, mask = with_mask(check, "reference", reference, "mask", mask)
     sample_dims, bins = _dims.listed(check, dim), optional_bins(check, bins)
-    form, nodata = _form_for(reference, sample_dims, bins), optional_nodata(check, nodata)
+    form, nodata = _form_to_keep(reference, sample_dims, bins), optional_nodata(check, nodata)
     table, summary = _operators.prepare(reference.detach(), mask, sample_dims, form, bins, nodata)
     return PreparedReference._unchecked(
         _table=table,
@@ -150,13 +155,14 @@ def match_histograms(
     x: Array,
     reference: Reference,
     *,
+    source: Histogram | PreparedReference | None = None,
     dim: Dim = None,
     bins: int | None = None,
     ties: str = "keep",
     mask: Array | None = None,
     reference_mask: Array | None = None,
     nodata: float | None = None,
-    strength: float = 1.0,
+    strength: float | Array = 1.0,
     empty: str = "error",
     dtype: torch.dtype | None = None,
     out: Array | None = None,
@@ -169,6 +175,8 @@ def match_histograms(
         x: the samples. Here and below, any DLPack array can stand for a tensor. The mask of a
             `numpy.ma` array is honoured.
         reference: a tensor, a `Histogram`, or the result of `prepare_reference`.
+        source: a `Histogram` or a prepared reference, from which each sample takes its quantile
+            instead of from `x`. With that of a whole scene, `x` can be one tile of it.
         dim: the dimensions of `x` that hold samples; by default all. Every other position is a row.
             A reference lines up from the right, and rows broadcast.
         bins: by default the result is exact. With a number, quantiles come from that many bins.
@@ -178,7 +186,8 @@ def match_histograms(
         reference_mask: the same for a `reference` that is a tensor.
         nodata: a value that takes no part, in `x` or in the reference. Nor does NaN. Samples that
             take no part are left as they are, and no other comes out as `nodata`.
-        strength: from 0, which gives `x`, to 1.
+        strength: from 0, which gives `x`, to 1. A tensor has a value for each row, and broadcasts
+            to the rows.
         empty: a row whose reference has no sample is an error. `"keep"` leaves it as it is.
         dtype: the result's; by default that of `x`. An integer one that would flatten the
             reference, as uint8 does values from 0 to 1, is an error.
@@ -211,6 +220,8 @@ def match_histograms(
                 "Give the mask to prepare_reference or histogram."
             )
         table, summary, form = reference._table, reference._summary, reference._form
+        if form == _operators.LEVELS:
+            table, summary, form, _ = reference._values.for_its_device(compact=True)
         rows, bins = list(table.shape[:-1]), bins or reference._bins
         sample_dtype, screening = reference._dtype, reference._screening(nodata)
     else:
@@ -225,6 +236,9 @@ def match_histograms(
 
     dims = sample_dims if expanded is x else _dims.from_right(sample_dims, x.dim())
     split = check.choice("ties", ties, TIES) == "split"
+    extras: tuple[Any, ...] = ()
+    if source is not None or type(strength) is not float:
+        strength, extras = _extras(strength, source, nodata)
     strength = check.fraction("strength", strength)
     keep_empty = check.choice("empty", empty, EMPTY) == "keep"
     operands = Operands(  # Keywords would add a microsecond to each call.
@@ -244,35 +258,104 @@ def match_histograms(
     )
     dtype = None if dtype is None else check.dtype("dtype", dtype)
     if out is None:
-        return _operators.match(expanded, operands, dtype)
+        return _operators.match(expanded, operands, dtype, extras)
     if isinstance(out, Tensor) or not is_array(out):
         write = untraced(_match_borrowed) if borrowed else _match_into
-        return write(check.tensor("out", out, ARRAY), expanded, operands, dtype)
+        return write(check.tensor("out", out, ARRAY), expanded, operands, dtype, extras)
     return untraced(write_into)(
-        f"{check.caller}: out", out, lambda own: _match_borrowed(own, expanded, operands, dtype)
+        f"{check.caller}: out",
+        out,
+        lambda own: _match_borrowed(own, expanded, operands, dtype, extras),
     )
 
 
+def is_one_strength(strength: object) -> bool:
+    """Whether it is no array, or a scalar that can be read without waiting for a GPU."""
+    if isinstance(strength, Tensor):
+        return strength.dim() == 0 and strength.is_cpu
+    return not is_array(strength)
+
+
+def _extras(strength: Any, source: object, nodata: float | None) -> tuple[Any, tuple[Any, ...]]:
+    """Returns the strength that all rows share, and the operator's last arguments."""
+    check, strengths = _match_check, None
+    if not is_one_strength(strength):
+        strength, strengths = 1.0, check.array("strength", strength)
+        if strengths.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "match_histograms: strength requires a gradient, but it gets none. Detach it, or "
+                "blend x and the result with torch.lerp."
+            )
+        strengths = strengths.detach()
+    if source is None:
+        return strength, () if strengths is None else Extras(strengths)
+    if isinstance(source, Histogram):
+        source = source._prepared()
+    if not isinstance(source, PreparedReference):
+        expected = "a Histogram or the result of prepare_reference"
+        raise TypeError(check.complaint("source's type", type(source), expected))
+    table = source._values.for_its_device(compact=True)
+    return strength, Extras(strengths, *table, source._screening(nodata))
+
+
 def _match_borrowed(
-    out: Tensor, x: Tensor, operands: Operands, dtype: torch.dtype | None
+    out: Tensor, x: Tensor, operands: Operands, dtype: torch.dtype | None, extras: tuple[Any, ...]
 ) -> Tensor:
     """For another library's arrays, whose overlap with `out` torch cannot see by itself."""
     apart = Operands._make(
         apart_from(out, each, in_place=False) if isinstance(each, Tensor) else each
         for each in operands
     )
-    return _match_into(out, apart_from(out, x, in_place=True), apart, dtype)
+    return _match_into(out, apart_from(out, x, in_place=True), apart, dtype, extras)
 
 
-def _match_into(out: Tensor, x: Tensor, operands: Operands, dtype: torch.dtype | None) -> Tensor:
+def _match_into(
+    out: Tensor, x: Tensor, operands: Operands, dtype: torch.dtype | None, extras: tuple[Any, ...]
+) -> Tensor:
     if dtype not in (None, out.dtype):
         raise TypeError(_match_check.complaint("dtype", dtype, f"out's {out.dtype}"))
     if is_tracked(x, out) and out.is_floating_point():
         # Autograd has to see the write, so the result is made apart and then copied.
         result = torch.empty_like(out)
-        _operators.match_out(x.detach(), *operands, result)
+        _operators.match_out(x.detach(), *operands, result, *extras)
         return out.copy_(_operators.PassGradient.apply(x, result))
-    _operators.match_out(x.detach(), *operands, out)
+    _operators.match_out(x.detach(), *operands, out, *extras)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
+    return out
+
+
+def can_truncate(x: Tensor, reference: Tensor, dim: list[int] | None) -> bool:
+    """Whether `match_truncating` takes these, and is the quicker way for them."""
+    integers = x.dtype == reference.dtype and not x.is_floating_point()
+    if not (x.is_cpu and integers and x.itemsize <= 2 and x.numel() > 0):
+        return False
+    return _dims.sample_count(x, dim) >= _levels.count(x.dtype) // 4
+
+
+def match_truncating(
+    x: Tensor,
+    reference: Tensor,
+    dim: list[int] | None,
+    mask: Tensor | None,
+    reference_mask: Tensor | None,
+) -> Tensor:
+    """Gives what a cast of the exact float64 result would, but never holds that result."""
+    operands = Operands(
+        reference=reference,
+        summary=None,
+        form=_form_for(reference, dim, None),
+        sample_dtype=reference.dtype,
+        screening=_operators.SCREENED,
+        dim=dim,
+        bins=None,
+        split=False,
+        mask=mask,
+        reference_mask=reference_mask,
+        nodata=None,
+        strength=1.0,
+        keep_empty=False,
+    )
+    out = torch.empty_like(x)
+    _operators.match_out(x, *operands, out, *Extras(), True)
     return out

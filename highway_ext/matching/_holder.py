@@ -1,7 +1,7 @@
 """What the two modules share: a reference and options, which are all in the state dict."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,13 +11,14 @@ from .._core.arguments import Checks
 from .._core.dlpack import Array
 from .._core.operators import untraced
 from .._core.stored import FixedDtypes, are_tensors_unread
-from . import _dims, _formats, _operators
+from . import _dims, _formats, _operators, _tables
 from ._dims import Dim
 from ._functions import (
     EMPTY,
     REFERENCE,
     TIES,
     Reference,
+    is_one_strength,
     match_histograms,
     optional_bins,
     optional_nodata,
@@ -25,6 +26,7 @@ from ._functions import (
 )
 from ._references import Histogram, PreparedReference, refusing_damage
 from ._samples import with_mask
+from ._tables import Table
 
 
 class _Default(tuple[int, int]):
@@ -42,6 +44,15 @@ def _optional_dtype(check: Checks, value: Any) -> torch.dtype | None:
     raise TypeError(check.complaint("dtype", value, f"None or one of {_operators.DTYPES}"))
 
 
+def _strength(check: Checks, value: Any) -> Any:
+    """Returns a number or nested lists of them, as JSON holds those."""
+    if not is_one_strength(value):
+        value = check.array("strength", value).tolist()
+    if not isinstance(value, list):
+        return check.fraction("strength", value)
+    return [_strength(check, each) for each in value]
+
+
 _OPTION_CHECKS: dict[str, Callable[[Checks, Any], Any]] = {
     "dim": _dims.listed,
     "dim_is_default": lambda check, value: check.flag("dim_is_default", value),
@@ -49,7 +60,7 @@ _OPTION_CHECKS: dict[str, Callable[[Checks, Any], Any]] = {
     "ties": lambda check, value: check.choice("ties", value, TIES),
     "nodata": optional_nodata,
     "empty": lambda check, value: check.choice("empty", value, EMPTY),
-    "strength": lambda check, value: check.fraction("strength", value),
+    "strength": _strength,
     "dtype": _optional_dtype,
 }
 
@@ -81,49 +92,59 @@ class HoldsReference(FixedDtypes):
     empty: str
     _is_unverified = False  # It was unpickled, and its buffers have not been checked yet.
 
-    def __init__(self, reference: Reference, mask: Array | None, dim: Dim, **options: Any) -> None:
+    def __init__(
+        self, references: Sequence[tuple[Reference, Any]], is_list: bool, dim: Dim, **options: Any
+    ) -> None:
+        """Each of `references` comes with its mask. Without `is_list`, there is one."""
         super().__init__()
         check = self._check
         self._set(_checked(check, {"dim": dim, "dim_is_default": dim is LAST_TWO, **options}))
-        prepared = self._prepare(reference, mask)
-        counts = (
-            prepared._summary[..., 0] if prepared._form == _operators.SORTED else prepared._table
-        )
-        if self.empty != "keep" and not counts.is_meta and not counts.any():
-            raise ValueError(
-                f"{check.caller}: every sample of reference is masked, NaN or nodata, "
-                "but at least one must take part"
-            )
-
-        self.bins = self.bins or prepared._bins
+        names = [f"reference[{i}]" for i in range(len(references))] if is_list else ["reference"]
+        prepared = [
+            self._prepare(name, *pair) for name, pair in zip(names, references, strict=True)
+        ]
+        tables = [each._values for each in prepared]
+        if self.bins is None:
+            _tables.require_same(check.caller, "bins", names, [each._bins for each in prepared])
+            self.bins = prepared[0]._bins
         # The buffers are copies, since loading a state dict writes into them.
-        self.register_buffer("table", prepared._table.clone())
-        self.register_buffer("summary", prepared._summary.clone())
-        format = _formats.encode(prepared._form, prepared._dtype, self.table.device)
-        self.register_buffer("format", format)
+        table = _tables.stack(check.caller, names, tables) if is_list else tables[0].copy()
+        self._hold(table, is_list)
 
     @property
     def _check(self) -> Checks:
         return Checks(type(self).__name__)
 
-    def _prepare(self, reference: Reference, mask: Array | None) -> PreparedReference:
+    def _hold(self, table: Table, is_list: bool) -> None:
+        self.register_buffer("table", table.entries)
+        self.register_buffer("summary", table.summary)
+        format = _formats.encode(table.form, table.dtype, table.entries.device, is_list)
+        self.register_buffer("format", format)
+
+    def _prepare(self, name: str, reference: Reference, mask: Array | None) -> PreparedReference:
         check = self._check
         if not isinstance(reference, (Histogram, PreparedReference)):
-            tensor, mask = with_mask(
-                check, "reference", reference, "reference_mask", mask, REFERENCE
-            )
-            self._require_dim("reference", tensor)
+            tensor, mask = with_mask(check, name, reference, "reference_mask", mask, REFERENCE)
+            self._require_dim(name, tensor)
             self.dim = _dims.from_right(self.dim, tensor.dim())
-            return prepare_reference(
+            prepared = prepare_reference(
                 tensor, dim=self.dim, mask=mask, bins=self.bins, nodata=self.nodata
             )
-        if mask is not None:
+        elif mask is not None:
             raise ValueError(
-                f"{check.caller}: reference_mask is given, but the reference is not a tensor"
+                f"{check.caller}: reference_mask is given, but the {name} is not a tensor"
             )
-        prepared = reference._prepared() if isinstance(reference, Histogram) else reference
-        if prepared._screening(self.nodata) != _operators.SCREENED:
-            prepared._verify(check, self.nodata)
+        else:
+            prepared = reference._prepared() if isinstance(reference, Histogram) else reference
+            if prepared._screening(self.nodata) != _operators.SCREENED:
+                prepared._verify(check, self.nodata)
+        is_sorted = prepared._form == _operators.SORTED
+        counts = prepared._summary[..., 0] if is_sorted else prepared._table
+        if self.empty != "keep" and not counts.is_meta and not counts.any():
+            raise ValueError(
+                f"{check.caller}: every sample of {name} is masked, NaN or nodata, "
+                "but at least one must take part"
+            )
         return prepared
 
     def _require_dim(self, name: str, tensor: Tensor) -> None:
@@ -145,13 +166,31 @@ class HoldsReference(FixedDtypes):
         if self._is_unverified:
             untraced(self._verify_unpickled)()
         buffers: dict[str, Any] = self._buffers
-        reference = self._reference(buffers["table"], buffers["summary"], buffers["format"])
+        table, summary = buffers["table"], buffers["summary"]
+        form, dtype, is_list = _formats.decode(
+            _formats.decodable(table, summary, buffers["format"])
+        )
+        if is_list:
+            table, summary = self._draw(x, table, summary)
+        reference = self._reference(table, summary, form, dtype)
         return match_histograms(
             x, reference, dim=self.dim, ties=self.ties, mask=mask, empty=self.empty, **options
         )
 
-    def _reference(self, table: Tensor, summary: Tensor, format: Tensor) -> PreparedReference:
-        form, dtype = _formats.decode(_formats.current(table, summary, format))
+    def _draw(self, x: Tensor, table: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
+        """Picks a reference for each image: each place in the dimensions that a reference lacks."""
+        while table.dim() > 3 and table.shape[1] == 1:  # A batch of one is still one image.
+            table, summary = table[:, 0], summary[:, 0]
+        rows = _dims.row_shape(x, self.dim)
+        if table.dim() == 2 and len(rows) > 1 and len(self.dim or ()) == 2:
+            table, summary = table[:, None], summary[:, None]  # One plane serves every channel.
+        images = rows[: max(len(rows) - (table.dim() - 2), 0)]
+        drawn = torch.randint(len(table), images or [1], device=table.device)
+        return table[drawn], summary[drawn]
+
+    def _reference(
+        self, table: Tensor, summary: Tensor, form: int, dtype: torch.dtype
+    ) -> PreparedReference:
         return PreparedReference._unchecked(
             _table=table,
             _summary=summary,
@@ -187,7 +226,18 @@ class HoldsReference(FixedDtypes):
     def _verify(self, table: Tensor, summary: Tensor, format: Tensor) -> None:
         if not format.is_meta:
             _formats.verify(type(self).__name__, format)
-            self._reference(table, summary, format)._verify(self._check)
+            form, dtype, is_list = _formats.decode(format)
+            self._reference(table, summary, form, dtype)._verify(self._check)
+            if is_list and (table.dim() < 2 or len(table) == 0):
+                raise ValueError(f"{type(self).__name__}: the list of references is damaged")
+
+    def _suit_device(self) -> None:
+        """A list stays compact, since each call copies the tables that it draws."""
+        if self.table.is_cuda:
+            form, dtype, is_list = _formats.decode(self.format)
+            table = Table(self.table, self.summary, form, dtype).for_its_device(compact=is_list)
+            if table.form != form:
+                self._hold(table, is_list)
 
     def _verify_unpickled(self) -> None:
         if self._is_unverified:
@@ -211,7 +261,9 @@ class HoldsReference(FixedDtypes):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._verify_unpickled()
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._suit_device()
+        return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._verify_unpickled()
@@ -233,8 +285,12 @@ class HoldsReference(FixedDtypes):
             setattr(self, name, torch.empty_like(buffers[name], device=own.device))
         super()._load_from_state_dict(state, prefix, *for_torch)
         self._set(options)
+        self._suit_device()
 
     def extra_repr(self) -> str:
         shown = [name for name in self._OPTIONS if name != "dim_is_default"]
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
-        return f"rows={list(self.table.shape[:-1])}, {options}"
+        rows = list(self.table.shape[:-1])
+        if _formats.decode(self.format)[2]:
+            return f"references={rows[0]}, rows={rows[1:]}, {options}"
+        return f"rows={rows}, {options}"

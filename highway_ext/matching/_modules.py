@@ -1,10 +1,13 @@
 """HistogramLoss and HistogramMatching."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.arguments import Checks
 from .._core.dlpack import Array
 from ._dims import Dim
 from ._functions import Reference
@@ -47,9 +50,8 @@ class HistogramLoss(HoldsReference):
         nodata: float | None = None,
         empty: str = "error",
     ) -> None:
-        super().__init__(
-            reference, reference_mask, dim, bins=bins, ties=ties, nodata=nodata, empty=empty
-        )
+        options = {"bins": bins, "ties": ties, "nodata": nodata, "empty": empty}
+        super().__init__([(reference, reference_mask)], False, dim, **options)
 
     def forward(self, x: Array, mask: Array | None = None) -> Tensor:
         x, mask = self._input(x, mask)
@@ -79,14 +81,16 @@ class HistogramMatching(HoldsReference):
     Call it as `match(x, mask=None)`. It returns the matched tensor, in the shape of `x`.
 
     Args:
-        reference: a tensor, a `Histogram`, or the result of `prepare_reference`. The module keeps
-            it in buffers, and a state dict holds it along with the options.
+        reference: a tensor, a `Histogram`, or the result of `prepare_reference`; or a list of
+            those, from which each call draws one for each image. The module keeps it in buffers,
+            and a state dict holds it along with the options.
         dim: the dimensions that hold samples. The default suits `[..., channels, height, width]`.
         bins: by default the match is exact. With a number, quantiles come from that many bins.
         ties: `"keep"` sends equal values to one value, and `"split"` ranks them apart.
-        reference_mask: bool or uint8, broadcast to `reference`. What is not zero takes part.
+        reference_mask: bool or uint8, broadcast to `reference`. What is not zero takes part. A list
+            of references takes one mask for all, or a list with a mask or None for each.
         nodata: a value that takes no part, in the input or in the reference.
-        strength: from 0, which gives the input, to 1.
+        strength: from 0, which gives the input, to 1. A tensor has a value for each row.
         empty: a row whose reference has no sample is an error. `"keep"` leaves it as it is.
         dtype: the result's; by default the input's.
 
@@ -97,25 +101,43 @@ class HistogramMatching(HoldsReference):
     """
 
     _OPTIONS = (*HoldsReference._OPTIONS, "strength", "dtype")
-    strength: float
+    strength: float | list[Any]
     dtype: torch.dtype | None
 
     def __init__(
         self,
-        reference: Reference,
+        reference: Reference | Sequence[Reference],
         *,
         dim: Dim = LAST_TWO,
         bins: int | None = None,
         ties: str = "keep",
-        reference_mask: Array | None = None,
+        reference_mask: Array | Sequence[Array | None] | None = None,
         nodata: float | None = None,
-        strength: float = 1.0,
+        strength: float | Array = 1.0,
         empty: str = "error",
         dtype: torch.dtype | None = None,
     ) -> None:
         options = {"bins": bins, "ties": ties, "nodata": nodata, "empty": empty}
-        super().__init__(reference, reference_mask, dim, strength=strength, dtype=dtype, **options)
+        is_list = isinstance(reference, (list, tuple))
+        alone: list[tuple[Any, Any]] = [(reference, reference_mask)]
+        pairs = _with_masks(reference, reference_mask) if is_list else alone
+        super().__init__(pairs, is_list, dim, strength=strength, dtype=dtype, **options)
 
     def forward(self, x: Array, mask: Array | None = None) -> Tensor:
         x, mask = self._input(x, mask)
-        return self._match(x, mask, nodata=self.nodata, strength=self.strength, dtype=self.dtype)
+        strength: Any = self.strength
+        if isinstance(strength, list):
+            strength = torch.tensor(strength, dtype=torch.float64, device="cpu")
+        return self._match(x, mask, nodata=self.nodata, strength=strength, dtype=self.dtype)
+
+
+def _with_masks(references: Any, masks: Any) -> list[tuple[Any, Any]]:
+    check = Checks("HistogramMatching")
+    if not references:
+        raise ValueError(check.complaint("reference", references, "at least one reference"))
+    if not isinstance(masks, (list, tuple)):
+        masks = [masks] * len(references)
+    if len(masks) != len(references):
+        expected = f"one for each of the {len(references)} references"
+        raise ValueError(check.complaint("reference_mask's length", len(masks), expected))
+    return list(zip(references, masks, strict=True))

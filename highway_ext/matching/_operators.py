@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.operators import call_untracked, is_tracked, operators, require_one_device
+from . import _levels
 from ._dims import row_shape, sample_count
 
 count = operators.histogram_count.default
@@ -23,7 +24,7 @@ DTYPES += (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torc
 
 
 class Operands(NamedTuple):
-    """What the matching operators take between `x` and their last argument, in their order."""
+    """What the matching operators take between `x` and `dtype` or `out`, in their order."""
 
     reference: Tensor  # the samples, or a prepared reference's table
     summary: Tensor | None  # None unless the reference is prepared
@@ -38,6 +39,17 @@ class Operands(NamedTuple):
     nodata: float | None
     strength: float
     keep_empty: bool
+
+
+class Extras(NamedTuple):
+    """What they take after that. A call that needs none of these passes `()` instead."""
+
+    strengths: Tensor | None = None
+    source: Tensor | None = None  # its table
+    source_summary: Tensor | None = None
+    source_form: int = SORTED
+    source_dtype: torch.dtype | None = None
+    source_screening: int = SCREENED
 
 
 class _Match(torch.autograd.Function):
@@ -68,10 +80,12 @@ class PassGradient(torch.autograd.Function):
         return grad, None
 
 
-def match(x: Tensor, operands: Operands, dtype: torch.dtype | None) -> Tensor:
+def match(
+    x: Tensor, operands: Operands, dtype: torch.dtype | None, extras: tuple[Any, ...]
+) -> Tensor:
     if is_tracked(x):
-        return _Match.apply(x, *operands, dtype)
-    return call_untracked(_match, x, *operands, dtype)
+        return _Match.apply(x, *operands, dtype, *extras)
+    return call_untracked(_match, x, *operands, dtype, *extras)
 
 
 torch.library.register_autograd(_match, _Match.backward, setup_context=_Match.setup_context)
@@ -101,7 +115,10 @@ def _fake_prepare(
 ) -> tuple[Tensor, Tensor]:
     require_one_device("prepare_reference", "reference", reference, mask=mask)
     rows = row_shape(reference, dim)
-    length = sample_count(reference, dim) if form == SORTED else (bins or 255) + 1
+    if form == SORTED:
+        length = sample_count(reference, dim)
+    else:
+        length = _levels.count(reference.dtype) if form == LEVELS else (bins or 0) + 1
     wide = form != SORTED or reference.dtype in (torch.float64, torch.int32, torch.int64)
     table = reference.new_empty([*rows, length], dtype=torch.float64 if wide else torch.float32)
     return table, _summary(reference, rows)
@@ -114,24 +131,29 @@ def _fake_accumulate(counts: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor,
     return counts.new_empty([*rows, bins + 1], dtype=torch.float64), _summary(counts, rows)
 
 
-def _require_match_devices(x: Tensor, operands: Operands) -> None:
+def _checked_on_one_device(x: Tensor, arguments: tuple[Any, ...]) -> Any:
+    """Returns the argument that follows the operands: `dtype` or `out`."""
+    middle = len(Operands._fields)
+    operands = Operands(*arguments[:middle])
+    extras = Extras(*arguments[middle + 1 :][: len(Extras._fields)])
+    if extras.source is not None and not (extras.source_form == BINNED and extras.source.is_cpu):
+        require_one_device("match_histograms", "x", x, source=extras.source)
+    if extras.strengths is not None and not extras.strengths.is_cpu:
+        require_one_device("match_histograms", "x", x, strength=extras.strengths)
     is_histogram = operands.summary is not None and operands.form == BINNED
     if not (is_histogram and operands.reference.device.type == "cpu"):
         require_one_device("match_histograms", "x", x, reference=operands.reference)
     require_one_device(
         "match_histograms", "x", x, mask=operands.mask, reference_mask=operands.reference_mask
     )
+    return arguments[middle]
 
 
 @torch.library.register_fake(_match)
 def _fake_match(x: Tensor, *arguments: Any) -> Tensor:
-    *operands, dtype = arguments
-    _require_match_devices(x, Operands(*operands))
-    return torch.empty_like(x, dtype=dtype)
+    return torch.empty_like(x, dtype=_checked_on_one_device(x, arguments))
 
 
 @torch.library.register_fake(match_out)
 def _fake_match_out(x: Tensor, *arguments: Any) -> None:
-    *operands, out = arguments
-    require_one_device("match_histograms", "x", x, out=out)
-    _require_match_devices(x, Operands(*operands))
+    require_one_device("match_histograms", "x", x, out=_checked_on_one_device(x, arguments))

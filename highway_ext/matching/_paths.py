@@ -1,4 +1,4 @@
-"""Sends small inputs to the GPU code for huge ones. Only a CUDA build has this."""
+"""Sends calls to code that they would not reach by themselves, for the tests."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,22 @@ from .._core.loader import native
 
 @contextmanager
 def force(*, cramped: bool) -> Iterator[None]:
-    """If `cramped`, the kernels keep their tables in global memory, and most buckets overflow."""
+    """If `cramped`, the kernels keep their tables in global memory, and most buckets overflow.
+
+    That is the GPU's code for huge inputs, so only a CUDA build has this.
+    """
     native._histogram_force(cramped)
     try:
         yield
     finally:
         native._histogram_force(False)
+
+
+@contextmanager
+def force_composition() -> Iterator[None]:
+    """The CPU serves a source or a tensor of strengths as a GPU does, with torch's operators."""
+    native._histogram_force_composition(True)
+    try:
+        yield
+    finally:
+        native._histogram_force_composition(False)

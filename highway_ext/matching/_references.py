@@ -13,7 +13,8 @@ from .._core.arguments import Checks
 from .._core.dlpack import is_array
 from .._core.loader import native
 from .._core.stored import RestoredFromValues, require_version
-from . import _formats, _operators
+from . import _formats, _operators, _tables
+from ._tables import Table
 
 _check = Checks("Histogram")
 
@@ -58,6 +59,28 @@ class _Stored(RestoredFromValues):
         moved = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
         return self._unchecked(**vars(self) | moved)
 
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, _Stored):
+            return NotImplemented
+        kind = Histogram if isinstance(self, Histogram) else PreparedReference
+        if not isinstance(other, kind):
+            expected = f"another {kind.__name__}"
+            raise TypeError(Checks(kind.__name__).complaint("the right operand", other, expected))
+        return kind._unchecked(
+            **self._summed(f"{kind.__name__} + {kind.__name__}", other),
+            _dtype=self._dtype,
+            _nodata=self._nodata if self._nodata == other._nodata else None,
+            _trusted=self._trusted and other._trusted,
+        )
+
+    def __radd__(self, other: Any) -> Any:
+        """`sum` starts from 0."""
+        return self if type(other) is int and other == 0 else NotImplemented
+
+    @abstractmethod
+    def _summed(self, caller: str, other: Any) -> dict[str, Any]:
+        """Returns the attributes of the sum that only this kind has."""
+
 
 @contextmanager
 def refusing_damage(name: str) -> Iterator[None]:
@@ -71,7 +94,8 @@ def refusing_damage(name: str) -> Iterator[None]:
 class Histogram(_Stored):
     """Counts in equal bins, for any number of rows, to use as a reference.
 
-    The constructor checks the counts, so it waits for the GPU if they are there.
+    The constructor checks the counts, so it waits for the GPU if they are there. So does `a + b`,
+    which adds the counts of two that have the same rows and bins.
 
     Args:
         counts: [..., bins]. They may be fractional; none is negative, and each row has some.
@@ -135,6 +159,23 @@ class Histogram(_Stored):
         """
         return self._moved(device)
 
+    def _summed(self, caller: str, other: "Histogram") -> dict[str, Any]:
+        ends = [torch.stack([each.low, each.high], -1) for each in (self, other)]
+        compared: dict[str, list[object]] = {
+            "rows": [list(self._rows), list(other._rows)],
+            "samples of dtype": [self._dtype, other._dtype],
+            "device": [self.counts.device, other.counts.device],
+            "bins": [self.bins, other.bins],
+        }
+        for what, values in compared.items():
+            _tables.require_same(caller, what, _tables.OPERANDS, values)
+        _tables.require_same_edges(caller, *ends)
+        # Narrow counts would overflow or round.
+        fractional = self.counts.is_floating_point() or other.counts.is_floating_point()
+        dtype = torch.float64 if fractional else torch.int64
+        counts = self.counts.to(dtype) + other.counts.to(dtype)
+        return {"counts": counts, "low": ends[0][..., 0], "high": ends[0][..., 1]}
+
     def _prepared(self) -> "PreparedReference":
         table, summary = _operators.accumulate(self.counts.detach(), self.low, self.high)
         return PreparedReference._unchecked(
@@ -156,7 +197,8 @@ class Histogram(_Stored):
 class PreparedReference(_Stored):
     """A reference that has been sorted or counted already. Only `prepare_reference` makes one.
 
-    It can be stored with `torch.save`, and loaded with `weights_only=True`.
+    It can be stored with `torch.save`, and loaded with `weights_only=True`. `a + b` is the
+    reference of both sets of samples together. It may wait for the GPU.
 
     Example:
         >>> prepare_reference(torch.rand(3, 8, 8), dim=(-2, -1), bins=16)
@@ -167,6 +209,7 @@ class PreparedReference(_Stored):
     _summary: Tensor
     _form: int
     _bins: int | None  # what the input is binned with, unless the caller says
+    _is_sum = False  # If so, it may stand for more samples than any memory holds.
 
     def __init__(self) -> None:
         raise TypeError("PreparedReference is made by highway_ext.prepare_reference")
@@ -184,7 +227,19 @@ class PreparedReference(_Stored):
             >>> prepare_reference(torch.rand(3, 8), dim=-1).to("meta")
             PreparedReference(rows=[3], bins=None, device='meta')
         """
-        return self._moved(device)
+        moved = self._moved(device)
+        table = moved._values.for_its_device(compact=self._is_sum)
+        moved._table, moved._summary, moved._form, _ = table
+        return moved
+
+    @property
+    def _values(self) -> Table:
+        return Table(self._table, self._summary, self._form, self._dtype)
+
+    def _summed(self, caller: str, other: "PreparedReference") -> dict[str, Any]:
+        table, summary, form, _ = _tables.add(caller, self._values, other._values)
+        values = {"_table": table, "_summary": summary, "_form": form}
+        return values | {"_bins": self._bins, "_is_sum": True}
 
     def _screening(self, nodata: float | None) -> int:
         if nodata is None or nodata == self._nodata:

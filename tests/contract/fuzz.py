@@ -25,7 +25,7 @@ SECONDS_FOR_AN_OPERATOR = 1200  # Then a call is taken to hang.
 # Such an error means that a check is missing, though nothing has crashed.
 UNCHECKED = "CUDA error|CUBLAS_STATUS|INTERNAL ASSERT"
 # By operator, the errors that the GPU gives as an assertion, which would end the run.
-_MATCHING = "every sample of reference|would flatten|made without|float64 would round"
+_MATCHING = r"every sample of|would flatten|made without|float64 would round|strength(\[| is)"
 _INT8 = "positive and finite|0 is expected unless|a whole number from|sums that fit int32"
 ASSERTED = {
     "lstm_lengths": r"lengths\[",

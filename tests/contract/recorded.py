@@ -48,6 +48,8 @@ def _call_the_rest(device):
     x = torch.randn(3, 4, 5, 7, device=device)
     hx.match_histograms(x, x[0].clone(), dim=-1, nodata=0.5, out=torch.empty_like(x))
     hx.histogram(x, 5, range=(-1, 1), mask=x > 0)
+    whole = hx.prepare_reference(x, dim=-1)
+    hx.match_histograms(x, whole, source=whole, dim=-1, strength=torch.rand(5, device=device))
     lstm = hx.HighwayLSTM(7, 6, highway=False, recurrent_dropout=0.5, device=device)
     lstm.double()(x[0].double())
 

@@ -35,6 +35,21 @@ def test_values_and_dtypes_are_scikit_images(device, dtype, channel_axis):
     assert_same(found.cpu().numpy(), expected)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
+def test_counted_images_are_truncated_as_scikit_images_are(dtype):
+    random, limits = np.random.default_rng(0), np.iinfo(dtype)
+    image = random.integers(limits.min, limits.max, (150, 140, 2), dtype, endpoint=True)
+    reference = random.integers(limits.min, limits.max, (9, 11, 2), dtype)
+    expected = exposure.match_histograms(image, reference, channel_axis=-1)
+    assert_same(match_histograms(image, reference, channel_axis=-1), expected)
+
+    framed = np.ma.masked_array(np.pad(image, [(0, 9), (0, 0), (0, 0)], constant_values=7))
+    framed[150:] = np.ma.masked
+    found = match_histograms(framed, reference, channel_axis=-1)
+    assert_same(found.data[:150], expected)
+    assert (found.data[150:] == 7).all() and found.mask[150:].all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
 def test_cupy_arrays_come_back_as_cupy_arrays(dtype):

@@ -93,6 +93,7 @@ PREPARED = {
     "sorted": lambda: prepare_reference(image(), dim=(1, 2)),
     "binned": lambda: prepare_reference(image(), dim=(1, 2), bins=8),
     "levels": lambda: prepare_reference(draw_as(torch.uint8, 600)),
+    "16-bit levels": lambda: prepare_reference(draw_as(torch.float16, 2**16)),
 }
 
 
@@ -174,7 +175,7 @@ def test_compiled_code_may_be_the_first_to_use_an_unzipped_file(device):
         assert_same(torch.compile(run, backend="eager", fullgraph=True)(x), expected)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_what_each_version_stored_still_gives_its_results(version):
     stored = torch.load(Path(__file__).with_name(f"references_v{version}.pt"))
     assert len(stored["references"]) == 4
@@ -185,17 +186,25 @@ def test_what_each_version_stored_still_gives_its_results(version):
     torch.testing.assert_close(loss(stored["x"]), stored["loss"])
 
 
+def test_a_list_that_version_3_stored_still_gives_its_results():
+    stored = torch.load(Path(__file__).with_name("references_v3.pt"))
+    module = HistogramMatching(torch.zeros(1), dim=-1)
+    module.load_state_dict(stored["list"])
+    found = module(stored["x"].expand(50, -1, -1))
+    assert_same(found.unique(dim=0), stored["results_of_list"].unique(dim=0))
+
+
 def test_a_module_that_version_1_pickled_still_gives_its_results():
     stored = torch.load(Path(__file__).with_name("modules_v1.pt"), weights_only=False)
     assert len(stored) == 3
     for module, x, expected in stored:
         assert_same(module(x), expected)
-        assert module.state_dict()["format"][0] == 2
+        assert module.state_dict()["format"][0] == 3
 
 
 def test_a_later_version_is_refused():
-    with pytest.raises(ValueError, match=r"format version 3, but this highway_ext reads version 2"):
-        Histogram([1], 0, 1).__setstate__({"version": 3})
+    with pytest.raises(ValueError, match=r"format version 4, but this highway_ext reads version 3"):
+        Histogram([1], 0, 1).__setstate__({"version": 4})
     loss = HistogramLoss(torch.zeros(2, 2))
-    with pytest.raises(ValueError, match="format version 3"):
-        loss.load_state_dict(loss.state_dict() | {"format": torch.tensor([3, 0])})
+    with pytest.raises(ValueError, match="format version 4"):
+        loss.load_state_dict(loss.state_dict() | {"format": torch.tensor([4, 0])})

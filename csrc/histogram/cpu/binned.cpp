@@ -4,6 +4,7 @@
 #include "common/cpu/runtime.h"
 #include "histogram/bins.h"
 #include "histogram/cpu/threads.h"
+#include "histogram/mapping.h"
 #include "histogram/orders.h"
 
 namespace highway_ext::histogram::cpu {
@@ -80,11 +81,13 @@ void count(const CountArgs& args) {
   });
 }
 
-void match_by_bins(const BinnedMatchArgs& args) {
+void match_by_bins(const BinnedMatchArgs& args) { match_by_bins({.match = args.match}, args.rule); }
+
+void match_by_bins(const MappingArgs& args, const BinRule& rule) {
   const Samples& input = args.match.input;
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for_each_row<RowCounter<decltype(real)>>(
-        input, [&](auto& counter, int64_t row) { counter.match(args.match, args.rule, row); });
+        input, [&](auto& counter, int64_t row) { counter.match(args.for_row(row), rule, row); });
   });
 }
 

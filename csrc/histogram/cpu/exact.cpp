@@ -1,8 +1,8 @@
 // Exact matching on the CPU: sort a row, then look each run of equal keys up once.
 #include <atomic>
 
+#include "histogram/cpu/rising.h"
 #include "histogram/cpu/sorter.h"
-#include "histogram/quantiles.h"
 
 namespace highway_ext::histogram::cpu {
 namespace {
@@ -14,13 +14,14 @@ class RowMatcher {
  public:
   explicit RowMatcher(const Spans& spans) : sorter_(spans) {}
 
-  void match(const MatchArgs& args, int64_t row) {
+  void match(const MappingArgs& mapping_args, int64_t row) {
+    const MatchArgs args = mapping_args.for_row(row);
     const RowReader<typename Order::Real> reader(args.input, row);
     const RowWriter writer(args, row);
-    const Quantiles quantiles(args, row);
+    const RisingMapping from_start(mapping_args, row);
     if (!entries_) entries_.reset(new Entry[args.input.count]);
     const uint32_t count =
-        quantiles.empty() ? 0 : sorter_.sort(reader, args.input.count, entries_.get());
+        from_start.empty() ? 0 : sorter_.sort(reader, args.input.count, entries_.get());
 
     if (count < args.input.count) {
       sorter_.spans().read(reader, [&](int64_t, const auto& batch) {
@@ -35,10 +36,11 @@ class RowMatcher {
       });
     }
     Spans(count, sorter_.spans().parts()).for_each([&](int64_t, int64_t at, int64_t end) {
+      RisingMapping mapping = from_start;
       while (at < end) {
         const uint32_t rank = end_of_run(at, count);
-        const double matched = quantiles.at(rank, count, Order::kSplit);
-        const double result = finished(args, Order::value(entries_[at]), matched);
+        const double value = Order::value(entries_[at]);
+        const double result = finished(args, value, mapping.at(value, rank, count, Order::kSplit));
         for (; at < std::min<int64_t>(rank, end); ++at) {
           writer.write(Order::position(entries_[at]), result);
         }
@@ -74,10 +76,13 @@ void sort(const SortArgs& args) {
   });
 }
 
-void match_exactly(const MatchArgs& args) {
-  dispatch_order(is_wide(args.input.values.type), args.split, [&](auto order) {
+void match_exactly(const MatchArgs& args) { match_exactly(MappingArgs{.match = args}); }
+
+void match_exactly(const MappingArgs& args) {
+  const Samples& input = args.match.input;
+  dispatch_order(is_wide(input.values.type), args.match.split, [&](auto order) {
     for_each_row<RowMatcher<decltype(order)>>(
-        args.input, [&](auto& matcher, int64_t row) { matcher.match(args, row); });
+        input, [&](auto& matcher, int64_t row) { matcher.match(args, row); });
   });
 }
 
