@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from skimage import data, exposure
 from torch import Tensor
 
 from highway_ext import match_histograms, prepare_reference
+from highway_ext.compat import skimage
 from tests.matching.reference import assert_same, draw
 
 from . import measure
@@ -27,6 +29,7 @@ DATA = "normal", "relu"
 # Calls in one graph. The shortest take less time than the host needs to launch a graph.
 _REPEATS = 10
 _PHOTOGRAPH = 4000, 6000
+_SCAN = 1000, 1000, 3
 
 
 def sort_recipe(x: Tensor, reference: Tensor) -> Tensor:
@@ -151,6 +154,38 @@ def awkward(shapes: Shapes, device: str) -> Iterator[Table]:
     yield Table("histogram.awkward", title, ["", *kinds, "memory"], rows)
 
 
+def integer_images() -> dict[str, dict[str, list[np.ndarray]]]:
+    """By dtype and name, a channels-last image and its reference."""
+    random = np.random.default_rng(0)
+    astronaut, coffee = data.astronaut(), data.coffee()
+
+    def scan(mean: int, deviation: int) -> np.ndarray:
+        return random.normal(mean, deviation, _SCAN).clip(0, 2**16 - 1).astype(np.uint16)
+
+    return {
+        "uint8": {"astronaut": [astronaut, coffee], "coffee": [coffee, astronaut]},
+        "uint16": {
+            "12 bits used": [scan(1500, 400), scan(2000, 600)],
+            "16 bits used": [scan(24_000, 6400), scan(32_000, 9600)],
+        },
+    }
+
+
+def integers_on_cpu() -> Iterator[Table]:
+    for dtype, images in integer_images().items():
+        times = {}
+        for name, arrays in images.items():
+            ours, theirs = (
+                partial(module.match_histograms, *arrays, channel_axis=-1)
+                for module in (skimage, exposure)
+            )
+            np.testing.assert_array_equal(ours(), theirs(), strict=True)
+            medians = measure.processor_ms_in_turns(ours, theirs)
+            times[name] = dict(zip(["ours", "scikit-image"], medians, strict=True))
+        title = f"CPU, {dtype} images, through compat.skimage"
+        yield Table(f"histogram.cpu-{dtype}", title, *comparison("ms", times), ["scikit-image"])
+
+
 def on_cpu(shapes: Shapes, device: str) -> Iterator[Table]:
     threads, times = torch.get_num_threads(), {}
     torch.set_num_threads(1)
@@ -166,6 +201,7 @@ def on_cpu(shapes: Shapes, device: str) -> Iterator[Table]:
             }
         title = "CPU, exact, float32"
         yield Table("histogram.cpu", title, *comparison("ms", times), ["scikit-image"])
+        yield from integers_on_cpu()
     finally:
         torch.set_num_threads(threads)
 

@@ -72,6 +72,18 @@ def cpu_ms(work: Work, samples: int = 3, warm_up: bool = True) -> float:
     return statistics.median(times)
 
 
+def processor_ms_in_turns(*works: Work) -> list[float]:
+    """Each one's median over several turns. Time that goes to other processes does not count."""
+
+    def once(work: Work) -> float:
+        start = time.process_time()
+        work()
+        return 1000 * (time.process_time() - start)
+
+    turns = [[once(work) for work in works] for _ in range(_WARM_UPS + _SAMPLES)]
+    return [statistics.median(times) for times in zip(*turns[_WARM_UPS:], strict=True)]
+
+
 def peak_megabytes(work: Work, warm_up: bool = True) -> float:
     """The most GPU memory that `work` holds at once, beyond what was allocated before it."""
     if warm_up:

@@ -44,7 +44,7 @@ def tiny(monkeypatch, fresh_compiler):
             monkeypatch.setattr(module, name, value)
 
     change(lstm, HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
-    change(histogram, _PHOTOGRAPH=(30, 700))
+    change(histogram, _PHOTOGRAPH=(30, 700), _SCAN=(20, 30, 3))
     change(int8, _COPIED_FLOATS=100)
     models = {"ResNet-50": (ResNet, 9, 32), "U-Net": (UNet, 2, 16)}
     change(int8_models, MODELS=models, BATCHES=(1, 9))
