@@ -18,7 +18,7 @@ HIGHWAY_INLINE auto value_of(T sample) {
 #ifdef __CUDA_ARCH__
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     // CUDA's own conversion differs from card to card, and several cards share this code's PTX.
-    return __uint_as_float(uint32_t{__bfloat16_as_ushort(sample)} << 16);
+    return __uint_as_float(uint32_t{static_cast<__nv_bfloat16_raw>(sample).x} << 16);
 #endif
   } else {
     return to_acc(sample);
@@ -45,7 +45,7 @@ HIGHWAY_INLINE void convert(double value, T& to) {
     // In the oldest card's PTX, CUDA's own conversion would branch. Ties go to even.
     const auto bits = bit_cast<uint32_t>(static_cast<float>(value));
     const uint32_t rounded = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
-    to = __ushort_as_bfloat16(rounded);
+    to = __nv_bfloat16_raw{static_cast<uint16_t>(rounded)};
 #endif
   } else {
     to = from_acc<T>(static_cast<AccType<T>>(value));

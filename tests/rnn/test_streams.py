@@ -93,7 +93,7 @@ from torch.cuda.green_contexts import GreenContext
 from tests.rnn.harness import assert_matches_reference, make_inputs, make_lstm
 
 torch.zeros(1, device="cuda")
-context = GreenContext.create(16, 0)
+context = GreenContext.create(num_sms=16, device_id=0)
 with torch.cuda.stream(context.Stream()):
     for hidden, batch in (1024, 8), (512, 512), (512, 8):
         lstm = make_lstm(8, hidden, device="cuda", dtype=torch.float16)

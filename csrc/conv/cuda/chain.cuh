@@ -27,7 +27,8 @@ template <typename Params>
 void launch_plainly(KernelFunction<Params> kernel, int64_t blocks, dim3 threads,
                     cudaStream_t stream, Params params) {
   void* arguments[]{&params};
-  check_cuda(cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), threads, arguments, 0, stream),
+  const auto* entry = reinterpret_cast<const void*>(kernel);  // Old toolkits take no function.
+  check_cuda(cudaLaunchKernel(entry, static_cast<unsigned>(blocks), threads, arguments, 0, stream),
              "launching a convolution's kernel");
 }
 

@@ -8,11 +8,18 @@ namespace highway_ext::ptx {
 // Returns sum plus the dot product of four bytes. It runs on any card.
 template <bool kSigned>
 __device__ int dp4a(uint32_t input, uint32_t weights, int sum) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 610  // The P100 and Maxwell lack the instruction.
+  using Input = std::conditional_t<kSigned, int8_t, uint8_t>;
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += static_cast<Input>(input >> shift) * static_cast<int8_t>(weights >> shift);
+  }
+#else
   if constexpr (kSigned) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(input), "r"(weights));
   } else {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(input), "r"(weights));
   }
+#endif
   return sum;
 }
 
