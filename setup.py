@@ -27,7 +27,9 @@ def build_products(folder: Path, version: str, in_place: bool) -> dict[Path, Pat
     why_cpu_only = tools.why_cpu_only(torch, nvcc)
     if why_cpu_only:
         tools.announce(f"building for the CPU only: {why_cpu_only}")
-    targets = [] if why_cpu_only else architectures.wanted_architectures(nvcc.cards)
+    targets = [] if why_cpu_only else architectures.wanted_architectures(nvcc.cards, nvcc.version)
+    if left_out := architectures.what_is_left_out(targets):
+        tools.announce(left_out)
     record = {
         "version": version,
         "torch": torch.version,

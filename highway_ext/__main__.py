@@ -7,6 +7,7 @@ from itertools import groupby
 
 import torch
 
+from ._build.architectures import what_is_left_out
 from ._core.arguments import FLOAT_DTYPES
 from ._core.loader import BUILT, FOLDER, native
 from .rnn import _paths
@@ -43,6 +44,8 @@ def _describe() -> Iterator[str]:
         yield f"built for the CPU only, because {BUILT['why_cpu_only']}"
     else:
         yield f"built with nvcc {BUILT['nvcc']} for {' '.join(BUILT['architectures'])}"
+    if left_out := what_is_left_out(BUILT["architectures"]):
+        yield left_out
     yield f"libraries in {FOLDER / 'lib'}"
     yield f"CPU: {native._instruction_set()} kernels, {torch.get_num_threads()} threads"
     if not torch.cuda.is_available():

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ._build import cache, flags, sources, tools
-from ._build.architectures import wanted_architectures
+from ._build.architectures import wanted_architectures, what_is_left_out
 from ._build.graph import for_ninja
 from ._build.tools import Nvcc, Torch
 
@@ -32,15 +32,14 @@ def _chosen(caller: str, families: tuple[str, ...]) -> list[str]:
     return sorted({family.lower() for family in families}) or known
 
 
-def _architectures(torch: Torch) -> tuple[list[str], str | None]:
+def _architectures(torch: Torch, nvcc: Nvcc | None) -> tuple[list[str], str | None]:
     """Returns the architectures to compile for, or an empty list and the reason for that."""
-    nvcc = Nvcc.find()
     why_none = tools.why_cpu_only(torch, nvcc)
     if why_none or nvcc is None:
         return [], why_none
     if nvcc.major != torch.cuda:  # One module has room for one CUDA runtime.
         return [], f"nvcc is version {nvcc.version}, but torch was built with CUDA {torch.cuda}"
-    return wanted_architectures(nvcc.cards), None
+    return wanted_architectures(nvcc.cards, nvcc.version), None
 
 
 def _write_units(families: list[str], with_cuda: bool) -> list[str]:
@@ -63,31 +62,37 @@ def _write_units(families: list[str], with_cuda: bool) -> list[str]:
     return [str(folder / name) for name in units]
 
 
-def _arguments(torch: Torch, families: list[str], architectures: list[str]) -> dict[str, Any]:
+def _arguments(
+    torch: Torch, nvcc: Nvcc | None, families: list[str], architectures: list[str]
+) -> dict[str, Any]:
     with_cuda = bool(architectures)
     # With this, a module that was built from other sources is never taken to be up to date.
     marks = [f"-DHIGHWAY_EXT_JIT={sources.fingerprint_of_sources()}"]
     cxx = [*flags.cxx(torch, "-O3"), *flags.bindings(torch, with_cuda), *marks]
     # Hidden, so that the library's functions never stand in for the module's, or the reverse.
     hidden = "-fvisibility=hidden"
-    nvcc = [*flags.nvcc(architectures), *marks, f"-Xcompiler={hidden}"]
+    cuda = []
+    if nvcc and with_cuda:
+        cuda = [*flags.nvcc(nvcc.version, architectures), *marks, f"-Xcompiler={hidden}"]
     return {
         "sources": _write_units(families, with_cuda),
         "extra_cflags": [for_ninja([flag]) for flag in (*cxx, hidden)],
-        "extra_cuda_cflags": nvcc if with_cuda else [],
+        "extra_cuda_cflags": cuda,
         "extra_ldflags": [for_ninja([flag]) for flag in flags.link(torch, with_cuda)],
         "extra_include_paths": [str(sources.CSRC)],
         "with_cuda": with_cuda,
     }
 
 
-def _prepare_to_compile(torch: Torch, why_cpu_only: str | None) -> None:
+def _prepare_to_compile(torch: Torch, architectures: list[str], why_cpu_only: str | None) -> None:
     tools.compiler()
     tools.python_headers()
     if shutil.which("ninja") is None:  # cpp_extension looks nowhere else.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(tools.ninja(torch).parent)])
     if why_cpu_only:
         tools.announce(f"building for the CPU only: {why_cpu_only}")
+    if left_out := what_is_left_out(architectures):
+        tools.announce(left_out)
 
 
 def arguments(*families: str) -> dict[str, Any]:
@@ -104,9 +109,10 @@ def arguments(*families: str) -> dict[str, Any]:
         True
     """
     torch, chosen = Torch.imported(), _chosen("jit.arguments", families)
-    architectures, why_cpu_only = _architectures(torch)
-    _prepare_to_compile(torch, why_cpu_only)
-    return _arguments(torch, chosen, architectures)
+    nvcc = Nvcc.find()
+    architectures, why_cpu_only = _architectures(torch, nvcc)
+    _prepare_to_compile(torch, architectures, why_cpu_only)
+    return _arguments(torch, nvcc, chosen, architectures)
 
 
 def load(*families: str, verbose: bool = False) -> ModuleType:
@@ -126,15 +132,16 @@ def load(*families: str, verbose: bool = False) -> ModuleType:
         >>> cpp = jit.load("histogram")  # doctest: +SKIP
     """
     torch, chosen = Torch.imported(), _chosen("jit.load", families)
-    architectures, why_cpu_only = _architectures(torch)
-    options = _arguments(torch, chosen, architectures)
+    nvcc = Nvcc.find()
+    architectures, why_cpu_only = _architectures(torch, nvcc)
+    options = _arguments(torch, nvcc, chosen, architectures)
     key = sources.fingerprint(options, sysconfig.get_config_var("SOABI"))
     folder = cache.root() / f"jit-{key}"
 
     def build(place: Path) -> Path:
         from torch.utils import cpp_extension  # It is slow to import.
 
-        _prepare_to_compile(torch, why_cpu_only)
+        _prepare_to_compile(torch, architectures, why_cpu_only)
         tools.announce(f"building {', '.join(chosen)} in {folder}. This happens once.")
         name = f"highway_ext_{key}"
         _loaded[key] = cpp_extension.load(

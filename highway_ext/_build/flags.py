@@ -50,7 +50,7 @@ def _oldest_alike(card: str, cards: list[str]) -> int:
     return min(number for number in numbers if number >= start)
 
 
-def nvcc(architectures: list[str], share_ptx: bool = False) -> list[str]:
+def nvcc(version: str, architectures: list[str], share_ptx: bool = False) -> list[str]:
     """With `share_ptx`, one PTX serves several cards, which saves about a third of the time."""
     targets = [target.split("_") for target in architectures]
     cards = [card for _, card in targets]
@@ -59,7 +59,8 @@ def nvcc(architectures: list[str], share_ptx: bool = False) -> list[str]:
         # nvcc makes code for a whole family, such as 120f, only from PTX of that family.
         ptx = _oldest_alike(card, cards) if share_ptx and not card.endswith("f") else card
         gencodes.append(f"-gencode=arch=compute_{ptx},code={kind}_{card if kind == 'sm' else ptx}")
-    code = ["-std=c++17", "-O3", "-lineinfo", "-Xfatbin=-compress-all", "-Xcompiler=-fPIC"]
+    lines = [] if version == "12.0" else ["-lineinfo"]  # That assembler can crash on it.
+    code = ["-std=c++17", "-O3", *lines, "-Xfatbin=-compress-all", "-Xcompiler=-fPIC"]
     return [*code, *_AS_TORCH_DOES, *dict.fromkeys(gencodes)]
 
 

@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import flags, sources, tools
+from . import flags, notice, sources, tools
 from .tools import BuildError, CudaFiles, Nvcc, Torch
 
 # The products, by their places in the package.
@@ -19,6 +19,7 @@ KERNELS = Path("lib", "libhighway_kernels.so")
 LIBRARY = Path("lib", "libhighway_ext.so")
 MODULE = Path(f"native{sysconfig.get_config_var('EXT_SUFFIX')}")
 RECORD = Path("_built.json")
+NOTICE = Path("lib", "NVIDIA-NOTICE.txt")
 
 _RULES = """
 rule compile
@@ -59,7 +60,7 @@ class Graph:
             (folder / name).symlink_to(target)
 
     def add_kernels(self, nvcc: Nvcc | None, architectures: list[str]) -> list[Path]:
-        """Returns the products: the kernels' library, and any that it needs."""
+        """Returns the products: the kernels' library, and any that it needs with its notice."""
         toolkit = CudaFiles.of_toolkit()
         host = [*self._compiler, *flags.cxx(self._torch, "-O3")]
         objects, products = [], [KERNELS]
@@ -69,7 +70,7 @@ class Graph:
             elif nvcc and path.suffix == ".cu":
                 command = [*(tools.words_of("PYTORCH_NVCC") or [str(nvcc.path)])]
                 command += [f"-ccbin={name}" for name in tools.words_of("CC")[-1:]]
-                command += flags.nvcc(architectures, share_ptx=sources.is_untiered(path))
+                command += flags.nvcc(nvcc.version, architectures, sources.is_untiered(path))
             else:
                 command = [*host, *flags.system_includes(*toolkit.includes)]
             objects.append(self._compile(Path("sources", path), command))
@@ -82,7 +83,8 @@ class Graph:
             copy = KERNELS.with_name(runtime.name)
             _write_if_changed(self.products / copy, runtime.read_bytes())
             objects.append("products" / copy)
-            products.append(copy)
+            _write_if_changed(self.products / NOTICE, notice.for_runtime(runtime))
+            products += [copy, NOTICE]
         self._link(KERNELS, objects, words)
         return products
 

@@ -1,17 +1,21 @@
 """What is compiled, by what, and for which cards. Nothing is compiled here."""
 
+import json
+import platform
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from highway_ext import jit
-from highway_ext._build import architectures, sources, tools
+from highway_ext._build import architectures, notice, sources, tools
 from highway_ext._build.graph import Graph
 from highway_ext._build.tools import BuildError, CudaFiles, Nvcc, Torch
 
-CUDA_12_4 = [50, 61, 70, 75, 80, 86, 89, 90]
-CUDA_13 = [75, 80, 86, 89, 90, 100, 103, 110, 120, 121]
+CUDA_12_4 = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90]
+CUDA_12_8 = [*CUDA_12_4, 100, 101, 120]
+CUDA_13 = [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121]
 
 
 @pytest.mark.parametrize(
@@ -21,20 +25,73 @@ CUDA_13 = [75, 80, 86, 89, 90, 100, 103, 110, 120, 121]
         ("9.0a+PTX", ["sm_90a", "compute_90"]),
         ("8.0;8.6  8.0", ["sm_80", "sm_86"]),
         ("Turing 12.0+ptx", ["sm_75", "compute_75", "sm_120", "compute_120"]),
+        ("Ampere+Tegra+PTX;Blackwell+Tegra", ["sm_87", "compute_87", "sm_110"]),
     ],
 )
 def test_architectures_are_read_as_pytorch_lists_them(monkeypatch, listed, targets):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    assert architectures.wanted_architectures(CUDA_13) == targets
+    assert architectures.wanted_architectures(CUDA_13, "13.0") == targets
+
+
+def test_every_name_that_torch_has_for_a_card_is_read():
+    source = (Torch.imported().folder / "utils" / "cpp_extension.py").read_text()
+    named = re.findall(r"\('([A-Z][\w+]+)', '(\d+\.\d)[^']*'\)", source)
+    assert len(named) >= 14
+    for name, oldest in named:
+        assert architectures.parse_architectures(name)[0].startswith(
+            f"sm_{oldest.replace('.', '')}"
+        )
+
+
+def test_thor_gets_the_number_that_the_toolkit_has_for_it(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Blackwell+Tegra")
+    assert architectures.wanted_architectures(CUDA_12_8, "12.8") == ["sm_101"]
+
+
+@pytest.mark.parametrize(("nvcc", "target"), [("12.0", "90"), ("12.2", "90"), ("12.3", "90a")])
+def test_an_old_nvcc_leaves_out_the_hopper_tier_and_says_so(monkeypatch, nvcc, target):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0 Hopper")
+    targets = architectures.wanted_architectures(CUDA_12_4, nvcc)
+    assert targets == ["sm_80", f"sm_{target}", "compute_90"]
+    note = architectures.what_is_left_out(targets)
+    assert (
+        "hopper tier is left out, since it needs nvcc 12.3" in note if target == "90" else not note
+    )
+
+
+@pytest.mark.parametrize("visible", [[70], [70, 90]])
+def test_a_visible_card_that_nvcc_has_dropped_stops_the_build(monkeypatch, visible):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "native")
+    monkeypatch.setattr(architectures, "_visible_cards", lambda: visible)
+    with pytest.raises(ValueError, match=r"capability 7.0, but .* starts at 7.5. Name a CUDA 12"):
+        architectures.wanted_architectures(CUDA_13, "13.0")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    assert architectures.wanted_architectures(CUDA_13, "13.0") == ["sm_90a"]
+
+
+@pytest.mark.parametrize(("known", "thor"), [(CUDA_12_8, "sm_101"), (CUDA_13, "sm_110")])
+def test_the_default_on_arm_has_the_jetsons_too(monkeypatch, known, thor):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(architectures, "_visible_cards", list)
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    expected = f"sm_75 sm_80 sm_87 sm_90a sm_100 {thor} sm_120 compute_120"
+    assert architectures.wanted_architectures(known, "12.8") == expected.split()
+
+
+def test_a_card_that_is_newer_than_nvcc_is_refused_by_name_with_its_toolkit(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Blackwell")
+    with pytest.raises(ValueError, match=r"holds 10.0, .* CUDA 12.8 or later"):
+        architectures.wanted_architectures(CUDA_12_4, "12.4")
 
 
 @pytest.mark.parametrize(
-    ("listed", "shown"), [("7.5 sm80", "'sm80'"), ("6.1", "6.1, but one that")]
+    ("listed", "shown"),
+    [("7.5 sm80", "'sm80'"), ("6.1", "6.1, but one that.* CUDA 12"), ("Kepler", "3.5.* No supp")],
 )
 def test_a_bad_architecture_is_refused(monkeypatch, listed, shown):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     with pytest.raises(ValueError, match=f"TORCH_CUDA_ARCH_LIST holds {shown}"):
-        architectures.wanted_architectures(CUDA_13)
+        architectures.wanted_architectures(CUDA_13, "13.0")
 
 
 @pytest.mark.parametrize(
@@ -44,6 +101,8 @@ def test_a_bad_architecture_is_refused(monkeypatch, listed, shown):
         ([], CUDA_12_4, "sm_75 sm_80 sm_90a compute_90"),
         ([90, 86, 86], CUDA_13, "sm_86 sm_90a compute_90"),
         ([120], CUDA_12_4, "sm_90a compute_90"),
+        ([103, 120], CUDA_12_8, "sm_100 compute_100 sm_120 compute_120"),
+        ([60, 87], CUDA_12_4, "sm_60 sm_87 compute_87"),
     ],
 )
 def test_the_default_is_the_visible_cards_or_else_turing_to_blackwell(
@@ -51,7 +110,8 @@ def test_the_default_is_the_visible_cards_or_else_turing_to_blackwell(
 ):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setattr(architectures, "_visible_cards", lambda: visible)
-    assert architectures.wanted_architectures(known) == targets.split()
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    assert architectures.wanted_architectures(known, "12.4") == targets.split()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +176,25 @@ def test_a_missing_cuda_header_is_named_with_its_package(tmp_path, torch_13):
     make_cuda(tmp_path / "nvidia" / "cu13", 13, without=["nv/target"])
     why = tools.why_bindings_lack_cuda(torch_13)
     assert "nv/target could not be found" in why and "pip install 'nvidia-cuda-cccl==13.*'" in why
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "toolkit/EULA.txt",
+        "nvidia_cuda_runtime-13.0.dist-info/licenses/License.txt",
+        "share/doc/libcudart13/copyright",
+        "cache/info/licenses/LICENSE",
+    ],
+)
+def test_the_runtimes_notice_holds_the_agreement_if_the_toolkit_has_it(tmp_path, place):
+    runtime = tmp_path / "toolkit" / "lib" / "libcudart.so.13"
+    record = json.dumps({"extracted_package_dir": str(tmp_path / "cache")})
+    write(tmp_path, {"toolkit/conda-meta/cuda-cudart-13.0.json": record})
+    alone = notice.for_runtime(runtime)
+    assert alone.startswith(b"libcudart.so.13") and b"NVIDIA Corporation" in alone
+    write(tmp_path, {place: "the terms"})
+    assert notice.for_runtime(runtime) == alone + b"\nthe terms"
 
 
 def test_an_unpacked_libtorch_is_recognised_and_an_old_one_refused(tmp_path):

@@ -16,8 +16,9 @@ import pytest
 import torch
 
 from highway_ext import jit
-from highway_ext._build.architectures import parse_architectures
-from highway_ext._build.tools import Nvcc
+from highway_ext._build.architectures import wanted_architectures
+from highway_ext._build.graph import NOTICE, Graph
+from highway_ext._build.tools import Nvcc, Torch
 
 from ..binaries import architectures_in
 from .environment import NEWEST, NO_NVCC, OLDEST, UV, Environment, micromamba
@@ -29,7 +30,9 @@ NVCC = Nvcc.find()
 CARD = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
 # With the cards of the build in the checkout, the compiler's cache serves these builds too.
 LISTED = os.environ.get("TORCH_CUDA_ARCH_LIST") or "{}.{}".format(*CARD)
-ARCHITECTURES = parse_architectures(LISTED) if NVCC else []
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("TORCH_CUDA_ARCH_LIST", LISTED)
+    ARCHITECTURES = wanted_architectures(NVCC.cards, NVCC.version) if NVCC else []
 
 slow = pytest.mark.slow
 needs_nvcc = pytest.mark.skipif(not NVCC, reason="needs nvcc")
@@ -102,6 +105,7 @@ def test_the_wheel_holds_the_type_hints_and_every_source(wheel):
     names = {name.removeprefix("highway_ext/") for name in zipfile.ZipFile(wheel).namelist()}
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")}
     assert names >= {"py.typed", "native.pyi", *sources}
+    assert (str(NOTICE) in names) == any("libcudart" in name for name in names) == bool(NVCC)
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
@@ -207,6 +211,33 @@ def test_a_cpu_only_torch_works(fresh, kind, request):
     assert built["why_cpu_only"].endswith("has no CUDA support") or not NVCC
     if shutil.which("cmake"):
         build_example_with_cmake(fresh, configure=True)
+
+
+@pytest.mark.parametrize(
+    ("release", "listed", "expected"),
+    [
+        ("12.0", "5.0 9.0", {"sm_50", "sm_90"}),
+        pytest.param("12.2", "6.0 8.7", {"sm_60", "sm_87"}, marks=slow),
+        pytest.param("12.4", "9.0", {"sm_90a"}, marks=slow),
+    ],
+)
+def test_the_kernels_compile_with_an_old_nvcc(
+    fresh, variables, monkeypatch, release, listed, expected
+):
+    """The bindings do not pass through nvcc, so they are left out."""
+    cuda = fresh.folder / "cuda"
+    micromamba(cuda, f"cuda-nvcc={release}.*")
+    (accepted,) = cuda.glob("bin/*-g++")  # The system's may be too new for this nvcc.
+    own = {"CUDA_HOME": cuda, "CC": accepted, "PYTORCH_NVCC": "", "TORCH_CUDA_ARCH_LIST": listed}
+    for name, value in (variables | own).items():
+        monkeypatch.setenv(name, str(value))
+    nvcc, graph = Nvcc.find(), Graph(fresh.folder / "build", Torch.imported(), with_cuda=True)
+    assert nvcc.version == release
+    graph.add_kernels(nvcc, wanted_architectures(nvcc.cards, nvcc.version))
+    graph.run(quiet=True)
+    micromamba(fresh.folder / "reader", "cuda-cuobjdump=12.4.*")  # CUDA 13's refuses some of it.
+    monkeypatch.setenv("PATH", str(fresh.folder / "reader" / "bin"), prepend=os.pathsep)
+    assert architectures_in(graph.products) == expected
 
 
 @slow
