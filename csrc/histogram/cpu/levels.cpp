@@ -85,7 +85,7 @@ class PatternCounter {
   // Neighbours are often equal, and an increment of one counter waits for the one before. Copies of
   // a 16-bit table would not stay in cache.
   static constexpr int kCopies = sizeof(Pattern) == 1 ? kUnroll : 1;
-  static constexpr int kPitch = kPatterns<Pattern> + 16;  // The copies do not share cache sets.
+  static constexpr int64_t kPitch = kPatterns<Pattern> + 16;  // The copies share no cache set.
 
   static void count_all(const Pattern* values, int64_t stride, int64_t length, uint32_t* counts) {
     for (; length >= kUnroll; length -= kUnroll) {
