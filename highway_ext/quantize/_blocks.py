@@ -4,7 +4,7 @@ import copy
 import functools
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from .._core.stored import stored_as
 from ._graphs.code import Miss
@@ -14,6 +14,12 @@ from ._model import Planned
 @stored_as("new_block")
 def _new_block(original: type, is_model: bool, entry: str = "forward") -> nn.Module:
     return object.__new__(_subclass_of(original, is_model, entry))
+
+
+@stored_as("as_block")
+def _as_block(module: nn.Module, is_model: bool) -> nn.Module:
+    make_block(module, is_model=is_model)
+    return module
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -42,6 +48,14 @@ def _subclass_of(original: Any, is_model: bool, entry: str) -> type[nn.Module]:
         """A quantized model stays in eval mode, since its batch norms have been folded."""
         return original.train(self, False)
 
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        if not isinstance(self, fx.GraphModule):
+            return _new_block, (original, is_model, entry), self.__getstate__()
+        # Each GraphModule has a class of its own, which pickle cannot name.
+        twin = object.__new__(original)
+        vars(twin).update(self.__getstate__())
+        return _as_block, (twin, is_model)
+
     # Libraries look a model up by the name and the module of its class.
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {
@@ -50,8 +64,7 @@ def _subclass_of(original: Any, is_model: bool, entry: str) -> type[nn.Module]:
         "_program": None,
         "_made_from": (original, entry),
     }
-    recipe = original, is_model, entry
-    members["__reduce_ex__"] = lambda self, _: (_new_block, recipe, self.__getstate__())
+    members["__reduce_ex__"] = reduce
     if hasattr(original, "__deepcopy__"):
         members["__deepcopy__"] = _deepcopy
     bases = (Planned, original) if is_model else (original,)

@@ -2,6 +2,8 @@
 
 import io
 
+import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -18,9 +20,12 @@ def offline(monkeypatch, tmp_path_factory):
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
     # Ultralytics replaces these when it is imported, and MONAI needs one that torch has dropped.
-    for name in "save", "load":
-        monkeypatch.setattr(torch, name, getattr(torch, name))
+    for owner, name in (torch, "save"), (torch, "load"), (PIL.Image, "open"):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setattr(torch.jit, "interface", lambda kind: kind, raising=False)
+    with np.printoptions():
+        yield
+    torch.set_printoptions(profile="default")
 
 
 def timm(name):

@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 
 from highway_ext import Int8Conv2d, load_quantized
 
@@ -309,6 +309,40 @@ def test_a_recording_leaves_plain_numbers_in_the_model():
         return m.block(x)
 
     assert type(converted(Net(counting, block=conv_block(8, 8), images=0), "cpu").images) is int
+
+
+def test_a_graph_module_is_converted_copied_and_pickled():
+    quantized, x = (
+        converted(fx.symbolic_trace(ResNet()), "cpu", (4, 3, 16, 16)),
+        torch.randn(2, 3, 9, 9),
+    )
+    for twin in copy.deepcopy(quantized), pickle.loads(pickle.dumps(quantized)):
+        assert torch.equal(twin(x), quantized(x)) and twin.report() == quantized.report()
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu", enabled=False)]
+)
+def test_a_forward_may_choose_its_own_mode(mode):
+    def forward(m, x):
+        with mode():
+            y = m.a(x)
+            y[:, :4].neg_()
+            return m.b(y)
+
+    assert list(steps(converted(Net(forward, a=conv_block(8, 8), b=conv()), "cpu"))) == ["a.0", "b"]
+
+
+def test_no_program_holds_the_device_that_it_was_recorded_on():
+    def forward(m, x):
+        return m.a(x) + torch.ones(x.shape[-1], device=m.where(x))
+
+    for where in lambda x: x.device, lambda x: torch.device(x.device):
+        assert not closed(converted(Net(forward, a=conv(), where=where), "cpu"))
+    for where in lambda x: x.device.type, lambda x: torch.device(str(x.device)):
+        assert (
+            "device" in closed(converted(Net(forward, a=conv(), where=where), "cpu"))["(the model)"]
+        )
 
 
 def test_a_method_that_has_replaced_forward_is_recorded():
