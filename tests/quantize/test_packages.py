@@ -1,6 +1,8 @@
 """Small configurations of the models that people deploy, from their own packages."""
 
 import io
+import os
+from unittest import mock
 
 import numpy as np
 import PIL.Image
@@ -23,7 +25,7 @@ def offline(monkeypatch, tmp_path_factory):
     for owner, name in (torch, "save"), (torch, "load"), (PIL.Image, "open"):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setattr(torch.jit, "interface", lambda kind: kind, raising=False)
-    with np.printoptions():
+    with np.printoptions(), mock.patch.dict(os.environ):
         yield
     torch.set_printoptions(profile="default")
 

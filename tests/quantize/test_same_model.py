@@ -203,7 +203,7 @@ def test_a_block_whose_path_varies_in_calibration_keeps_its_python():
     [
         lambda m, x: m.a(x) if x.mean() > 0 else -m.a(x),
         lambda m, x: m.a(x) * x.mean().sign().item(),
-        lambda m, x: m.a(x) * torch.from_numpy(x.cpu().numpy()).to(x).mean().sign(),
+        lambda m, x: m.a(x) * torch.from_numpy(x.numpy(force=True)).to(x).mean().sign(),
         lambda m, x: m.a(x) * len(x),
     ],
 )
@@ -328,7 +328,7 @@ def test_a_forward_may_choose_its_own_mode(mode):
         with mode():
             y = m.a(x)
             y[:, :4].neg_()
-            return m.b(y)
+            return m.b(y.tanh())
 
     assert list(steps(converted(Net(forward, a=conv_block(8, 8), b=conv()), "cpu"))) == ["a.0", "b"]
 
