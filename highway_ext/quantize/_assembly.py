@@ -33,6 +33,9 @@ def programs_of(plan: Plan, *, whole_regions_only: bool = False) -> dict[str, Gr
     """
     programs = {each.graph.scope.path: Wiring(each, each.graph).program() for each in plan.regions}
     calls = Counter(scope.path for region in plan.regions for scope in region.graph.scopes)
+    calls.update(
+        n.target for region in plan.regions for n in region.graph.nodes if n.op == "module"
+    )
     for region in [] if whole_regions_only else plan.regions:
         heads = [step.nodes[0] for step in weighted_steps(region)]
         for scope in region.graph.scopes[1:]:

@@ -51,8 +51,6 @@ class Calibrated:
     ) -> None:
         """Records the model on the first of the small `samples`, and checks that on all of them."""
         model, found = self.model, self.found
-        with found.closing_those_with_state():
-            outputs = [sample(model) for sample in samples]
         while True:
             found.record(samples[0])
             self.recognisers = {path: Recogniser(each) for path, each in found.recordings.items()}
@@ -78,11 +76,11 @@ class Calibrated:
             found.close(wrong)
         self._require_finite(plans)
         self._replaced = replaceable(model, plans, found.inspected)
-        # A model that is random, or keeps state, does not repeat its own output.
-        is_steady = not differ(samples[0](model), outputs[0])
+        expected = samples[0](model)
+        is_steady = not differ(samples[0](model), expected)  # It is not if it keeps state.
 
         def is_same() -> bool:
-            return not differ(samples[0](model), outputs[0]) or not is_steady
+            return not differ(samples[0](model), expected) or not is_steady
 
         self._replaced = unnoticed(model, plans, self._replaced, is_same)
 

@@ -14,6 +14,7 @@ from ._effects import estimate_effects
 from ._inputs import Batch
 from ._measuring import error_of, measured
 from ._naming import weight_path
+from ._running import differ
 from ._search import Choice, search
 from ._summary import summarise, work_of
 
@@ -38,7 +39,10 @@ def convert(
 
     held = _hold(data)
     calibrated = Calibrated(model, kept, method, wrapped)
-    samples = _samples(model, held)
+    with calibrated.found.closing_those_with_state():
+        samples = _samples(model, held)
+        if differ(samples[0](model), samples[0](model)):
+            held, samples = ([b._replace(is_seeded=True) for b in each] for each in (held, samples))
     with tqdm(
         desc="quantize_model", unit=" passes", delay=2, leave=False, disable=not progress
     ) as bar:

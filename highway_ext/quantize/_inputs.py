@@ -33,8 +33,21 @@ class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     forward_fn: ForwardFn | None = None
+    is_seeded: bool = False  # A model that draws numbers then draws the same ones in every run.
 
     def __call__(self, model: nn.Module) -> Any:
+        if not self.is_seeded:
+            return self._run(model)
+        cards = sorted({x.get_device() for x in self.tensors() if x.is_cuda})
+        with torch.random.fork_rng(cards):
+            for generator in (
+                torch.default_generator,
+                *(torch.cuda.default_generators[i] for i in cards),
+            ):
+                generator.manual_seed(0)
+            return self._run(model)
+
+    def _run(self, model: nn.Module) -> Any:
         args = [_copied(each) for each in self.args]
         if self.forward_fn is not None:
             return self.forward_fn(model, *args)
@@ -59,7 +72,7 @@ class Batch(NamedTuple):
             return x[picked].contiguous(memory_format=layout or torch.contiguous_format)
 
         args = tuple(_copied(each, pick) for each in self.args)
-        return Batch(args, _copied(self.kwargs, pick), self.forward_fn)
+        return self._replace(args=args, kwargs=_copied(self.kwargs, pick))
 
     def bytes(self) -> int:
         return sum(x.nbytes for x in self.tensors())

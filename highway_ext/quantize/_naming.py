@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from ._assembly import add_anchor, weighted_steps
 from ._graphs.functions import label_of
 from ._graphs.graph import Graph, Node, joined
 from ._graphs.templates import Ref
+from ._layers import pair
 from ._plan import RegionPlan, Step
+from ._weights import Weights
+from .rules import RULES
 
 # Another child would change what these compute.
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -111,10 +113,14 @@ def _free(model: nn.Module, stem: str, used: set[str]) -> str:
 class _Disguised(nn.Module):
     """Looks as an 8-bit layer does to the Python around it, but computes as the float one."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, step: Step) -> None:
         super().__init__()
-        self._buffers["weight"] = torch.zeros_like(original.weight, dtype=torch.int8)
-        vars(self)["_original"] = original
+        weight, bias, _ = Weights.blank(step.options["filters"], original.weight.device)
+        self._buffers.update(weight=weight, bias=bias)
+        geometry = RULES[step.kind].geometry(step)  # type: ignore[attr-defined]
+        for name in "stride", "dilation":
+            vars(self)[name] = tuple(pair(geometry.get(name, 1)))
+        vars(self).update(_original=original, padding_mode="zeros")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return vars(self)["_original"].forward(*args, **kwargs)
@@ -125,12 +131,12 @@ class _Disguised(nn.Module):
 
 
 @contextmanager
-def _disguising(model: nn.Module, path: str, added: list[str]) -> Iterator[None]:
-    module = model.get_submodule(path)
-    parent = model.get_submodule(path.rpartition(".")[0])
+def _disguising(model: nn.Module, step: Step, added: list[str]) -> Iterator[None]:
+    module = model.get_submodule(step.name)
+    parent = model.get_submodule(step.name.rpartition(".")[0])
     original = object.__new__(type(module))
     original.__dict__ = vars(module)
-    module.__class__, module.__dict__ = _Disguised, vars(_Disguised(original))
+    module.__class__, module.__dict__ = _Disguised, vars(_Disguised(original, step))
     parent._modules.update(dict.fromkeys(added, nn.Module()))  # It fails if it is called.
     try:
         yield
@@ -145,9 +151,10 @@ def unnoticed(
 ) -> set[str]:
     """Returns those of `paths` that can be replaced without the model's Python noticing.
 
-    It would if it asked for a layer's class, or called all of a module's children.
+    It would if it asked for a layer's class or tensors, or called all of a module's children.
     """
     name_steps(model, regions, paths)
+    firsts = {s.name: s for region in regions for s in weighted_steps(region) if s.replaces}
     added: dict[str, list[str]] = defaultdict(list)
     for region in regions:
         for step in weighted_steps(region):
@@ -160,7 +167,7 @@ def unnoticed(
         own, like = dict(model._parameters), next(model.parameters(), None)
         with ExitStack() as stack:
             for path in tried:
-                stack.enter_context(_disguising(model, path, added[path]))
+                stack.enter_context(_disguising(model, firsts[path], added[path]))
             if like is not None:
                 add_anchor(model, like)
             try:

@@ -110,6 +110,12 @@ def test_an_offset_that_all_outputs_share_hides_no_error():
     assert plan_of(quantized).summary.error > 100 * error(quantized(x), model(x))
 
 
+def test_what_a_model_draws_at_random_is_not_taken_for_error(device):
+    model = Net(lambda m, x: m.b(m.a(x) + torch.randn_like(x)), a=conv(), b=conv()).to(device)
+    quantized = quantize_model(model, [torch.randn(4, 8, 6, 6)])
+    assert list(steps(quantized)) == ["a", "b"] and plan_of(quantized).summary.error < 0.03
+
+
 def test_a_detectors_error_is_measured_before_it_selects():
     def detecting(m, x):
         scores = m.body(x).flatten()

@@ -245,6 +245,19 @@ def test_a_layer_that_its_caller_inspects_stays_beside_its_8_bit_twin(forward):
     assert list(steps(quantized)) == ["a.conv2d", "b"] and error(quantized(x), model(x)) < 0.03
 
 
+@pytest.mark.parametrize(
+    "read", [lambda a: a.bias.sum(), lambda a: a.stride[0], lambda a: a.weight.shape[1]]
+)
+def test_that_holds_for_a_caller_that_keeps_its_python(read):
+    model = Net(lambda m, x: m.a(x) * read(m.a) * len(x), a=nn.ConvTranspose2d(8, 4, 2, 2))
+    assert list(steps(converted(model, "cpu"))) == ["a.conv_transpose2d"]
+
+
+def test_an_empty_batch_gives_an_empty_result(both):
+    _, quantized, x = both
+    assert quantized(x[:0]).logits.shape == (0, 5)
+
+
 def test_a_repeated_layer_adds_no_child_to_a_module_that_calls_all_of_them():
     shared = conv()
     model = nn.Sequential(shared, nn.ReLU(), shared)
