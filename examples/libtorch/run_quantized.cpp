@@ -14,7 +14,8 @@ int main(int count, char** arguments) try {
     std::cerr << "usage: run_quantized MODEL.pt2 IMAGES CHANNELS HEIGHT WIDTH\n";
     return 2;
   }
-  const auto values = static_cast<int64_t>(std::filesystem::file_size(arguments[2]) / sizeof(float));
+  const auto values =
+      static_cast<int64_t>(std::filesystem::file_size(arguments[2]) / sizeof(float));
   const at::Tensor images =
       at::from_file(arguments[2], /*shared=*/false, values, at::kFloat)
           .view({-1, std::stoll(arguments[3]), std::stoll(arguments[4]), std::stoll(arguments[5])});

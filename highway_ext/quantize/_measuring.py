@@ -62,7 +62,13 @@ class Survey(TorchFunctionMode):
                     self._origins[x] = {paths[module]}
             return output
 
-        with intercepting("forward", dict.fromkeys(paths, region)), self:
+        def uncompiled(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+            return module._orig_mod(*args, **kwargs)
+
+        wrappers = {
+            module: uncompiled for module in model.modules() if "_orig_mod" in module._modules
+        }
+        with intercepting("forward", wrappers | dict.fromkeys(paths, region)), self:
             outputs = tensors_of(batch(model))
         origins = set().union(*(self._origins.get(x, ()) for x in outputs))
         is_fixed = _SELECTED not in origins and any(x.is_floating_point() for x in outputs)
@@ -73,6 +79,8 @@ class Survey(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return result
         if outputs := tensors_in(args[0] if func is Tensor.__setitem__ else result):
             inputs = tensors_in((args, kwargs))
             self._count(getattr(func, "__name__", ""), inputs, outputs[0])

@@ -1,5 +1,6 @@
 """A program: what a block of a quantized model runs in the place of its Python."""
 
+import ctypes
 import json
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,9 +20,10 @@ _CHANGED = Miss(-1)
 
 
 @torch_private.constant_when_compiled
-def _is_quiet(module: Any) -> bool:
-    """torch.compile calls this once, as it looks for a module's hooks once."""
-    return module._program.watch.is_quiet(module)
+def _is_quiet_at(address: int) -> bool:
+    """torch.compile calls this once, as it looks for a module's hooks once. It takes no module."""
+    module = ctypes.cast(address, ctypes.py_object).value  # The caller holds the module.
+    return bool(module._program.watch.is_quiet(module))
 
 
 @stored_as("BlockProgram")
@@ -35,14 +37,14 @@ class Program(Versioned):
         self._run = compiled(graph, parameters)
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not _is_quiet(module):
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if not (_is_quiet_at(id(module)) if is_compiling else self.watch.is_quiet(module)):
             return _CHANGED
-        return self._function(args)(module, self.parameters.bind(args, kwargs))
+        run = self._run if is_compiling else self._function(args)
+        return run(module, self.parameters.bind(args, kwargs))
 
     def _function(self, args: Any) -> Callable[..., Any]:
         purpose: Purpose = "run"
-        if torch.compiler.is_dynamo_compiling():
-            return self._run
         if args and isinstance(args[0], fx.Proxy):
             purpose = "fx"
         elif is_writing_onnx():

@@ -10,7 +10,7 @@ from torch import nn
 
 from highway_ext import load_quantized, quantize_model
 
-from .harness import conv, steps
+from .harness import Net, conv, converted, steps
 from .models import Branching, ResNet, UNet, settled
 
 MODELS = {
@@ -161,6 +161,22 @@ def test_a_compiled_part_stays_float_and_is_restored_with_its_own_weights():
     quantized, x = quantized_copy(make)
     assert torch.equal(load_quantized(make(), quantized.state_dict())(x), quantized(x))
     assert list(steps(quantized)) == ["0"]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_forward_may_call_a_compiled_function():
+    gate = torch.compile(lambda x: x * x.sigmoid(), backend="eager", fullgraph=True)
+    model = Net(lambda m, x: m.b(gate(m.a(x))), a=conv(), b=conv())
+    assert list(steps(converted(model, "cpu"))) == ["a", "b"]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_sees_a_change_that_was_made_before_it():
+    quantized, x = quantized_copy(small_cnn)
+    before = quantized(x)
+    quantized[2].kernel_size = quantized[2].stride = 3
+    found = torch.compile(quantized, backend="eager")(x)
+    assert found.shape != before.shape and torch.equal(found, quantized(x))
 
 
 def test_a_model_may_hold_tensors_with_a_history():

@@ -149,6 +149,8 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # The results will be tensors of unknown origin.
+            return func(*args, **kwargs)
         real_args, real_kwargs = concrete((args, kwargs))
         name = name_of(func)
         label = label_of(name or getattr(func, "__name__", ""))
