@@ -122,7 +122,9 @@ def upsample_nearest2d(
 
 def holds_nan(x: Tensor) -> Tensor:
     """Returns a bool for each image."""
-    return x.detach().sum(list(range(1, x.dim())), dtype=torch.float32).isnan()
+    if 0 in x.shape[1:]:
+        return x.new_zeros(x.shape[0], dtype=torch.bool)
+    return x.detach().amax(list(range(1, x.dim()))).isnan()
 
 
 def with_nan(x: Tensor, rows: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
     tiny(histogram, match_histograms=spoiled(histogram.match_histograms))
     tiny(int8.PreparedConv2d, forward=spoiled(int8.PreparedConv2d.forward))
     tiny(int8, quantized_conv2d=spoiled(int8.quantized_conv2d))
-    tiny(int8_models, quantize_model=lambda model, _: lambda images: -model(images))
+    tiny(int8_models, quantize_model=lambda model, _, **__: lambda images: -model(images))
     tiny(conv, conv2d=spoiled(F.conv2d), conv_backward_weight=spoiled(conv.conv2d_weight))
     tiny(conv, instrument=lambda _: ResNet(8).eval())
     tiny(faults, instrument=spoiled, campaign_rate=no_timing)

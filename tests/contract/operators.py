@@ -32,6 +32,9 @@ NOT_OPERATORS = {
         ["Rate", "Rates", "Replay", "Results", "Row", "merge", "sample_size", "write_nvbitfi_app"],
         "statistics and files, with no kernel",
     ),
+    **dict.fromkeys(["Mean", "plot_error_rates"], "statistics, with no kernel"),
+    **dict.fromkeys(["GRU", "LSTM"], "it calls HighwayLSTM's operators, or else PyTorch's"),
+    **dict.fromkeys(["accelerate_rnns", "restore_rnns"], "it only swaps LSTM and GRU in or out"),
 }
 
 
@@ -360,7 +363,6 @@ OPERATORS = [
         {"x": normal(*IMAGES)},
         most_rows=MOST_IMAGES,
         refuses_late=True,
-        absorbs_nan=True,
     ),
     Operator(
         "Int8Conv2d-uncalibrated",
@@ -378,7 +380,6 @@ OPERATORS = [
         {"x": normal(*IMAGES)},
         most_rows=MOST_IMAGES,
         refuses_late=True,
-        absorbs_nan=True,
     ),
     Operator(
         "conv2d",
