@@ -25,6 +25,11 @@ def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in torch_private.tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 
+def version_of(value: Any) -> int:
+    """Counts a tensor's changes in place. An inference tensor, or any other value, gives 0."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
 def copy_of(model: Model) -> Model:
     # A tensor that a hook or a forward has computed from the parameters would refuse to be copied.
     # Most attributes are empty tables of hooks, which would take most of the search's time.

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core import torch_private
 from .._core.arguments import FLOAT_DTYPES, is_dense
-from .._core.models import tensors_in
+from .._core.models import tensors_in, version_of
 from .._sites.forwards import Forward, has_foreign_forward
 from .._sites.sites import IN_CHAIN, Kind, Site
 from ..conv._instrument import uncalled_layers
@@ -89,10 +89,6 @@ def _replaced(structure: Any, old: Tensor, new: Tensor) -> Any:
     return torch_private.tree_map_only(Tensor, lambda each: new if each is old else each, structure)
 
 
-def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 class _Call:
     def __init__(self, forward: Forward, args: Any, kwargs: Any, source: Source) -> None:
         self.forward, self.layer, self.source = forward, forward.module, source
@@ -124,7 +120,7 @@ class _Call:
         given = self.input
         self._find_parameters()
         self._corrupt_input()
-        version = None if self.input is None else _version_of(self.input)
+        version = None if self.input is None else version_of(self.input)
         lone = self._images_with_their_own_parameters()
         spare = self.input.clone() if lone and self.input is not None else None
         shared = self._parameters_of(None)
@@ -151,7 +147,7 @@ class _Call:
         last = tensors_in(found)[0]
         struck = corrupted(last, dim, rows[rows["site"] == Site.OUTPUT], places)
         is_in_place = output is self.input and (
-            _version_of(output) != version or getattr(self.layer, "inplace", False) is True
+            version_of(output) != version or getattr(self.layer, "inplace", False) is True
         )
         if is_in_place and given is not None and struck is not given:
             struck = given.copy_(struck)  # The caller may go on with the tensor that it passed.

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -11,7 +10,6 @@ from torch import nn
 from ._blocks import make_block
 from ._graphs.code import Parameters
 from ._graphs.graph import Graph
-from ._graphs.templates import refs_in
 from ._plan import Plan, RegionPlan, Step
 from ._program import Program
 from ._watch import Watch
@@ -45,13 +43,6 @@ def programs_of(plan: Plan, *, whole_regions_only: bool = False) -> dict[str, Gr
                 with suppress(Unwirable):
                     programs[scope.path] = Wiring(region, part).program()
     return programs
-
-
-def _trimmed(program: Graph) -> Graph:
-    """Keeps only the forms that the program's checks need."""
-    scope = program.scope
-    numbers = refs_in([scope.args, scope.kwargs, *(node.result for node in program.nodes)])
-    return replace(program, forms={n: program.forms[n] for n in numbers if n in program.forms})
 
 
 def _stood_for(module: nn.Module, called: set[nn.Module]) -> list[nn.Module]:
@@ -90,7 +81,7 @@ def install(
         if path and not isinstance(block, QuantizedLayer):
             make_block(block)
     for path, block in blocks.items():
-        program = Program(_trimmed(programs[path]), parameters[path])
+        program = Program(programs[path].trimmed(), parameters[path])
         called = {
             model.get_submodule(node.target) for node in program.graph.nodes if node.op == "module"
         }

@@ -23,7 +23,7 @@ from ._planning import Planner, Recogniser
 from ._recording.regions import Regions
 from ._rounding import MOST_WEIGHTS, Covariance
 from ._running import VARIES, Observed, differ, running, unfaithful
-from ._weighted import layer_of, tensors_of
+from ._weighted import layer_of, rounded_tensors
 from .rules import RULES
 
 Key = tuple[str, int]  # a layer with weights: its region's path, and its node
@@ -186,7 +186,7 @@ class Calibrated:
             path = region.graph.scope.path
             for step in weighted_steps(region):
                 scale, statistics = region.encodings[step.inputs[0]].scale, self.statistics[path]
-                tensors = tensors_of(
+                tensors = rounded_tensors(
                     self.recognisers[path], step, scale, statistics[step.inputs[0]], gains
                 )
                 layers[step.name] = layer_of(region, step, *tensors)

@@ -26,7 +26,7 @@ from ._inputs import Batch
 from ._measuring import centred, measured, size_of
 from ._plan import RegionPlan, Step
 from ._running import Observed, running
-from ._weighted import layer_of, tensors_of
+from ._weighted import layer_of, rounded_tensors
 from ._wiring import Wiring
 from .rules import RULES
 
@@ -78,7 +78,7 @@ class _Probe:
         )
         plan = RegionPlan(graph, [alone], region.encodings, dict.fromkeys(gains, 0))
         path = region.graph.scope.path
-        tensors = tensors_of(
+        tensors = rounded_tensors(
             calibrated.recognisers[path],
             alone,
             region.encodings[source].scale,

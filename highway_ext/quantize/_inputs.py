@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._core import torch_private
 from .._core.arguments import Checks
+from .._core.batches import refuse_lone_image, refuse_values, require_iterable
 from .._core.models import tensors_in
 
 ForwardFn = Callable[[nn.Module, Any], Any]
@@ -71,8 +72,11 @@ class Batch(NamedTuple):
             layout = torch.channels_last if is_last and not x.is_contiguous() else None
             return x[picked].contiguous(memory_format=layout or torch.contiguous_format)
 
-        args = tuple(_copied(each, pick) for each in self.args)
-        return self._replace(args=args, kwargs=_copied(self.kwargs, pick))
+        return self.mapped(pick)
+
+    def mapped(self, convert: Callable[[Tensor], Tensor]) -> "Batch":
+        args = tuple(_copied(each, convert) for each in self.args)
+        return self._replace(args=args, kwargs=_copied(self.kwargs, convert))
 
     def bytes(self) -> int:
         return sum(x.nbytes for x in self.tensors())
@@ -151,11 +155,7 @@ def batches(
     check: Checks, data: Any, model: nn.Module, forward_fn: ForwardFn | None
 ) -> Iterator[Batch]:
     """Yields a copy of each batch that is not empty, on the model's device and in its dtype."""
-    if isinstance(data, (Tensor, np.ndarray, Mapping, str, bytes)) or not (
-        isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    ):
-        expected = "an iterable of batches, such as [batch] or a DataLoader,"
-        raise TypeError(check.complaint("calibration_data's type", type(data), expected))
+    require_iterable(check, data, np.ndarray, Mapping)
     like = next(
         (x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()), None
     )
@@ -175,17 +175,12 @@ def batches(
                 raise TypeError(check.complaint(f"{name}'s type", type(item), expected))
         else:
             options = [Batch((item,), {}, forward_fn)]
-        options = [
-            Batch(
-                tuple(_copied(x, moved) for x in each.args), _copied(each.kwargs, moved), forward_fn
-            )
-            for each in options
-        ]
         if options[0].tensors() and not any(x.numel() for x in options[0].tensors()):
             continue
         if choice is None or choice[0] != len(options):
-            choice = len(options), _first_that_runs(check, name, model, options)
-        yield _checked(check, name, options[choice[1]])
+            tried = (each.mapped(moved) for each in options)
+            choice = len(options), _first_that_runs(check, name, model, tried)
+        yield _checked(check, name, options[choice[1]].mapped(moved))
 
 
 def _with_tensors(item: Any) -> Any:
@@ -199,26 +194,19 @@ def _with_tensors(item: Any) -> Any:
 
 
 def _checked(check: Checks, name: str, batch: Batch) -> Batch:
-    inputs = batch.tensors()[:1] if batch.forward_fn is None else []
-    for x in batch.tensors() if batch.forward_fn is None else []:
+    tensors = batch.tensors() if batch.forward_fn is None else []
+    for x in tensors:
         # An additive mask may hold infinity.
-        bad = ~x.isfinite() if x is inputs[0] else x.isnan()
-        if bad.any():
-            raise ValueError(
-                check.complaint(f"a value in {name}", x[bad][0].item(), "a finite one")
-            )
+        refuse_values(check, name, x, ~x.isfinite() if x is tensors[0] else x.isnan())
     return batch
 
 
-def _first_that_runs(check: Checks, name: str, model: nn.Module, options: list[Batch]) -> int:
-    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
+def _first_that_runs(check: Checks, name: str, model: nn.Module, options: Iterable[Batch]) -> int:
     errors = []
     for number, batch in enumerate(options):
         x = batch.args[0] if batch.args and not batch.forward_fn else None
-        # A data set gives single images, which most layers would take, and none would convert.
-        if isinstance(x, Tensor) and x.dim() == 3 and first and len(x) == first.in_channels:
-            expected = "a batch, [batch, channels, height, width],"
-            raise ValueError(check.complaint(f"{name}'s shape", list(x.shape), expected))
+        if isinstance(x, Tensor):
+            refuse_lone_image(check, name, x, model)
         for trial in [batch.rows(range(2)), batch] if (batch.size() or 0) > 2 else [batch]:
             try:
                 trial(model)

@@ -45,11 +45,11 @@ class Layer(Versioned, Leaf):
 
     def in_onnx(self, *tensors: Tensor, out_dtype: Any = None, **options: Any) -> Tensor:
         pairs = zip(tensors, self.inputs, strict=False)
-        floats = [_onnx.dequantized(x, *_onnx.tensors_of(encoding)) for x, encoding in pairs]
+        floats = [_onnx.dequantized(x, *_onnx.operands_of(encoding)) for x, encoding in pairs]
         result = activated(self.in_floats(*(floats or tensors), **options), self.activation)
         if self.output is None:
             return result.to(out_dtype)
-        return _onnx.quantized(result, *_onnx.tensors_of(self.output))
+        return _onnx.quantized(result, *_onnx.operands_of(self.output))
 
     def extra_repr(self) -> str:
         source = " and ".join(str(encoding.dtype) for encoding in self.inputs) or "float"

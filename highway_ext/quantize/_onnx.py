@@ -39,7 +39,7 @@ def _node(name: str, dtype: torch.dtype, x: Tensor, *encoding: Tensor) -> Tensor
     return node.to(x.device)
 
 
-def tensors_of(encoding: Encoding) -> tuple[Tensor, Tensor]:
+def operands_of(encoding: Encoding) -> tuple[Tensor, Tensor]:
     scale = torch.tensor(encoding.scale, dtype=torch.float32)
     return scale, torch.tensor(encoding.zero_point, dtype=encoding.dtype)
 

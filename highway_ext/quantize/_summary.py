@@ -83,8 +83,9 @@ def summarise(
         wiring.program()
         crossings += wiring.crossings
         for step in weighted_steps(region):
-            work += work_of(calibrated, path, step)
-            convolutions += work_of(calibrated, path, step) * (step.kind != "linear")
+            own = work_of(calibrated, path, step)
+            work += own
+            convolutions += own * (step.kind != "linear")
         for step in (step for step in region.steps if step.kind != "flatten"):
             output = "float" if step.writes_float else region.encodings[step.output].dtype
             row = [

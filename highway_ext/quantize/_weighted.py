@@ -104,7 +104,7 @@ def _holds_floats(args: Any, kwargs: Any) -> bool:
 
 
 def blank_tensors(plan: RegionPlan, step: Step, device: torch.device) -> Any:
-    """Returns what `tensors_of` does, for a state dict to fill."""
+    """Returns what `rounded_tensors` does, for a state dict to fill."""
     weights, forms = Weights.blank(step.options["filters"], device), plan.graph.forms
     shapes = {
         name: (forms[number].shape[1], 1, 1)
@@ -117,7 +117,7 @@ def blank_tensors(plan: RegionPlan, step: Step, device: torch.device) -> Any:
     return weights, extras
 
 
-def tensors_of(
+def rounded_tensors(
     recogniser: Recogniser,
     step: Step,
     input_scale: float,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.models import version_of
 from . import _cells, _steps
 from ._rows import Rows
 
@@ -26,7 +27,7 @@ class Held(NamedTuple):
 
     @staticmethod
     def of(*tensors: Tensor | None) -> "Held":
-        return Held(tensors, [0 if t is None or t.is_inference() else t._version for t in tensors])
+        return Held(tensors, [version_of(t) for t in tensors])
 
     def arguments(self) -> list[Any]:
         """The tensors, and then the names of any that have been changed in place since."""

@@ -134,9 +134,12 @@ class Graph:
             call.is_opaque = any(node.is_opaque for node in part.nodes)
             call.is_pure = all(node.is_pure for node in part.nodes)
             nodes = [*(node for node in nodes if node.number not in scope), call]
-        nodes = sorted(nodes, key=lambda node: node.number)
-        used = {*refs_in([self.scope.args, self.scope.kwargs, *(node.result for node in nodes)])}
-        return Graph(nodes, scopes, {n: form for n, form in self.forms.items() if n in used})
+        return Graph(sorted(nodes, key=lambda node: node.number), scopes, self.forms).trimmed()
+
+    def trimmed(self) -> "Graph":
+        """Keeps only the forms of its own inputs and results."""
+        used = {*refs_in([self.scope.args, self.scope.kwargs, *(n.result for n in self.nodes)])}
+        return replace(self, forms={n: form for n, form in self.forms.items() if n in used})
 
     def to_plain(self) -> dict[str, Any]:
         return {

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core import torch_private
+from ..._core.models import version_of
 from .symbols import concrete
 
 # The recording itself sets these.
@@ -23,15 +24,11 @@ def _held(value: Any, depth: int = 2) -> list[Any]:
     return [value, *(each for part in parts for each in _held(part, depth - 1))]
 
 
-def _version_of(value: Any) -> int:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
-
-
 def _state_of(module: nn.Module) -> list[tuple[Any, int]]:
     values = (value for name, value in vars(module).items() if name not in _INTERCEPTED)
     held = [each for value in values for each in _held(value)]
     with torch_private.without_function_modes():
-        return [(each, _version_of(each)) for each in held]
+        return [(each, version_of(each)) for each in held]
 
 
 class States:
