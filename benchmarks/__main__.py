@@ -20,8 +20,9 @@ FAMILIES = "lstm", "faults", "int8", "conv", "histogram", "rnn"
 # What matters most comes first, and what takes longest last.
 ORDER = (
     *("lstm.float16", "lstm.bfloat16", "lstm.tf32", "lstm.ragged"),
+    *("rnn.models", "rnn.step", "rnn.gru", "rnn.host", "rnn.resets"),
     *("faults.speed", "faults.hooks", "faults.protections", "faults.memory"),
-    *("lstm.float32", "lstm.bidirectional", "lstm.memory", "lstm.sizes"),
+    *("lstm.float32", "lstm.bidirectional", "lstm.memory", "lstm.sizes", "rnn.sizes"),
     *("int8.layers", "int8.models", "int8.throughput", "int8.variations"),
     *("conv.layers", "conv.variations", "conv.gradients", "conv.model"),
     *("histogram.exact", "histogram.binned", "histogram.photographs", "histogram.awkward"),

@@ -1,5 +1,6 @@
 """Timing and peak memory, for every benchmark."""
 
+import math
 import os
 import statistics
 import threading
@@ -14,6 +15,7 @@ Work = Callable[[], object]
 
 _WARM_UPS = 2
 _SAMPLES = 9
+_TURN_MS = 20
 
 
 def cudnn_at_its_best(tf32: bool) -> AbstractContextManager[None]:
@@ -59,6 +61,24 @@ def in_turns(*works: Work) -> list[float]:
 
 def graphs_in_turns(*works: Work, repeats: int) -> list[float]:
     return [time / repeats for time in in_turns(*(captured(work, repeats) for work in works))]
+
+
+def eager_ms(*works: Work) -> list[float]:
+    """Each one's median time by the clock over five turns, each of calls made back to back."""
+
+    def turn(work: Work, calls: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - start) / calls
+
+    for work in works:
+        turn(work, _WARM_UPS)
+    counts = [math.ceil(_TURN_MS / turn(work, 1)) for work in works]
+    turns = [list(map(turn, works, counts)) for _ in range(5)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def cpu_ms(

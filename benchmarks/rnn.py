@@ -1,123 +1,180 @@
-"""Times LSTM and GRU beside PyTorch's on the CPU, and prints tables: `python -m benchmarks.rnn`."""
+"""Times LSTM and GRU beside PyTorch's, and prints tables: `python -m benchmarks.rnn`."""
 
 import copy
 import itertools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence
 
-from highway_ext import GRU, LSTM, restore_rnns
+from highway_ext import GRU, LSTM, native, restore_rnns
 from tests.rnn import harness
 from tests.rnn.layers import as_hx, tensors_of
 
-from . import measure
+from . import lstm, measure, rnn_models
 from .measure import Work
+from .rnn_cpu import RESETS_PER_TOKEN, SHAPES, Shape, Shapes, loop_with_resets, on_cpu
 from .suites import Suite, command
-from .tables import Table, comparison, figure, ratio
+from .tables import Table, comparison, ratio
+
+# Hidden size, layers and batch.
+STEP_SIZES = [(128, 1, 1), (256, 1, 8), (256, 1, 4096), (640, 2, 1), (640, 2, 32)]
+STEP_SIZES += [(1024, 3, 1), (2048, 1, 1)]
+HIDDEN_SIZES = 64, 128, 256, 512, 768, 1024, 1536, 2048
+BATCH_SIZES = 1, 16, 64, 256, 1024
+KINDS = LSTM, GRU
+_STEPS_IN_A_GRAPH = 10
 
 
-class Shape(NamedTuple):
-    layers: int
-    hidden: int
-    batch: int
-    steps: int
+class Pair:
+    """One of our layers, PyTorch's with the same weights, an input and the output's gradient."""
+
+    def __init__(self, kind: Any, shape: lstm.Shape, device: str, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        options: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.ours = kind(shape.features, shape.hidden, shape.layers, **options)
+        self.theirs = restore_rnns(copy.deepcopy(self.ours))
+        self.theirs.flatten_parameters()
+        self.input = torch.randn(shape.steps, shape.batch, shape.features, **options)
+        self.grad = torch.randn(shape.steps, shape.batch, shape.hidden, **options)
+        sizes = [shape.features] + [shape.hidden] * (shape.layers - 1)
+        self._singles = [
+            partial(type(self.theirs), size, shape.hidden, **options) for size in sizes
+        ]
+
+    def work(self, mode: str, module: nn.Module, run: Any = None) -> Work:
+        """Returns the output, and in training also the gradients of the input and parameters."""
+        call = run or module
+        if mode == "inference":
+            return torch.no_grad()(lambda: [call(self.input)[0]])
+        input = self.input.detach().requires_grad_()
+        sources = [input, *module.parameters()]
+
+        def train() -> list[Tensor]:
+            output = call(input)[0]
+            return [output.detach(), *torch.autograd.grad(output, sources, self.grad)]
+
+        return train
+
+    def by_layer(self, mode: str) -> Work:
+        """PyTorch picks cuDNN's persistent kernels only for a module of one layer."""
+        stack = nn.ModuleList(build() for build in self._singles)
+
+        def run(input: Tensor) -> tuple[Tensor]:
+            for layer in stack:
+                input, _ = layer(input)
+            return (input,)
+
+        return self.work(mode, stack, run)
+
+    def assert_alike(self, found: Any, expected: Any) -> None:
+        """Both sides round, so they may differ by twice the tolerance."""
+        allowed = 2 * harness.tolerance_for(self.ours, self.input)
+        for actual, wanted in zip(found, expected, strict=True):
+            harness.assert_near(actual, wanted, allowed, str(self.ours))
+
+    def check(self, mode: str = "training") -> "Pair":
+        """PyTorch's layer runs in float32, since its 16-bit gradients are less exact than ours."""
+        wide = copy.deepcopy(self.theirs).float()
+        expected = self.work(mode, wide, lambda input: [wide(input.float())[0].to(input.dtype)])
+        self.assert_alike(self.work(mode, self.ours)(), expected())
+        return self
 
 
-SHAPES = {
-    ",".join(map(str, shape)): Shape(*shape)
-    for shape in [(1, 128, 1, 1), (2, 64, 8, 12), (1, 128, 32, 128), (2, 256, 32, 50)]
-}
-Shapes = dict[str, Shape]
-Side = tuple[nn.Module, Callable[[], Any]]  # a layer, and a call of it
-_TURNS = 15
-_RESETS_PER_TOKEN = 0.05
+def one_step(_: Shapes, device: str) -> Iterator[Table]:
+    for kind in KINDS:
+        eager, graphed = {}, {}
+        for hidden, layers, batch in STEP_SIZES:
+            pair = Pair(kind, lstm.Shape(layers, hidden, hidden, batch, 1), device, torch.float32)
+            with torch.no_grad():
+                state = as_hx(tensors_of(pair.theirs(pair.input))[1:])
+                works = [partial(layer, pair.input, state) for layer in (pair.ours, pair.theirs)]
+                pair.assert_alike(*(tensors_of(work()) for work in works))
+                by_clock = measure.eager_ms(*works)
+                in_graphs = measure.graphs_in_turns(*works, repeats=_STEPS_IN_A_GRAPH)
+            name = f"{hidden}, {layers}, {batch}"
+            eager[name] = {"eager: ours": 1000 * by_clock[0], "eager: PyTorch": 1000 * by_clock[1]}
+            graphed[name] = {"in a graph: ours": in_graphs[0], "in a graph: PyTorch": in_graphs[1]}
+        title = f"{kind.__name__}, one step with a state, float32"
+        yield Table(f"rnn.step-{kind.__name__.lower()}", title, *comparison("µs", eager, graphed))
 
 
-def _layers(kind: type[nn.Module], shape: Shape) -> tuple[nn.Module, nn.Module]:
-    ours = kind(shape.hidden, shape.hidden, shape.layers)
-    return ours, restore_rnns(copy.deepcopy(ours))
+def gru_against_cudnn(_: Shapes, device: str) -> Iterator[Table]:
+    times: dict[str, dict[str, dict[str, float]]] = {mode: {} for mode in lstm.MODES}
+    for name, shape in lstm.SHAPES.items():
+        pair = Pair(GRU, shape, device, torch.float16).check()
+        for mode in lstm.MODES:
+            best = min(map(measure.graph_ms, [pair.work(mode, pair.theirs), pair.by_layer(mode)]))
+            ours = measure.graph_ms(pair.work(mode, pair.ours))
+            times[mode][name] = {f"{mode}: ours": ours, f"{mode}: cuDNN": best}
+    yield Table("rnn.gru", "GRU, float16, in CUDA graphs", *comparison("ms", *times.values()))
 
 
-def _training(layer: nn.Module, call: Callable[[], Any]) -> list[Tensor]:
-    output = tensors_of(call())[0]
-    return [output, *torch.autograd.grad(output.sum(), list(layer.parameters()))]
-
-
-def _check(shape: Shape, ours: Side, theirs: Side) -> None:
-    terms = max(5 * shape.hidden, shape.steps * shape.batch)
-    allowed = harness.tolerance(torch.float32, "cpu", (shape.steps + 1) * shape.layers, terms)
-    for found, expected in zip(_training(*ours), _training(*theirs), strict=True):
-        harness.assert_near(found, expected, allowed, str(shape))
-
-
-def _in_turns(*works: Work) -> list[float]:
-    # One thread's time on the processor is what the clock would show on an idle machine.
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-    turns = [[measure.cpu_ms(w, 1, turn == 0, clock) for w in works] for turn in range(_TURNS)]
-    return [min(times) for times in zip(*turns, strict=True)]
-
-
-def _converted(shapes: Shapes) -> Table:
-    columns = list(itertools.product([LSTM, GRU], ["padded", "packed"]))
-    rows: list[list[str]] = []
-    for name, shape in shapes.items():
-        lengths = torch.randint(1, shape.steps + 1, (shape.batch,))
-        lengths[0] = shape.steps
-        padded = torch.randn(shape.steps, shape.batch, shape.hidden)
-        inputs = {"padded": padded, "packed": pack_padded_sequence(padded, lengths, False, False)}
-        inference, training = [f"{name}: inference"], [f"{name}: training"]
-        for kind, form in columns:
-            sides = [(layer, partial(layer, inputs[form])) for layer in _layers(kind, shape)]
-            _check(shape, *sides)
-            for row, works in (
-                (inference, [torch.no_grad()(call) for _, call in sides]),
-                (training, [partial(_training, *side) for side in sides]),
-            ):
-                after, before = _in_turns(*works)
-                row.append(f"{figure(after)} ({ratio(before / after)})")
-        rows += inference, training
-    header = ["ms", *(f"{kind.__name__}, {form}" for kind, form in columns)]
-    return Table("rnn.cpu", "CPU, float32, after accelerate_rnns", header, rows)
-
-
-def _loop(layer: nn.Module, input: Tensor, resets: Tensor) -> tuple[Tensor, Any]:
-    outputs, hx = [], None
-    for step, kept in enumerate(~resets[1:, :, None], 1):
-        output, *state = tensors_of(layer(input[step - 1 : step], hx))
-        outputs.append(output)
-        hx = as_hx([part * kept for part in state])
-    last, hx = layer(input[-1:], hx)
-    return torch.cat([*outputs, last]), hx
-
-
-def _with_resets(shapes: Shapes) -> Table:
+def host_overhead(_: Shapes, device: str) -> Iterator[Table]:
     times = {}
-    for kind, (name, shape) in itertools.product([LSTM, GRU], shapes.items()):
-        ours, theirs = _layers(kind, shape)
-        input = torch.randn(shape.steps, shape.batch, shape.hidden)
-        resets = torch.rand(shape.steps, shape.batch) < _RESETS_PER_TOKEN
-        sides: dict[str, Side] = {
-            "with resets": (ours, partial(ours, input, resets=resets)),
-            "the loop": (theirs, partial(_loop, theirs, input, resets)),
-            "without resets": (ours, partial(ours, input)),
-        }
-        _check(shape, sides["with resets"], sides["the loop"])
-        found = _in_turns(*(partial(_training, *side) for side in sides.values()))
-        times[f"{kind.__name__} {name}"] = dict(zip(sides, found, strict=True))
-    return Table("rnn.cpu-resets", "CPU, float32, training with resets", *comparison("ms", times))
+    for name, shape in lstm.SHAPES.items():
+        work = lstm.Case(shape, device).check().ours("training")
+        graphed, eager = measure.eager_ms(measure.captured(work, 1), work)
+        times[name] = {"in a graph": graphed, "eager": eager}
+    yield Table("rnn.host", "HighwayLSTM, float16 training, by the clock", *comparison("ms", times))
 
 
-def on_cpu(shapes: Shapes, device: str) -> Iterator[Table]:
-    yield _converted(shapes)
-    yield _with_resets(shapes)
+def with_resets(_: Shapes, device: str) -> Iterator[Table]:
+    times: dict[Any, dict[str, dict[str, float]]] = {kind: {} for kind in KINDS}
+    for kind, (name, shape) in itertools.product(KINDS, lstm.SHAPES.items()):
+        pair = Pair(kind, shape, device, torch.float16)
+        resets = torch.rand(shape.steps, shape.batch, device=device) < RESETS_PER_TOKEN
+        cut = partial(pair.ours, resets=resets)
+        with torch.no_grad():
+            expected = loop_with_resets(pair.theirs, pair.input[:16], resets[:16])[0]
+            pair.assert_alike([cut(pair.input)[0][:16]], [expected])
+        found = measure.eager_ms(*(pair.work("training", pair.ours, run) for run in (None, cut)))
+        columns = f"{kind.__name__}: without", f"{kind.__name__}: with resets"
+        times[kind][name] = dict(zip(columns, found, strict=True))
+    yield Table("rnn.resets", "Eager float16 training", *comparison("ms", *times.values()))
 
 
-SUITES: dict[str, Suite] = {"cpu": on_cpu}
+@contextmanager
+def _always_on_kernels() -> Iterator[None]:
+    native._rnn_prefer_kernels(True)
+    try:
+        yield
+    finally:
+        native._rnn_prefer_kernels(False)
+
+
+def across_sizes(_: Shapes, device: str, dtype: torch.dtype = torch.float16) -> Iterator[Table]:
+    """One layer of 32 steps whose input is as wide as its state, on the kernels at every size."""
+    for kind in KINDS:
+        rows = [[str(hidden)] for hidden in HIDDEN_SIZES]
+        for (row, hidden), batch in itertools.product(
+            zip(rows, HIDDEN_SIZES, strict=True), BATCH_SIZES
+        ):
+            with _always_on_kernels():
+                pair = Pair(kind, lstm.Shape(1, hidden, hidden, batch, 32), device, dtype)
+                times = [
+                    [measure.graph_ms(pair.work(mode, layer)) for layer in (pair.ours, pair.theirs)]
+                    for mode in lstm.MODES
+                    if pair.check(mode)
+                ]
+            row.append(" / ".join(ratio(theirs / ours) for ours, theirs in times))
+        header = ["hidden", *(f"batch {batch}" for batch in BATCH_SIZES)]
+        title = f"{kind.__name__}, cuDNN's time over the kernels', in inference / training"
+        yield Table(f"rnn.sizes-{kind.__name__.lower()}", title, header, rows)
+
+
+SUITES: dict[str, Suite] = {
+    "step": one_step,
+    "models": lambda _, device: rnn_models.training_steps(device),
+    "gru": gru_against_cudnn,
+    "host": host_overhead,
+    "resets": with_resets,
+    "sizes": across_sizes,
+    "cpu": on_cpu,
+}
 
 
 def main() -> None:

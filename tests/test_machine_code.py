@@ -16,7 +16,7 @@ from .binaries import output_of, tool
 def test_hoppers_products_overlap(tmp_path):
     """If anything but a wgmma writes to its sums, ptxas makes the kernel wait after every one."""
     output_of(tool("cuobjdump"), "-xelf", "sm_90", FOLDER / KERNELS, cwd=tmp_path)
-    names = rb"lstm_bulk_forward|lstm_bulk_backward|hopper_kernel|stem_kernel"
+    names = rb"rnn_bulk_forward|rnn_bulk_backward|hopper_kernel|stem_kernel"
     cubins = [path for path in tmp_path.iterdir() if re.search(names, path.read_bytes())]
     assert len(cubins) == 4
     for cubin in cubins:

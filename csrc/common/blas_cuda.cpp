@@ -1,7 +1,6 @@
 #include "common/blas_cuda.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/cuda/CUDADataType.h>
 #include <ATen/cuda/Exceptions.h>
 
 #include "common/context_cuda.h"
@@ -14,17 +13,16 @@ size_t workspace_bytes() {
   return size_t{at::cuda::getCurrentDeviceProperties()->major >= 9 ? 32U : 4U} << 20;
 }
 
-// Returns the leading dimension. A dimension of size one may have any stride in torch, but cuBLAS
-// needs one that spans a whole row or column and fits an int.
-int leading_of(const at::Tensor& matrix, int outer) {
-  return static_cast<int>(matrix.size(outer) > 1 ? matrix.stride(outer) : matrix.size(1 - outer));
+cudaDataType type_of(const Matrix& matrix) {
+  constexpr std::array kTypes{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
+  return kTypes.at(static_cast<int>(matrix.dtype));
 }
 
 // cuBLAS is column-major, so it sees a row-major matrix as its transpose.
 struct Transposed {
-  explicit Transposed(const at::Tensor& matrix)
-      : operation(matrix.stride(1) == 1 ? CUBLAS_OP_N : CUBLAS_OP_T),
-        leading(leading_of(matrix, operation == CUBLAS_OP_N ? 0 : 1)) {}
+  explicit Transposed(const Matrix& matrix)
+      : operation(matrix.column_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T),
+        leading(static_cast<int>(std::max(matrix.row_stride, matrix.column_stride))) {}
 
   cublasOperation_t operation;
   int leading;
@@ -34,12 +32,11 @@ struct Transposed {
 
 Blas::Blas(bool tf32)
     : tf32_(tf32), stream_(current_stream()), handle_(at::cuda::getCurrentCUDABlasHandle()) {
-  const size_t bytes = workspace_bytes();
-  workspace_ = allocate_scratch(bytes);
+  workspaces_[0] = allocate_scratch(workspace_bytes());
+  TORCH_CUDABLAS_CHECK(cublasSetWorkspace(handle_, workspaces_[0].get(), workspace_bytes()));
   TORCH_CUDABLAS_CHECK(cublasGetMathMode(handle_, &previous_mode_));
   TORCH_CUDABLAS_CHECK(
       cublasSetMathMode(handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-  TORCH_CUDABLAS_CHECK(cublasSetWorkspace(handle_, workspace_.get(), bytes));
 }
 
 Blas::~Blas() {
@@ -48,12 +45,17 @@ Blas::~Blas() {
   cublasSetStream(handle_, stream_);
 }
 
-void Blas::multiply(const at::Tensor& left, const at::Tensor& right,
-                    const at::Tensor& product) const {
-  if (left.size(1) == 0) product.zero_();
-  if (left.size(1) == 0 || product.numel() == 0) return;
+void Blas::reserve_side() { workspaces_[1] = allocate_scratch(workspace_bytes()); }
 
-  const cudaDataType type = at::cuda::ScalarTypeToCudaDataType(left.scalar_type());
+void Blas::divert(std::optional<cudaStream_t> side) {
+  TORCH_CUDABLAS_CHECK(cublasSetStream(handle_, side.value_or(stream_)));
+  TORCH_CUDABLAS_CHECK(
+      cublasSetWorkspace(handle_, workspaces_.at(side ? 1 : 0).get(), workspace_bytes()));
+}
+
+void Blas::multiply(const Matrix& left, const Matrix& right, const Matrix& product,
+                    bool adds) const {
+  const cudaDataType type = type_of(left);
   const bool doubles = type == CUDA_R_64F;
   const cublasComputeType_t sums = doubles                       ? CUBLAS_COMPUTE_64F
                                    : tf32_ && type == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32
@@ -65,12 +67,11 @@ void Blas::multiply(const at::Tensor& left, const at::Tensor& right,
   };
 
   const Transposed a(right), b(left), c(product);
-  TORCH_CUDABLAS_CHECK(cublasGemmEx(
-      handle_, a.operation, b.operation, static_cast<int>(right.size(1)),
-      static_cast<int>(left.size(0)), static_cast<int>(left.size(1)), scalar(1),
-      right.const_data_ptr(), type, a.leading, left.const_data_ptr(), type, b.leading, scalar(0),
-      product.data_ptr(), at::cuda::ScalarTypeToCudaDataType(product.scalar_type()), c.leading,
-      sums, CUBLAS_GEMM_DEFAULT));
+  TORCH_CUDABLAS_CHECK(
+      cublasGemmEx(handle_, a.operation, b.operation, static_cast<int>(right.columns),
+                   static_cast<int>(left.rows), static_cast<int>(left.columns), scalar(1),
+                   right.data, type, a.leading, left.data, type, b.leading, scalar(adds ? 1 : 0),
+                   product.data, type_of(product), c.leading, sums, CUBLAS_GEMM_DEFAULT));
 }
 
 }  // namespace highway_ext

@@ -4,10 +4,13 @@
 // give 16-bit factors a float32 product on every supported release.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <cublas_v2.h>
 
+#include <array>
 #include <memory>
+#include <optional>
+
+#include "common/matrix.h"
 
 namespace highway_ext {
 
@@ -22,16 +25,23 @@ class Blas {
   Blas& operator=(const Blas&) = delete;
   ~Blas();
 
-  // product = left @ right, summed in float32 (or float64). Each factor is row-major or
-  // column-major. The product is row-major, with the factors' dtype or that of the sums.
-  void multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& product) const;
+  // Allocates the second workspace. Call this before the side stream forks from the current one.
+  void reserve_side();
+  // Sends the products that follow to `side`, which has a second workspace. It must be joined to
+  // the current stream before this object ends. With no stream, they go to the current one again.
+  void divert(std::optional<cudaStream_t> side);
+
+  // Sets `product` to left @ right, or adds that to it, summed in float32 (or float64). No size is
+  // zero. Each factor is row-major or column-major. The product is row-major, with the factors'
+  // dtype or that of the sums.
+  void multiply(const Matrix& left, const Matrix& right, const Matrix& product, bool adds) const;
 
  private:
   bool tf32_;
   cudaStream_t stream_;
   cublasHandle_t handle_;
   cublasMath_t previous_mode_{};
-  std::shared_ptr<void> workspace_;
+  std::array<std::shared_ptr<void>, 2> workspaces_;
 };
 
 }  // namespace highway_ext

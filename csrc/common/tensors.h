@@ -11,9 +11,9 @@ namespace highway_ext {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-// The tensor must have passed check_float.
-inline Dtype dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
+// The dtype must be one that check_float accepts.
+inline Dtype dtype_of(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kHalf:
       return Dtype::kFloat16;
     case at::kBFloat16:
@@ -24,6 +24,8 @@ inline Dtype dtype_of(const at::Tensor& tensor) {
       return Dtype::kFloat64;
   }
 }
+
+inline Dtype dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 
 // Copies a negative view or a zero tensor, whose memory does not hold its values, into a plain one.
 // The dispatcher does this itself, except for operators that are composed of other operators.

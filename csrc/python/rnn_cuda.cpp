@@ -1,6 +1,6 @@
 #include "python/bindings.h"
 #include "rnn/cuda/paths.h"
-#include "rnn/primitives.h"
+#include "rnn/executor.h"
 
 namespace highway_ext {
 namespace {
@@ -11,12 +11,13 @@ using rnn::cuda::Path;
 using rnn::cuda::Plan;
 
 std::optional<Plan> plan(std::optional<Path> path, Pass pass, const Device& device, Dtype dtype,
-                         int hidden, int batch, bool highway, bool tf32) {
+                         int hidden, int batch, int steps, const std::string& cell, bool tf32) {
   rnn::Layer layer{};
   layer.dtype = dtype;
-  layer.highway = highway;
+  layer.cell = rnn::cell_named(cell).value();
+  layer.steps = steps;
   layer.batch = batch;
-  layer.hidden = hidden;
+  layer.features = layer.hidden = hidden;
   return path ? rnn::cuda::plan_path(*path, pass, layer, device, tf32)
               : rnn::cuda::plan_fastest(pass, layer, device, tf32);
 }
@@ -31,7 +32,8 @@ void bind_rnn_paths(py::module_& module) {
       .value("cluster", Path::kCluster)
       .value("grid", Path::kGrid)
       .value("bulk", Path::kBulk)
-      .value("stepwise", Path::kStepwise);
+      .value("stepwise", Path::kStepwise)
+      .value("direct", Path::kDirect);
   py::class_<Plan>(module, "_LstmPlan", py::module_local())
       .def_readonly("path", &Plan::path)
       .def_readonly("replicas", &Plan::replicas)
@@ -46,6 +48,7 @@ void bind_rnn_paths(py::module_& module) {
   module.def("_lstm_plan", &plan);
   module.def("_lstm_allows_tf32", &rnn::on_gpu::allows_tf32);
   module.def("_lstm_force_path", &rnn::cuda::force_path);
+  module.def("_lstm_force_in_turn", &rnn::cuda::force_in_turn);
   module.def("_lstm_last_path", &rnn::cuda::last_path);
 }
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "common/arithmetic.h"
-#include "rnn/cells/lstm.h"
+#include "rnn/cells/cells.h"
 
 namespace highway_ext::rnn {
 
@@ -16,6 +16,9 @@ namespace highway_ext::rnn {
 inline constexpr int kAlignment = 16;
 // cuBLAS's fast kernels need the input's features padded to a multiple of this.
 inline constexpr int kFeatureAlignment = 8;
+
+// A call of at most this many steps may read the weights where they lie, without packing them.
+inline constexpr int kFewSteps = 3;
 
 // The tokens of one batch row. Step s is at token `first + s * Layer::token_stride`.
 struct alignas(8) Sequence {
@@ -27,16 +30,18 @@ struct alignas(8) Sequence {
 // means that the rows follow one another with no padding between them.
 struct Layer {
   Dtype dtype;
-  bool highway;
+  CellKind cell;
   bool reverse;
   int steps;
   int batch;
+  int features;  // of the input; where a plan serves a whole stack, the most in any layer
   int hidden;
   int padded;  // hidden, rounded up to kAlignment
   int tokens;
   int token_stride;        // from the token of one step to that of the next
   const int32_t* lengths;  // [batch], or null when every row is full
   const int32_t* starts;   // [batch]: each row's earliest token; null unless they are joined
+  const uint8_t* resets;   // [tokens]: whether a new sequence starts there; or null
   const void* weight_hh;   // [gates * hidden, hidden]
   const void* mask;        // acc [batch, hidden], or null
 
@@ -59,22 +64,16 @@ struct Layer {
   // Returns the token of a step past the row's length. In both directions, a row visits its own
   // tokens first and its padding afterwards.
   HIGHWAY_INLINE int padding_of(int row, int step) const { return step * batch + row; }
-};
 
-struct ForwardArgs {
-  Layer layer;
-  const void* bias_ih;  // [projections * hidden], or null
-  const void* bias_hh;  // [gates * hidden], or null
-  const void* h_0;      // [batch, hidden], or null for zeros
-  const void* c_0;      // [batch, hidden], or null for zeros
-  // [tokens, saved_count, padded]. On entry it holds the input's projections. When saving, the
-  // kernel overwrites them with the activated gates and the masked h. At a padding token it writes
-  // only the masked h, as zeros.
-  void* gates;
-  void* cells;   // acc [tokens, padded]: c before each step. Null to save nothing.
-  void* output;  // [tokens, hidden]
-  void* h_n;     // [batch, hidden]
-  void* c_n;     // [batch, hidden]
+  // A *cut* is where the state is dropped: going forward before a reset's token, and going backward
+  // after it. There is none after a row's last step. The flag is returned as it was loaded.
+  HIGHWAY_INLINE uint32_t cut_after(Sequence sequence, int step) const {
+    if (resets == nullptr || step + 1 >= sequence.length) return 0;
+    return resets[token_of(sequence, reverse ? step : step + 1)];
+  }
+  HIGHWAY_INLINE bool drops_initial_state(Sequence sequence) const {
+    return resets != nullptr && !reverse && sequence.length > 0 && resets[sequence.first] != 0;
+  }
 };
 
 // A [tokens, hidden] matrix whose strides, counted in elements, are at most kMaxStride.
@@ -85,22 +84,41 @@ struct StridedMatrix {
 };
 inline constexpr int64_t kMaxStride = int64_t{1} << 28;
 
+// A cell with no memory has no c_0 and no c_n, and no gradients of them.
+struct ForwardArgs {
+  Layer layer;
+  const void* bias_ih;  // [projections * hidden], or null
+  const void* bias_hh;  // [gates * hidden], or null
+  const void* h_0;      // [batch, hidden], or null for zeros
+  const void* c_0;      // [batch, hidden], or null for zeros
+  // [tokens, saved, padded]. On entry, the blocks that have input weights hold the input's
+  // projections. When saving, the kernel overwrites them with the kept blocks and the masked h. At
+  // a padding token it writes only the masked h, as zeros.
+  void* gates;
+  void* cells;            // acc [tokens, padded]: c before each step. Null to save nothing.
+  void* output;           // [tokens, hidden]
+  int64_t output_stride;  // from one token to the next
+  void* h_n;              // [batch, hidden]
+  void* c_n;              // [batch, hidden]
+};
+
 struct BackwardArgs {
   Layer layer;
   const void* gates;          // as the forward pass saved them
   const void* cells;          // likewise
-  const void* output;         // [tokens, hidden]
+  StridedMatrix output;       // with contiguous rows; only for a cell that reads it
   StridedMatrix grad_output;  // null data for zeros
   const void* grad_h_n;       // [batch, hidden], or null for zeros
   const void* grad_c_n;       // [batch, hidden], or null for zeros
-  void* grad_gates;           // [tokens, projections, padded]; zero in padding
+  void* grad_gates;           // [tokens, blocks, padded]; zero in padding
   void* grad_h_0;             // [batch, hidden]
   void* grad_c_0;             // [batch, hidden]
+  bool wants_state;           // If not, those two may be left with any values.
 };
 
 // The recurrence on the CPU, for float32 and float64 layers with at least one token. Its results
 // are the same, bit for bit, on any number of threads. The GPU's recurrence may need cuBLAS between
-// its launches, so it starts in primitives_cuda.cpp and not through run_kernel.
+// its launches, so it starts in executor_cuda.cpp and not through run_kernel.
 namespace cpu {
 
 void recur_forward(const ForwardArgs& args);

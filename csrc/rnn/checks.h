@@ -1,9 +1,12 @@
-// Argument checks for the LSTM's operators.
+// Argument checks for the recurrent operators.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include "rnn/ops.h"
+#include "common/checks.h"
+#include "common/matrix.h"
+#include "rnn/args.h"
+#include "rnn/stack.h"
 
 namespace highway_ext::rnn {
 
@@ -13,17 +16,28 @@ inline constexpr const char* kCaller = "HighwayLSTM";
 inline constexpr int64_t kMaxTokens = INT32_MAX;
 inline constexpr int64_t kMaxSize = 1 << 24;
 
-// The sizes of a layer whose arguments agree with each other.
+// The sizes of a stack whose arguments agree with each other.
 struct Sizes {
+  CellKind cell;
+  at::ScalarType dtype;  // of the results
   int64_t steps;
   int64_t batch;
   int64_t tokens;
-  int64_t features;
+  int64_t features;  // of the first layer's input
   int64_t hidden;
   int64_t padded;
-  int64_t gates;
-  int64_t projections;
-  int64_t saved;
+  int64_t ways;
+  int64_t width;  // of a layer's output
+  int64_t layers;
+  int64_t directions;
+  int64_t dropped;  // the layers whose output has dropout
+
+  int64_t features_of(int64_t layer) const { return layer == 0 ? features : width; }
+  int64_t padded_width() const { return round_up(width, kFeatureAlignment); }
+  // Returns the columns of the blocks that have input weights.
+  Matrix projections_in(const Matrix& blocks) const {
+    return blocks.part(cell.first_projection() * padded, cell.projections * padded);
+  }
 };
 
 // Returns the accumulator type, in which the cell state, the dropout mask and all sums are held.
@@ -31,21 +45,15 @@ inline at::ScalarType acc_type(at::ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-// Says where the rows are in the input. `forward` in ops.h describes the fields.
-struct Rows {
-  const OptionalTensor& lengths;
-  const OptionalTensor& starts;
-  int64_t longest;
-};
+// Returns the dtype that a tensor stands for, given autocast's.
+inline at::ScalarType counted_as(const at::Tensor& tensor, std::optional<at::ScalarType> autocast) {
+  const bool is_cast = autocast && tensor.is_floating_point() && tensor.dtype() != at::kDouble;
+  return is_cast ? *autocast : tensor.scalar_type();
+}
 
-// Checks what the forward and the backward operator both take.
-Sizes check_layer(const at::Tensor& input, const at::Tensor& weight_ih, const at::Tensor& weight_hh,
-                  const Rows& rows, const OptionalTensor& mask, bool highway);
-
-// Checks that `tensor`, if given, has this shape and is on the input's device. Its dtype must be
-// the input's unless another is named.
-void check_tensor(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
-                  const at::Tensor& input, std::optional<at::ScalarType> dtype = std::nullopt);
+Sizes check_stack(const Stack& stack);
+void check_incoming(const Stack& stack, const Sizes& sizes, const Incoming& incoming,
+                    int64_t saved_bytes_per_token);
 
 // Checks the dtype and shape of lengths as the user gave them.
 void check_lengths(const at::Tensor& lengths, const at::Tensor& input);

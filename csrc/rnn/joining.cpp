@@ -7,6 +7,7 @@
 #include "common/checks.h"
 #include "common/upload.h"
 #include "rnn/checks.h"
+#include "rnn/ops.h"
 
 namespace highway_ext::rnn {
 

@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core.arguments import Checks
 from .._core.stored import Versioned, stored_as
-from ..rnn import _arguments, _weights
+from ..rnn import _arguments, _cells, _weights
 from ..rnn._packing import Packing, packing_of
-from ..rnn._parts import apply_cell, joined_states, must_be_called, run_steps, states_at
+from ..rnn._parts import apply_cell, joined_states, masks_at, must_be_called, run_steps, states_at
 from ..rnn._rows import Rows
-from ..rnn._stack import Stack, State, draw_masks, variational_dropout
+from ..rnn._stack import State, draw_masks, dropout_by, run_stack, variational_dropout
 
 __all__ = [
     "AlternatingHighwayLSTM",
@@ -62,11 +62,11 @@ class _Encoder(Versioned, nn.Module):
             state = None
         if state is not None:
             h_0, c_0 = _arguments.pair("initial_state", state, self._check)
-            rows = max(h_0.shape[1], batch) if h_0.dim() == 3 else batch
-            _arguments.state((h_0, c_0), (len(layers), rows, hidden), self._check)
+            count = max(h_0.shape[1], batch) if h_0.dim() == 3 else batch
+            _arguments.state((h_0, c_0), (len(layers), count, hidden), self._check)
             if len(layers[0]) == 2:
                 h_0, c_0 = (torch.stack([part, part], dim=1).flatten(0, 1) for part in (h_0, c_0))
-            if rows > batch:  # AllenNLP returns the state's further rows as they came.
+            if count > batch:  # AllenNLP returns the state's further rows as they came.
                 spare = h_0[:, batch:], c_0[:, batch:]
                 h_0, c_0 = h_0[:, :batch], c_0[:, :batch]
             state = h_0, c_0
@@ -76,14 +76,18 @@ class _Encoder(Versioned, nn.Module):
         else:
             dropouts = [one._dropout for layer in layers for one in layer]
             masks = draw_masks(inputs.data, batch, hidden, dropouts)
-            stack = Stack(packing.rows, state, masks, highway=layers[0][0].use_highway)
-            sequence = packing.join(inputs.data)
-            for index, layer in enumerate(layers):
-                if index and between is not None:
-                    sequence = between(sequence, packing.rows)
-                directions = [_weights.augmented_direction(one) for one in layer]
-                sequence = stack.run_layer(sequence, directions)
-            output, (h_n, c_n) = packing.tokens(sequence), stack.final_state()
+            cell = _cells.HIGHWAY if layers[0][0].use_highway else _cells.LSTM
+            directions = [[_weights.augmented_direction(one) for one in layer] for layer in layers]
+            sequence, rows, finals = packing.join(inputs.data), packing.rows, []
+            # All the layers are one call, unless a module must run between them.
+            for part in [directions] if between is None else [[layer] for layer in directions]:
+                if finals and between is not None:
+                    sequence = between(sequence, rows)
+                first, count = len(finals) * len(part[0]), len(part) * len(part[0])
+                own = states_at(state, first, count), rows, masks_at(masks, first, count)
+                sequence, final = run_stack(cell, part, sequence, *own)
+                finals.append(final)
+            output, (h_n, c_n) = packing.tokens(sequence), joined_states(finals)
         if spare is not None:
             h_n = torch.cat([h_n, spare[0].to(h_n.dtype)], dim=1)
             c_n = torch.cat([c_n, spare[1].to(c_n.dtype)], dim=1)
@@ -406,12 +410,14 @@ class AlternatingHighwayLSTM(_Encoder):
         self, inputs: PackedSequence, initial_state: object = None
     ) -> tuple[PackedSequence, None]:
         packing = self._packing(inputs)
-        dropouts = [self.recurrent_dropout_probability if self.training else 0.0] * self.num_layers
-        masks = draw_masks(inputs.data, packing.batch, self.hidden_size, dropouts)
-        stack = Stack(packing.rows, None, masks, highway=True, mask_output=True)
-        sequence = packing.join(inputs.data)
-        for direction in _weights.flat_directions(self):
-            sequence = stack.run_layer(sequence, [direction])
+        probability = self.recurrent_dropout_probability if self.training else 0.0
+        sequence, rows = packing.join(inputs.data), packing.rows
+        masks = draw_masks(
+            sequence, packing.batch, self.hidden_size, [probability] * self.num_layers
+        )
+        layers = [[direction] for direction in _weights.flat_directions(self)]
+        dropout = dropout_by(masks, probability, sequence, rows)
+        sequence, _ = run_stack(_cells.HIGHWAY, layers, sequence, None, rows, masks, dropout)
         return packing.sequence(packing.tokens(sequence)), None
 
     def extra_repr(self) -> str:

@@ -11,10 +11,18 @@ from torch.nn.utils.rnn import PackedSequence
 from .._core.arguments import Checks
 from .._core.models import refreshed
 from .._core.stored import Versioned, stored_as
-from ..rnn import _arguments, _weights
+from ..rnn import _arguments, _cells, _weights
 from ..rnn._packing import Packing, packing_for, packing_of
-from ..rnn._parts import apply_cell, has_hooks, joined_states, must_be_called, run_steps, states_at
-from ..rnn._stack import Direction, Stack, State, draw_masks
+from ..rnn._parts import (
+    apply_cell,
+    has_hooks,
+    joined_states,
+    masks_at,
+    must_be_called,
+    run_steps,
+    states_at,
+)
+from ..rnn._stack import Direction, State, draw_masks, run_stack
 
 __all__ = ["HighwayLSTM"]
 
@@ -47,9 +55,8 @@ class _Parameters(Versioned, nn.Module):
         directions = self.directions()
         if isinstance(input, PackedSequence):
             packing = packing_of(_check, input)
-            stack = Stack(packing.rows, hx, None, highway=False)
-            output = packing.tokens(stack.run_layer(packing.join(input.data), directions))
-            return packing.sequence(output), stack.final_state()
+            output, state = _run_layer(directions, packing, input.data, hx, None)
+            return packing.sequence(output), state
         weight_ih, weight_hh, bias_ih, bias_hh, _ = directions[0]
         h, c = hx
         return apply_cell(F.linear(input, weight_ih, bias_ih), F.linear(h, weight_hh, bias_hh), c)
@@ -199,30 +206,27 @@ class HighwayLSTM(Versioned, nn.Module):
         packing, tokens = self._pack(input, seqlens)
         ways, hidden = self.num_directions, self.hidden_size
         _arguments.state(hx, (self.num_layers * ways, packing.batch, hidden))
-        stack, finals = None, []
-        if not any(_must_call(layer) for layer in self.lstm):
+        masks, finals, calls_parts = None, [], any(_must_call(layer) for layer in self.lstm)
+        if not calls_parts:
             dropouts = [p for layer in self.lstm for p in [layer.recurrent_dropout()] * ways]
             masks = draw_masks(tokens, packing.batch, hidden, dropouts)
-            stack = Stack(packing.rows, hx, masks, highway=False)
         layers = zip(self.lstm, self.gate, self.highway, strict=True)
         for index, (layer, gate, highway) in enumerate(layers):
             if index:
                 tokens = self.drop(tokens)
-            if stack is None:
-                output, final = layer(
-                    packing.sequence(tokens), seqlens, states_at(hx, index * ways, ways)
-                )
+            initial = states_at(hx, index * ways, ways)
+            if calls_parts:
+                output, final = layer(packing.sequence(tokens), seqlens, initial)
                 recurrent = output.data
-                finals.append(final)
             else:
-                recurrent = packing.tokens(
-                    stack.run_layer(packing.join(tokens), layer.directions())
-                )
+                own = masks_at(masks, index * ways, ways)
+                recurrent, final = _run_layer(layer.directions(), packing, tokens, initial, own)
+            finals.append(final)
             carried = highway(tokens)
             if self.highway_func is not None:
                 carried = self.highway_func(carried)
             tokens = torch.addcmul(recurrent, gate(tokens).sigmoid(), carried)
-        state = joined_states(finals) if stack is None else stack.final_state()
+        state = joined_states(finals)
         if not self.pad:
             return packing.sequence(tokens), state
         padded = packing.pad(tokens)
@@ -237,3 +241,15 @@ class HighwayLSTM(Versioned, nn.Module):
         input = input.transpose(0, 1) if self.batch_first else input
         packing = packing_for(_check, input, "seqlens", seqlens)
         return packing, packing.unpad(input)
+
+
+def _run_layer(
+    directions: list[Direction],
+    packing: Packing,
+    tokens: Tensor,
+    state: State | None,
+    masks: Tensor | None,
+) -> tuple[Tensor, State]:
+    joined = packing.join(tokens)
+    output, final = run_stack(_cells.LSTM, [directions], joined, state, packing.rows, masks)
+    return packing.tokens(output), final

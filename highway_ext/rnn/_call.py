@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._core import torch_private
 from .._core.arguments import Checks
 from .._core.loader import BUILT, require_support
 from .._core.operators import untraced
 from . import _arguments, _choice, _tracing
 from ._network import Network, Parts, run_in_steps, run_on_kernels, run_on_torch
 from ._operators import prepare_lengths
-from ._packing import Packing, packing_of
+from ._packing import packing_of
 from ._rows import Rows
 from ._segments import Segments, plan_segments
 from ._tracing import autocast_dtype
@@ -59,33 +58,31 @@ def _checked_state(network: Network, hx: Any, *batch: int) -> Parts | None:
     return parts
 
 
-def _needs_plain_operations() -> bool:
-    return torch_private.is_forward_mode() or _tracing.is_onnx()
-
-
 def _run_packed(
     network: Network, input: PackedSequence, hx: Any, resets: Any
 ) -> tuple[PackedSequence, Parts]:
     packing = packing_of(network.check, input, on_kernels=network.uses_kernels)
     state = _checked_state(network, hx, packing.batch)
-    if network.uses_kernels and resets is None and not _needs_plain_operations():
-        joined = packing.join(input.data)
-        output, state = run_on_kernels(network, joined, state, packing.rows)
-        return packing.sequence(packing.tokens(output)), state
     if resets is not None:
-        resets = untraced(_padded_resets)(network.check, resets, input, packing)
-    padded = packing.pad(input.data.contiguous())
-    output, state = _run_padded(network, padded, state, packing.rows.lengths, resets)
+        resets = untraced(_packed_resets)(network.check, resets, input)
+    lay_out = packing.join if network.uses_kernels else packing.pad
+    tokens, resets = (
+        lay_out(input.data.contiguous()),
+        None if resets is None else lay_out(resets)[..., 0],
+    )
+    if network.uses_kernels:
+        output, state = run_on_kernels(network, tokens, state, packing.rows, resets)
+        return packing.sequence(packing.tokens(output)), state
+    output, state = _run_padded(network, tokens, state, packing.rows.lengths, resets)
     return packing.sequence(packing.unpad(output)), state
 
 
-def _padded_resets(check: Checks, resets: Any, input: PackedSequence, packing: Packing) -> Tensor:
-    """Takes a PackedSequence, or just its data, to [steps, batch]."""
+def _packed_resets(check: Checks, resets: Any, input: PackedSequence) -> Tensor:
+    """Takes a PackedSequence, or just its data, to [tokens, 1]."""
     if isinstance(resets, PackedSequence):
         _arguments.same_packing(resets, input, check)
         resets = resets.data
-    flags = _arguments.resets(resets, input.data, check).to(input.data.device)
-    return packing.pad(flags[:, None].contiguous())[..., 0]
+    return _arguments.resets(resets, input.data, check).to(input.data.device)[:, None].contiguous()
 
 
 def _run_padded(
@@ -96,29 +93,32 @@ def _run_padded(
     resets: Tensor | None,
 ) -> tuple[Tensor, Parts]:
     """The state has the right shape, and so has `resets`. The rest is still to be checked."""
-    check, is_plain = network.check, _needs_plain_operations()
-    if network.uses_kernels and resets is None and not is_plain:
+    check, is_plain = network.check, _tracing.needs_plain_operations()
+    if network.uses_kernels and not is_plain:
         rows = Rows(_checked_lengths(check, lengths, input))
-        return run_on_kernels(network, input, state, rows)
+        return run_on_kernels(network, input, state, rows, _beside(input, resets))
 
     named = {} if state is None else dict(zip(network.cell.states, state, strict=True))
     is_cast = autocast_dtype(input) is not None
     _arguments.like_weight(input, named, network.layers[0][0].weight_ih, is_cast, check)
     if state is None:
         state = network.zero_state(input, input.shape[1])
-    has_operator = network.uses_kernels or not network.recurrent_dropout
-    if has_operator and not is_plain and not _tracing.is_recorded():
+    if not (network.recurrent_dropout or is_plain or _tracing.is_recorded()):
         if lengths is None and resets is not None and input.shape[0] == 1:
             return _run_padded(network, input, _without_hx(network, state, resets[0]), None, None)
         if lengths is None and resets is None and input.shape[0] > 0:
             return run_on_torch(network, input, state)
-        if network.uses_kernels or _choice.is_packing_faster(input):
+        if _choice.is_packing_faster(input):
             backward = [direction.reverse for direction in network.directions()]
-            plan = untraced(_plan)(check, input, lengths, resets, backward, network.uses_kernels)
+            plan = untraced(_plan)(check, input, lengths, resets, backward)
             if plan is not None:
                 return _run_segments(network, input, state, plan)
-    resets = None if resets is None else resets.to(input.device)
-    return run_in_steps(network, input, state, _checked_lengths(check, lengths, input), resets)
+    lengths = _checked_lengths(check, lengths, input)
+    return run_in_steps(network, input, state, lengths, _beside(input, resets))
+
+
+def _beside(input: Tensor, resets: Tensor | None) -> Tensor | None:
+    return None if resets is None else resets.to(input.device)
 
 
 def _without_hx(network: Network, state: Parts, resets: Tensor) -> Parts:
@@ -137,7 +137,6 @@ def _plan(
     lengths: Tensor | None,
     resets: Tensor | None,
     backward: list[bool],
-    joined: bool,
 ) -> Segments | None:
     """Returns None if the host cannot know where the cuts are, or if there is no token."""
     given = [tensor for tensor in (lengths, resets) if tensor is not None]
@@ -145,7 +144,7 @@ def _plan(
         return None
     if lengths is not None:
         lengths = _checked_lengths(check, lengths.cpu(), _on_host_like(input))
-    return plan_segments(input, lengths, None if resets is None else resets.cpu(), backward, joined)
+    return plan_segments(input, lengths, None if resets is None else resets.cpu(), backward)
 
 
 def _run_segments(
@@ -153,11 +152,7 @@ def _run_segments(
 ) -> tuple[Tensor, Parts]:
     steps, batch = input.shape[:2]
     tokens, initial = segments.gather(input), tuple([segments.initial(part) for part in state])
-    if network.uses_kernels:
-        joined, reached = run_on_kernels(network, tokens[:, None], initial, segments.rows)
-        output = joined.flatten(0, 1)
-    else:
-        output, reached = run_on_torch(network, tokens, initial, segments.batch_sizes)
+    output, reached = run_on_torch(network, tokens, initial, segments.batch_sizes)
     final = [segments.final(*parts) for parts in zip(reached, state, strict=True)]
     return segments.scatter(output, steps, batch), tuple(final)
 

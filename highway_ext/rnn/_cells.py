@@ -15,6 +15,8 @@ class Cell(NamedTuple):
     name: str
     states: tuple[str, ...]  # the names of the initial state's parts; the first is also the output
     advance: Callable[[Any, Any, Sequence[Any]], tuple[Any, ...]]
+    saved: int = 5  # This and the next are as in the kernels' CellShape.
+    reads_output: bool = False
 
 
 def _advance_lstm(projected: Any, recurrent: Any, state: Sequence[Any]) -> tuple[Any, Any]:
@@ -41,8 +43,9 @@ def _advance_gru(projected: Any, recurrent: Any, state: Sequence[Any]) -> tuple[
 
 
 LSTM = Cell("lstm", ("h_0", "c_0"), _advance_lstm)
-HIGHWAY = Cell("highway", ("h_0", "c_0"), _advance_highway)
+HIGHWAY = Cell("highway", ("h_0", "c_0"), _advance_highway, saved=6, reads_output=True)
 GRU = Cell("gru", ("hx",), _advance_gru)
+CELLS = {cell.name: cell for cell in (LSTM, HIGHWAY, GRU)}
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

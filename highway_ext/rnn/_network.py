@@ -1,4 +1,4 @@
-"""A whole stack as plain data, and the three engines that can run it.
+"""A module's stack as plain data, and the three engines that can run it.
 
 Each engine takes time-major tokens and the state's parts, each [layers * directions, batch, size],
 and returns the output and the final state. `_call.py` picks one.
@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.arguments import Checks
 from . import _cells, _steps
 from ._rows import Rows
-from ._stack import Direction, Stack, cast, masks_for, variational_dropout
-from ._tracing import autocast_dtype
+from ._stack import Direction, Dropout, draw_masks, dropout_by, invocation, run_stack, scale_for
 
 Parts = tuple[Tensor, ...]
 
@@ -48,23 +46,38 @@ class Network(NamedTuple):
         if not self.recurrent_dropout:
             return None
         dropouts = [self.recurrent_dropout] * len(self.directions())
-        return masks_for(rows, input, self.sizes[0], dropouts)
+        return draw_masks(input, rows.count(input), self.sizes[0], dropouts)
 
-    def between_layers(self, sequence: Tensor, rows: Rows) -> Tensor:
-        if not self.dropout:
-            return sequence
+    def draw(self, input: Tensor, rows: Rows) -> tuple[Tensor | None, Dropout | None]:
+        """Draws the recurrent masks, and the dropout of the layers' outputs."""
+        masks = self.draw_masks(input, rows)
+        between = self._draw_between_layers(input, rows)
+        if masks is None or not self.mask_output:
+            return masks, between
+        side_by_side = masks.unflatten(0, (len(self.layers), -1)).transpose(1, 2).flatten(2)
+        own = dropout_by(side_by_side, self.recurrent_dropout, input, rows)
+        if own is None or between is None:
+            return masks, own
+        scales = [scale * own.scales[0] for scale in between.scales] + own.scales[-1:]
+        return masks, Dropout(torch.cat([own.keep[:-1] & between.keep, own.keep[-1:]]), scales)
+
+    def _draw_between_layers(self, input: Tensor, rows: Rows) -> Dropout | None:
+        count, size = len(self.layers) - 1, len(self.layers[0]) * self.sizes[0]
+        if not (self.dropout and count):
+            return None
         if self.variational_dropout:
-            return variational_dropout(sequence, rows, self.dropout)
-        return F.dropout(sequence, self.dropout)
+            masks = draw_masks(input, rows.count(input), size, [self.dropout] * count)
+            return dropout_by(masks, self.dropout, input, rows)
+        keep = input.new_empty((count, *input.shape[:2], size), dtype=torch.bool)
+        return Dropout(keep.bernoulli_(1 - self.dropout), [scale_for(self.dropout)] * count)
 
 
-def run_on_kernels(network: Network, input: Tensor, state: Any, rows: Rows) -> tuple[Tensor, Parts]:
-    """The one way from the three modules to our kernels. A state of None is zeros."""
-    highway, masks = network.cell.name == "highway", network.draw_masks(input, rows)
-    stack = Stack(rows, state, masks, highway=highway, mask_output=network.mask_output)
-    for index, directions in enumerate(network.layers):
-        input = stack.run_layer(network.between_layers(input, rows) if index else input, directions)
-    return input, stack.final_state()
+def run_on_kernels(
+    network: Network, input: Tensor, state: Parts | None, rows: Rows, resets: Tensor | None
+) -> tuple[Tensor, Parts]:
+    """A state of None is zeros."""
+    drawn = network.draw(input, rows)
+    return run_stack(network.cell, network.layers, input, state, rows, *drawn, resets)
 
 
 def run_on_torch(
@@ -93,26 +106,9 @@ def run_on_torch(
 def run_in_steps(
     network: Network, input: Tensor, state: Parts, lengths: Tensor | None, resets: Tensor | None
 ) -> tuple[Tensor, Parts]:
-    """Runs padded input in plain operations. It can do anything, and is the slowest."""
-    rows, masks = Rows(lengths), network.draw_masks(input, Rows())
-    dtype = autocast_dtype(input)
-    input = input if dtype is None else cast(input, dtype)
-    finals: list[list[Tensor]] = []
-    for layer, directions in enumerate(network.layers):
-        input, outputs = network.between_layers(input, rows) if layer else input, []
-        for index, direction in enumerate(directions, len(finals)):
-            mask = None if masks is None else masks[index]
-            output, *final = _steps.run_direction(
-                network.cell,
-                input,
-                [*direction[:4], *network.projections[index : index + 1]],
-                [part[index] for part in state],
-                direction.reverse,
-                lengths=lengths,
-                resets=resets,
-                mask=mask,
-            )
-            outputs.append(rows.masked(output, mask) if network.mask_output else output)
-            finals.append(final)
-        input = torch.cat(outputs, dim=2)
-    return input, tuple([torch.stack(parts) for parts in zip(*finals, strict=True)])
+    """Runs padded input in plain operations."""
+    rows = Rows(lengths)
+    drawn = network.draw(input, rows)
+    call = invocation(network.cell, network.layers, input, state, rows, *drawn, resets)
+    output, *final = _steps.run_in_steps(call, network.projections)
+    return output, tuple(final)

@@ -1,86 +1,65 @@
-"""The operators' derivative and fake kernels, and how a layer's directions are run on them."""
+"""The recurrent operators, their fake kernels, and the derivatives that C++ cannot give.
+
+The first derivative is a C++ autograd node. torch.func takes none of those, so under its transforms
+`_Transformed` stands in for it.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import zip_longest
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import torch_private
 from .._core.operators import call_untracked, is_tracked, operators, require_one_device, untraced
-from ._cells import wide_dtype
-from ._pairs import fit_side_by_side, side_by_side
-from ._rows import Rows
-from ._second_order import HELD, Held, differentiate_gradients
+from ._cells import CELLS, wide_dtype
+from ._invocation import Incoming, Invocation, split_arguments
+from ._second_order import differentiate_gradients, gradients_in_plain_operations
 
-_forward = operators.lstm_forward.default
-_backward = operators.lstm_backward.default
+_rnn = operators.rnn.default
+_forward = operators.rnn_forward.default
+_backward = operators.rnn_backward.default
 prepare_lengths = operators.lstm_lengths.default
 plan_joining = operators.lstm_joining.default
 
-_ALIGNMENT = 16  # kAlignment in csrc/rnn/args.h
+_ALIGNMENT, _FEATURE_ALIGNMENT = 16, 8  # as in csrc/rnn/args.h
 
 
-class ForwardArguments(NamedTuple):
-    """What `lstm_forward` takes, for one direction of one layer. csrc/rnn/ops.h has the shapes."""
-
-    input: Tensor
-    weight_ih: Tensor
-    weight_hh: Tensor
-    bias_ih: Tensor | None
-    bias_hh: Tensor | None
-    h_0: Tensor | None
-    c_0: Tensor | None
-    lengths: Tensor | None
-    mask: Tensor | None
-    highway: bool
-    reverse: bool
-    save: bool = False
-    starts: Tensor | None = None
-    longest: int = 0
+def run(call: Invocation) -> tuple[Tensor, ...]:
+    """Returns the output, h_n and c_n."""
+    if torch_private.are_transforms_active():  # Here the compiler would give gradients of zero.
+        return untraced(_Transformed.apply)(*_flat(call, torch.is_grad_enabled()))[:3]
+    return _rnn(*call)
 
 
-class _Results(NamedTuple):
-    """What `lstm_forward` returns. The last two are only for the backward pass."""
-
-    output: Tensor
-    h_n: Tensor
-    c_n: Tensor
-    gates: Tensor
-    cells: Tensor
+def _flat(call: Invocation, *others: Any) -> tuple[Any, ...]:
+    """A Function's inputs. Autograd sees no tensor in a list, so the weights come last."""
+    return *call._replace(weights=len(call.weights)), *others, *call.weights  # type: ignore[arg-type]
 
 
-class _BackwardArguments(NamedTuple):
-    """What `lstm_backward` takes."""
-
-    grad_output: Tensor | None
-    grad_h_n: Tensor | None
-    grad_c_n: Tensor | None
-    input: Tensor
-    weight_ih: Tensor
-    weight_hh: Tensor
-    lengths: Tensor | None
-    mask: Tensor | None
-    output: Tensor
-    gates: Tensor
-    cells: Tensor
-    highway: bool
-    reverse: bool
-    wanted: list[bool]  # the gradients of the input, weight_ih, weight_hh and the biases
-    starts: Tensor | None = None
-    longest: int = 0
+def _unflat(inputs: Sequence[Any]) -> tuple[Invocation, Sequence[Any]]:
+    call, rest = split_arguments(inputs)
+    others = len(rest) - call.weights  # type: ignore[operator]
+    return call._replace(weights=list(rest[others:])), rest[:others]
 
 
-class _Options(NamedTuple):
-    """The values other than tensors that a backward pass needs."""
+def _flat_gradients(sources: Sequence[Any], *others: Any) -> tuple[Any, ...]:
+    """Lays out the gradients of an Invocation's sources, and of the others, as `_flat` does."""
+    nothing: Any = Invocation._make([None] * len(Invocation._fields))
+    gradients = nothing.with_sources(sources)
+    return *gradients._replace(weights=None), *others, *gradients.weights
 
-    highway: bool
-    reverse: bool
-    saved: bool
-    longest: int
-    held: Held
+
+def _save_inputs(ctx: Any, inputs: Sequence[Any]) -> None:
+    ctx.plain = [None if isinstance(value, Tensor) else value for value in inputs]
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    ctx.set_materialize_grads(False)
+
+
+def _saved_inputs(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.plain, ctx.saved_tensors, strict=True)
+    return [plain if tensor is None else tensor for plain, tensor in pairs]
 
 
 def _map_slices(
@@ -89,18 +68,48 @@ def _map_slices(
     """The rule for `vmap`: one call for each slice."""
     if not info.batch_size:
         raise NotImplementedError("HighwayLSTM cannot vmap over an empty dimension")
-    pairs = list(zip(inputs, dims, strict=True))
-    results = [
-        function(*(x.select(dim, index) if isinstance(dim, int) else x for x, dim in pairs))
-        for index in range(info.batch_size)
-    ]
+
+    def slice_of(value: Any, dim: Any, index: int) -> Any:
+        if isinstance(value, list) and dim is not None:
+            return [slice_of(*pair, index) for pair in zip(value, dim, strict=True)]
+        return value.select(dim, index) if isinstance(dim, int) else value
+
+    results = [function(*slice_of(list(inputs), dims, index)) for index in range(info.batch_size)]
     if isinstance(results[0], Tensor):
         return torch.stack(results), 0
-    return tuple(map(torch.stack, zip(*results, strict=True))), 0
+    return type(results[0])(map(torch.stack, zip(*results, strict=True))), 0
 
 
-# What `_Gradients` takes: the operator's arguments, and then what `Held.arguments` gives.
-_GRADIENTS_ARGUMENTS = *_BackwardArguments._fields, *HELD, "changed"
+class _Transformed(torch.autograd.Function):
+    """Takes an Invocation, and whether to save for a backward pass."""
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        call, (save,) = _unflat(inputs)
+        return call_untracked(_forward, *call, save)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        output, _, _, saved = results
+        reads_output = CELLS[_unflat(inputs)[0].cell].reads_output
+        _save_inputs(ctx, (output if reads_output else None, saved, *inputs))
+        ctx.mark_non_differentiable(saved)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        output, saved, *inputs = _saved_inputs(ctx)
+        call, _ = _unflat(inputs)
+        needs, rest = split_arguments(ctx.needs_input_grad)
+        wanted = [int(need) for need in needs._replace(weights=list(rest[1:])).sources()]
+        grad_output, grad_h_n, grad_c_n, _ = grads
+        grad_c_n = grad_c_n if len(CELLS[call.cell].states) == 2 else None
+        incoming = Incoming(grad_output, grad_h_n, grad_c_n, output, saved, wanted, "")
+        found = iter(_Gradients.apply(*_flat(call, *incoming)))
+        return _flat_gradients([next(found) if need else None for need in wanted], None)
+
+    @staticmethod
+    def vmap(*arguments: Any) -> tuple[Any, int]:
+        return _map_slices(_Transformed.apply, *arguments)
 
 
 class _Gradients(torch.autograd.Function):
@@ -108,184 +117,46 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return call_untracked(_backward, *inputs[: len(_BackwardArguments._fields)])
+        call, incoming = _unflat(inputs)
+        return tuple(call_untracked(_backward, *call, *incoming))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        values = dict(zip(_GRADIENTS_ARGUMENTS, inputs, strict=True))
-        del values["output"], values["gates"], values["cells"]  # They are computed again.
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        ctx.names, ctx.others = list(tensors), values | dict.fromkeys(tensors)
-        ctx.save_for_backward(*tensors.values())
-        ctx.set_materialize_grads(False)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        call, incoming = _unflat(inputs)
+        # The forward pass is done again, so what it saved is not kept.
+        _save_inputs(ctx, _flat(call, *Incoming(*incoming)._replace(output=None, saved=None)))  # type: ignore[arg-type]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        values = ctx.others | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        return tuple(map(differentiate_gradients(values, grads).get, _GRADIENTS_ARGUMENTS))
+        call, incoming = _unflat(_saved_inputs(ctx))
+        of_sources, of_incoming = differentiate_gradients(call, Incoming(*incoming), grads)
+        return _flat_gradients(
+            of_sources, *of_incoming, *[None] * (len(incoming) - len(of_incoming))
+        )
 
     @staticmethod
     def vmap(*arguments: Any) -> tuple[Any, int]:
         return _map_slices(_Gradients.apply, *arguments)
 
 
-def _keep(inputs: Sequence[Any], output: Sequence[Tensor]) -> tuple[list[Any], _Options]:
-    """Returns the tensors and the options that the backward pass of a call needs."""
-    call, results = ForwardArguments(*inputs), _Results(*output)
-    tensors = [call.input, call.weight_ih, call.weight_hh, call.lengths, call.mask, call.starts]
-    tensors += results.output, results.gates, results.cells
-    held = Held.of(call.bias_ih, call.bias_hh, call.h_0, call.c_0)
-    return tensors, _Options(call.highway, call.reverse, call.save, call.longest, held)
+def _recorded_backward(*arguments: Any) -> list[Tensor]:
+    call, rest = split_arguments(arguments)
+    if is_tracked(*call.sources(), *Incoming(*rest).grads()):
+        return list(_Gradients.apply(*_flat(call, *rest)))
+    return call_untracked(_backward, *arguments)
 
 
-def _gradients(
-    tensors: Sequence[Any], options: _Options, needs_grad: Sequence[Any], grads: Sequence[Any]
-) -> tuple[Tensor | None, ...]:
-    """Returns a gradient or None for each of a call's arguments, given what `_keep` returned."""
-    if not options.saved:
-        raise RuntimeError(
-            "HighwayLSTM: this graph was traced without gradients, so it saved nothing for a "
-            "backward pass. Trace or export it again with gradients enabled."
-        )
-    input, weight_ih, weight_hh, lengths, mask, starts, output, gates, cells = tensors
-    needed: Any = ForwardArguments(*needs_grad)
-    incoming = _Results(*grads)
-    arguments = _BackwardArguments(
-        grad_output=incoming.output,
-        grad_h_n=incoming.h_n,
-        grad_c_n=incoming.c_n,
-        input=input,
-        weight_ih=weight_ih,
-        weight_hh=weight_hh,
-        lengths=lengths,
-        mask=mask,
-        output=output,
-        gates=gates,
-        cells=cells,
-        highway=options.highway,
-        reverse=options.reverse,
-        wanted=[needed.input, needed.weight_ih, needed.weight_hh, needed.bias_ih or needed.bias_hh],
-        starts=starts,
-        longest=options.longest,
-    )
-    if torch.is_grad_enabled():
-        results = _Gradients.apply(*arguments, *options.held.arguments())
-    else:
-        results = call_untracked(_backward, *arguments)
-    return tuple(
-        grad if is_needed else None for grad, is_needed in zip_longest(results, needs_grad)
-    )
+def _batched_backward(*arguments: Any) -> list[Tensor]:
+    """For `is_grads_batched`, whose own loop over the slices takes no lists."""
+    call, rest = split_arguments(arguments)
+    return gradients_in_plain_operations(call, Incoming(*rest))
 
 
-def _mark_saved(ctx: Any, *outputs: Sequence[Tensor]) -> None:
-    """Tells autograd that the saved gates and cells have no gradient."""
-    results = [_Results(*output) for output in outputs]
-    ctx.mark_non_differentiable(*(saved for each in results for saved in (each.gates, each.cells)))
-    ctx.set_materialize_grads(False)
-
-
-class _Layer(torch.autograd.Function):
-    @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        return call_untracked(_forward, *inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        tensors, ctx.options = _keep(inputs, output)
-        ctx.save_for_backward(*tensors)
-        _mark_saved(ctx, output)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx.saved_tensors, ctx.options, ctx.needs_input_grad, grads)
-
-    @staticmethod
-    def vmap(*arguments: Any) -> tuple[Any, int]:
-        return _map_slices(_Layer.apply, *arguments)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> NoReturn:
-        raise NotImplementedError("The drop-ins have no forward mode. highway_ext.HighwayLSTM has.")
-
-
-class _EagerLayer(torch.autograd.Function):
-    """A quicker _Layer for use outside torch.func, since a `setup_context` slows each call down."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = _Layer.forward(*inputs)
-        _Layer.setup_context(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_Layer.backward)
-    jvp = staticmethod(_Layer.jvp)
-
-
-def _halves(values: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    return values[: len(values) // 2], values[len(values) // 2 :]
-
-
-def _forward_pair(*inputs: Any) -> tuple[Tensor, ...]:
-    return side_by_side(inputs[0], *(partial(_Layer.forward, *half) for half in _halves(inputs)))
-
-
-class _EagerPair(torch.autograd.Function):
-    """Two _EagerLayers at once. Its inputs and outputs are the first one's, then the second's."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = _forward_pair(*inputs)
-        tensors, ctx.options = zip(*map(_keep, _halves(inputs), _halves(output)), strict=True)
-        ctx.save_for_backward(*tensors[0], *tensors[1])
-        _mark_saved(ctx, *_halves(output))
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        parts = _halves(tensors), ctx.options, _halves(ctx.needs_input_grad), _halves(grads)
-        return side_by_side(
-            tensors[0], *(partial(_gradients, *p) for p in zip(*parts, strict=True))
-        )
-
-    jvp = staticmethod(_Layer.jvp)
-
-
-def run_directions(
-    calls: list[ForwardArguments], rows: Rows
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Runs a layer's one or two directions, and returns each one's output, h_n and c_n."""
-    return [(output, h_n, c_n) for output, h_n, c_n, _, _ in _run(calls, rows)]
-
-
-def needs_saving(*tensors: Tensor | None) -> bool:
-    """Whether a call on these tensors must save its gates for a backward pass."""
-    # Under vmap, a tensor does not tell whether the one behind it requires gradients.
-    return is_tracked(*tensors) or (
-        torch_private.are_transforms_active() and torch.is_grad_enabled()
-    )
-
-
-def _run(calls: list[ForwardArguments], rows: Rows) -> Sequence[Sequence[Tensor]]:
-    if torch_private.are_transforms_active():  # Here the compiler would give gradients of zero.
-        return [untraced(_Layer.apply)(*call) for call in calls]
-    if torch.compiler.is_compiling():  # A strict export would keep only a Function's forward pass.
-        return [_forward(*call) for call in calls]
-    if torch.jit.is_tracing():  # It checks a trace under no_grad, and must find the same calls.
-        return [_forward(*call._replace(save=True)) for call in calls]
-    first, last = calls[0], calls[-1]
-    is_pair = len(calls) == 2 and first.save == last.save
-    if is_pair and fit_side_by_side(first.input, first.weight_hh, rows, first.highway):
-        return _halves((_EagerPair.apply if first.save else _forward_pair)(*first, *last))
-    return [(_EagerLayer.apply if call.save else _Layer.forward)(*call) for call in calls]
-
-
-def _refuse_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise NotImplementedError("lstm_backward has no derivative: differentiate lstm_forward twice")
-
-
-torch.library.register_autograd(_forward, _Layer.backward, setup_context=_Layer.setup_context)
-torch.library.register_autograd(_backward, _refuse_derivative)
+_library = torch.library.Library("highway_ext", "FRAGMENT")
+_library.impl(_backward, _recorded_backward, "AutogradCPU")
+_library.impl(_backward, _recorded_backward, "AutogradCUDA")
+_library.impl(_backward, _batched_backward, "Batched")
+torch.library.register_vmap(_backward, partial(_map_slices, _backward))
 torch.library.register_vmap(prepare_lengths, partial(_map_slices, prepare_lengths))
 
 
@@ -296,39 +167,44 @@ def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
     return input.new_empty(input.shape[1], dtype=torch.int32)
 
 
+def _rounded_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def _saved_bytes_per_token(call: Invocation) -> int:
+    """As `Call::saved_bytes_per_token` in csrc/rnn/call.cpp."""
+    cell, (directions, _, hidden) = CELLS[call.cell], call.state_shape()
+    wide = wide_dtype(call.result_dtype())
+    computed = wide if call.input.device.type == "cpu" else call.result_dtype()
+    each = (cell.saved * computed.itemsize + wide.itemsize) * _rounded_up(hidden, _ALIGNMENT)
+    outputs = directions // call.ways - 1 + (len(call.scales) if cell.reads_output else 0)
+    width = _rounded_up(call.ways * hidden, _FEATURE_ALIGNMENT)
+    return directions * each + outputs * width * computed.itemsize
+
+
 @torch.library.register_fake(_forward)
-def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
-    call = ForwardArguments(*inputs)
-    input = call.input
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    call, (save,) = split_arguments(arguments)
     tensors = {name: value for name, value in call._asdict().items() if isinstance(value, Tensor)}
-    require_one_device("HighwayLSTM", "the input", input, **tensors)
-    (steps, width, _), hidden = input.shape, call.weight_hh.shape[1]
-    batch = Rows(starts=call.starts).count(input)
-    padded = (hidden + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-    tokens = steps * width if call.save else 0
-    wide = wide_dtype(input.dtype)
-    computed = wide if input.device.type == "cpu" else input.dtype
-    return (
-        input.new_empty(steps, width, hidden),
-        input.new_empty(batch, hidden),
-        input.new_empty(batch, hidden),
-        input.new_empty(tokens, (6 if call.highway else 5) * padded, dtype=computed),
-        input.new_empty(tokens, padded, dtype=wide),
+    for weight in call.weights:
+        require_one_device(
+            "HighwayLSTM", "the input", call.input, **tensors, **{"a weight": weight}
+        )
+    (steps, columns, _), state = call.input.shape, call.state_shape()
+    shapes = (
+        (steps, columns, call.ways * state[2]),
+        state,
+        state if len(CELLS[call.cell].states) == 2 else (0,),
     )
+    saved = steps * columns if save else 0, _saved_bytes_per_token(call)
+    results = [call.input.new_empty(shape, dtype=call.result_dtype()) for shape in shapes]
+    return *results, call.input.new_empty(saved, dtype=torch.uint8)
 
 
 @torch.library.register_fake(_backward)
-def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
-    call = _BackwardArguments(*inputs)
-    wants_input, wants_weight_ih, wants_weight_hh, wants_biases = call.wanted
-    state = Rows(starts=call.starts).count(call.input), call.weight_hh.shape[1]
-    shapes = (
-        call.input.shape if wants_input else 0,
-        call.weight_ih.shape if wants_weight_ih else 0,
-        call.weight_hh.shape if wants_weight_hh else 0,
-        call.weight_ih.shape[:1] if wants_biases else 0,
-        call.weight_hh.shape[:1] if wants_biases else 0,
-        state,
-        state,
-    )
-    return tuple(call.input.new_empty(shape) for shape in shapes)
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    call, rest = split_arguments(arguments)
+    state = call.input.new_empty(call.state_shape(), dtype=call.result_dtype())
+    sources = call._replace(h_0=state, c_0=state).sources()
+    pairs = zip(sources, Incoming(*rest).wanted, strict=True)
+    return [source.new_empty(source.shape) for source, is_wanted in pairs if is_wanted]

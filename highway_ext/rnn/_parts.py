@@ -28,12 +28,18 @@ def must_be_called(module: nn.Module, plain: type[nn.Module]) -> bool:
 
 
 def states_at(states: State | None, first: int, count: int) -> State | None:
-    if states is None:
-        return None
+    if states is None or count == states[0].shape[0]:
+        return states
     return states[0][first : first + count], states[1][first : first + count]
 
 
+def masks_at(masks: Tensor | None, first: int, count: int) -> Tensor | None:
+    return None if masks is None else masks[first : first + count]
+
+
 def joined_states(states: Sequence[State]) -> State:
+    if len(states) == 1:
+        return states[0]
     return torch.cat([h for h, _ in states]), torch.cat([c for _, c in states])
 
 

@@ -8,13 +8,15 @@ import torch
 
 from .._core.loader import native
 
-PATHS = ("cluster", "grid", "bulk", "stepwise")
+PATHS = ("cluster", "grid", "bulk", "stepwise", "direct")
 PASSES = ("forward", "backward")
 
 
 @contextmanager
 def force(path: str, *, one_replica: bool = False) -> Iterator[None]:
     """Makes every layer in the process take this path, or raise NotImplementedError.
+
+    The direct path has no backward pass, so that one goes stepwise.
 
     With `one_replica`, a small batch gets the tiles and rounds that it takes a large one to reach.
     """
@@ -23,6 +25,16 @@ def force(path: str, *, one_replica: bool = False) -> Iterator[None]:
         yield
     finally:
         native._lstm_force_path(None, False)
+
+
+@contextmanager
+def force_in_turn() -> Iterator[None]:
+    """Makes the two directions of every layer in the process run one after the other."""
+    native._lstm_force_in_turn(True)
+    try:
+        yield
+    finally:
+        native._lstm_force_in_turn(False)
 
 
 def last_taken(pass_: str) -> str | None:
@@ -38,7 +50,8 @@ def plan(
     *,
     pass_: str = "forward",
     path: str | None = None,
-    highway: bool = True,
+    cell: str = "highway",
+    steps: int = 100,
     device: Any = None,
 ) -> Any:
     """How a layer would run on a `native._Device`, or on the current card.
@@ -52,6 +65,7 @@ def plan(
         getattr(native._Dtype, str(dtype).removeprefix("torch.")),
         hidden,
         batch,
-        highway,
+        steps,
+        cell,
         native._lstm_allows_tf32(),
     )

@@ -13,8 +13,6 @@ class Rows(NamedTuple):
     longest: int = 0
     ranks: Tensor | None = None  # [tokens]: how many rows lie before each token's own
     order: Tensor | None = None  # [batch]: the row of each rank, unless that is the rank
-    origins: Tensor | None = None  # [batch]: if resets have cut the rows, the one each was cut from
-    uncut: int = 0  # how many rows there were before that
 
     def count(self, sequence: Tensor) -> int:
         return sequence.shape[1] if self.starts is None else self.starts.shape[0]
@@ -24,11 +22,8 @@ class Rows(NamedTuple):
         assert self.ranks is not None
         return self.ranks if self.order is None else self.order[self.ranks]
 
-    def masked(self, sequence: Tensor, mask: Tensor | None) -> Tensor:
-        """Multiplies every token by its row of a [batch, size] mask."""
-        if mask is None:
-            return sequence
-        if self.starts is not None:
-            mask = mask[self.owners()][:, None]
-        # Narrowing the mask first would round its scale, and so bias every value the same way.
-        return (sequence * mask).to(sequence.dtype)
+    def spread(self, masks: Tensor, sequence: Tensor) -> Tensor:
+        """Gives each token its row of [n, batch, size] masks, laid out as n sequences."""
+        if self.starts is None:
+            return masks[:, None].expand(-1, sequence.shape[0], -1, -1)
+        return masks.index_select(1, self.owners())[:, :, None]

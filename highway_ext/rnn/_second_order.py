@@ -1,78 +1,61 @@
 """The derivative of the kernels' backward pass, by doing both passes again in plain operations."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.models import version_of
-from . import _cells, _steps
-from ._rows import Rows
+from ._invocation import Incoming, Invocation
+from ._steps import run_in_steps
 
-HELD = "bias_ih", "bias_hh", "h_0", "c_0"
-INCOMING = "grad_output", "grad_h_n", "grad_c_n"
-_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-_SOURCES = "input", *_WEIGHTS, "h_0", "c_0"  # in the order of the backward pass's results
+Placed = dict[int, Tensor]  # the tensors of a list that may hold None, by their places
 
 
-class Held(NamedTuple):
-    """The arguments that only a second derivative reads, named by `HELD`.
-
-    Saving them as autograd does would forbid changing a state in place before any backward pass.
-    """
-
-    tensors: tuple[Tensor | None, ...]
-    versions: list[int]
-
-    @staticmethod
-    def of(*tensors: Tensor | None) -> "Held":
-        return Held(tensors, [version_of(t) for t in tensors])
-
-    def arguments(self) -> list[Any]:
-        """The tensors, and then the names of any that have been changed in place since."""
-        versions = zip(HELD, self.versions, Held.of(*self.tensors).versions, strict=True)
-        changed = " and ".join(name for name, then, now in versions if then != now)
-        return [*([None] * len(HELD) if changed else self.tensors), changed]
+def gradients_in_plain_operations(call: Invocation, incoming: Incoming) -> list[Tensor]:
+    """Returns what the kernels' backward pass does."""
+    found = _backward(call, incoming, _placed(call.sources()), _placed(incoming.grads()))
+    return [found[place] for place, is_wanted in enumerate(incoming.wanted) if is_wanted]
 
 
 def differentiate_gradients(
-    values: dict[str, Any], grads: Sequence[Tensor | None]
-) -> dict[str, Tensor]:
-    """Given the gradients of a backward pass's results, returns those of its arguments by name.
+    call: Invocation, incoming: Incoming, grads: Sequence[Tensor | None]
+) -> tuple[list[Any], list[Any]]:
+    """Takes the gradients of a backward pass's results to those of its sources and its grads."""
+    wanted = [place for place, is_wanted in enumerate(incoming.wanted) if is_wanted]
+    outgoing = {wanted[index]: grad for index, grad in _placed(grads).items()}
+    sources, given = _placed(call.sources()), _placed(incoming.grads())
 
-    `values` has the arguments of both passes by name, and `changed` from `Held.arguments`.
-    """
-    if values["changed"]:
+    def backward(sources: Placed, given: Placed) -> Placed:
+        found = _backward(call, incoming, sources, given)
+        return {place: found[place] for place in outgoing}
+
+    of_sources: Placed = {}
+    of_given: Placed = {}
+    if given and outgoing:
+        cotangents = {place: grad.to(sources[place].dtype) for place, grad in outgoing.items()}
+        with torch.autocast(call.input.device.type, enabled=False):
+            of_sources, of_given = torch.func.vjp(backward, sources, given)[1](cotangents)
+    return _listed(of_sources, len(incoming.wanted)), _listed(of_given, len(incoming.grads()))
+
+
+def _backward(call: Invocation, incoming: Incoming, sources: Placed, given: Placed) -> Placed:
+    if incoming.changed:
         raise RuntimeError(
-            f"HighwayLSTM: {values['changed']} was changed in place after the forward pass, "
+            f"HighwayLSTM: {incoming.changed} was changed in place after the forward pass, "
             "but a second derivative needs it as it was"
         )
-    cell = _cells.HIGHWAY if values["highway"] else _cells.LSTM
-    rows = Rows(values["lengths"], values["starts"], values["longest"])
-    sources, incoming = _present(values, _SOURCES), _present(values, INCOMING)
-    outgoing = _present(dict(zip(_SOURCES, grads, strict=True)), tuple(sources))
-    if not (incoming and outgoing):
-        return {}
 
-    def forward(sources: dict[str, Tensor]) -> dict[str, Tensor]:
-        input, hidden = sources["input"], sources["weight_hh"].shape[1]
-        zeros = input.new_zeros(rows.count(input), hidden)
-        weights = [sources.get(name) for name in _WEIGHTS]
-        state = [sources.get(name, zeros) for name in cell.states]
-        results = _steps.run_rows(
-            cell, input, weights, state, values["reverse"], rows, values["mask"]
-        )
-        return _present(dict(zip(INCOMING, results, strict=True)), tuple(incoming))
+    def forward(sources: Placed) -> Placed:
+        results = run_in_steps(call.with_sources(_listed(sources, len(incoming.wanted))))
+        return {place: results[place] for place in given}
 
-    def backward(sources: dict[str, Tensor], incoming: dict[str, Tensor]) -> dict[str, Tensor]:
-        (gradients,) = torch.func.vjp(forward, sources)[1](incoming)
-        return _present(gradients, tuple(outgoing))
-
-    with torch.autocast(values["input"].device.type, enabled=False):
-        of_sources, of_incoming = torch.func.vjp(backward, sources, incoming)[1](outgoing)
-    return of_sources | of_incoming
+    return torch.func.vjp(forward, sources)[1](given)[0]
 
 
-def _present(values: dict[str, Any], names: tuple[str, ...]) -> dict[str, Tensor]:
-    return {name: values[name] for name in names if values[name] is not None}
+def _placed(tensors: Sequence[Tensor | None]) -> Placed:
+    return {place: tensor for place, tensor in enumerate(tensors) if tensor is not None}
+
+
+def _listed(tensors: Placed, count: int) -> list[Tensor | None]:
+    return [tensors.get(place) for place in range(count)]

@@ -1,18 +1,15 @@
 """Cuts a padded batch at its resets and lengths, into segments that run as rows of their own.
 
-That lets one call of the kernels, or of PyTorch's operator, run them all. The number of segments
-sets the shapes, so the cuts are planned on the host.
+That lets one call of PyTorch's operator run them all, for a layer that our kernels cannot. The
+number of segments sets the shapes, so the cuts are planned on the host.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from ._rows import Rows
 
 
 class Segments(NamedTuple):
@@ -21,8 +18,7 @@ class Segments(NamedTuple):
     tokens: Tensor  # [tokens]: each one's place among the padded batch's steps * batch
     sources: Tensor  # [entries * segments]: each one's initial state, among `_with_zero(hx)`
     finals: Tensor  # [entries * batch]: each row's final state, among the segments' and then hx
-    rows: Rows  # the layout, if the tokens are joined
-    batch_sizes: Tensor  # the layout, if they are packed
+    batch_sizes: Tensor  # as a PackedSequence's
 
     def gather(self, padded: Tensor) -> Tensor:
         """Copies [steps, batch, size] to [tokens, size]."""
@@ -48,7 +44,7 @@ def _with_zero(hx: Tensor) -> Tensor:
 
 
 def plan_segments(
-    input: Tensor, lengths: Tensor | None, resets: Tensor | None, backward: list[bool], joined: bool
+    input: Tensor, lengths: Tensor | None, resets: Tensor | None, backward: list[bool]
 ) -> Segments | None:
     """Returns None if there is no token.
 
@@ -57,7 +53,6 @@ def plan_segments(
         lengths: [batch], on the host and checked.
         resets: bool [steps, batch], on the host.
         backward: whether each entry runs backward.
-        joined: whether the tokens are to be joined for the kernels, or packed for PyTorch.
     """
     steps, batch = input.shape[:2]
     ends = np.full(batch, steps) if lengths is None else lengths.numpy().astype(np.int64)
@@ -74,9 +69,7 @@ def plan_segments(
 
     starts, ranks = np.cumsum(sizes) - sizes, np.repeat(np.arange(count), sizes)
     offsets = np.arange(len(ranks)) - starts[ranks]
-    tokens = (firsts[ranks] + offsets) * batch + owners[ranks]
-    if not joined:
-        tokens = tokens[np.argsort(offsets, kind="stable")]
+    tokens = ((firsts[ranks] + offsets) * batch + owners[ranks])[np.argsort(offsets, kind="stable")]
 
     entries, goes_back = np.arange(len(backward))[:, None], np.array(backward)[:, None]
     takes_hx = np.where(goes_back, is_last, is_first & ~cuts[owners, 0])
@@ -85,12 +78,8 @@ def plan_segments(
     entry, segment = np.nonzero(np.where(goes_back, is_first, is_last))
     finals[entry, owners[segment]] = entry * count + segment
 
-    tables = [tokens, sources.ravel(), finals.ravel(), sizes, starts, ranks, owners]
+    tables = [tokens, sources.ravel(), finals.ravel()]
     table = torch.from_numpy(np.concatenate(tables).astype(np.int32)).to(input.device)
-    return _unpack(table.split([len(each) for each in tables]), np.bincount(offsets), batch)
-
-
-def _unpack(tables: Sequence[Tensor], batch_sizes: np.ndarray, batch: int) -> Segments:
-    tokens, sources, finals, lengths, starts, ranks, origins = tables
-    rows = Rows(lengths, starts, len(batch_sizes), ranks, origins=origins, uncut=batch)
-    return Segments(tokens, sources, finals, rows, torch.from_numpy(batch_sizes))
+    on_device, sources_on_device, finals_on_device = table.split([len(each) for each in tables])
+    batch_sizes = torch.from_numpy(np.bincount(offsets))
+    return Segments(on_device, sources_on_device, finals_on_device, batch_sizes)

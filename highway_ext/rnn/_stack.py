@@ -1,4 +1,4 @@
-"""Runs the layers of a stack, for our three modules and for every drop-in."""
+"""Turns a stack's layers and dropout into the operator's arguments, for every module we have."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._cells import wide_dtype
-from ._operators import ForwardArguments, needs_saving, run_directions
+from . import _operators, _tracing
+from ._cells import Cell, wide_dtype
+from ._invocation import Invocation
 from ._rows import Rows
-from ._tracing import autocast_dtype
+from ._steps import run_in_steps
 
 State = tuple[Tensor, Tensor]
 
@@ -25,67 +26,64 @@ class Direction(NamedTuple):
     reverse: bool
 
 
-class Stack:
-    """One call of a stack. It gives each layer its state and mask, and keeps the final states.
+class Dropout(NamedTuple):
+    """The dropout of the first few layers' outputs."""
 
-    Args:
-        rows: how each layer's input and output are laid out.
-        hx: h_0 and c_0, each [layers * directions, batch, hidden], or None for zeros.
-        masks: what `draw_masks` gave.
-        mask_output: whether each mask also multiplies its direction's output.
-    """
+    keep: Tensor  # bool [layers, steps, batch, size]
+    scales: list[float]
 
-    def __init__(
-        self,
-        rows: Rows,
-        hx: State | None,
-        masks: Tensor | None,
-        *,
-        highway: bool,
-        mask_output: bool = False,
-    ) -> None:
-        self._rows = rows
-        # The gradient of one unbind takes one launch, where each index would take three.
-        self._initial = (
-            None if hx is None else list(zip(hx[0].unbind(), hx[1].unbind(), strict=True))
-        )
-        self._masks = None if masks is None else masks.unbind()
-        self._highway = highway
-        self._mask_output = mask_output
-        self._final_h: list[Tensor] = []
-        self._final_c: list[Tensor] = []
 
-    def run_layer(self, input: Tensor, directions: Sequence[Direction]) -> Tensor:
-        """Runs the next layer's one or two directions."""
-        autocast = autocast_dtype(input)
-        if autocast is not None:
-            input = cast(input, autocast)
-        rows, calls = self._rows, []
-        for index, (*parameters, reverse) in enumerate(directions, len(self._final_h)):
-            state = (None, None) if self._initial is None else self._initial[index]
-            tensors: list[Any] = [input, *parameters, *state]
-            if autocast is not None:
-                tensors = [cast(tensor, autocast) for tensor in tensors]
-            call = ForwardArguments(  # type: ignore[misc]
-                *tensors,
-                lengths=rows.lengths,
-                mask=None if self._masks is None else self._masks[index],
-                highway=self._highway,
-                reverse=reverse,
-                save=needs_saving(*tensors),
-                starts=rows.starts,
-                longest=rows.longest,
-            )
-            calls.append(call)
-        outputs = []
-        for (output, h_n, c_n), call in zip(run_directions(calls, rows), calls, strict=True):
-            outputs.append(rows.masked(output, call.mask) if self._mask_output else output)
-            self._final_h.append(h_n)
-            self._final_c.append(c_n)
-        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+def invocation(
+    cell: Cell,
+    layers: Sequence[Sequence[Direction]],
+    input: Tensor,
+    state: Sequence[Tensor] | None,
+    rows: Rows,
+    masks: Tensor | None = None,
+    dropout: Dropout | None = None,
+    resets: Tensor | None = None,
+) -> Invocation:
+    """`masks` is what `draw_masks` gave, and a `state` of None is zeros."""
+    directions = [direction for layer in layers for direction in layer]
+    has_bias_ih = any([direction.bias_ih is not None for direction in directions])  # noqa: C419
+    has_bias_hh = any([direction.bias_hh is not None for direction in directions])  # noqa: C419
+    weights = []
+    for weight_ih, weight_hh, bias_ih, bias_hh, _ in directions:
+        weights += [weight_ih, weight_hh]
+        if has_bias_ih:
+            weights.append(weight_ih.new_zeros(len(weight_ih)) if bias_ih is None else bias_ih)
+        if has_bias_hh:
+            weights.append(weight_hh.new_zeros(len(weight_hh)) if bias_hh is None else bias_hh)
+    return Invocation(
+        input=input,
+        weights=weights,
+        h_0=None if state is None else state[0],
+        c_0=None if state is None or len(state) < 2 else state[1],
+        lengths=rows.lengths,
+        starts=rows.starts,
+        resets=resets,
+        masks=masks,
+        keep=None if dropout is None else dropout.keep,
+        scales=[] if dropout is None else dropout.scales,
+        longest=rows.longest,
+        cell=cell.name,
+        ways=len(layers[0]),
+        reverse=[int(direction.reverse) for direction in directions],
+        has_bias_ih=has_bias_ih,
+        has_bias_hh=has_bias_hh,
+        dtype=_tracing.autocast_dtype(input),
+    )
 
-    def final_state(self) -> State:
-        return torch.stack(self._final_h), torch.stack(self._final_c)
+
+def run_stack(cell: Cell, *arguments: Any) -> tuple[Tensor, Any]:
+    """Takes what `invocation` does. Returns the output, and a tuple of the final state's parts."""
+    call = invocation(cell, *arguments)
+    results = run_in_steps(call) if _tracing.needs_plain_operations() else _operators.run(call)
+    return results[0], tuple(results[1 : 1 + len(cell.states)])
+
+
+def scale_for(probability: float) -> float:
+    return 1 / (1 - probability) if probability < 1 else 0.0
 
 
 def draw_masks(like: Tensor, batch: int, size: int, probabilities: list[float]) -> Tensor | None:
@@ -98,22 +96,21 @@ def draw_masks(like: Tensor, batch: int, size: int, probabilities: list[float]) 
     return torch.stack([F.dropout(one, p) for one, p in zip(ones, probabilities, strict=True)])
 
 
-def masks_for(rows: Rows, sequence: Tensor, size: int, probabilities: list[float]) -> Tensor | None:
-    """Like `draw_masks`. The segments of a row that resets have cut share its mask."""
-    if rows.origins is None:
-        return draw_masks(sequence, rows.count(sequence), size, probabilities)
-    masks = draw_masks(sequence, rows.uncut, size, probabilities)
-    return None if masks is None else masks.index_select(1, rows.origins)
+def dropout_by(
+    masks: Tensor | None, probability: float, input: Tensor, rows: Rows
+) -> Dropout | None:
+    """The dropout that multiplies every token by its row of each layer's mask."""
+    if masks is None:
+        return None
+    return Dropout(rows.spread(masks != 0, input), [scale_for(probability)] * masks.shape[0])
 
 
 def variational_dropout(sequence: Tensor, rows: Rows, probability: float) -> Tensor:
     """Dropout with one mask for each row, held over time."""
-    masks = masks_for(rows, sequence, sequence.shape[2], [probability])
-    return rows.masked(sequence, None if masks is None else masks[0])
-
-
-def cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """Casts as autocast does: float64 and integer tensors are left alone."""
-    if tensor is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(dtype)
+    masks = draw_masks(sequence, rows.count(sequence), sequence.shape[2], [probability])
+    # Narrowing the mask first would round its scale, and so bias every value the same way.
+    return (
+        sequence
+        if masks is None
+        else (sequence * rows.spread(masks, sequence)[0]).to(sequence.dtype)
+    )

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core import torch_private
 from .._core.arguments import Checks
+from .._core.loader import native
 from .._core.operators import untraced
 from .._core.stored import Versioned
 from . import _arguments, _call, _cells, _choice, _fx, _script
@@ -18,6 +19,8 @@ from ._stack import Direction
 
 # Set on a converted layer that already had something of its own named `recurrent_dropout`.
 FOREIGN_DROPOUT = "_has_foreign_recurrent_dropout"
+
+_run_directly = native._rnn_run
 
 
 class Standard(Versioned, _fx.Leaf):
@@ -91,7 +94,7 @@ class LSTM(Standard, nn.LSTM):  # type: ignore[misc]
 
 
 class GRU(Standard, nn.GRU):  # type: ignore[misc]
-    """An `nn.GRU` with `recurrent_dropout`, `lengths` and `resets`. It has no kernel of ours.
+    """An `nn.GRU` that runs on fused kernels wherever they are the faster.
 
     Its attributes, initialisation and state dict are those of `nn.GRU`.
 
@@ -159,33 +162,36 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _forward(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
-    network = _network_for(module, input, hx, lengths, resets)
-    if network is None:
-        return super(Standard, module).forward(input, hx)
+    recurrent_dropout = recurrent_dropout_of(module) if module.training else 0.0
+    attributes = None if lengths is not None or recurrent_dropout else _choice.attributes_of(module)
+    is_plain = lengths is None and resets is None and not recurrent_dropout
+    if is_plain and (
+        attributes is None
+        or not _choice.is_faster(attributes, input)
+        or (type(module) not in (LSTM, GRU) and _choice.overrides_checks(module))
+    ):
+        return _pytorchs_forward(module, input, hx)
+    module._update_flat_weights()
+    # A function mode must see the operator, so it takes the longer way.
+    if attributes is not None and not torch.overrides.has_torch_function_unary(input):
+        result = _run_directly(attributes, input, module._flat_weights, hx, resets)
+        if result is not None:
+            return result
+    if is_plain and not (attributes and _choice.is_ordinary(attributes, module, input, hx)):
+        return _pytorchs_forward(module, input, hx)
+    _fx.refuse_proxy(module._rnn_check, input)
+    network = _network(module, recurrent_dropout, _choice.has_kernels(module, input))
     try:
         output, state = _call.run(network, input, hx, lengths, resets)
     except (TypeError, ValueError) as error:  # The operators know only one caller's name.
         error.args = (str(error).replace(_arguments.check.caller, network.check.caller, 1),)
         raise
-    if module.mode == "GRU":
-        return output, state[0]
-    return output.clone() if _may_be_changed_in_place(module, output) else output, state
+    return output, state[0] if module.mode == "GRU" else state
 
 
-def _network_for(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Network | None:
-    """Returns None if the call goes to PyTorch's own `forward`."""
+def _pytorchs_forward(module: Any, input: Any, hx: Any) -> Any:
     _fx.refuse_proxy(module._rnn_check, input)
-    recurrent_dropout = recurrent_dropout_of(module) if module.training else 0.0
-    if lengths is None and resets is None and not recurrent_dropout:
-        if not _choice.is_worth_kernels(module, input):
-            return None
-        module._update_flat_weights()
-        return _network(module, 0.0, True) if _choice.is_ordinary(module, input, hx) else None
-    module._update_flat_weights()
-    uses_kernels = _choice.has_kernels(module, input)
-    if lengths is None and not recurrent_dropout and _choice.is_one_step(module, input):
-        uses_kernels = False  # Its resets only zero some of `hx`, and the rest is a plain call.
-    return _network(module, recurrent_dropout, uses_kernels)
+    return super(Standard, module).forward(input, hx)
 
 
 def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Network:
@@ -208,12 +214,3 @@ def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Netwo
         uses_kernels=uses_kernels,
         projections=weights[count - 1 :: count] if module.proj_size else (),
     )
-
-
-def _may_be_changed_in_place(module: nn.LSTM, output: object) -> bool:
-    """Whether our backward pass reads this tensor, where PyTorch's might not."""
-    if torch.jit.is_tracing():  # It checks a trace under no_grad, and must find the same calls.
-        return False
-    if not (isinstance(output, Tensor) and output.requires_grad) or module.bidirectional:
-        return False
-    return not (output.is_cuda and torch.backends.cudnn.enabled)

@@ -1,4 +1,4 @@
-"""Runs one direction of one layer in plain operations, which every tool and device understands."""
+"""Runs a stack in plain operations, which every tool and device understands."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,12 +10,63 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _tracing
-from ._cells import Cell, wide_dtype
-from ._rows import Rows
+from ._cells import CELLS, Cell, wide_dtype
+from ._invocation import Invocation
 from ._scan import scan
 
 
-def run_direction(
+def run_in_steps(call: Invocation, projections: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Returns the output and the final state's parts. It can do anything, and is the slowest.
+
+    `projections` has each direction's `weight_hr`, if there is a `proj_size`.
+    """
+    if call.starts is not None:
+        return _run_joined(call)
+    cell, input, weights = CELLS[call.cell], call.input.to(call.result_dtype()), iter(call.weights)
+    present = True, True, call.has_bias_ih, call.has_bias_hh
+    given = [call.h_0, call.c_0][: len(cell.states)]
+    initial = [input.new_zeros(call.state_shape()) if part is None else part for part in given]
+    finals: list[list[Tensor]] = []
+    for layer in range(len(call.reverse) // call.ways):
+        outputs = []
+        for index in range(len(finals), len(finals) + call.ways):
+            own = [next(weights) if exists else None for exists in present]
+            output, *final = _run_direction(
+                cell,
+                input,
+                [*own, *projections[index : index + 1]],
+                [part[index] for part in initial],
+                bool(call.reverse[index]),
+                lengths=call.lengths,
+                resets=call.resets,
+                mask=None if call.masks is None else call.masks[index],
+            )
+            outputs.append(output)
+            finals.append(final)
+        input = torch.cat(outputs, dim=2)
+        if call.keep is not None and layer < len(call.scales):
+            input = input * call.keep[layer] * call.scales[layer]
+    return [input, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
+
+
+def _run_joined(call: Invocation) -> list[Tensor]:
+    assert call.starts is not None and call.lengths is not None
+    tokens = call.input.shape[0]
+    steps = torch.arange(call.longest, device=call.input.device)[:, None]
+    is_real = steps < call.lengths
+    places = (call.starts + steps).where(is_real, 0)
+    padded = call._replace(
+        input=call.input[places, 0],
+        starts=None,
+        resets=None if call.resets is None else call.resets[places, 0],
+        keep=None if call.keep is None else call.keep[:, :, 0][:, places],
+    )
+    output, *final = run_in_steps(padded)
+    joined = output.new_zeros(tokens + 1, output.shape[2])  # Padding goes to a spare place.
+    return [joined.index_put((places.where(is_real, tokens),), output)[:tokens, None], *final]
+
+
+def _run_direction(
     cell: Cell,
     input: Tensor,
     weights: Sequence[Tensor | None],
@@ -94,24 +145,3 @@ def _step(cell: Cell, names: list[str], *values: Any) -> list[Any]:
     if "real" in given:
         new = [part.where(given["real"], old) for part, old in zip(new, state, strict=True)]
     return new
-
-
-def run_rows(
-    cell: Cell,
-    input: Tensor,
-    weights: Sequence[Tensor | None],
-    state: Sequence[Tensor],
-    reverse: bool,
-    rows: Rows,
-    mask: Tensor | None,
-) -> list[Tensor]:
-    """Like `run_direction`, for rows in either of the kernels' layouts."""
-    run = partial(run_direction, lengths=rows.lengths, mask=mask)
-    if rows.starts is None or rows.lengths is None:
-        return run(cell, input, weights, state, reverse)
-    tokens = input.shape[0]
-    steps = torch.arange(rows.longest, device=input.device)[:, None]
-    places = (rows.starts + steps).where(steps < rows.lengths, tokens)  # Padding has a spare place.
-    output, *final = run(cell, F.pad(input[:, 0], (0, 0, 0, 1))[places], weights, state, reverse)
-    joined = output.new_zeros(tokens + 1, output.shape[2]).index_put((places,), output)
-    return [joined[:tokens, None], *final]

@@ -15,6 +15,11 @@ def is_onnx() -> bool:
     return is_recorded() and torch.onnx.is_in_onnx_export()  # The second imports the exporter.
 
 
+def needs_plain_operations() -> bool:
+    """Whether the tool cannot take our operator."""
+    return torch_private.is_forward_mode() or is_onnx()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether the host may act on the tensor's values. On a GPU, it must wait for them."""
     if is_recorded() or torch_private.are_transforms_active():

@@ -21,6 +21,7 @@ from benchmarks import (
     lstm,
     measure,
     rnn,
+    rnn_models,
 )
 from benchmarks import page as pages
 from benchmarks.__main__ import FAMILIES, ORDER
@@ -56,6 +57,10 @@ def tiny(monkeypatch, fresh_compiler):
             monkeypatch.setattr(module, name, value)
 
     change(lstm, HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
+    change(lstm, SHAPES=SHAPES["lstm"])
+    change(rnn, STEP_SIZES=[(8, 2, 3)], HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
+    padded, packed = (rnn_models.Model(3, 8, 2, True, n, 4, 20, n == 1) for n in (2, 1))
+    change(rnn_models, MODELS={"padded": padded, "packed": packed})
     change(histogram, _PHOTOGRAPH=(30, 700), _SCAN=(20, 30, 3))
     change(int8, _COPIED_FLOATS=100)
     models = {"ResNet-50": (ResNet, 9, 32), "U-Net": (UNet, 2, 16)}
@@ -75,6 +80,7 @@ def tiny(monkeypatch, fresh_compiler):
 def tables_of(tiny, device):
     if device == "cpu":
         tiny(measure, gpu_ms=once, peak_megabytes=once, captured=lambda work, _: work)
+        tiny(measure, eager_ms=lambda *works: [*map(once, works)])
         tiny(cudnn_int8, best_engine=lambda *_: lambda: None)
         tiny(lstm._paths, last_taken=lambda _: "stepwise")
         tiny(int8._paths, force=contextlib.nullcontext)
@@ -120,10 +126,11 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
     def no_timing(*_, **__):
         pytest.fail("it timed a wrong result")
 
-    tiny(measure, gpu_ms=no_timing, cpu_ms=no_timing, peak_megabytes=no_timing)
+    tiny(measure, gpu_ms=no_timing, cpu_ms=no_timing, peak_megabytes=no_timing, eager_ms=no_timing)
     tiny(int8, copied_bytes_per_microsecond=lambda _: 1)
     tiny(lstm.Case, run=spoiled(lstm.Case.run))
-    tiny(rnn.LSTM, forward=spoiled(rnn.LSTM.forward))
+    for kind in rnn.KINDS:
+        tiny(kind, forward=spoiled(kind.forward))
     tiny(histogram, match_histograms=spoiled(histogram.match_histograms))
     tiny(int8.PreparedConv2d, forward=spoiled(int8.PreparedConv2d.forward))
     tiny(int8, quantized_conv2d=spoiled(int8.quantized_conv2d))

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import highway_ext as hx
 from highway_ext._core.operators import operators
@@ -27,7 +28,7 @@ class _Recorder(TorchDispatchMode):
             defaults = (
                 argument.default_value for argument in operator._schema.arguments[len(args) :]
             )
-            values = [v.detach() if isinstance(v, torch.Tensor) else v for v in (*args, *defaults)]
+            values = tree_map_only(torch.Tensor, torch.Tensor.detach, [*args, *defaults])
             self.calls[operator._opname].setdefault(describe(values), values)
         return operator(*args, **(kwargs or {}))
 
@@ -52,6 +53,10 @@ def _call_the_rest(device):
     hx.match_histograms(x, whole, source=whole, dim=-1, strength=torch.rand(5, device=device))
     lstm = hx.HighwayLSTM(7, 6, highway=False, recurrent_dropout=0.5, device=device)
     lstm.double()(x[0].double())
+    gru = hx.GRU(7, 6, 2, dropout=0.5, bidirectional=True, device=device)
+    output, _ = gru(x[0], resets=x[0, ..., 0] > 0)
+    if output.requires_grad:
+        output.sum().backward()
 
     operators.corrupt("corrupt", x, torch.tensor([[2, 0, -1, -1, 1, 2, 3, 0, 256]]))
     quantized = operators.int8_quantize(x, 0.1, None, 0, torch.int8)

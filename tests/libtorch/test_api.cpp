@@ -5,6 +5,7 @@
 #include <torch/autograd.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/rnn.h>
 #include <torch/optim/sgd.h>
 #include <torch/serialize.h>
 
@@ -33,7 +34,7 @@ Conv2dCuda on(torch::Device device, Conv2dCuda conv) {
 }
 
 TEST(the_operators_are_registered) {
-  for (const std::string name : {"lstm_forward", "histogram_match", "int8_conv2d"}) {
+  for (const std::string name : {"rnn", "histogram_match", "int8_conv2d"}) {
     EXPECT(c10::Dispatcher::singleton().findSchema({"highway_ext::" + name, ""}).has_value());
   }
 }
@@ -216,6 +217,38 @@ TEST(without_the_highway_a_step_is_that_of_an_lstm) {
   EXPECT(close(result.h_n, h) && close(result.c_n, c));
 }
 
+TEST(a_recurrent_stack_trains_as_libtorchs_layers_do) {
+  const Tensor input = noise({5, 3, 4}, device).requires_grad_();
+  const auto expect_same = [&](auto layer, const char* cell) {
+    layer->to(device, torch::kDouble);
+    std::vector<Tensor> sources = layer->parameters();
+    const auto options = highway_ext::RecurrentStackOptions().cell(cell).direction("bidirectional");
+    const Tensor found = highway_ext::recurrent_stack(input, sources, options).output;
+    const Tensor expected = std::get<0>(layer->forward(input));
+    EXPECT(close(found, expected));
+    sources.push_back(input);
+    const auto grads = torch::autograd::grad({found.square().sum()}, sources);
+    const auto wanted = torch::autograd::grad({expected.square().sum()}, sources);
+    EXPECT(std::equal(grads.begin(), grads.end(), wanted.begin(),
+                      [](const Tensor& a, const Tensor& b) { return close(a, b); }));
+  };
+  using namespace torch::nn;
+  expect_same(LSTM(LSTMOptions(4, 6).num_layers(2).bidirectional(true)), "lstm");
+  expect_same(GRU(GRUOptions(4, 6).num_layers(2).bidirectional(true)), "gru");
+}
+
+TEST(a_highway_layer_has_a_first_derivative_and_refuses_a_second) {
+  const Tensor input = noise({4, 2, 3}, device), weight_ih = noise({12, 3}, device);
+  const Tensor weight_hh = noise({10, 2}, device).requires_grad_(), step = noise({10, 2}, device);
+  const auto loss = [&](const Tensor& weight) {
+    return highway_ext::highway_lstm(input, weight_ih, weight).output.sum();
+  };
+  const Tensor grad = torch::autograd::grad({loss(weight_hh)}, {weight_hh}, {}, true, true)[0];
+  const Tensor rise = loss(weight_hh + 1e-6 * step) - loss(weight_hh - 1e-6 * step);
+  EXPECT(torch::allclose((grad * step).sum(), rise / 2e-6, 1e-5, 1e-7));
+  EXPECT_ERROR("not implemented", grad.sum().backward());
+}
+
 TEST(a_histogram_counts_by_its_options) {
   const Tensor x = torch::tensor({{1., 2., 3.}, {0., 0., 8.}}, device);
   EXPECT(highway_ext::histogram(x).counts.sizes() == at::IntArrayRef({256}));
@@ -309,18 +342,17 @@ TEST(a_quantized_convolution_follows_its_options) {
 
 TEST(a_function_without_a_derivative_refuses_to_lose_a_gradient) {
   const Tensor input = noise({4, 2, 3}, device), tracked = noise({10, 2}, device).requires_grad_();
-  const Tensor weight_ih = noise({12, 3}, device), one = input.new_ones({1, 1, 1, 1}, torch::kChar);
+  const Tensor one = input.new_ones({1, 1, 1, 1}, torch::kChar);
   const auto residual =
       highway_ext::QuantizedConv2dOptions(1, 1).residual(one.to(torch::kFloat).requires_grad_());
-  EXPECT_ERROR("weight_hh requires grad", highway_ext::highway_lstm(input, weight_ih, tracked));
   EXPECT_ERROR("x requires grad", highway_ext::histogram(tracked));
   EXPECT_ERROR("x requires grad", highway_ext::match_histograms(tracked, input));
   EXPECT_ERROR("reference requires grad", highway_ext::match_histograms(input, tracked));
   EXPECT_ERROR("residual requires grad", highway_ext::quantized_conv2d(one, one, residual));
 
-  const Tensor expected = highway_ext::highway_lstm(input, weight_ih, tracked.detach()).output;
+  const Tensor expected = highway_ext::match_histograms(tracked.detach(), input);
   const torch::NoGradGuard no_grad;
-  EXPECT(close(highway_ext::highway_lstm(input, weight_ih, tracked).output, expected));
+  EXPECT(close(highway_ext::match_histograms(tracked, input), expected));
 }
 
 TEST(a_forward_mode_tangent_is_refused) {

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from highway_ext.rnn import _call, _choice, _paths
+from highway_ext import native
+from highway_ext.rnn import _call, _choice, _paths, _standard
 
 from .harness import tf32
 
@@ -9,7 +10,7 @@ GPU_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in _paths.PATHS]
 
 
 def on_path(path, value):
-    """float32 uses TF32 on the persistent paths, which need it, and not on the stepwise one."""
+    """float32 uses TF32 on every path but the stepwise one. The persistent paths need it."""
     if _paths.plan(16, 1, torch.float16, path=path) is None:
         pytest.skip(f"this card has no {path} path")
     with _paths.force(path), tf32(path != "stepwise"):
@@ -32,19 +33,26 @@ def everywhere(request):
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """A list that gains an entry whenever a module's stack runs on the kernels."""
-    calls, run = [], _call.run_on_kernels
+    calls, run, run_directly = [], _call.run_on_kernels, _standard._run_directly
 
     def counted(network, *arguments):
         calls.append(network.check.caller)
         return run(network, *arguments)
 
+    def counted_directly(attributes, *arguments):
+        result = run_directly(attributes, *arguments)
+        calls.extend([] if result is None else ["GRU" if attributes[0] else "LSTM"])
+        return result
+
     monkeypatch.setattr(_call, "run_on_kernels", counted)
+    monkeypatch.setattr(_standard, "_run_directly", counted_directly)
     return calls
 
 
 @pytest.fixture
 def always_faster(monkeypatch):
     """Makes any size worth the kernels, so that small calls on the CPU take a GPU's route."""
-    monkeypatch.setattr(_choice, "is_faster_on_cpu", lambda *_: True)
-    monkeypatch.setattr(_choice, "is_faster_on_gpu", lambda *_: True)
     monkeypatch.setattr(_choice, "is_packing_faster", lambda _: True)
+    native._rnn_prefer_kernels(True)
+    yield
+    native._rnn_prefer_kernels(False)

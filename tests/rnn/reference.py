@@ -17,16 +17,26 @@ def cell(projected, h, c, weight_hh, bias_hh, mask):
     return h, c
 
 
-def layer(input, parameters, h, c, lengths, mask, reverse, cell=cell):
+def gru_cell(projected, h, c, weight_hh, bias_hh, mask):
+    r, z, n = projected.chunk(3, 1)
+    h_r, h_z, h_n = F.linear(h if mask is None else mask * h, weight_hh, bias_hh).chunk(3, 1)
+    z = (z + h_z).sigmoid()
+    return (1 - z) * (n + (r + h_r).sigmoid() * h_n).tanh() + z * h, c
+
+
+def layer(input, parameters, h, c, lengths, mask, reverse, cell=cell, resets=None):
     """One direction over a [steps, batch, features] input. Rows hold their state over padding."""
     weight_ih, weight_hh, bias_ih, bias_hh = parameters
     steps = range(len(input))
     if lengths is not None:
         real = (torch.arange(len(input), device=input.device)[:, None] < lengths)[..., None]
         input = input.where(real, 0)
+        resets = None if resets is None else resets & real[..., 0]
     projected = F.linear(input, weight_ih, bias_ih).unbind()
     outputs = [None] * len(input)
     for t in reversed(steps) if reverse else steps:
+        if resets is not None and t + reverse < len(input):
+            h, c = (part.masked_fill(resets[t + reverse, :, None], 0) for part in (h, c))
         new_h, new_c = cell(projected[t], h, c, weight_hh, bias_hh, mask)
         if lengths is None:
             outputs[t], h, c = new_h, new_h, new_c
@@ -36,8 +46,8 @@ def layer(input, parameters, h, c, lengths, mask, reverse, cell=cell):
     return torch.stack(outputs), h, c
 
 
-def stack(lstm, input, hx=None, lengths=None, masks=None, cell=cell):
-    """What `lstm` computes from time-major input, given its recurrent dropout masks."""
+def stack(lstm, input, hx=None, lengths=None, masks=None, cell=cell, resets=None, between=()):
+    """What `lstm` computes from time-major input, given its dropout masks."""
     if lengths is not None:
         lengths = torch.as_tensor(lengths, device=input.device)
     zeros = input.new_zeros(input.shape[1], lstm.hidden_size)
@@ -56,13 +66,14 @@ def stack(lstm, input, hx=None, lengths=None, masks=None, cell=cell):
             parameters = [getattr(lstm, f"{name}_l{n}{suffix}", None) for name in names]
             h, c = (zeros, zeros) if hx is None else (hx[0][index], hx[1][index])
             mask = None if masks is None else masks[index]
-            output, h, c = layer(input, parameters, h, c, lengths, mask, reverse, cell)
+            output, h, c = layer(input, parameters, h, c, lengths, mask, reverse, cell, resets)
             if lstm.mask_output and mask is not None:
                 output = output * mask
             outputs.append(output)
             final_h.append(h)
             final_c.append(c)
         input = torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+        input = input * between[n] if n < len(between) else input
     return input, (torch.stack(final_h), torch.stack(final_c))
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 from torch.utils._pytree import tree_leaves
 
-from highway_ext import GRU, LSTM
-from highway_ext.rnn import _call, _choice
+from highway_ext import GRU, LSTM, native
+from highway_ext.rnn import _standard
 
 from .layers import assert_same, tensors_of, with_gradients
 
@@ -55,10 +55,8 @@ def main():
     infos = [info for info in module_db if info.module_cls in OURS]
     assert len(infos) == len(OURS)
     for is_faster in False, True:
-        with (
-            mock.patch.object(_choice, "is_faster_on_cpu", return_value=is_faster),
-            mock.patch.object(_call, "run_on_kernels", wraps=_call.run_on_kernels) as kernels,
-        ):
+        native._rnn_prefer_kernels(is_faster)
+        with mock.patch.object(_standard, "_run_directly", wraps=native._rnn_run) as kernels:
             for info in infos:
                 check_errors(info)
                 for options in itertools.product([torch.float32, torch.float64], [False, True]):

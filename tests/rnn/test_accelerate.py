@@ -72,7 +72,7 @@ def test_every_layer_is_converted_in_place_and_gives_the_same_results(device, ke
     assert isinstance(model.more[0], Scaled) and isinstance(model.more[0], LSTM)
     assert isinstance(model.more[1], Renamed) and isinstance(model.more[1], GRU)
     assert_same(results(model, input), expected)
-    assert len(kernel_calls) == 3
+    assert len(kernel_calls) == 5
 
 
 def test_an_optimizer_from_before_goes_on_as_if_nothing_had_happened(device):

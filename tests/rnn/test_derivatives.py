@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 from .kinds import LENGTHS, make, make_input, pack
 from .layers import assert_same, call, every_layer, make_arguments, make_layer, some_resets
@@ -114,7 +113,11 @@ def test_a_state_that_was_changed_in_place_stops_only_a_second_derivative():
         slope.sum().backward()
 
 
-def test_a_drop_in_refuses_forward_mode_even_with_frozen_parameters():
-    module, packed = make("alternating").requires_grad_(False), pack(make_input().detach())
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward mode"):
-        module(packed._replace(data=forward_ad.make_dual(packed.data, packed.data)))
+def test_a_drop_in_has_forward_mode():
+    module, packed = make("alternating").double(), pack(make_input().detach().double())
+
+    def run(data):
+        return module(packed._replace(data=data))[0].data
+
+    checks = {"check_forward_ad": True, "check_backward_ad": False, "check_undefined_grad": False}
+    assert torch.autograd.gradcheck(run, packed.data.requires_grad_(), fast_mode=True, **checks)

@@ -31,14 +31,17 @@ def test_an_exported_program_gives_results_and_gradients_at_any_size(device, str
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_program_exported_without_gradients_says_that_it_has_none(strict):
+def test_a_program_exported_without_gradients_still_has_them(strict):
     lstm, input = make_lstm(4, 6), torch.randn(5, 3, 4)
     with torch.no_grad():
         program = torch.export.export(lstm, (input,), strict=strict).module()
     output, _ = program(input)
     assert torch.equal(output, lstm(input)[0])
-    with pytest.raises(RuntimeError, match="export it again with gradients enabled"):
-        output.sum().backward()
+    found, expected = (
+        torch.autograd.grad(module(input)[0].sum(), list(module.parameters()))
+        for module in (program, lstm)
+    )
+    assert all(map(torch.equal, found, expected))
 
 
 @pytest.mark.parametrize("kind", ["own", "alternating", "stanza"])

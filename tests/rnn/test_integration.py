@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from highway_ext.rnn import _paths
+from highway_ext.rnn import _paths, _standard
+from highway_ext.rnn._rows import Rows
+from highway_ext.rnn._stack import invocation
 
 from ..cuda import assert_host_does_not_wait, capture
 from .harness import (
@@ -15,6 +17,7 @@ from .harness import (
     results_and_gradients,
     tolerance_for,
 )
+from .layers import LAYERS, some_resets
 
 ops = torch.ops.highway_ext
 
@@ -24,24 +27,28 @@ def run(lstm, input, hx):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("highway", [True, False])
-def test_operators_pass_opcheck(device, dtype, highway):
-    # Full rows and a whole number of groups, so that no byte of the saved gates is left unwritten.
-    lstm = make_lstm(5, 16, highway=highway, device=device, dtype=dtype)
-    input, (h_0, c_0) = make_inputs(lstm, 4, 3)
-    h_0, c_0 = (state[0].detach().requires_grad_() for state in (h_0, c_0))
-    lengths = torch.full((3,), 4, dtype=torch.int32, device=device)
+@pytest.mark.parametrize("name", ["alternating", "lstm both ways", "gru"])
+def test_operators_pass_opcheck(device, dtype, name):
+    # Full rows and a whole number of groups, so that no byte of what is saved is left unwritten.
+    layer = LAYERS[name].func(5, 16, 2, **LAYERS[name].keywords, device=device, dtype=dtype)
+    network = layer._network() if name == "alternating" else _standard._network(layer, 0, True)
+    network = network._replace(dropout=0.5, recurrent_dropout=0.5)
+    input = torch.randn(4, 3, 5, device=device, dtype=dtype, requires_grad=True)
+    state = [part.normal_().requires_grad_() for part in network.zero_state(input, 3)]
+    rows = Rows(torch.full((3,), 4, dtype=torch.int32, device=device))
+    drawn, resets = network.draw(input, rows), some_resets(4, device=device)
+    call = invocation(network.cell, network.layers, input, state, rows, *drawn, resets)
     torch.library.opcheck(ops.lstm_lengths, (torch.tensor([4, 0, 2]), input.detach()))
-    mask = torch.rand(3, 16, device=device)
-    arguments = input, *lstm.parameters(), h_0, c_0, lengths, mask, highway, True
-    torch.library.opcheck(ops.lstm_forward, (*arguments, True))
-    with torch.no_grad():
-        plain = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
-        torch.library.opcheck(ops.lstm_forward, (*plain, False))
-        output, h_n, _, gates, cells = ops.lstm_forward(*plain, True)
-    for wanted in [True] * 4, [False, True, False, False]:
-        saved = *plain[:3], lengths, mask, output, gates, cells
-        torch.library.opcheck(ops.lstm_backward, (output, h_n, None, *saved, highway, True, wanted))
+    torch.library.opcheck(ops.rnn, tuple(call))
+    call = call.with_sources([s if s is None else s.detach() for s in call.sources()])
+    for save in False, True:
+        torch.library.opcheck(ops.rnn_forward, (*call, save))
+    output, h_n, _, saved = ops.rnn_forward(*call, True)
+    everything = [int(source is not None) for source in call.sources()]
+    for wanted in everything, [0] * (len(everything) - 1) + [1]:
+        torch.library.opcheck(
+            ops.rnn_backward, (*call, output, h_n, None, output, saved, wanted, "")
+        )
 
 
 @pytest.mark.parametrize("lengths", [None, [2, 5, 3], torch.tensor([2, 5, 3])], ids=repr)
@@ -92,7 +99,7 @@ def test_a_cuda_graph_replays_both_passes_on_new_data(gpu_path, lengths_on_gpu):
             lengths.random_(6)
         graph.replay()
         assert_identical(captured, step())
-    assert _paths.last_taken("backward") == gpu_path
+    assert _paths.last_taken("backward") == gpu_path.replace("direct", "stepwise")
 
 
 @pytest.mark.gpu

@@ -111,7 +111,7 @@ def test_wide_layers_match_the_reference(dtype, highway, hidden, batch):
     lstm = make_lstm(5, hidden, highway=highway, device="cuda", dtype=dtype)
     assert_matches_reference(lstm, *make_inputs(lstm, 5, batch), ragged(5, batch))
     for pass_ in _paths.PASSES:
-        plan = _paths.plan(hidden, batch, dtype, pass_=pass_, highway=highway)
+        plan = _paths.plan(hidden, batch, dtype, pass_=pass_, cell="highway" if highway else "lstm")
         assert _paths.last_taken(pass_) == plan.path.name
 
 

@@ -14,6 +14,7 @@ from .harness import make_inputs, make_lstm, tf32
 pytestmark = pytest.mark.skipif(not BUILT["architectures"], reason="needs a CUDA build")
 
 CLUSTERS = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7]
+GATES = {"highway": 5, "lstm": 4, "gru": 3}
 CARDS = {
     "H100": ("hopper", 132, 232448, CLUSTERS),
     "a slice of an H100": ("hopper", 14, 232448, [0, 14, 7, 4, 3, 2, 2, 2] + [1] * 7 + [0] * 2),
@@ -57,6 +58,23 @@ def test_a_layer_takes_the_path_that_suits_the_card(pass_, name, hidden, batch, 
     assert _paths.plan(hidden, batch, dtype, pass_=pass_, device=card(name)).path.name == path
 
 
+@pytest.mark.parametrize(
+    ("name", "hidden", "batch", "steps", "path"),
+    [
+        ("H100", 128, 1, 1, "direct"),
+        ("H100", 2048, 1, 1, "direct"),
+        ("H100", 640, 32, 1, "direct"),
+        ("H100", 256, 8, 3, "direct"),
+        ("H100", 256, 8, 4, "cluster"),
+        ("H100", 256, 4096, 1, "stepwise"),
+        ("T4", 256, 4, 1, "direct"),
+    ],
+)
+def test_a_few_steps_pack_no_weights(name, hidden, batch, steps, path):
+    options = {"cell": "lstm", "steps": steps, "device": card(name)}
+    assert _paths.plan(hidden, batch, torch.float32, **options).path.name == path
+
+
 def test_float32_without_tf32_stays_off_the_tensor_cores():
     with tf32(False):
         assert _paths.plan(256, 32, torch.float32, device=card("H100")).path.name == "stepwise"
@@ -70,19 +88,17 @@ def test_float32_without_tf32_stays_off_the_tensor_cores():
     hidden=st.integers(1, 600) | st.integers(1, 5000),
     batch=st.integers(1, 1000) | st.integers(1, 2**31 - 1),
     dtype=st.sampled_from([torch.float16, torch.float32]),
-    highway=st.booleans(),
+    cell=st.sampled_from(list(GATES)),
 )
-def test_a_plan_covers_the_layer_and_fits_the_card(
-    name, path, pass_, hidden, batch, dtype, highway
-):
+def test_a_plan_covers_the_layer_and_fits_the_card(name, path, pass_, hidden, batch, dtype, cell):
     device = card(name)
-    plan = _paths.plan(hidden, batch, dtype, pass_=pass_, path=path, highway=highway, device=device)
+    plan = _paths.plan(hidden, batch, dtype, pass_=pass_, path=path, cell=cell, device=device)
     if plan is None:
         return
     rows, holders = (64, plan.groups) if path == "bulk" else (8, plan.mma_warps)
     assert batch <= rows * plan.tiles * plan.replicas * plan.rounds < 2**31
     held = plan.blocks * holders * plan.height * plan.slices * 512
-    assert held >= (5 if highway else 4) * hidden**2 * dtype.itemsize
+    assert held >= GATES[cell] * hidden**2 * dtype.itemsize
     assert plan.mma_warps <= 8
     assert plan.shared_bytes <= device.shared_bytes
     if path == "cluster":

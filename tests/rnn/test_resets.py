@@ -26,11 +26,11 @@ from .layers import (
 pytestmark = pytest.mark.usefixtures("always_faster")
 
 
-@pytest.fixture(params=["in segments", "step by step"])
+@pytest.fixture(params=["as usual", "step by step"])
 def engine(request, monkeypatch):
-    """The second is that of a CUDA graph, where the host cannot read the resets."""
+    """The second is that of forward mode and of ONNX."""
     if request.param == "step by step":
-        monkeypatch.setattr(_tracing, "is_captured", lambda _: True)
+        monkeypatch.setattr(_tracing, "needs_plain_operations", lambda: True)
     else:
         monkeypatch.setattr(_call, "run_in_steps", lambda *_: pytest.fail("it went step by step"))
 
@@ -140,8 +140,8 @@ def test_resets_work_under_autocast(device, name, steps):
 def test_a_row_keeps_its_dropout_masks_across_its_resets(layer, monkeypatch, kernel_calls):
     layer, resets, found = layer(), some_resets(), []
     arguments = make_arguments(layer)
-    for is_captured in False, True:
-        monkeypatch.setattr(_tracing, "is_captured", lambda _, answer=is_captured: answer)
+    for is_plain in False, True:
+        monkeypatch.setattr(_tracing, "needs_plain_operations", lambda answer=is_plain: answer)
         torch.manual_seed(2)
         found.append(call(layer, *arguments, lengths=LENGTHS, resets=resets))
     assert len(kernel_calls) == 1

@@ -9,14 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
-from highway_ext import GRU, LSTM
-from highway_ext._core.loader import BUILT
-from highway_ext.rnn import _call, _choice
+from highway_ext import GRU, LSTM, native
+from highway_ext.rnn import _call
 
 from . import reference
-from .harness import assert_identical, tf32
+from .harness import assert_identical
 from .kinds import LENGTHS, make_input, masks_of_seed_2, pack
 from .layers import assert_same, call, make_arguments, make_layer, some_resets, with_gradients
 
@@ -58,11 +56,12 @@ def test_a_bad_recurrent_dropout_is_refused_even_if_it_is_set_later(kind, value,
 @pytest.mark.parametrize("options", [{}, {"bias": False, "bidirectional": True}], ids=str)
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.usefixtures("always_faster")
+@PAIRS
 def test_the_kernels_give_pytorchs_results_and_gradients(
-    device, form, options, has_state, kernel_calls
+    device, ours, theirs, form, options, has_state, kernel_calls
 ):
     options = options | {"batch_first": form == "batch-first", "device": device}
-    layers, found = twins(LSTM, nn.LSTM, 4, 6, 2, **options), []
+    layers, found = twins(ours, theirs, 4, 6, 2, **options), []
     input, *state = sources = make_arguments(layers[0])
     for layer in layers:
         forms = {"batch-first": input.transpose(0, 1), "unbatched": input[:, 0]}
@@ -139,13 +138,6 @@ def test_pytorchs_own_samples_pass():
     assert done.returncode == 0, done.stderr
 
 
-def gru_cell(projected, h, c, weight_hh, bias_hh, mask):
-    r, z, n = projected.chunk(3, 1)
-    h_r, h_z, h_n = nn.functional.linear(mask * h, weight_hh, bias_hh).chunk(3, 1)
-    z = (z + h_z).sigmoid()
-    return (1 - z) * (n + (r + h_r).sigmoid() * h_n).tanh() + z * h, c
-
-
 @pytest.mark.parametrize("name", ["lstm both ways", "gru both ways"])
 def test_recurrent_dropout_masks_what_the_recurrent_weights_read(device, name):
     layer = make_layer(name, device, recurrent_dropout=0.4)
@@ -154,7 +146,7 @@ def test_recurrent_dropout_masks_what_the_recurrent_weights_read(device, name):
     torch.manual_seed(2)
     found = call(layer, input, *state, lengths=LENGTHS)
     layer.direction, layer.mask_output = "bidirectional", False
-    cell = gru_cell if isinstance(layer, GRU) else reference.cell
+    cell = reference.gru_cell if isinstance(layer, GRU) else reference.cell
     output, final = reference.stack(layer, input, (state[0], state[-1]), LENGTHS, masks, cell)
     sources = [input, *state, *layer.parameters()]
     expected = [output, *final[: len(state)]]
@@ -172,74 +164,48 @@ def test_dropout_falls_between_layers_in_training_only(name, options):
     assert not torch.equal(layer.eval()(input, **options)[0], layer(2 * input, **options)[0])
 
 
-USUAL = _choice.Work(256, 32, 128, torch.float16, trains=True, is_ragged=False, is_single=False)
-SERVED = USUAL._replace(trains=False, is_single=True)
+USUAL = {"is_gru": False, "hidden": 256, "batch": 32, "steps": 128, "dtype": torch.float16}
+USUAL |= {"trains": True, "is_ragged": False, "is_single": False, "tf32": True}
 
 
 @pytest.mark.parametrize(
-    ("work", "expected"),
+    ("changes", "expected"),
     [
-        (USUAL, True),
-        (USUAL._replace(dtype=torch.float32), True),
-        (USUAL._replace(dtype=torch.float64), False),
-        (USUAL._replace(steps=1), False),
-        (USUAL._replace(hidden=25, batch=600, steps=12, is_ragged=True), True),
-        (USUAL._replace(hidden=1150, batch=80), True),
-        (USUAL._replace(hidden=512, batch=1024), True),
-        (USUAL._replace(hidden=640, batch=1024), False),
-        (USUAL._replace(hidden=1280, batch=256), False),
-        (USUAL._replace(hidden=1536, batch=64), False),
-        (USUAL._replace(hidden=2048, batch=16), True),
-        (SERVED, True),
-        (SERVED._replace(hidden=64, batch=1), False),
-        (SERVED._replace(hidden=128, batch=1024), False),
-        (SERVED._replace(hidden=1024, batch=16), False),
-        (SERVED._replace(hidden=1024, batch=16, is_single=False), True),
-        (SERVED._replace(hidden=1024, batch=16, trains=True), True),
+        ({}, True),
+        ({"is_gru": True}, True),
+        ({"dtype": torch.float32}, True),
+        ({"dtype": torch.float32, "tf32": False}, False),
+        ({"dtype": torch.float32, "tf32": False, "steps": 1}, True),
+        ({"dtype": torch.float64}, False),
     ],
+    ids=str,
 )
-def test_a_gpu_keeps_cudnn_where_the_kernels_were_measured_to_lose(work, expected):
-    assert _choice.is_faster_on_gpu(work, tf32=True, major=9) == expected
-    assert not _choice.is_faster_on_gpu(work, tf32=True, major=7)
-    strict = _choice.is_faster_on_gpu(work, tf32=False, major=9)
-    assert strict == (expected and work.dtype != torch.float32)
-
-
-@pytest.mark.skipif(bool(BUILT["why_cpu_only"]), reason="needs a CUDA build")
-def test_a_cuda_tensor_is_judged_by_its_sizes_the_tf32_setting_and_the_build(monkeypatch):
-    monkeypatch.setattr(_choice, "_major", lambda _: 9)
-    monkeypatch.setattr(_choice, "_is_plain", lambda _: True)
-    layer = LSTM(4, 256, batch_first=True)
-    with FakeTensorMode():
-        long, short = (torch.empty(32, steps, 4, device="cuda:0") for steps in (50, 1))
-    with tf32(False):
-        assert not _choice.is_worth_kernels(layer, long)
-    with tf32(True):
-        assert _choice.is_worth_kernels(layer, long) and not _choice.is_worth_kernels(layer, short)
-        monkeypatch.setitem(BUILT, "why_cpu_only", "nvcc was not found")
-        assert not _choice.is_worth_kernels(layer, long)
+def test_a_gpu_keeps_cudnn_where_the_kernels_were_measured_to_lose(changes, expected):
+    assert native._rnn_is_faster_on_gpu(**USUAL | changes) == expected
 
 
 @pytest.mark.parametrize(
     ("lengths", "options", "expected"),
     [
-        (None, {}, 0),
-        ([12, 12], {}, 0),
-        ([11, 3], {}, 0),
-        ([12, 3], {}, 1),
-        (None, {"lengths": [12, 3]}, 1),
-        (None, {"resets": torch.ones(12, 2, dtype=torch.bool)}, 1),
+        (None, {}, ["GRU"]),
+        ([12, 12], {}, ["GRU"]),
+        ([11, 3], {}, []),
+        ([12, 3], {}, ["LSTM", "GRU"]),
+        (None, {"lengths": [12, 3]}, ["LSTM", "GRU"]),
+        (None, {"resets": torch.ones(12, 2, dtype=torch.bool)}, ["LSTM", "GRU"]),
     ],
 )
-def test_the_cpu_takes_the_kernels_for_ragged_rows_only(lengths, options, expected, kernel_calls):
+def test_the_cpu_leaves_an_lstms_full_rows_and_short_calls_to_pytorch(
+    lengths, options, expected, kernel_calls
+):
     input = torch.randn(12, 2, 4)
     for kind in LSTM, GRU:
         kind(4, 6)(input if lengths is None else pack(input, lengths), **options)
-    assert kernel_calls == ["LSTM"] * expected
+    assert kernel_calls == expected
 
 
-def test_on_the_cpu_a_gru_with_resets_is_packed_only_without_gradients(monkeypatch):
-    layer, input, resets = make_layer("gru both ways"), make_input(), some_resets()
+def test_on_the_cpu_a_projected_lstm_with_resets_is_packed_only_without_gradients(monkeypatch):
+    layer, input, resets = make_layer("projected"), make_input(), some_resets()
     with monkeypatch.context() as patch, torch.no_grad():
         patch.setattr(_call, "run_in_steps", None)
         expected = call(layer, input, lengths=LENGTHS, resets=resets)

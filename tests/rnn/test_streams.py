@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from highway_ext.rnn import _operators, _paths
+from highway_ext.rnn import _paths
 
 from ..cuda import capture
 from .harness import assert_identical, make_inputs, make_lstm, results_and_gradients
@@ -97,7 +97,7 @@ context = GreenContext.create(num_sms=16, device_id=0)
 with torch.cuda.stream(context.Stream()):
     for hidden, batch in (1024, 8), (512, 512), (512, 8):
         lstm = make_lstm(8, hidden, device="cuda", dtype=torch.float16)
-        assert_matches_reference(lstm, *make_inputs(lstm, 3, batch))
+        assert_matches_reference(lstm, *make_inputs(lstm, 5, batch))
 """
 
 
@@ -112,16 +112,11 @@ def test_another_path_takes_over_in_a_context_with_too_few_multiprocessors():
 
 
 @pytest.mark.parametrize("hidden", [40, 600])
-def test_directions_side_by_side_give_the_bits_of_one_after_the_other(hidden, monkeypatch):
-    calls, original = [], _operators.side_by_side
-    monkeypatch.setattr(_operators, "side_by_side", lambda *a: calls.append(0) or original(*a))
+def test_directions_side_by_side_give_the_bits_of_one_after_the_other(hidden):
     step = training_step(hidden, 5, direction="bidirectional")
-    calls.clear()
     together = step()
-    assert len(calls) == 4  # Two layers, in two passes.
     graph, replayed = capture(step)
     graph.replay()
-
-    monkeypatch.setattr(_operators, "fit_side_by_side", lambda *_: False)
-    assert_identical(together, step())
+    with _paths.force_in_turn():
+        assert_identical(together, step())
     assert_identical(replayed, together)

@@ -106,7 +106,7 @@ def reloaded(program):
 def test_a_trace_gives_results_and_gradients_for_other_values(name, extras):
     model = Model(make_layer(name), *extras)
     traced = reloaded(torch.jit.trace(model, model.example(5, 3)))
-    is_unrolled = "resets" in extras or (extras and name.startswith(("gru", "projected")))
+    is_unrolled = extras and name == "projected"
     input, *others = model.example(5 if is_unrolled else 7, 4)
     input.requires_grad_()
     found, expected = (with_gradients(m(input, *others), [input]) for m in (traced, model))

@@ -86,7 +86,10 @@ __device__ void fence_accumulators(Sum (&sums)[kCount]) {
 // adds the old sums if `adds_to_sums`. A float is multiplied as TF32.
 template <typename T, int kSums, typename Matrix>
 __device__ void wgmma_float(float (&sums)[kSums], Matrix a, Matrix b, int adds_to_sums) {
-  if constexpr (kSums == 32) {
+  if constexpr (kSums == 24) {
+    HIGHWAY_PRODUCT("m64n48", "{" HIGHWAY_TEN() HIGHWAY_TEN(1) "%20,%21,%22,%23}, %24, %25", "%26",
+                    HIGHWAY_FLOATS_8(0), HIGHWAY_FLOATS_8(8), HIGHWAY_FLOATS_8(16))
+  } else if constexpr (kSums == 32) {
     HIGHWAY_PRODUCT("m64n64", "{" HIGHWAY_FIRST_30 "%30,%31}, %32, %33", "%34", HIGHWAY_FLOATS_32)
   } else {
     static_assert(kSums == 40);

@@ -1,4 +1,4 @@
-// A highway LSTM layer, for inference. It refuses a tensor that autograd would have to track.
+// Recurrent layers. Autograd differentiates both functions once.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -31,5 +31,27 @@ HighwayLSTMResult highway_lstm(const at::Tensor& input,      // [steps, batch, f
                                const at::Tensor& weight_ih,  // [6 * hidden, features]
                                const at::Tensor& weight_hh,  // [5 * hidden, hidden]
                                const HighwayLSTMOptions& options = {});
+
+// D is 2 for a bidirectional stack, and otherwise 1.
+struct RecurrentStackOptions {
+  TORCH_ARG(std::string, cell) = "lstm";  // or "gru" or "highway"
+  // Or "backward", "bidirectional", or "alternating", in which the even layers run forward.
+  TORCH_ARG(std::string, direction) = "forward";
+  TORCH_ARG(bool, bias) = true;
+  TORCH_ARG(at::Tensor, h_0);      // [layers * D, batch, hidden]; zeros by default
+  TORCH_ARG(at::Tensor, c_0);      // likewise; a GRU has none
+  TORCH_ARG(at::Tensor, lengths);  // [batch] whole numbers, on the CPU or the input's device
+  TORCH_ARG(at::Tensor, resets);   // bool [steps, batch]: where a new sequence starts
+};
+
+struct RecurrentStackResult {
+  at::Tensor output;    // [steps, batch, D * hidden], and zero past a row's length
+  at::Tensor h_n, c_n;  // [layers * D, batch, hidden]. A GRU's c_n is undefined.
+};
+
+// Runs a whole stack on [steps, batch, features]. `parameters` are in the order of
+// torch::nn::LSTM's and torch::nn::GRU's: each direction's weight_ih, weight_hh, bias_ih, bias_hh.
+RecurrentStackResult recurrent_stack(const at::Tensor& input, at::TensorList parameters,
+                                     const RecurrentStackOptions& options = {});
 
 }  // namespace highway_ext

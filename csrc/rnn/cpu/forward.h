@@ -1,20 +1,20 @@
 // The forward recurrence. A tile multiplies its rows' masked h by its slice of the weights, and
 // applies the cell to the sums while they are still in L1.
 //
-// c is kept in c_n throughout. The masked h is double-buffered by the step's parity, since one
-// slice writes the next step's values while another still reads this step's.
+// c is kept in c_n throughout, or in h_n if the cell has no memory. The masked h is double-buffered
+// by the step's parity, since one slice writes the next step's values while another still reads
+// this step's.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "rnn/args.h"
-#include "rnn/cells/lstm.h"
 #include "rnn/cpu/activations.h"
-#include "rnn/cpu/matrix.h"
 #include "rnn/cpu/product.h"
 #include "rnn/cpu/schedule.h"
 #include "rnn/cpu/simd.h"
+#include "rnn/cpu/table.h"
 
 namespace highway_ext::rnn::cpu {
 
@@ -23,27 +23,30 @@ class Forward {
   using Scalar = typename Config::Scalar;
   using Vector = typename Config::Vector;
   using Product = RecurrentProduct<Config>;
-  static constexpr int kGates = Config::kGates;
-  static constexpr int kProjections = Config::kProjections;
-  static constexpr int kMaskedH = Config::kSaved - 1;
+  static constexpr CellShape kShape = Config::kShape;
+  static constexpr int kGates = kShape.gates;
+  static constexpr int kMaskedH = kShape.kept;
 
  public:
   explicit Forward(const ForwardArgs& args)
       : layer_(args.layer),
         mask_(layer_.mask, layer_.hidden),
         h_0_(args.h_0, layer_.hidden),
-        c_0_(args.c_0, layer_.hidden),
-        gates_(args.gates, layer_.padded, Config::kSaved),
+        c_0_(kShape.has_memory ? args.c_0 : args.h_0, layer_.hidden),
+        gates_(args.gates, layer_.padded, kShape.saved()),
         cells_(args.cells, layer_.padded),
-        output_(args.output, layer_.hidden),
+        output_(Table<Scalar>(args.output, layer_.hidden).with_row_stride(args.output_stride)),
         h_n_(args.h_n, layer_.hidden),
-        c_(args.c_n, layer_.hidden),
+        c_(kShape.has_memory ? args.c_n : args.h_n, layer_.hidden),
         masked_h_(layer_.batch, layer_.padded, 2),
-        bias_(kProjections, layer_.padded),
+        bias_(kShape.blocks, layer_.padded),
         product_(layer_, Pass::kForward) {
-    for (int gate = 0; gate < kProjections; ++gate) bias_.clear(gate);
-    add_bias(args.bias_ih, kProjections);
-    add_bias(args.bias_hh, kGates);
+    for (int block = 0; block < kShape.blocks; ++block) {
+      bias_.clear(block);
+      const int projection = block - kShape.first_projection();
+      if (projection >= 0) add_bias(block, args.bias_ih, projection);
+      if (block < kGates) add_bias(block, args.bias_hh, kShape.gate_of(block));
+    }
   }
 
   void run() const {
@@ -74,17 +77,16 @@ class Forward {
  private:
   bool saving() const { return static_cast<bool>(cells_); }
 
-  void add_bias(const void* bias, int gates) const {
+  void add_bias(int block, const void* bias, int index) const {
     if (bias == nullptr) return;
-    const Matrix<const Scalar> values(bias, layer_.hidden);
-    for (int gate = 0; gate < gates; ++gate) {
-      for (int unit = 0; unit < layer_.hidden; ++unit) bias_(gate)[unit] += values(gate)[unit];
-    }
+    const Table<const Scalar> values(bias, layer_.hidden);
+    for (int unit = 0; unit < layer_.hidden; ++unit) bias_(block)[unit] += values(index)[unit];
   }
 
   void start_row(int row) const {
     h_n_.copy_row(row, h_0_);
     c_.copy_row(row, c_0_);
+    if (layer_.drops_initial_state(layer_.sequence_of(row))) h_n_.clear(row), c_.clear(row);
     for (int unit = 0; unit < layer_.hidden; ++unit) {
       masked_h_(row)[unit] = mask_ ? mask_(row)[unit] * h_n_(row)[unit] : h_n_(row)[unit];
     }
@@ -98,9 +100,7 @@ class Forward {
 
   HIGHWAY_INLINE void prefetch(int row, int step, const Slice<Config>& slice) const {
     const int token = layer_.token_of(layer_.sequence_of(row), step);
-    for (int gate = 0; gate < kProjections; ++gate) {
-      slice.prefetch(gates_(token, gate));
-    }
+    for (int block = 0; block < kShape.blocks; ++block) slice.prefetch(gates_(token, block));
     slice.prefetch(output_(token));
     if (saving()) slice.prefetch(cells_(token));
   }
@@ -109,31 +109,36 @@ class Forward {
                                  const Vector (&recurrent)[kGates]) const {
     const Sequence sequence = layer_.sequence_of(row);
     const int token = layer_.token_of(sequence, step);
-    Vector z[kProjections];
-    for (int gate = 0; gate < kProjections; ++gate) {
-      z[gate] = units.load_padded(gates_(token, gate)) + units.load_padded(bias_(gate));
-      if (gate < kGates) z[gate] += recurrent[gate];
+    Vector z[kShape.blocks];
+    for (int block = 0; block < kShape.blocks; ++block) {
+      z[block] = units.load_padded(bias_(block));
+      if (block >= kShape.first_projection()) z[block] += units.load_padded(gates_(token, block));
+      if (block < kGates) z[block] += recurrent[block];
     }
     const Vector previous_c = units.load(c_(row));
     Vector c = previous_c;
-    const Vector h = advance_cell<Activations<Config>, Config::kHighway>(z, c);
+    const Vector h = Config::Cell::template advance<Activations<Config>>(z, c);
+    Vector operand = mask_ ? units.load(mask_(row)) * h : h;
+    if (layer_.cut_after(sequence, step) != 0) c = operand = Vector{};
 
     units.store(c_(row), c);
     units.store(output_(token), h);
-    units.store(masked_h_(row, (step + 1) % 2), mask_ ? units.load(mask_(row)) * h : h);
+    units.store(masked_h_(row, (step + 1) % 2), operand);
     if (step == sequence.length - 1) units.store(h_n_(row), h);
     if (saving()) {
-      for (int gate = 0; gate < kGates; ++gate) units.store_padded(gates_(token, gate), z[gate]);
+      for (int block = 0; block < kShape.kept; ++block) {
+        units.store_padded(gates_(token, block), z[block]);
+      }
       units.store_padded(gates_(token, kMaskedH), units.load(masked_h_(row, step % 2)));
       units.store_padded(cells_(token), previous_c);
     }
   }
 
   Layer layer_;
-  Matrix<const Scalar> mask_, h_0_, c_0_;
-  Matrix<Scalar> gates_, cells_, output_, h_n_, c_;
+  Table<const Scalar> mask_, h_0_, c_0_;
+  Table<Scalar> gates_, cells_, output_, h_n_, c_;
   Scratch<Scalar> masked_h_;  // [batch, 2, padded]
-  Scratch<Scalar> bias_;      // [projections, padded]: both biases, summed
+  Scratch<Scalar> bias_;      // [blocks, padded]: both biases, summed
   Product product_;
 };
 

@@ -13,9 +13,9 @@
 #include "common/cpu/runtime.h"
 #include "common/portable.h"
 #include "rnn/args.h"
-#include "rnn/cpu/matrix.h"
 #include "rnn/cpu/schedule.h"
 #include "rnn/cpu/simd.h"
+#include "rnn/cpu/table.h"
 
 namespace highway_ext::rnn::cpu {
 
@@ -23,7 +23,7 @@ template <typename Config>
 class RecurrentProduct {
   using Scalar = typename Config::Scalar;
   using Vector = typename Config::Vector;
-  static constexpr int kGates = Config::kGates;
+  static constexpr int kGates = Config::kShape.gates;
   static constexpr int kSliceUnits = Config::kSliceUnits;
   static constexpr int kSliceVectors = Config::kSliceVectors;
 
@@ -46,12 +46,13 @@ class RecurrentProduct {
 
   RecurrentProduct(const Layer& layer, Pass pass)
       : hidden_(layer.hidden), panels_(slices(), hidden_ * kSliceUnits, kGates) {
-    const Matrix<const Scalar> weights(layer.weight_hh, hidden_ * hidden_);
+    const Table<const Scalar> weights(layer.weight_hh, hidden_ * hidden_);
     const int64_t grain = grain_for(kGates * hidden_ * kSliceUnits);
     parallel_for(0, slices(), grain, [&](int64_t begin, int64_t end) {
       for (int64_t slice = begin; slice < end; ++slice) {
         for (int gate = 0; gate < kGates; ++gate) {
-          pack(weights(gate), pass, slice * kSliceUnits, panels_(slice, gate));
+          pack(weights(Config::kShape.gate_of(gate)), pass, slice * kSliceUnits,
+               panels_(slice, gate));
         }
       }
     });

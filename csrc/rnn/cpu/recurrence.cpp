@@ -10,8 +10,8 @@ namespace {
 
 template <template <typename> class Kernel, typename Target, typename Scalar, typename Args>
 void dispatch_cell(const Args& args) {
-  if (args.layer.highway) return Kernel<KernelConfig<Target, Scalar, true>>(args).run();
-  Kernel<KernelConfig<Target, Scalar, false>>(args).run();
+  with_traits(args.layer.cell,
+              [&](auto cell) { Kernel<KernelConfig<Target, Scalar, decltype(cell)>>(args).run(); });
 }
 
 template <template <typename> class Kernel, typename Target, typename Args>

@@ -36,7 +36,7 @@ class Schedule {
         shape_(shape),
         visit_(visit),
         slices_(ceil_div(layer.hidden, shape.units)),
-        unit_work_(int64_t{gate_count(layer.highway)} * layer.hidden + kCellWork) {}
+        unit_work_(int64_t{layer.cell.gates} * layer.hidden + kCellWork) {}
 
   void run() const {
     const Shard rows = sorted_rows();
@@ -76,7 +76,7 @@ class Schedule {
 
   bool suits_shards(int threads) const {
     const int64_t weight_bytes =
-        int64_t{size_of(layer_.dtype)} * gate_count(layer_.highway) * layer_.hidden * layer_.hidden;
+        int64_t{size_of(layer_.dtype)} * layer_.cell.gates * layer_.hidden * layer_.hidden;
     return layer_.batch / threads >= std::min(weight_bytes / kWeightBytesPerRow, kAmpleShardRows);
   }
 

@@ -12,16 +12,14 @@
 namespace highway_ext::rnn::cpu {
 
 // The compile-time parameters of one instance of the kernels.
-template <typename InstructionSet, typename ScalarType, bool kWithHighway>
+template <typename InstructionSet, typename ScalarType, typename CellType>
 struct KernelConfig {
   using Target = InstructionSet;
   using Scalar = ScalarType;
   using Vector = typename VectorOf<Scalar, Target::kVectorBytes>::Type;
 
-  static constexpr bool kHighway = kWithHighway;
-  static constexpr int kGates = gate_count(kHighway);
-  static constexpr int kProjections = projection_count(kHighway);
-  static constexpr int kSaved = saved_count(kHighway);
+  using Cell = CellType;
+  static constexpr CellShape kShape = Cell::shape();
 
   static constexpr int kLanes = Target::kVectorBytes / sizeof(Scalar);
   // Twelve vectors of sums fit in sixteen registers. Past eight rows, their addresses would spill.

@@ -8,12 +8,15 @@
 
 namespace highway_ext::rnn::cuda {
 
-template <typename T, bool kHighway, int kUnits>
+template <typename T, typename Cell, int kUnits>
 class BackwardCells {
  public:
-  static constexpr int kGates = gate_count(kHighway);
-  static constexpr int kProjections = projection_count(kHighway);
-  static constexpr int kSaved = saved_count(kHighway);
+  static constexpr int kBlocks = Cell::shape().blocks;
+  static constexpr int kGates = Cell::shape().gates;
+  static constexpr int kKept = Cell::shape().kept;
+  static constexpr int kSaved = Cell::shape().saved();
+  static constexpr bool kHasMemory = Cell::shape().has_memory;
+  static constexpr bool kReadsOutput = Cell::shape().reads_output;
   using Stored = Packed<T, kUnits>;
   using Values = Vector<AccType<T>, kUnits>;
 
@@ -27,18 +30,20 @@ class BackwardCells {
 
   // This must start as zeros, which then stand for any input that does not exist.
   struct Inputs {
-    Stored gates[kGates];
+    Stored kept[kKept];
     Values previous_c;
     typename UserTensor<T, kUnits>::Words h, grad_output;
+    uint32_t cut;  // after this step
   };
 
   struct Derivatives {
-    CellDerivatives<kHighway, AccType<T>> cells[kUnits];
+    typename Cell::template Slopes<AccType<T>> slopes[kUnits];
     Values grad_output;
+    uint32_t cut;
   };
 
   struct Gradients {
-    Stored z[kProjections];
+    Stored z[kBlocks];
   };
 
   __device__ BackwardCells(const BackwardArgs& args, int unit)
@@ -46,25 +51,29 @@ class BackwardCells {
         unit_(unit),
         gates_(args.gates, args.layer, kSaved, unit),
         cells_(args.cells, args.layer, 1, unit),
-        grad_gates_(args.grad_gates, args.layer, kProjections, unit),
-        output_(user_tensor(args.output)),
+        grad_gates_(args.grad_gates, args.layer, kBlocks, unit),
+        output_(args.output, args.layer, unit),
         grad_output_(args.grad_output, args.layer, unit) {
     const int padded = args.layer.padded;
 #pragma unroll
-    for (int gate = 0; gate < kGates; ++gate) {
-      prefetcher_.template assign<T>(gate, unit, args.gates, kSaved * padded, gate * padded);
+    for (int block = 0; block < kKept; ++block) {
+      prefetcher_.template assign<T>(block, unit, args.gates, kSaved * padded, block * padded);
     }
-    prefetcher_.template assign<AccType<T>>(kGates, unit, args.cells, padded);
-    prefetcher_.template assign<T>(kGates + 1, unit, args.grad_output.data,
+    prefetcher_.template assign<AccType<T>>(kKept, unit, args.cells, padded);
+    prefetcher_.template assign<T>(kKept + 1, unit, args.grad_output.data,
                                    args.grad_output.token_stride, 0, args.grad_output.unit_stride);
-    if (kHighway) prefetcher_.template assign<T>(kGates + 2, unit, args.output, args.layer.hidden);
+    if (kReadsOutput) {
+      prefetcher_.template assign<T>(kKept + 2, unit, args.output.data, args.output.token_stride);
+    } else {
+      prefetcher_.template assign<uint8_t>(kKept + 2, unit, args.layer.resets, 1, 0, 0);
+    }
   }
 
   __device__ State start(int row) const {
     State state{};
     state.sequence = sequence_for(args_.layer, row, unit_);
     if (state.sequence.length == kAbsent) return state;
-    state.grad_c = user_tensor(args_.grad_c_n).read(row);
+    if (kHasMemory) state.grad_c = user_tensor(args_.grad_c_n).read(row);
     state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
     state.grad_h_n = Stored::from(user_tensor(args_.grad_h_n).read(row));
     return state;
@@ -80,9 +89,10 @@ class BackwardCells {
     if (step < 0 || step >= sequence.length) return;
     const int padded = args_.layer.padded, hidden = args_.layer.hidden,
               token = args_.layer.token_of(sequence, step);
-    prefetch_token<T>(args_.gates, token, kSaved * padded, kGates * padded);
+    prefetch_token<T>(args_.gates, token, kSaved * padded, kKept * padded);
     prefetch_token<AccType<T>>(args_.cells, token, padded, padded);
-    if (kHighway) prefetch_token<T>(args_.output, token, hidden, hidden);
+    if (kReadsOutput)
+      prefetch_token<T>(args_.output.data, token, args_.output.token_stride, hidden);
     const StridedMatrix& grad = args_.grad_output;
     if (grad.data != nullptr && grad.unit_stride == 1) {
       prefetch_token<T>(grad.data, token, grad.token_stride, hidden);
@@ -93,21 +103,23 @@ class BackwardCells {
     if (step < 0 || step >= sequence.length) return;
     const int token = args_.layer.token_of(sequence, step);
 #pragma unroll
-    for (int gate = 0; gate < kGates; ++gate) inputs.gates[gate] = gates_.at(token, gate);
+    for (int block = 0; block < kKept; ++block) inputs.kept[block] = gates_.at(token, block);
     inputs.previous_c = cells_.template at<Values>(token);
-    if (kHighway) output_.load(token, inputs.h);
+    if (kReadsOutput) output_.load(token, inputs.h);
     grad_output_.load(token, inputs.grad_output);
+    inputs.cut = args_.layer.cut_after(sequence, step);
   }
 
   __device__ Derivatives differentiate(const Inputs& inputs) const {
     Derivatives derivatives;
+    derivatives.cut = inputs.cut;
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      AccType<T> gates[kGates];
+      AccType<T> kept[kKept];
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) gates[gate] = inputs.gates[gate][i];
-      derivatives.cells[i] = derivatives_of<Math<T>, kHighway>(gates, inputs.previous_c[i],
-                                                               output_.element(inputs.h, i));
+      for (int block = 0; block < kKept; ++block) kept[block] = inputs.kept[block][i];
+      derivatives.slopes[i] =
+          Cell::template slopes<Math<T>>(kept, inputs.previous_c[i], output_.element(inputs.h, i));
       derivatives.grad_output[i] = grad_output_.element(inputs.grad_output, i);
     }
     return derivatives;
@@ -118,23 +130,25 @@ class BackwardCells {
                                      State& state) {
     Gradients gradients{};
     if (step >= state.sequence.length) return gradients;
-    const Values from_later = grad_h_of(sums, state);
+    Values from_later = grad_h_of(sums, state);
     state.grad_h_n = {};
-    Values grad_z[kProjections];
+    Values grad_z[kBlocks];
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      AccType<T> unit[kProjections];
-      backpropagate_cell(derivatives.cells[i], derivatives.grad_output[i] + from_later[i],
-                         state.grad_c[i], unit);
+      AccType<T> unit[kBlocks];
+      clear_at(derivatives.cut, from_later[i]);
+      clear_at(derivatives.cut, state.grad_c[i]);
+      Cell::step_back(derivatives.slopes[i], derivatives.grad_output[i] + from_later[i],
+                      state.grad_c[i], unit);
 #pragma unroll
-      for (int gate = 0; gate < kProjections; ++gate) {
-        grad_z[gate][i] = unit[gate];
-        bias_terms_[gate][i] += unit[gate];
+      for (int block = 0; block < kBlocks; ++block) {
+        grad_z[block][i] = unit[block];
+        bias_terms_[block][i] += unit[block];
       }
     }
 #pragma unroll
-    for (int gate = 0; gate < kProjections; ++gate) {
-      gradients.z[gate] = Stored::from(grad_z[gate]);
+    for (int block = 0; block < kBlocks; ++block) {
+      gradients.z[block] = Stored::from(grad_z[block]);
     }
     return gradients;
   }
@@ -145,26 +159,30 @@ class BackwardCells {
     const int token = step < sequence.length ? own : padding;
     if (sequence.length <= (layer.is_joined() ? step : kAbsent)) return;
 #pragma unroll
-    for (int gate = 0; gate < kProjections; ++gate) {
-      grad_gates_.at(token, gate) = gradients.z[gate];
+    for (int block = 0; block < kBlocks; ++block) {
+      grad_gates_.at(token, block) = gradients.z[block];
     }
   }
 
   // `sums` is the first step's gradients times the recurrent weights.
   __device__ void finish(int row, const Values& sums, const State& state) const {
     if (state.sequence.length == kAbsent) return;
-    user_tensor(args_.grad_h_0).write(row, Stored::from(grad_h_of(sums, state)));
-    user_tensor(args_.grad_c_0).write(row, Stored::from(state.grad_c));
+    Values grad_h = grad_h_of(sums, state), grad_c = state.grad_c;
+#pragma unroll
+    for (int i = 0; i < kUnits && !kHasMemory; ++i) grad_h[i] += grad_c[i];
+    if (args_.layer.drops_initial_state(state.sequence)) grad_h = grad_c = {};
+    user_tensor(args_.grad_h_0).write(row, Stored::from(grad_h));
+    if (kHasMemory) user_tensor(args_.grad_c_0).write(row, Stored::from(grad_c));
   }
 
   // Stores the sum of all the gate gradients that this thread has computed. The biases' gradients
   // come from these sums, which saves a pass over grad_gates.
   __device__ void store_bias_terms(AccType<T>* terms, int term_row) const {
     if (unit_ >= args_.layer.padded) return;
-    const PaddedBuffer<AccType<T>, kUnits> buffer(terms, args_.layer, kProjections, unit_);
+    const PaddedBuffer<AccType<T>, kUnits> buffer(terms, args_.layer, kBlocks, unit_);
 #pragma unroll
-    for (int gate = 0; gate < kProjections; ++gate) {
-      buffer.template at<Values>(term_row, gate) = bias_terms_[gate];
+    for (int block = 0; block < kBlocks; ++block) {
+      buffer.template at<Values>(term_row, block) = bias_terms_[block];
     }
   }
 
@@ -189,7 +207,7 @@ class BackwardCells {
   const UserTensor<T, kUnits> output_;
   const UserTensor<T, kUnits> grad_output_;
   Prefetcher<kUnits> prefetcher_;
-  Values bias_terms_[kProjections] = {};
+  Values bias_terms_[kBlocks] = {};
 };
 
 }  // namespace highway_ext::rnn::cuda

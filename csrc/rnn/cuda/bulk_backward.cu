@@ -90,14 +90,14 @@ class SplitKReduction {
   const Exchange exchange_;
 };
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __device__ void run_consumer(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                              float* bias_terms, int warp) {
-  using Cells = BackwardCells<T, kHighway, kUnits>;
+  using ThreadCells = BackwardCells<T, Cell, kUnits>;
   using Warpgroup = bulk::Warpgroup<T, kBulkSplits>;
   Warpgroup warpgroup(plan, warp);
   const int group = group_at(plan, warpgroup.group, 0), column = group / kBulkSplits;
-  Cells cells(args, group * kGroupUnits + warpgroup.unit());
+  ThreadCells cells(args, group * kGroupUnits + warpgroup.unit());
   const auto exchange = Exchange::for_operands(plan, workspace);
   const SplitKReduction reduction(plan, workspace, warpgroup);
 
@@ -105,30 +105,30 @@ __device__ void run_consumer(const BackwardArgs& args, const Plan& plan, const W
   typename Warpgroup::Sums sums{};
   for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
     const int first_row = plan.first_row(round, blockIdx.y, warpgroup.tile);
-    typename Cells::State state[kRows];
-    typename Cells::Derivatives derivatives[kRows];
-    typename Cells::Values totals[kRows]{};
+    typename ThreadCells::State state[kRows];
+    typename ThreadCells::Derivatives derivatives[kRows];
+    typename ThreadCells::Values totals[kRows]{};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       state[i] = cells.start(first_row + warpgroup.row(i));
-      typename Cells::Inputs inputs{};
+      typename ThreadCells::Inputs inputs{};
       cells.load(state[i].sequence, args.layer.steps - 1, inputs);
       derivatives[i] = cells.differentiate(inputs);
     }
     for (int step = args.layer.steps - 1; step >= 0; --step, ++steps_done) {
       const int buffer = exchange.buffer_of(warpgroup.tile, split_of_block(), steps_done);
-      typename Cells::Gradients gradients[kRows];
+      typename ThreadCells::Gradients gradients[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         gradients[i] = cells.backpropagate(step, derivatives[i], totals[i], state[i]);
 #pragma unroll
-        for (int gate = 0; gate < Cells::kGates; ++gate) {
-          warpgroup.write_operand(exchange.contents(buffer), column * Cells::kGates + gate, i,
+        for (int gate = 0; gate < ThreadCells::kGates; ++gate) {
+          warpgroup.write_operand(exchange.contents(buffer), column * ThreadCells::kGates + gate, i,
                                   gradients[i].z[gate]);
         }
       }
       exchange.signal(buffer, lane_index() == 0);
-      typename Cells::Inputs inputs[kRows]{};
+      typename ThreadCells::Inputs inputs[kRows]{};
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         cells.load(state[i].sequence, step - 1, inputs[i]);
@@ -149,11 +149,11 @@ __device__ void run_consumer(const BackwardArgs& args, const Plan& plan, const W
   cells.store_bias_terms(bias_terms, first_term + threadIdx.x % kWarpgroupThreads / 4);
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(bulk::kThreads, 1)
-    lstm_bulk_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
+    rnn_bulk_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
 #if HIGHWAY_HAS_HOPPER
-  constexpr int kGroupSlices = gate_count(kHighway) * slices_per_group(sizeof(T));
+  constexpr int kGroupSlices = Cell::shape().gates * slices_per_group(sizeof(T));
   bulk::set_up<kBulkSplits>(plan, workspace, fragment_shape(Pass::kBackward, args.layer),
                             [&](int group, int fragment_row, int slice) {
                               const int source =
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
                                                source * kGroupSlices + slice % kGroupSlices);
                             });
   bulk::run_roles(args.layer, plan, workspace, split_of_block(), [&](int warp) {
-    run_consumer<T, kHighway>(args, plan, workspace, bias_terms, warp);
+    run_consumer<T, Cell>(args, plan, workspace, bias_terms, warp);
   });
 #endif
 }
@@ -171,8 +171,8 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
 
 void bulk_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
-    bulk::launch(lstm_bulk_backward<decltype(element), highway()>, plan, stream, args, plan,
+  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+    bulk::launch(rnn_bulk_backward<decltype(element), decltype(cell)>, plan, stream, args, plan,
                  workspace, bias_terms);
   });
 }

@@ -11,19 +11,19 @@ namespace {
 using bulk::kRows;
 using bulk::kUnits;
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __device__ void run_consumer(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                              int warp) {
-  using Cells = ForwardCells<T, kHighway, kUnits>;
-  using Warpgroup = bulk::Warpgroup<T, Cells::kGates>;
+  using ThreadCells = ForwardCells<T, Cell, kUnits>;
+  using Warpgroup = bulk::Warpgroup<T, ThreadCells::kGates>;
   Warpgroup warpgroup(plan, warp);
   const int group = blockIdx.x * plan.groups + warpgroup.group;
-  const Cells cells(args, group * kGroupUnits + warpgroup.unit());
+  const ThreadCells cells(args, group * kGroupUnits + warpgroup.unit());
   const auto exchange = Exchange::for_operands(plan, workspace);
 
   const bool prefetches[]{warpgroup.prefetches_row(0, group), warpgroup.prefetches_row(1, group)};
-  typename Cells::State state[kRows];
-  typename Cells::Inputs inputs[kRows]{};
+  typename ThreadCells::State state[kRows];
+  typename ThreadCells::Inputs inputs[kRows]{};
   typename Warpgroup::Sums sums{};
   const auto publish = [&](int steps_done) {
     const int buffer = exchange.buffer_of(warpgroup.tile, 0, steps_done);
@@ -43,7 +43,7 @@ __device__ void run_consumer(const ForwardArgs& args, const Plan& plan, const Wo
     }
     publish(steps_done);
     for (int step = 0; step < args.layer.steps; ++step, ++steps_done) {
-      typename Cells::Activations activations[kRows];
+      typename ThreadCells::Activations activations[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         activations[i] = cells.add_bias(inputs[i]);
@@ -54,7 +54,7 @@ __device__ void run_consumer(const ForwardArgs& args, const Plan& plan, const Wo
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-        for (int at = 0; at < Cells::kGates * kUnits; ++at) {
+        for (int at = 0; at < ThreadCells::kGates * kUnits; ++at) {
           activations[i].z[at / kUnits][at % kUnits] +=
               sums[bulk::sum_index(at / kUnits, i, at % kUnits)];
         }
@@ -69,18 +69,18 @@ __device__ void run_consumer(const ForwardArgs& args, const Plan& plan, const Wo
   }
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(bulk::kThreads, 1)
-    lstm_bulk_forward(ForwardArgs args, Plan plan, Workspace workspace) {
+    rnn_bulk_forward(ForwardArgs args, Plan plan, Workspace workspace) {
 #if HIGHWAY_HAS_HOPPER
-  constexpr int kGates = gate_count(kHighway);
+  constexpr int kGates = Cell::shape().gates;
   bulk::set_up<kGates>(plan, workspace, fragment_shape(Pass::kForward, args.layer),
                        [&](int group, int gate, int slice) {
                          return make_int2((blockIdx.x * plan.groups + group) * kGates + gate,
                                           slice);
                        });
   bulk::run_roles(args.layer, plan, workspace, /*slot=*/0,
-                  [&](int warp) { run_consumer<T, kHighway>(args, plan, workspace, warp); });
+                  [&](int warp) { run_consumer<T, Cell>(args, plan, workspace, warp); });
 #endif
 }
 
@@ -88,8 +88,8 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
 
 void bulk_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                   cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
-    bulk::launch(lstm_bulk_forward<decltype(element), highway()>, plan, stream, args, plan,
+  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+    bulk::launch(rnn_bulk_forward<decltype(element), decltype(cell)>, plan, stream, args, plan,
                  workspace);
   });
 }

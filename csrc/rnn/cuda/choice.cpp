@@ -48,11 +48,30 @@ double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Device& de
          (rates.fixed + rates.by_row * row + tiles * (rates.by_tile + rates.by_row_and_tile * row));
 }
 
+// The direct path saves launches. It pays for that in traffic from L2, since each tile of rows and
+// each step reads the weights again, and each block reads its rows' operands.
+bool pays_directly(const Plan& plan, const Layer& layer, const Device& device) {
+  constexpr double kSpareMegabytes = 24, kSpareForEachStep = 16;
+  constexpr int kMostWaves = 4;
+  const double column = 1e-6 * layer.cell.gates * layer.hidden * size_of(layer.dtype);
+  const double input = column * layer.features, recurrent = column * layer.hidden;
+  const double reads = plan.replicas + 1.0 * layer.batch / (kDirectUnits * layer.cell.gates);
+  const double extra = layer.steps * ((input + recurrent) * reads - recurrent) - input;
+  return extra <= kSpareMegabytes + kSpareForEachStep * layer.steps &&
+         (plan.replicas == 1 ||
+          int64_t{plan.replicas} * plan.blocks <= int64_t{kMostWaves} * device.multiprocessors);
+}
+
 }  // namespace
 
 Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32) {
+  if (pass == Pass::kForward && layer.steps <= kFewSteps) {
+    const std::optional<Plan> direct = plan_path(Path::kDirect, pass, layer, device, tf32);
+    if (direct && pays_directly(*direct, layer, device)) return *direct;
+  }
   Plan best{};
   best.path = Path::kStepwise;
+  if (layer.steps == 1) return best;  // Packing the weights would take longer than using them.
   for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk}) {
     const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);
     if (plan && cost_of(*plan, pass, layer, device) < cost_of(best, pass, layer, device)) {

@@ -45,17 +45,18 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   }
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bias_terms,
                           int thread) {
-  using Cells = BackwardCells<T, kHighway, kClusterCellUnits>;
-  using State = typename Cells::State;
+  using ThreadCells = BackwardCells<T, Cell, kClusterCellUnits>;
+  using State = typename ThreadCells::State;
   const CellCoords<T, kClusterCellUnits> coords(thread);
-  Cells cells(args, (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
+  ThreadCells cells(args,
+                    (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
   const int first_row = plan.first_row(0, blockIdx.y, 0) + coords.row;
   const auto row_of = [&](int tile) { return first_row + tile * kTileRows; };
   const auto step_of = [&](TileStep work) { return args.layer.steps - 1 - work.steps_done; };
-  typename Cells::Inputs inputs{};
+  typename ThreadCells::Inputs inputs{};
   const auto load = [&](TileStep work) {
     const Sequence sequence = BackwardTile(plan, work.tile).state<State>(thread).sequence;
     cells.prefetch(sequence, step_of(work) - kPrefetchSteps);
@@ -63,7 +64,7 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
   };
   // Returns the sums that the MMA warps computed from this tile's previous operand.
   const auto collect = [&](TileStep work) {
-    typename Cells::Values sums{};
+    typename ThreadCells::Values sums{};
     if (work.steps_done == 0) return sums;
     const TileStep before{work.steps_done - 1, work.tile};
     const BackwardTile tile(plan, work.tile);
@@ -89,8 +90,9 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
 
     const auto gradients = cells.backpropagate(step_of(work), derivatives, collect(work), state);
 #pragma unroll
-    for (int gate = 0; gate < Cells::kGates; ++gate) {
-      coords.write_operand(tile.operand(), coords.group * Cells::kGates + gate, gradients.z[gate]);
+    for (int gate = 0; gate < ThreadCells::kGates; ++gate) {
+      coords.write_operand(tile.operand(), coords.group * ThreadCells::kGates + gate,
+                           gradients.z[gate]);
     }
     tile.barriers().operand_ready[0].arrive();
     if (thread == 0) {
@@ -109,11 +111,11 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
   cells.store_bias_terms(bias_terms, blockIdx.y * kTileRows + coords.row);
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    lstm_cluster_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
+    rnn_cluster_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
 #if HIGHWAY_HAS_HOPPER
-  constexpr int kGates = gate_count(kHighway);
+  constexpr int kGates = Cell::shape().gates;
   BackwardTile::init_all(plan, kCellWarps);
   run_cluster_roles(
       plan,
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         if (plan.height == 3) multiply<T, kGates, 3>(args.layer, plan, workspace, warp);
         if (plan.height == 4) multiply<T, kGates, 4>(args.layer, plan, workspace, warp);
       },
-      [&](int thread) { run_cells<T, kHighway>(args, plan, bias_terms, thread); });
+      [&](int thread) { run_cells<T, Cell>(args, plan, bias_terms, thread); });
 #endif
 }
 
@@ -130,11 +132,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void cluster_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                       float* bias_terms, cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
+  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
     Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .in_clusters_of(plan.blocks)
-        .run(lstm_cluster_backward<decltype(element), highway()>, args, plan, workspace,
+        .run(rnn_cluster_backward<decltype(element), decltype(cell)>, args, plan, workspace,
              bias_terms);
   });
 }

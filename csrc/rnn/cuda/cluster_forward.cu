@@ -67,16 +67,16 @@ __device__ void publish(const Plan& plan, const ForwardTile& tile, int buffer,
   }
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __device__ void run_cells(const ForwardArgs& args, const Plan& plan, int thread) {
-  using Cells = ForwardCells<T, kHighway, kClusterCellUnits>;
-  using State = typename Cells::State;
+  using ThreadCells = ForwardCells<T, Cell, kClusterCellUnits>;
+  using State = typename ThreadCells::State;
   const CellCoords<T, kClusterCellUnits> coords(thread);
-  const Cells cells(args,
-                    (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
+  const ThreadCells cells(
+      args, (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
   const int first_row = plan.first_row(0, blockIdx.y, 0) + coords.row;
   const auto row_of = [&](int tile) { return first_row + tile * kTileRows; };
-  typename Cells::Inputs inputs{};
+  typename ThreadCells::Inputs inputs{};
   const auto load = [&](TileStep work) {
     const Sequence sequence = ForwardTile(plan, work.tile).state<State>(thread).sequence;
     cells.prefetch(sequence, work.steps_done + kPrefetchSteps);
@@ -98,9 +98,9 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, int thread)
     load(work.next(plan));
 
     tile.barriers().multiplied.wait(work.steps_done);
-    coords.template add_partials<Cells::kGates, kForwardPartialsAtOnce>(
-        activations.z, tile.partials() + coords.group * Cells::kGates * kPartialBytes,
-        plan.partials, kClusterBlockGroups * Cells::kGates);
+    coords.template add_partials<ThreadCells::kGates, kForwardPartialsAtOnce>(
+        activations.z, tile.partials() + coords.group * ThreadCells::kGates * kPartialBytes,
+        plan.partials, kClusterBlockGroups * ThreadCells::kGates);
     cells.advance(activations, state);
     if (work.steps_done + 1 < args.layer.steps) {
       publish(plan, tile, work.buffer() ^ 1, coords, state.operand);
@@ -111,14 +111,14 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, int thread)
   }
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    lstm_cluster_forward(ForwardArgs args, Plan plan, Workspace workspace) {
+    rnn_cluster_forward(ForwardArgs args, Plan plan, Workspace workspace) {
 #if HIGHWAY_HAS_HOPPER
   ForwardTile::init_all(plan, kCellWarps);
   run_cluster_roles(
-      plan, [&](int warp) { multiply<T, gate_count(kHighway)>(args.layer, plan, workspace, warp); },
-      [&](int thread) { run_cells<T, kHighway>(args, plan, thread); });
+      plan, [&](int warp) { multiply<T, Cell::shape().gates>(args.layer, plan, workspace, warp); },
+      [&](int thread) { run_cells<T, Cell>(args, plan, thread); });
 #endif
 }
 
@@ -126,11 +126,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void cluster_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                      cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
+  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
     Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .in_clusters_of(plan.blocks)
-        .run(lstm_cluster_forward<decltype(element), highway()>, args, plan, workspace);
+        .run(rnn_cluster_forward<decltype(element), decltype(cell)>, args, plan, workspace);
   });
 }
 

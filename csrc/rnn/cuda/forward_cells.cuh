@@ -9,12 +9,15 @@
 
 namespace highway_ext::rnn::cuda {
 
-template <typename T, bool kHighway, int kUnits>
+template <typename T, typename Cell, int kUnits>
 class ForwardCells {
  public:
-  static constexpr int kGates = gate_count(kHighway);
-  static constexpr int kProjections = projection_count(kHighway);
-  static constexpr int kSaved = saved_count(kHighway);
+  static constexpr int kBlocks = Cell::shape().blocks;
+  static constexpr int kGates = Cell::shape().gates;
+  static constexpr int kFirstProjection = Cell::shape().first_projection();
+  static constexpr int kKept = Cell::shape().kept;
+  static constexpr int kSaved = Cell::shape().saved();
+  static constexpr bool kHasMemory = Cell::shape().has_memory;
   using Stored = Packed<T, kUnits>;
   using Values = Vector<AccType<T>, kUnits>;
 
@@ -27,15 +30,17 @@ class ForwardCells {
   };
 
   struct Inputs {
-    Stored projected[kProjections];
+    Stored projected[kBlocks];
+    uint32_t cut;  // after this step
   };
 
   // `z` holds pre-activations until `advance`, and activated gates after it.
   struct Activations {
-    Values z[kProjections];
+    Values z[kBlocks];
     Values previous_c;
     Stored previous_operand;
     Stored h;
+    uint32_t cut;
   };
 
   __device__ ForwardCells(const ForwardArgs& args, int unit)
@@ -43,28 +48,39 @@ class ForwardCells {
         unit_(unit),
         gates_(args.gates, args.layer, kSaved, unit),
         cells_(args.cells, args.layer, 1, unit),
-        output_(user_tensor(args.output)) {
+        output_({args.output, args.output_stride, 1}, args.layer, unit) {
 #pragma unroll
-    for (int gate = 0; gate < kProjections; ++gate) {
-      const Values input = user_tensor(args.bias_ih).read(gate);
-      const Values recurrent = user_tensor(gate < kGates ? args.bias_hh : nullptr).read(gate);
+    for (int block = 0; block < kBlocks; ++block) {
+      const bool projects = block >= kFirstProjection;
+      const Values input =
+          user_tensor(projects ? args.bias_ih : nullptr).read(block - kFirstProjection);
+      const Values recurrent =
+          user_tensor(block < kGates ? args.bias_hh : nullptr).read(Cell::shape().gate_of(block));
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i) bias_[gate][i] = input[i] + recurrent[i];
-      prefetcher_.template assign<T>(gate, unit, args.gates, kSaved * args.layer.padded,
-                                     gate * args.layer.padded);
+      for (int i = 0; i < kUnits; ++i) bias_[block][i] = input[i] + recurrent[i];
+      prefetcher_.template assign<T>(block, unit, projects ? args.gates : nullptr,
+                                     kSaved * args.layer.padded, block * args.layer.padded);
     }
+    prefetcher_.template assign<uint8_t>(kBlocks, unit, args.layer.resets, 1, 0, 0);
   }
 
   __device__ State start(int row) const {
     State state{};
     state.sequence = sequence_for(args_.layer, row, unit_);
     if (state.sequence.length == kAbsent) return state;
-    const Values h = user_tensor(args_.h_0).read(row);
-    state.c = user_tensor(args_.c_0).read(row);
+    Values h = user_tensor(args_.h_0).read(row);
+    state.c = kHasMemory ? user_tensor(args_.c_0).read(row) : h;
+    if (args_.layer.drops_initial_state(state.sequence)) h = state.c = {};
     state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
     state.operand = masked(h, state.mask);
     if (state.sequence.length == 0) store_final(row, Stored::from(h), state.c);
     return state;
+  }
+
+  // Returns the state of a row whose earlier steps another launch has taken.
+  __device__ State resume(int row, const Values& c, const Stored& operand) const {
+    return {c, user_tensor<AccType<T>>(args_.layer.mask).read(row, 1), operand,
+            args_.layer.sequence_of(row)};
   }
 
   __device__ void prefetch(Sequence sequence, int step) const {
@@ -76,25 +92,28 @@ class ForwardCells {
     if (step >= sequence.length) return;
     const int padded = args_.layer.padded;
     prefetch_token<T>(args_.gates, args_.layer.token_of(sequence, step), kSaved * padded,
-                      kProjections * padded);
+                      kBlocks * padded);
   }
 
   __device__ void load(Sequence sequence, int step, Inputs& inputs) const {
     if (step >= sequence.length) return;
     const int token = args_.layer.token_of(sequence, step);
 #pragma unroll
-    for (int gate = 0; gate < kProjections; ++gate) {
-      inputs.projected[gate] = gates_.at(token, gate);
+    for (int block = kFirstProjection; block < kBlocks; ++block) {
+      inputs.projected[block] = gates_.at(token, block);
     }
+    inputs.cut = args_.layer.cut_after(sequence, step);
   }
 
   __device__ Activations add_bias(const Inputs& inputs) const {
     Activations activations;
+    activations.cut = inputs.cut;
 #pragma unroll
-    for (int gate = 0; gate < kProjections; ++gate) {
+    for (int block = 0; block < kBlocks; ++block) {
+      activations.z[block] = bias_[block];
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i) {
-        activations.z[gate][i] = inputs.projected[gate][i] + bias_[gate][i];
+      for (int i = 0; i < kUnits && block >= kFirstProjection; ++i) {
+        activations.z[block][i] += inputs.projected[block][i];
       }
     }
     return activations;
@@ -107,14 +126,17 @@ class ForwardCells {
     Values h;
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      AccType<T> z[kProjections];
+      AccType<T> z[kBlocks];
 #pragma unroll
-      for (int gate = 0; gate < kProjections; ++gate) z[gate] = activations.z[gate][i];
-      h[i] = advance_cell<Math<T>, kHighway>(z, state.c[i]);
+      for (int block = 0; block < kBlocks; ++block) z[block] = activations.z[block][i];
+      h[i] = Cell::template advance<Math<T>>(z, state.c[i]);
+      clear_at(activations.cut, state.c[i]);
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) activations.z[gate][i] = z[gate];
+      for (int block = 0; block < kKept; ++block) activations.z[block][i] = z[block];
     }
     state.operand = masked(h, state.mask);
+#pragma unroll
+    for (auto& word : state.operand.words.values) clear_at(activations.cut, word);
     activations.h = Stored::from(h);
   }
 
@@ -127,16 +149,16 @@ class ForwardCells {
       if (saving) {
         cells_.template at<Values>(token) = activations.previous_c;
 #pragma unroll
-        for (int gate = 0; gate < kGates; ++gate) {
-          gates_.at(token, gate) = Stored::from(activations.z[gate]);
+        for (int block = 0; block < kKept; ++block) {
+          gates_.at(token, block) = Stored::from(activations.z[block]);
         }
-        gates_.at(token, kGates) = activations.previous_operand;
+        gates_.at(token, kKept) = activations.previous_operand;
       }
       if (step == state.sequence.length - 1) store_final(row, activations.h, state.c);
     } else if (state.sequence.length != kAbsent && !args_.layer.is_joined()) {
       const int token = args_.layer.padding_of(row, step);
       output_.write(token, {});
-      if (saving) gates_.at(token, kGates) = {};
+      if (saving) gates_.at(token, kKept) = {};
     }
   }
 
@@ -154,7 +176,7 @@ class ForwardCells {
 
   __device__ void store_final(int row, const Stored& h, const Values& c) const {
     user_tensor(args_.h_n).write(row, h);
-    user_tensor(args_.c_n).write(row, Stored::from(c));
+    if (kHasMemory) user_tensor(args_.c_n).write(row, Stored::from(c));
   }
 
   const ForwardArgs& args_;
@@ -163,7 +185,7 @@ class ForwardCells {
   const PaddedBuffer<AccType<T>, kUnits> cells_;
   const UserTensor<T, kUnits> output_;
   Prefetcher<kUnits> prefetcher_;
-  Values bias_[kProjections];
+  Values bias_[kBlocks];
 };
 
 }  // namespace highway_ext::rnn::cuda

@@ -68,6 +68,12 @@ inline constexpr int kStageBytes = kStageSlices * kBulkSliceBytes;
 inline constexpr int kFewestStages = 3;
 inline constexpr int kMostStages = kBarrierBytes / 16;
 
+// A block of the direct path owns this many units, of a tile whose rows depend on how it
+// multiplies.
+inline constexpr int kDirectUnits = 4;
+inline constexpr int kDirectFmaRows = 4;
+inline constexpr int kDirectMmaRows = 32;
+
 // A counter in global memory gets a cache line to itself.
 inline constexpr int kCounterBytes = 128;
 

@@ -54,31 +54,31 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   }
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                           float* bias_terms, int index) {
-  using Cells = BackwardCells<T, kHighway, kGridCellUnits>;
+  using ThreadCells = BackwardCells<T, Cell, kGridCellUnits>;
   const CellCoords<T, kGridCellUnits> coords(lane_index());
-  Cells cells(args, blockIdx.x * kGroupUnits + coords.unit);
+  ThreadCells cells(args, blockIdx.x * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
   const auto operand_exchange = Exchange::for_operands(plan, workspace);
   const auto partial_exchange = Exchange::for_partials(plan, workspace);
   const int split = split_of_block(plan), column = column_of_block(plan);
   const int column_groups = plan.operand_exchange.count;
 
-  typename Cells::Inputs inputs{};
+  typename ThreadCells::Inputs inputs{};
   for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
     const int row = plan.first_row(round, blockIdx.y, index) + coords.row;
     auto state = cells.start(row);
     cells.load(state.sequence, args.layer.steps - 1, inputs);
     auto derivatives = cells.differentiate(inputs);
-    typename Cells::Values sums{};
+    typename ThreadCells::Values sums{};
     for (int step = args.layer.steps - 1; step >= 0; --step, ++steps_done) {
       const auto gradients = cells.backpropagate(step, derivatives, sums, state);
       const int buffer = operand_exchange.buffer_of(index, split, steps_done);
 #pragma unroll
-      for (int gate = 0; gate < Cells::kGates; ++gate) {
-        coords.write_operand(operand_exchange.contents(buffer), column * Cells::kGates + gate,
+      for (int gate = 0; gate < ThreadCells::kGates; ++gate) {
+        coords.write_operand(operand_exchange.contents(buffer), column * ThreadCells::kGates + gate,
                              gradients.z[gate]);
       }
       operand_exchange.signal(buffer, lane_index() == 0);
@@ -105,13 +105,13 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
   cells.store_bias_terms(bias_terms, plan.first_row(0, blockIdx.y, index) + coords.row);
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    lstm_grid_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
+    rnn_grid_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
 #if HIGHWAY_HAS_AMPERE
   run_grid_roles</*kMovesRegisters=*/false>(
       plan, [&](int warp) { multiply<T>(args.layer, plan, workspace, warp); },
-      [&](int tile) { run_cells<T, kHighway>(args, plan, workspace, bias_terms, tile); });
+      [&](int tile) { run_cells<T, Cell>(args, plan, workspace, bias_terms, tile); });
 #endif
 }
 
@@ -119,11 +119,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void grid_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
+  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
     Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .cooperatively()
-        .run(lstm_grid_backward<decltype(element), highway()>, args, plan, workspace, bias_terms);
+        .run(rnn_grid_backward<decltype(element), decltype(cell)>, args, plan, workspace,
+             bias_terms);
   });
 }
 

@@ -36,21 +36,21 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   }
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                           int index) {
-  using Cells = ForwardCells<T, kHighway, kGridCellUnits>;
+  using ThreadCells = ForwardCells<T, Cell, kGridCellUnits>;
   const CellCoords<T, kGridCellUnits> coords(lane_index());
-  const Cells cells(args, blockIdx.x * kGroupUnits + coords.unit);
+  const ThreadCells cells(args, blockIdx.x * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
   const auto exchange = Exchange::for_operands(plan, workspace);
-  const auto publish = [&](int steps_done, const typename Cells::Stored& h) {
+  const auto publish = [&](int steps_done, const typename ThreadCells::Stored& h) {
     const int buffer = exchange.buffer_of(index, 0, steps_done);
     coords.write_operand(exchange.contents(buffer), blockIdx.x, h);
     exchange.signal(buffer, lane_index() == 0);
   };
 
-  typename Cells::Inputs inputs{};
+  typename ThreadCells::Inputs inputs{};
   for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
     const int row = plan.first_row(round, blockIdx.y, index) + coords.row;
     auto state = cells.start(row);
@@ -63,8 +63,8 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
       auto activations = cells.add_bias(inputs);
 
       tile.barriers().multiplied.wait(steps_done);
-      coords.template add_partials<Cells::kGates, kForwardPartialsAtOnce>(
-          activations.z, tile.partials(), plan.partials, Cells::kGates);
+      coords.template add_partials<ThreadCells::kGates, kForwardPartialsAtOnce>(
+          activations.z, tile.partials(), plan.partials, ThreadCells::kGates);
       cells.advance(activations, state);
       if (step + 1 < args.layer.steps) publish(steps_done + 1, state.operand);
       cells.store(row, step, activations, state);
@@ -72,17 +72,17 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
   }
 }
 
-template <typename T, bool kHighway, bool kMovesRegisters>
+template <typename T, typename Cell, bool kMovesRegisters>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    lstm_grid_forward(ForwardArgs args, Plan plan, Workspace workspace) {
+    rnn_grid_forward(ForwardArgs args, Plan plan, Workspace workspace) {
 #if HIGHWAY_HAS_AMPERE
   if constexpr (HIGHWAY_HAS_HOPPER || !kMovesRegisters) {
     run_grid_roles<kMovesRegisters>(
         plan,
         [&](int warp) {
-          multiply<T, gate_count(kHighway), kMovesRegisters>(args.layer, plan, workspace, warp);
+          multiply<T, Cell::shape().gates, kMovesRegisters>(args.layer, plan, workspace, warp);
         },
-        [&](int tile) { run_cells<T, kHighway>(args, plan, workspace, tile); });
+        [&](int tile) { run_cells<T, Cell>(args, plan, workspace, tile); });
   }
 #endif
 }
@@ -91,13 +91,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void grid_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                   cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto highway) {
+  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
     using T = decltype(element);
     Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .cooperatively()
-        .run(plan.moves_registers ? lstm_grid_forward<T, highway(), true>
-                                  : lstm_grid_forward<T, highway(), false>,
+        .run(plan.moves_registers ? rnn_grid_forward<T, decltype(cell), true>
+                                  : rnn_grid_forward<T, decltype(cell), false>,
              args, plan, workspace);
   });
 }

@@ -6,25 +6,11 @@
 #include <cstddef>
 
 #include "rnn/args.h"
-#include "rnn/cuda/plan.h"
+#include "rnn/cuda/workspace.h"
 
 namespace highway_ext::rnn::cuda {
 
 // The persistent paths
-
-// Scratch memory for one launch. It starts with `counter_bytes` of zeros.
-struct Workspace {
-  std::byte* counters;
-  std::byte* fragments;  // the recurrent weights, in the order that the MMA warps load them
-  std::byte* exchange;
-  size_t counter_bytes;
-};
-
-size_t workspace_bytes(const Layer& layer, const Plan& plan);
-
-// Lays a workspace out in `memory`, and fills it for this pass.
-Workspace prepare_workspace(Pass pass, const Layer& layer, const Plan& plan, void* memory,
-                            cudaStream_t stream);
 
 void cluster_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                      cudaStream_t stream);
@@ -33,7 +19,7 @@ void grid_forward(const ForwardArgs& args, const Plan& plan, const Workspace& wo
 void bulk_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                   cudaStream_t stream);
 
-// `bias_terms` is [bias_term_rows, projections, padded]. Its rows add up to those of grad_gates.
+// `bias_terms` is [bias_term_rows, blocks, padded]. Its rows add up to those of grad_gates.
 inline int bias_term_rows(const Plan& plan) {
   if (plan.path == Path::kBulk) return plan.replicas * plan.tiles * kBulkTileRows / 2;
   return plan.replicas * (plan.path == Path::kGrid ? plan.tiles : 1) * kTileRows;
@@ -45,40 +31,48 @@ void grid_backward(const BackwardArgs& args, const Plan& plan, const Workspace& 
 void bulk_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream);
 
-// The stepwise path
+// The paths that have a launch for each step
 
 struct StepBuffers {
-  void* state;       // state_bytes of state
-  void* operand;     // forward [batch, padded], backward [batch, gates, padded]
-  const void* sums;  // the operand times the recurrent weights, in the accumulator type
+  void* carried;     // acc [batch, padded]: c, or its gradient
+  void* operands;    // forward [2, batch, padded], backward [batch, gates, padded]
+  int64_t stride;    // from one forward operand to the other, in bytes
+  const void* sums;  // acc: the operand times the recurrent weights, on the stepwise path
+
+  // Returns the operand that a forward step multiplies. The backward pass has only the first.
+  HIGHWAY_INLINE void* operand_of(int step) const {
+    return static_cast<std::byte*>(operands) + step % 2 * stride;
+  }
 };
 
-size_t state_bytes(const Layer& layer);
-
-// Call these with `steps_done` from 0 to steps. Between two calls, compute `sums` from `operand`.
-void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int steps_done,
+// Takes a step, whose sums are not read if it is the first and there is no h_0. Step -1 only writes
+// the first operand, for when h_0 itself will not do.
+void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int step,
                   cudaStream_t stream);
-void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int steps_done,
+// Call this with each step from the last down to -1, and compute the sums between two calls.
+void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int step,
                    cudaStream_t stream);
 
-// Copies
-
-struct PaddedCopy {
-  Dtype dtype;
-  const void* source;  // [steps, source_rows, source_columns]
-  void* copy;          // [steps, rows, columns], where columns is a multiple of kFeatureAlignment
-  const int32_t* lengths;  // [source_rows], or null
-  int64_t steps;
-  int64_t step_stride;  // of the source, in elements
-  int64_t row_stride;
-  int64_t column_stride;
-  int64_t source_rows;
-  int64_t source_columns;
-  int64_t rows;
-  int64_t columns;
+// One of a step's two products.
+struct DirectFactors {
+  const void* weight;   // [any, length]
+  const void* operand;  // [tokens, length] for the input, and [batch, length] or null for h
+  int64_t stride;       // of the operand's rows
+  int length;
+  bool aligned;  // whether every row of both starts and ends on a multiple of 16 bytes
 };
 
-void copy_padded(const PaddedCopy& args, cudaStream_t stream);
+struct DirectStep {
+  DirectFactors input;
+  DirectFactors recurrent;
+  int step;
+};
+
+// Takes a step, projections included. args.gates may be null unless the pass saves.
+void direct_step(const ForwardArgs& args, const Plan& plan, const StepBuffers& buffers,
+                 const DirectStep& step, cudaStream_t stream);
+
+// Lengths
 
 struct LengthsCopy {
   const double* lengths;  // [batch]

@@ -12,11 +12,17 @@ namespace highway_ext::rnn::cuda {
 // small batch gets as many tiles and rounds as a large one would.
 void force_path(std::optional<Path> path, bool one_replica);
 
+// Makes the two directions of a layer always run one after the other.
+void force_in_turn(bool in_turn);
+
 // Returns the path that the latest pass of this kind took.
 std::optional<Path> last_path(Pass pass);
 
 // Plans the forced path, or else the fastest, for the current card. Returns nothing if a path is
 // forced and the layer cannot take it.
 std::optional<Plan> choose_plan(Pass pass, const Layer& layer, bool tf32);
+
+// Returns whether a layer's two directions should run at once, each on half of the card.
+bool fit_side_by_side(const Plan& plan, const Layer& layer);
 
 }  // namespace highway_ext::rnn::cuda

@@ -37,7 +37,7 @@ std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& de
   plan.blocks = std::max(ceil_div(layer.hidden, kClusterBlockGroups * kGroupUnits), 2);
   if (device.tier != Tier::kHopper || plan.blocks > kMaxClusterBlocks) return std::nullopt;
 
-  const int gates = gate_count(layer.highway);
+  const int gates = layer.cell.gates;
   const int groups = plan.blocks * kClusterBlockGroups;
   const int group_slices = slices_per_group(size_of(layer.dtype));
   if (pass == Pass::kForward) {
@@ -75,7 +75,7 @@ std::optional<Plan> plan_grid(Pass pass, const Layer& layer, const Device& devic
   if (device.tier == Tier::kBasic || !device.cooperative) return std::nullopt;
   Plan plan{};
   plan.path = Path::kGrid;
-  const int gates = gate_count(layer.highway);
+  const int gates = layer.cell.gates;
   const int groups = ceil_div(layer.hidden, kGroupUnits);
   const int group_slices = slices_per_group(size_of(layer.dtype));
   if (pass == Pass::kForward) {
@@ -120,7 +120,7 @@ std::optional<Plan> plan_bulk_with(int groups, Pass pass, const Layer& layer,
   plan.groups = groups;
   const int splits = pass == Pass::kForward ? 1 : kBulkSplits;
   const int split_groups = round_up(ceil_div(layer.hidden, splits * kGroupUnits), groups);
-  const int gates = gate_count(layer.highway);
+  const int gates = layer.cell.gates;
   const int slices = split_groups * slices_per_group(size_of(layer.dtype));
   plan.blocks = splits * split_groups / groups;
   plan.height = pass == Pass::kForward ? gates : splits;
@@ -154,16 +154,26 @@ std::optional<Plan> plan_bulk(Pass pass, const Layer& layer, const Device& devic
   return shared && shared->rounds <= single->rounds ? shared : single;
 }
 
+std::optional<Plan> plan_direct(const Layer& layer, bool tensor_cores) {
+  Plan plan{};
+  plan.path = Path::kDirect;
+  plan.mma_warps = tensor_cores && layer.batch > kDirectFmaRows ? kMmaWarps : 0;
+  plan.blocks = round_up(layer.hidden, kAlignment) / kDirectUnits;
+  plan.replicas = ceil_div(layer.batch, plan.mma_warps > 0 ? kDirectMmaRows : kDirectFmaRows);
+  return plan.replicas <= kMaxGridHeight ? std::optional(plan) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const Device& device,
                               bool tf32) {
-  if (path == Path::kStepwise) {
+  if (path == Path::kStepwise || (path == Path::kDirect && pass == Pass::kBackward)) {
     Plan plan{};
-    plan.path = path;
+    plan.path = Path::kStepwise;
     return plan;
   }
   const bool tensor_cores = size_of(layer.dtype) == 2 || (layer.dtype == Dtype::kFloat32 && tf32);
+  if (path == Path::kDirect) return plan_direct(layer, tensor_cores && device.tier != Tier::kBasic);
   if (!tensor_cores || layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) {
     return std::nullopt;
   }

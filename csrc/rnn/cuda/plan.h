@@ -18,7 +18,10 @@ enum class Path : uint8_t {
   kGrid,      // persistent; a replica is any set of blocks, and exchanges through L2
   kBulk,      // persistent, for large batches; it too exchanges through L2
   kStepwise,  // a cuBLAS product and a cell kernel for each step
+  kDirect,    // forward only: one kernel for each step, which reads the weights where they lie
 };
+
+inline bool is_persistent(Path path) { return path < Path::kStepwise; }
 
 // Slots in global memory, each of which some blocks of a replica fill and others read.
 struct ExchangePlan {
@@ -35,7 +38,7 @@ struct Plan {
   int tiles;     // that a replica works on at once
   int rounds;    // times that a replica goes through the sequence, each with new rows
 
-  int mma_warps;  // that hold weights
+  int mma_warps;  // that hold weights; on the direct path, zero unless it uses tensor cores
   int height;     // fragments that an MMA warp holds for each of its slices
   int slices;     // that an MMA warp holds
   int partials;   // that add up to one sum

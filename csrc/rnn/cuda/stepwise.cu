@@ -1,120 +1,116 @@
 // The cell kernels of the stepwise path, which runs on any card, at any size and in any dtype.
 //
-// The host multiplies with cuBLAS between two launches, so n steps take n + 1 launches. A thread
-// owns two units of one row, and keeps their state in global memory from one launch to the next.
+// The host multiplies with cuBLAS between two launches. It reads weight_hh as it lies, so the sums
+// and the backward operand have their gates in that tensor's order.
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/backward_cells.cuh"
-#include "rnn/cuda/forward_cells.cuh"
-#include "rnn/cuda/launchers.h"
+#include "rnn/cuda/steps.cuh"
 
 namespace highway_ext::rnn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kUnits = 2;
-
-HIGHWAY_INLINE int64_t thread_count(const Layer& layer) {
-  return static_cast<int64_t>(layer.batch) * (layer.padded / kUnits);
-}
 
 struct ThreadCoords {
-  int64_t thread;
-  int row;
+  int64_t row;
   int unit;
 
-  __device__ explicit ThreadCoords(const Layer& layer)
-      : thread(static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x),
-        row(thread / (layer.padded / kUnits)),
-        unit(thread % (layer.padded / kUnits) * kUnits) {}
+  __device__ explicit ThreadCoords(const Layer& layer) {
+    const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+    const uint32_t row_threads = layer.padded / kStepUnits;
+    row = thread / row_threads;
+    unit = (thread - row * row_threads) * kStepUnits;
+  }
 };
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(kThreads)
-    lstm_forward_step(ForwardArgs args, StepBuffers buffers, int steps_done) {
-  using Cells = ForwardCells<T, kHighway, kUnits>;
-  const ThreadCoords coords(args.layer);
+    rnn_forward_step(ForwardArgs args, StepBuffers buffers, int step) {
+  constexpr CellShape kShape = Cell::shape();
+  const Layer& layer = args.layer;
+  const ThreadCoords coords(layer);
   ptx::griddepcontrol_launch_and_wait();
-  if (coords.thread >= thread_count(args.layer)) return;
-  const PaddedBuffer<AccType<T>, kUnits> products(buffers.sums, args.layer, Cells::kGates,
-                                                  coords.unit);
-  const PaddedBuffer<T, kUnits> operand(buffers.operand, args.layer, 1, coords.unit);
-  const Cells cells(args, coords.unit);
-  auto& saved_state = static_cast<typename Cells::State*>(buffers.state)[coords.thread];
-
-  auto state = steps_done == 0 ? cells.start(coords.row) : saved_state;
-  if (steps_done > 0) {
-    typename Cells::Inputs inputs{};
-    cells.load(args.layer.sequence_of(coords.row), steps_done - 1, inputs);
-    auto activations = cells.add_bias(inputs);
-#pragma unroll
-    for (int gate = 0; gate < Cells::kGates; ++gate) {
-      const auto sums = products.at(coords.row, gate);
-#pragma unroll
-      for (int i = 0; i < kUnits; ++i) activations.z[gate][i] += sums[i];
-    }
-    cells.advance(activations, state);
-    cells.store(coords.row, steps_done - 1, activations, state);
+  if (coords.row >= layer.batch) return;
+  if (step < 0) {
+    PaddedBuffer<T, kStepUnits>(buffers.operand_of(0), layer, 1, coords.unit).at(coords.row) =
+        ForwardCells<T, Cell, kStepUnits>(args, coords.unit).start(coords.row).operand;
+    return;
   }
-  saved_state = state;
-  operand.at(coords.row) = state.operand;
+  const PaddedBuffer<AccType<T>, kStepUnits> products(buffers.sums, layer, kShape.gates,
+                                                      coords.unit);
+  const bool multiplied = step > 0 || args.h_0 != nullptr;
+  Packed<AccType<T>, kStepUnits> sums[kShape.gates] = {};
+#pragma unroll
+  for (int block = 0; block < kShape.gates; ++block) {
+    if (multiplied) sums[block] = products.at(coords.row, kShape.gate_of(block));
+  }
+  take_step<T, Cell, /*kProjected=*/true>(
+      args, buffers, step, coords.row, coords.unit, [&](Sequence sequence, auto& z) {
+        if (step == 0 && layer.drops_initial_state(sequence)) return;
+#pragma unroll
+        for (int i = 0; i < Cell::shape().gates * kStepUnits; ++i) {
+          z[i / kStepUnits][i % kStepUnits] += sums[i / kStepUnits][i % kStepUnits];
+        }
+      });
 }
 
-template <typename T, bool kHighway>
+template <typename T, typename Cell>
 __global__ void __launch_bounds__(kThreads)
-    lstm_backward_step(BackwardArgs args, StepBuffers buffers, int steps_done) {
-  using Cells = BackwardCells<T, kHighway, kUnits>;
-  using Values = typename Cells::Values;
-  const ThreadCoords coords(args.layer);
+    rnn_backward_step(BackwardArgs args, StepBuffers buffers, int step) {
+  using ThreadCells = BackwardCells<T, Cell, kStepUnits>;
+  using Values = typename ThreadCells::Values;
+  constexpr CellShape kShape = Cell::shape();
+  const Layer& layer = args.layer;
+  const ThreadCoords coords(layer);
   ptx::griddepcontrol_launch_and_wait();
-  if (coords.thread >= thread_count(args.layer)) return;
-  const PaddedBuffer<AccType<T>, kUnits> products(buffers.sums, args.layer, 1, coords.unit);
-  const PaddedBuffer<T, kUnits> operand(buffers.operand, args.layer, Cells::kGates, coords.unit);
-  Cells cells(args, coords.unit);
-  auto& saved_state = static_cast<typename Cells::State*>(buffers.state)[coords.thread];
-
-  auto state = steps_done == 0 ? cells.start(coords.row) : saved_state;
-  const Values sums = steps_done == 0 ? Values{} : products.template at<Values>(coords.row);
-  const int step = args.layer.steps - 1 - steps_done;
+  if (coords.row >= layer.batch) return;
+  const auto own = [&](const void* buffer) -> Values& {
+    return PaddedBuffer<AccType<T>, kStepUnits>(buffer, layer, 1, coords.unit)
+        .template at<Values>(coords.row);
+  };
+  ThreadCells cells(args, coords.unit);
+  auto state = cells.start(coords.row);
+  Values sums{};
+  if (step + 1 < state.sequence.length) {
+    sums = own(buffers.sums), state.grad_c = own(buffers.carried), state.grad_h_n = {};
+  }
   if (step < 0) return cells.finish(coords.row, sums, state);
 
-  typename Cells::Inputs inputs{};
-  cells.load(args.layer.sequence_of(coords.row), step, inputs);
+  typename ThreadCells::Inputs inputs{};
+  cells.load(state.sequence, step, inputs);
   const auto gradients = cells.backpropagate(step, cells.differentiate(inputs), sums, state);
   cells.store(coords.row, state.sequence, step, gradients);
-  saved_state = state;
+  own(buffers.carried) = state.grad_c;
+  const PaddedBuffer<T, kStepUnits> operand(buffers.operand_of(0), layer, kShape.gates,
+                                            coords.unit);
 #pragma unroll
-  for (int gate = 0; gate < Cells::kGates; ++gate) {
-    operand.at(coords.row, gate) = gradients.z[gate];
+  for (int block = 0; block < kShape.gates; ++block) {
+    operand.at(coords.row, kShape.gate_of(block)) = gradients.z[block];
   }
+}
+
+template <typename Kernel, typename Args>
+void launch(Kernel kernel, const Args& args, const StepBuffers& buffers, int step,
+            cudaStream_t stream) {
+  const int64_t threads = int64_t{args.layer.batch} * (args.layer.padded / kStepUnits);
+  Launch(ceil_div(threads, kThreads), kThreads, stream)
+      .with_dependent_launch()
+      .run(kernel, args, buffers, step);
 }
 
 }  // namespace
 
-size_t state_bytes(const Layer& layer) {
-  size_t each = 0;
-  dispatch_cell(layer, [&](auto element, auto highway) {
-    using T = decltype(element);
-    each = std::max(sizeof(typename ForwardCells<T, highway(), kUnits>::State),
-                    sizeof(typename BackwardCells<T, highway(), kUnits>::State));
-  });
-  return each * thread_count(layer);
-}
-
-void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int steps_done,
+void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int step,
                   cudaStream_t stream) {
-  dispatch_cell(args.layer, [&](auto element, auto highway) {
-    Launch(ceil_div(thread_count(args.layer), kThreads), kThreads, stream)
-        .with_dependent_launch()
-        .run(lstm_forward_step<decltype(element), highway()>, args, buffers, steps_done);
+  dispatch_cell(args.layer, [&](auto element, auto cell) {
+    launch(rnn_forward_step<decltype(element), decltype(cell)>, args, buffers, step, stream);
   });
 }
 
-void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int steps_done,
+void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int step,
                    cudaStream_t stream) {
-  dispatch_cell(args.layer, [&](auto element, auto highway) {
-    Launch(ceil_div(thread_count(args.layer), kThreads), kThreads, stream)
-        .with_dependent_launch()
-        .run(lstm_backward_step<decltype(element), highway()>, args, buffers, steps_done);
+  dispatch_cell(args.layer, [&](auto element, auto cell) {
+    launch(rnn_backward_step<decltype(element), decltype(cell)>, args, buffers, step, stream);
   });
 }
 

@@ -183,23 +183,29 @@ __device__ void prefetch_token(const void* data, int token, int64_t stride, int 
     ptx::cp_async_bulk_prefetch_l2(reinterpret_cast<const void*>(begin), end - begin);
 }
 
+// Sets `value` to zero where a cut is. It must not be a product, which would let NaN through.
+template <typename Value>
+__device__ void clear_at(uint32_t cut, Value& value) {
+  value = cut != 0 ? Value{} : value;
+}
+
 __device__ inline Sequence sequence_for(const Layer& layer, int row, int unit) {
   return row < layer.batch && unit < layer.padded ? layer.sequence_of(row) : Sequence{kAbsent, 0};
 }
 
-// Calls `function` with a value of the layer's element type, and its highway flag as a type.
+// Calls `function` with a value of the layer's element type, and a value of its cell's traits.
 template <typename Function>
 void dispatch_cell(const Layer& layer, Function function) {
   dispatch_dtype(layer.dtype, [&](auto element) {
-    layer.highway ? function(element, std::true_type{}) : function(element, std::false_type{});
+    with_traits(layer.cell, [&](auto cell) { function(element, cell); });
   });
 }
 
 // The same, for kernels that need tensor cores. No plan gives them a float64 layer.
 template <typename Function>
 void dispatch_tensor_core_cell(const Layer& layer, Function function) {
-  dispatch_cell(layer, [&](auto element, auto highway) {
-    if constexpr (sizeof(element) <= 4) function(element, highway);
+  dispatch_cell(layer, [&](auto element, auto cell) {
+    if constexpr (sizeof(element) <= 4) function(element, cell);
   });
 }
 

@@ -10,18 +10,6 @@
 
 namespace highway_ext::rnn::cuda {
 
-struct FragmentShape {
-  int height;
-  int slices;
-};
-
-HIGHWAY_INLINE FragmentShape fragment_shape(Pass pass, const Layer& layer) {
-  const int groups = ceil_div(layer.hidden, kGroupUnits), gates = gate_count(layer.highway);
-  const int slices = groups * slices_per_group(size_of(layer.dtype));
-  return pass == Pass::kForward ? FragmentShape{groups * gates, slices}
-                                : FragmentShape{groups, slices * gates};
-}
-
 // One warp's kHeight x `slices` fragments. The first kResidentFragments stay in registers for the
 // whole sequence, and the rest stay in shared memory that only this warp uses.
 template <typename T, int kHeight, int kResidentFragments>

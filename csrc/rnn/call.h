@@ -1,0 +1,63 @@
+// One checked call of either pass: its tensors as the kernels take them, and the layout of what the
+// forward pass saves.
+#pragma once
+
+#include <ATen/DeviceGuard.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "rnn/args.h"
+#include "rnn/checks.h"
+#include "rnn/staging.h"
+
+namespace highway_ext::rnn {
+
+// A direction's tensors. A bias may be undefined.
+struct Parameters {
+  at::Tensor weight_ih, weight_hh, bias_ih, bias_hh;
+};
+
+class Call {
+ public:
+  explicit Call(const Stack& stack);
+
+  // Returns the tensor in a dtype that the staging jobs read, which it mostly has already.
+  at::Tensor readable(const OptionalTensor& tensor) const;
+  // Returns a new tensor of the dtype that the pass computes in.
+  at::Tensor empty(at::IntArrayRef shape) const;
+  // Returns a state, or its gradient, after a sequence of no steps.
+  at::Tensor carried_over(const OptionalTensor& state) const;
+
+  Layer layer_of(int64_t direction) const;
+  // Returns the job that applies a layer's dropout.
+  Dropout dropout_of(int64_t layer, const Matrix& from, const Matrix& to) const;
+
+  // The parts of `saved`, each a matrix with a row for each token.
+  int64_t saved_bytes_per_token() const;
+  Matrix saved_gates(const at::Tensor& saved, int64_t direction) const;
+  Matrix saved_cells(const at::Tensor& saved, int64_t direction) const;
+  // What a layer other than the last gives the next, padded to kFeatureAlignment.
+  Matrix saved_output(const at::Tensor& saved, int64_t layer) const;
+  // A layer's output before its dropout. There is one only if `saves_undropped`.
+  Matrix saved_undropped(const at::Tensor& saved, int64_t layer) const;
+  bool saves_undropped(int64_t layer) const;
+
+  const Stack& stack;
+  const Sizes sizes;
+  const at::TensorOptions options;  // with the dtype that the pass computes in
+  const Dtype dtype;
+  at::Tensor input;
+  c10::SmallVector<Parameters, 4> parameters;
+
+ private:
+  int64_t gates_bytes() const;
+  int64_t cells_bytes() const;
+  Matrix saved_part(const at::Tensor& saved, int64_t offset, int64_t columns, Dtype type) const;
+
+  const c10::DeviceGuard device_guard_;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  const at::AutoDispatchBelowADInplaceOrView untracked_views_;
+  at::Tensor lengths_, starts_, resets_, masks_;  // contiguous, or undefined
+};
+
+}  // namespace highway_ext::rnn

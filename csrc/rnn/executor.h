@@ -1,0 +1,80 @@
+// What a pass asks of a device. The passes themselves are written once, for the CPU and the GPU.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+
+#include "rnn/args.h"
+#include "rnn/scratch.h"
+#include "rnn/staging.h"
+
+namespace highway_ext::rnn {
+
+// What one direction's recurrence needs besides its arguments.
+struct Recurrence {
+  Matrix weight_hh{};  // as the recurrence reads it, if it does
+  std::byte* workspace = nullptr;
+  // Rows that add up to those of grad_gates, for the biases. With null data, use grad_gates itself.
+  Matrix bias_terms{};
+};
+
+// The factors of a direction's input projections.
+struct Projection {
+  Matrix input;      // [tokens, features]
+  Matrix weight_ih;  // [any, features]
+};
+
+// An executor serves one pass of one stack. All its layers take the same path.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Whether the forward recurrence projects the input itself, from unpadded matrices.
+  virtual bool projects() const { return false; }
+  // Whether the two directions of a layer run at the same time.
+  virtual bool pairs() const { return false; }
+
+  // These two take memory from `scratch`: for the whole pass, and then for each direction.
+  virtual void reserve(Scratch& /*scratch*/) {}
+  virtual Recurrence prepare(const Source& weight_hh, Scratch& scratch) = 0;
+
+  // Does the jobs, and whatever `prepare` has left to do.
+  virtual void stage(const Staging& staging) = 0;
+  virtual void drop(const Dropout& job) = 0;
+  // Sets `product` to left @ right, or adds that to it. The product is row-major.
+  virtual void multiply(const Matrix& left, const Matrix& right, const Matrix& product,
+                        bool adds) = 0;
+  virtual void recur(ForwardArgs args, const Recurrence& recurrence,
+                     const Projection& projection) = 0;
+  virtual void recur(BackwardArgs args, const Recurrence& recurrence) = 0;
+
+  // The work between `divert` and `join` need not wait for that between `fork` and `divert`.
+  virtual void fork() {}
+  virtual void divert() {}
+  virtual void join() {}
+};
+
+// Makes an executor for `layer`, with `ways` directions, and calls `pass` with it. It may do so
+// a second time, if the card refuses a kernel.
+void execute(at::Device device, bool backward, const Layer& layer, int64_t ways,
+             c10::function_ref<void(Executor&)> pass);
+
+// Only a CUDA build defines these.
+namespace on_gpu {
+
+void execute(bool backward, const Layer& layer, int64_t ways,
+             c10::function_ref<void(Executor&)> pass);
+
+// Converts contiguous float64 lengths to int32, and asserts that each is from 0 to `steps`.
+at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps);
+
+// Returns whether float32 may use TF32. This follows PyTorch's setting for cuDNN's RNNs.
+bool allows_tf32();
+
+// Returns whether the card has the tensor cores that the persistent kernels need.
+bool has_persistent_kernels(at::Device device);
+
+}  // namespace on_gpu
+
+}  // namespace highway_ext::rnn

@@ -1,0 +1,147 @@
+#include "rnn/plain.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/core/GradMode.h>
+
+#include <atomic>
+
+#include "common/dispatch.h"
+#include "rnn/checks.h"
+#include "rnn/executor.h"
+#include "rnn/ops.h"
+
+namespace highway_ext::rnn {
+namespace {
+
+std::atomic<bool> prefers_kernels{false};
+
+bool is_dense_float(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.is_floating_point() &&
+         tensor.element_size() > 1;
+}
+
+}  // namespace
+
+// The bounds come from the tables of sizes in docs/performance.md.
+bool is_faster_on_gpu(const Work& work, bool tf32) {
+  if (work.steps <= kFewSteps) return true;
+  // These have only the stepwise path.
+  if (work.dtype == at::kDouble || (work.dtype == at::kFloat && !tf32)) return false;
+  return true;
+}
+
+// PyTorch gives an LSTM's full rows to oneDNN, which is often the faster, and loops over the rest.
+bool is_faster_on_cpu(const Work& work) {
+  constexpr int kFewestSteps = 12;  // that repay packing the weights
+  return work.dtype == at::kFloat && work.steps >= kFewestSteps && (work.is_ragged || work.is_gru);
+}
+
+void prefer_kernels(bool always) { prefers_kernels = always; }
+
+std::optional<at::ScalarType> autocast_dtype(const at::Tensor& tensor) {
+  const at::DeviceType device = tensor.device().type();
+  const bool is_on =
+      (tensor.is_cpu() || tensor.is_cuda()) && at::autocast::is_autocast_enabled(device);
+  return is_on ? std::optional(at::autocast::get_autocast_dtype(device)) : std::nullopt;
+}
+
+PlainCall::PlainCall(const PlainLayer& layer, const at::Tensor& input,
+                     const OptionalTensor& batch_sizes)
+    : layer_(layer), input_(input), is_packed_(batch_sizes), autocast_(autocast_dtype(input)) {
+  const bool has_kernels = input.is_cpu() || (kWithCuda && input.is_cuda());
+  if (!has_kernels || !is_dense_float(input) || input.numel() == 0) return;
+  if (batch_sizes) {
+    const bool is_table = batch_sizes->is_cpu() && batch_sizes->dim() == 1 &&
+                          batch_sizes->scalar_type() == at::kLong && batch_sizes->numel() > 0;
+    if (!is_table || input.dim() != 2) return;
+    steps_ = batch_sizes->numel(), batch_ = *batch_sizes->const_data_ptr<int64_t>();
+  } else if (input.dim() == 3) {
+    steps_ = input.size(layer.batch_first ? 1 : 0), batch_ = input.size(layer.batch_first ? 0 : 1);
+  } else if (input.dim() == 2) {
+    steps_ = input.size(0);
+  }
+}
+
+at::ScalarType PlainCall::computed_dtype(const at::Tensor& tensor) const {
+  return counted_as(tensor, autocast_);
+}
+
+bool PlainCall::is_faster() const {
+  if (steps_ == 0) return false;
+  if (prefers_kernels) return true;
+  const Work work{.is_gru = layer_.is_gru,
+                  .hidden = layer_.hidden,
+                  .batch = batch_,
+                  .steps = steps_,
+                  .dtype = computed_dtype(input_),
+                  .trains = c10::GradMode::is_enabled(),
+                  .is_ragged = is_packed_ && input_.size(0) / steps_ != batch_,
+                  .is_single = layer_.layers == 1 && !layer_.bidirectional};
+  if constexpr (kWithCuda) {
+    if (input_.is_cuda()) {
+      return on_gpu::has_persistent_kernels(input_.device()) &&
+             is_faster_on_gpu(work, on_gpu::allows_tf32());
+    }
+  }
+  return is_faster_on_cpu(work);
+}
+
+bool PlainCall::is_ordinary(at::TensorList weights, at::TensorList state) const {
+  if (steps_ == 0 || input_.size(-1) != layer_.features) return false;
+  if (input_.numel() / layer_.features > kMaxTokens) return false;
+  const int64_t directions = layer_.layers * (layer_.bidirectional ? 2 : 1);
+  if (static_cast<int64_t>(weights.size()) != directions * (layer_.bias ? 4 : 2)) return false;
+  const auto is_like_input = [&, dtype = computed_dtype(input_)](const at::Tensor& tensor) {
+    return is_dense_float(tensor) && tensor.device() == input_.device() &&
+           computed_dtype(tensor) == dtype;
+  };
+  at::DimVector shape{directions, batch_, layer_.hidden};
+  if (!is_packed_ && input_.dim() == 2) shape.erase(shape.begin() + 1);
+  return std::all_of(weights.begin(), weights.end(), is_like_input) &&
+         std::all_of(state.begin(), state.end(), [&](const at::Tensor& part) {
+           return is_like_input(part) && part.sizes() == at::IntArrayRef(shape);
+         });
+}
+
+std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::TensorList state,
+                                      const OptionalTensor& resets) const {
+  const bool is_batched = input_.dim() == 3, transposes = is_batched && layer_.batch_first;
+  const auto time_major = [&](const at::Tensor& tensor) {
+    return transposes ? tensor.transpose(0, 1) : is_batched ? tensor : tensor.unsqueeze(1);
+  };
+  Stack stack{.input = time_major(input_),
+              .weights = std::move(weights),
+              .cell = layer_.is_gru ? Gru::kName : Lstm::kName,
+              .ways = layer_.bidirectional ? 2 : 1,
+              .has_bias_ih = layer_.bias,
+              .has_bias_hh = layer_.bias,
+              .dtype = autocast_};
+  if (resets) {
+    const bool fits = resets->layout() == at::kStrided && !resets->is_nested() &&
+                      resets->scalar_type() == at::kBool && resets->device() == input_.device() &&
+                      resets->sizes() == input_.sizes().slice(0, input_.dim() - 1);
+    if (!fits) return std::nullopt;
+    stack.resets = time_major(*resets);
+  }
+  for (size_t part = 0; part < state.size(); ++part) {
+    (part == 0 ? stack.h_0 : stack.c_0) = is_batched ? state[part] : state[part].unsqueeze(1);
+  }
+  for (int64_t direction = 0; direction < layer_.layers * stack.ways; ++direction) {
+    stack.reverse.push_back(direction % stack.ways);
+  }
+  if (layer_.dropout > 0 && layer_.layers > 1) {
+    stack.keep =
+        input_.new_empty({layer_.layers - 1, steps_, batch_, stack.ways * layer_.hidden}, at::kBool)
+            .bernoulli_(1 - layer_.dropout);
+    stack.scales.assign(layer_.layers - 1, layer_.dropout < 1 ? 1 / (1 - layer_.dropout) : 0);
+  }
+  Results results = rnn::run(stack);
+  if (transposes) results.output = results.output.transpose(0, 1);
+  if (is_batched) return results;
+  return Results{results.output.squeeze(1),
+                 results.h_n.squeeze(1),
+                 layer_.is_gru ? results.c_n : results.c_n.squeeze(1),
+                 {}};
+}
+
+}  // namespace highway_ext::rnn

@@ -1,0 +1,67 @@
+// A pass's arena, and the copies that bring the user's tensors into the layouts that it needs.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <array>
+
+#include "rnn/staging.h"
+
+namespace highway_ext::rnn {
+
+// One of the user's tensors, seen as three dimensions.
+struct Source {
+  void* data = nullptr;  // null for an absent tensor
+  Dtype dtype{};
+  std::array<int64_t, 3> sizes{};
+  std::array<int64_t, 3> strides{};
+
+  // The tensor has one or three dimensions, or is undefined.
+  static Source of(const at::Tensor& tensor);
+  // Sees a [blocks * hidden, any] weight as [blocks, hidden, any].
+  static Source of_weight(const at::Tensor& weight, int64_t hidden);
+
+  // Whether one stride leads from each line to the next, so that `as_matrix` applies.
+  bool is_matrix() const;
+  Matrix as_matrix() const;
+};
+
+class Scratch {
+ public:
+  Scratch(const at::TensorOptions& options, Dtype dtype) : options_(options), dtype_(dtype) {}
+
+  // Calls `take_all` once to measure the arena, and unless that is empty, again to fill it.
+  // Returns the copies that the second call asked for.
+  const Staging& lay_out(c10::function_ref<void()> take_all);
+
+  Dtype acc_dtype() const { return dtype_ == Dtype::kFloat64 ? dtype_ : Dtype::kFloat32; }
+
+  std::byte* take(int64_t bytes);
+  Matrix matrix(int64_t rows, int64_t columns) { return matrix(rows, columns, dtype_); }
+  Matrix matrix(int64_t rows, int64_t columns, Dtype dtype);
+
+  // These return the source's lines as a matrix of the pass's dtype, and copy only if they must.
+  Matrix contiguous(const Source& source);
+  // Each plane gets `rows` lines of `columns`, aligned for vector loads. With `lengths`, the steps
+  // past each row's are zeros.
+  Matrix padded(const Source& source, int64_t rows, int64_t columns,
+                const int32_t* lengths = nullptr);
+
+  void clear(const Matrix& matrix);
+
+ private:
+  bool serves_as_it_is(const Source& source) const;
+  Matrix copied(const Source& source, int64_t rows, int64_t columns, const int32_t* lengths);
+
+  at::TensorOptions options_;
+  Dtype dtype_;
+  at::Tensor memory_;
+  int64_t used_ = 0;
+  Staging staging_;
+};
+
+// Returns the job that copies `source` into `to`, whose rows are `rows` lines for each plane.
+Copy copy_of(const Source& source, const Matrix& to, int64_t rows);
+
+}  // namespace highway_ext::rnn

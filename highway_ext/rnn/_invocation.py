@@ -1,0 +1,66 @@
+"""The arguments of the recurrent operators. csrc/rnn/stack.h has their shapes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Invocation(NamedTuple):
+    """One call of a whole stack."""
+
+    input: Tensor
+    weights: list[Tensor]
+    h_0: Tensor | None
+    c_0: Tensor | None
+    lengths: Tensor | None
+    starts: Tensor | None
+    resets: Tensor | None
+    masks: Tensor | None
+    keep: Tensor | None
+    scales: list[float]
+    longest: int
+    cell: str
+    ways: int
+    reverse: list[int]
+    has_bias_ih: bool
+    has_bias_hh: bool
+    dtype: torch.dtype | None
+
+    def sources(self) -> list[Any]:
+        """The tensors that have gradients, in the order of `Incoming.wanted`."""
+        return [self.input, self.h_0, self.c_0, *self.weights]
+
+    def with_sources(self, sources: Sequence[Any]) -> "Invocation":
+        input, h_0, c_0, *weights = sources
+        return self._replace(input=input, h_0=h_0, c_0=c_0, weights=weights)
+
+    def result_dtype(self) -> torch.dtype:
+        if self.dtype is None or self.input.dtype == torch.float64:
+            return self.input.dtype
+        return self.dtype
+
+    def state_shape(self) -> tuple[int, int, int]:
+        batch = self.input.shape[1] if self.starts is None else self.starts.shape[0]
+        return len(self.reverse), batch, self.weights[1].shape[1]
+
+
+class Incoming(NamedTuple):
+    """What `rnn_backward` takes after an Invocation."""
+
+    grad_output: Tensor | None
+    grad_h_n: Tensor | None
+    grad_c_n: Tensor | None
+    output: Tensor | None
+    saved: Tensor
+    wanted: list[int]
+    changed: str  # the parts of the initial state that were changed in place, if any
+
+    def grads(self) -> list[Tensor | None]:
+        return [self.grad_output, self.grad_h_n, self.grad_c_n]
+
+
+def split_arguments(arguments: Sequence[Any]) -> tuple[Invocation, Sequence[Any]]:
+    count = len(Invocation._fields)
+    return Invocation(*arguments[:count]), arguments[count:]
