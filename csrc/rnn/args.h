@@ -42,8 +42,10 @@ struct Layer {
   const int32_t* lengths;  // [batch], or null when every row is full
   const int32_t* starts;   // [batch]: each row's earliest token; null unless they are joined
   const uint8_t* resets;   // [tokens]: whether a new sequence starts there; or null
-  const void* weight_hh;   // [gates * hidden, hidden]
-  const void* mask;        // acc [batch, hidden], or null
+  const uint8_t* cuts;     // This and the next follow from `resets`: see set_resets.
+  uint32_t cut_margin;
+  const void* weight_hh;  // [gates * hidden, hidden]
+  const void* mask;       // acc [batch, hidden], or null
 
   HIGHWAY_INLINE bool is_joined() const { return starts != nullptr; }
   HIGHWAY_INLINE bool has_padding() const { return lengths != nullptr && !is_joined(); }
@@ -68,8 +70,14 @@ struct Layer {
   // A *cut* is where the state is dropped: going forward before a reset's token, and going backward
   // after it. There is none after a row's last step. The flag is returned as it was loaded.
   HIGHWAY_INLINE uint32_t cut_after(Sequence sequence, int step) const {
-    if (resets == nullptr || step + 1 >= sequence.length) return 0;
-    return resets[token_of(sequence, reverse ? step : step + 1)];
+    const bool possible = step + cut_margin < static_cast<uint32_t>(sequence.length);
+    return possible ? cuts[static_cast<uint32_t>(token_of(sequence, step))] : 0;
+  }
+  // Works out what it can ahead of the steps, where every instruction counts.
+  void set_resets(const uint8_t* flags) {
+    resets = flags;
+    cuts = flags == nullptr || reverse ? flags : flags + token_stride;
+    cut_margin = flags != nullptr ? 1 : 1U << 31;
   }
   HIGHWAY_INLINE bool drops_initial_state(Sequence sequence) const {
     return resets != nullptr && !reverse && sequence.length > 0 && resets[sequence.first] != 0;

@@ -56,22 +56,22 @@ at::Tensor Call::carried_over(const OptionalTensor& state) const {
 
 Layer Call::layer_of(int64_t direction) const {
   const bool reverse = stack.reverse[direction] != 0;
-  return {.dtype = dtype,
-          .cell = sizes.cell,
-          .reverse = reverse,
-          .steps = static_cast<int>(sizes.steps),
-          .batch = static_cast<int>(sizes.batch),
-          .features =
-              static_cast<int>(std::max(sizes.features_of(0), sizes.features_of(sizes.layers - 1))),
-          .hidden = static_cast<int>(sizes.hidden),
-          .padded = static_cast<int>(sizes.padded),
-          .tokens = static_cast<int>(sizes.tokens),
-          .token_stride = static_cast<int>(reverse ? -input.size(1) : input.size(1)),
-          .lengths = static_cast<const int32_t*>(data_of(lengths_)),
-          .starts = static_cast<const int32_t*>(data_of(starts_)),
-          .resets = static_cast<const uint8_t*>(data_of(resets_)),
-          .weight_hh = nullptr,
-          .mask = data_of(masks_, direction * sizes.batch * sizes.hidden)};
+  Layer layer{.dtype = dtype,
+              .cell = sizes.cell,
+              .reverse = reverse,
+              .steps = static_cast<int>(sizes.steps),
+              .batch = static_cast<int>(sizes.batch),
+              .features = static_cast<int>(
+                  std::max(sizes.features_of(0), sizes.features_of(sizes.layers - 1))),
+              .hidden = static_cast<int>(sizes.hidden),
+              .padded = static_cast<int>(sizes.padded),
+              .tokens = static_cast<int>(sizes.tokens),
+              .token_stride = static_cast<int>(reverse ? -input.size(1) : input.size(1)),
+              .lengths = static_cast<const int32_t*>(data_of(lengths_)),
+              .starts = static_cast<const int32_t*>(data_of(starts_)),
+              .mask = data_of(masks_, direction * sizes.batch * sizes.hidden)};
+  layer.set_resets(static_cast<const uint8_t*>(data_of(resets_)));
+  return layer;
 }
 
 Dropout Call::dropout_of(int64_t layer, const Matrix& from, const Matrix& to) const {

@@ -27,7 +27,20 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
   if (work.steps <= kFewSteps) return true;
   // These have only the stepwise path.
   if (work.dtype == at::kDouble || (work.dtype == at::kFloat && !tf32)) return false;
-  return true;
+  // Here matrix products take all the time, and cuDNN leaves out the rows that have ended.
+  const auto is_past = [&](int64_t hidden, int64_t batch) {
+    return work.hidden >= hidden && work.batch > batch;
+  };
+  if (is_past(1280, 128) || (work.is_ragged && is_past(640, 512))) {
+    // Under bfloat16 autocast cuDNN computes in float16, where small gradients vanish.
+    return work.trains && work.dtype == at::kBFloat16;
+  }
+  if (work.is_gru || !work.is_single || work.trains || work.is_ragged) return true;
+  // cuDNN has persistent kernels of its own for these.
+  const bool is_tiny = work.hidden < 96 && work.batch <= 4 && work.steps >= 32;
+  const bool is_narrow = work.hidden >= 96 && work.hidden < 192 && work.batch > 512;
+  const bool is_wide = is_past(640, 4) && work.hidden <= 1024 && work.batch <= 32;
+  return !(is_tiny || is_narrow || is_wide);
 }
 
 // PyTorch gives an LSTM's full rows to oneDNN, which is often the faster, and loops over the rest.

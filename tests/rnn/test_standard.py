@@ -166,6 +166,7 @@ def test_dropout_falls_between_layers_in_training_only(name, options):
 
 USUAL = {"is_gru": False, "hidden": 256, "batch": 32, "steps": 128, "dtype": torch.float16}
 USUAL |= {"trains": True, "is_ragged": False, "is_single": False, "tf32": True}
+SERVED = {"trains": False, "is_single": True}
 
 
 @pytest.mark.parametrize(
@@ -177,6 +178,18 @@ USUAL |= {"trains": True, "is_ragged": False, "is_single": False, "tf32": True}
         ({"dtype": torch.float32, "tf32": False}, False),
         ({"dtype": torch.float32, "tf32": False, "steps": 1}, True),
         ({"dtype": torch.float64}, False),
+        ({"hidden": 2048, "batch": 100}, True),
+        ({"hidden": 2048, "batch": 256}, False),
+        ({"hidden": 2048, "batch": 256, "dtype": torch.bfloat16}, True),
+        ({"hidden": 768, "batch": 1024}, True),
+        ({"hidden": 768, "batch": 1024, "is_ragged": True}, False),
+        (SERVED, True),
+        (SERVED | {"hidden": 64, "batch": 1}, False),
+        (SERVED | {"hidden": 128, "batch": 1024}, False),
+        (SERVED | {"hidden": 1024, "batch": 16}, False),
+        (SERVED | {"hidden": 1024, "batch": 16, "is_gru": True}, True),
+        (SERVED | {"hidden": 1024, "batch": 16, "is_single": False}, True),
+        (SERVED | {"hidden": 1024, "batch": 16, "steps": 1}, True),
     ],
     ids=str,
 )

@@ -12,7 +12,7 @@
 namespace highway_ext::rnn::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kMostWarps = 8;
 constexpr int kPieceLanes = 4;
 constexpr int kMmaRows = 16;  // of weights
 
@@ -45,6 +45,7 @@ struct Lines {
 template <typename T, int kWeights>
 struct FmaSums {
   static constexpr int kRows = kDirectFmaRows, kOperands = kRows, kInFlight = 8 / kWeights;
+  static constexpr int kTogether = 2;  // operands whose loads are in flight at once
   AccType<T> sums[kWeights][kRows] = {};
 
   __device__ static int row_of(int operand) { return operand; }
@@ -75,6 +76,7 @@ struct FmaSums {
 template <typename T, int kWeights>
 struct MmaSums {
   static constexpr int kRows = kDirectMmaRows, kOperands = kRows / kTileRows, kInFlight = 2;
+  static constexpr int kTogether = kOperands;
   float4 sums[kWeights / 2][kOperands] = {};
 
   __device__ static int row_of(int operand) {
@@ -114,36 +116,39 @@ struct MmaSums {
   }
 };
 
-// Sums every `stride`-th piece from `piece` on. Only the first `used` operands hold rows.
+// Sums every `stride`-th run of adjacent pieces from `run` on. Only the first `used` operands hold
+// rows.
 template <bool kAligned, typename Sums, typename T, int kWeights>
 __device__ __forceinline__ void multiply(const Lines<T, kWeights>& weights,
                                          const Lines<T, Sums::kOperands>& operands, int used,
-                                         int length, int piece, int stride, Sums& sums) {
+                                         int length, int run, int stride, Sums& sums) {
   using Part = typename Lines<T, 1>::Part;
   constexpr int kPiece = kPieceLanes * Lines<T, 1>::kSize;
   constexpr int kInFlight = kAligned ? Sums::kInFlight : 1;
 #pragma unroll 1
-  for (int start = piece * kPiece; start < length; start += kInFlight * stride * kPiece) {
+  for (int start = run * kInFlight * kPiece; start < length; start += kInFlight * stride * kPiece) {
     const int first = start + lane_index() % kPieceLanes * Lines<T, 1>::kSize;
     Part loaded[kInFlight][kWeights];
 #pragma unroll
     for (int i = 0; i < kInFlight * kWeights; ++i) {
-      loaded[i / kWeights][i % kWeights] = weights.template load<kAligned>(
-          i % kWeights, first + i / kWeights * stride * kPiece, length);
+      loaded[i / kWeights][i % kWeights] =
+          weights.template load<kAligned>(i % kWeights, first + i / kWeights * kPiece, length);
     }
-    // Two operands' loads are in flight together, and an unused one is null.
+    constexpr int kTogether = Sums::kTogether;
 #pragma unroll
-    for (int operand = 0; operand < Sums::kOperands; operand += 2) {
+    for (int operand = 0; operand < Sums::kOperands; operand += kTogether) {
       if (operand >= used) break;
-      Part values[kInFlight][2];
+      Part values[kTogether][kInFlight];
 #pragma unroll
-      for (int i = 0; i < 2 * kInFlight; ++i) {
-        values[i / 2][i % 2] = operands.template load<kAligned>(
-            operand + i % 2, first + i / 2 * stride * kPiece, length);
+      for (int i = 0; i < kTogether * kInFlight; ++i) {
+        values[i / kInFlight][i % kInFlight] = operands.template load<kAligned>(
+            operand + i / kInFlight, first + i % kInFlight * kPiece, length);
       }
 #pragma unroll
-      for (int i = 0; i < 2 * kInFlight; ++i) {
-        sums.add(loaded[i / 2], operand + i % 2, values[i / 2][i % 2]);
+      for (int i = 0; i < kTogether * kInFlight; ++i) {
+        if (operand + i / kInFlight >= used) break;
+        sums.add(loaded[i % kInFlight], operand + i / kInFlight,
+                 values[i / kInFlight][i % kInFlight]);
       }
     }
   }
@@ -151,15 +156,16 @@ __device__ __forceinline__ void multiply(const Lines<T, kWeights>& weights,
 
 // The first `input_warps` warps take the input's sum, and the others h's.
 template <typename T, typename Cell, template <typename, int> class SumsOf>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
-    rnn_direct_step(ForwardArgs args, StepBuffers buffers, DirectStep direct, int input_warps) {
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
+    rnn_direct_step(ForwardArgs args, StepBuffers buffers,
+                    const HIGHWAY_GRID_CONSTANT DirectStep direct, int input_warps) {
   constexpr CellShape kShape = Cell::shape();
   constexpr int kWeights = 2 * ceil_div(kShape.blocks * kDirectUnits, kMmaRows);
   using Sums = SumsOf<T, kWeights>;
-  __shared__ AccType<T> partials[kWarps][kWeights * kMmaRows / 2][Sums::kRows + 1];
+  __shared__ AccType<T> partials[kMostWarps][kWeights * kMmaRows / 2][Sums::kRows + 1];
 
   const Layer& layer = args.layer;
-  const int warp = warp_index(), line = lane_index() / kPieceLanes;
+  const int warp = warp_index(), warps = blockDim.x / kWarpSize, line = lane_index() / kPieceLanes;
   const int first_unit = blockIdx.x * kDirectUnits, first_row = blockIdx.y * Sums::kRows;
   const bool of_input = warp < input_warps;
   const DirectFactors& factors = of_input ? direct.input : direct.recurrent;
@@ -188,13 +194,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
                            : nullptr;
   }
   const int used = ceil_div(layer.batch - first_row, Sums::kRows / Sums::kOperands);
-  const int piece = of_input ? warp : warp - input_warps;
-  const int stride = of_input ? input_warps : kWarps - input_warps;
+  const int run = of_input ? warp : warp - input_warps;
+  const int stride = of_input ? input_warps : warps - input_warps;
   Sums sums;
   if (factors.aligned) {
-    multiply<true>(weights, operands, used, factors.length, piece, stride, sums);
+    multiply<true>(weights, operands, used, factors.length, run, stride, sums);
   } else {
-    multiply<false>(weights, operands, used, factors.length, piece, stride, sums);
+    multiply<false>(weights, operands, used, factors.length, run, stride, sums);
   }
   sums.reduce([&](int weight, int row, AccType<T> sum) {
     partials[warp][weight * kMmaRows / 2 + line][row] = sum;
@@ -212,10 +218,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
           const int block = at / kStepUnits, i = at % kStepUnits;
           if (first_unit + unit + i >= layer.hidden) continue;
 #pragma unroll
-          for (int from = 0; from < kWarps; ++from) {
+          for (int from = 0; from < kMostWarps; ++from) {
             const bool counts = from < input_warps ? block >= Cell::shape().first_projection()
                                                    : block < Cell::shape().gates;
-            if (counts) z[block][i] += partials[from][block * kDirectUnits + unit + i][row];
+            if (counts && from < warps)
+              z[block][i] += partials[from][block * kDirectUnits + unit + i][row];
           }
         }
       });
@@ -225,17 +232,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
 
 void direct_step(const ForwardArgs& args, const Plan& plan, const StepBuffers& buffers,
                  const DirectStep& step, cudaStream_t stream) {
+  // Smaller blocks can all be resident at once, and so leave no last wave.
+  const bool crowded = plan.blocks * int64_t{plan.replicas} > 2 * current_device().multiprocessors;
+  const int warps = crowded ? kMostWarps / 2 : kMostWarps;
   const double share = step.input.length / (1.0 * step.input.length + step.recurrent.length);
   const int input_warps = step.recurrent.operand == nullptr
-                              ? kWarps
-                              : clamp(static_cast<int>(share * kWarps + 0.5), 1, kWarps - 1);
+                              ? warps
+                              : clamp(static_cast<int>(share * warps + 0.5), 1, warps - 1);
   dispatch_cell(args.layer, [&](auto element, auto cell) {
     using T = decltype(element);
     auto kernel = rnn_direct_step<T, decltype(cell), FmaSums>;
     if constexpr (sizeof(T) <= 4) {
       if (plan.mma_warps > 0) kernel = rnn_direct_step<T, decltype(cell), MmaSums>;
     }
-    Launch(dim3(plan.blocks, plan.replicas), kWarps * kWarpSize, stream)
+    Launch(dim3(plan.blocks, plan.replicas), warps * kWarpSize, stream)
         .with_dependent_launch()
         .run(kernel, args, buffers, step, input_warps);
   });
