@@ -25,7 +25,8 @@ ORDER = (
     *("lstm.float32", "lstm.bidirectional", "lstm.memory", "lstm.sizes", "rnn.sizes"),
     *("int8.layers", "int8.models", "int8.throughput", "int8.variations"),
     *("conv.layers", "conv.variations", "conv.gradients", "conv.model"),
-    *("histogram.exact", "histogram.binned", "histogram.photographs", "histogram.awkward"),
+    *("histogram.exact", "histogram.binned", "histogram.layouts", "histogram.scenes"),
+    *("histogram.loss", "histogram.cub", "histogram.photographs", "histogram.awkward"),
     *("lstm.compiled", "int8.compiled"),
     *(f"{family}.cpu" for family in FAMILIES),
 )

@@ -1,20 +1,22 @@
 """Times histogram matching beside its peers: `python -m benchmarks.histogram`."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from skimage import data, exposure
 from torch import Tensor
 
-from highway_ext import match_histograms, prepare_reference
+from highway_ext import HistogramLoss, match_histograms, prepare_reference
 from highway_ext.compat import skimage
 from tests.matching.reference import assert_same, draw
 
-from . import measure
+from . import cub_recipe, measure
 from .suites import Suite, command
-from .tables import TIMES, Table, comparison, ratio
+from .tables import TIMES, Table, comparison, figure, ratio
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -30,6 +32,12 @@ DATA = "normal", "relu"
 _REPEATS = 10
 _PHOTOGRAPH = 4000, 6000
 _SCAN = 1000, 1000, 3
+_SCENES = {
+    "scene, uint16": (torch.uint16, (4, 6000 * 6000)),
+    "volume, int16": (torch.int16, (1, 512 * 512 * 300)),
+}
+_VGG_FEATURES = (1, 64, 512, 512), (1, 256, 128, 128), (1, 512, 64, 64), (8, 512, 32, 32)
+_CUB_ROWS = 8  # It sorts one row at a time, so it is a peer only where there are few.
 
 
 def sort_recipe(x: Tensor, reference: Tensor) -> Tensor:
@@ -44,7 +52,7 @@ def exact_by_search(x: Tensor, reference: Tensor) -> Tensor:
 
 def check_near(found: Tensor, x: Tensor, reference: Tensor, ranks: float) -> None:
     """Checks two rows, which may be off by this many ranks and by the reference's ties."""
-    found, x, reference = found[:2].float(), x[:2].float(), reference[:2].float()
+    found, x, reference = (each[:2].float().contiguous() for each in (found, x, reference))
     in_order = reference.sort().values
     wanted = exact_by_search(x, reference)
     expected = torch.searchsorted(in_order, wanted, right=True)
@@ -92,6 +100,19 @@ def exact(shapes: Shapes, device: str) -> Iterator[Table]:
     yield Table("histogram.exact", "exact, float32", *comparison("ms", times))
 
 
+def against_cub(shapes: Shapes, device: str) -> Iterator[Table]:
+    times = {}
+    few_rows = {name: shape for name, shape in shapes.items() if shape[0] <= _CUB_ROWS}
+    for name, x, reference in cases(few_rows, device):
+        ours = partial(match_histograms, x, reference, dim=1)
+        theirs = cub_recipe.prepared(x, reference)
+        check_near(ours(), x, reference, 0)
+        check_split(theirs(), x, reference)
+        times[name] = {"ours": measure.graph_ms(ours), "CUB recipe": measure.graph_ms(theirs)}
+    if times:
+        yield Table("histogram.cub", "exact, float32, a few long rows", *comparison("ms", times))
+
+
 def against_copy(x: Tensor, ours: Callable[[], Tensor]) -> dict[str, float]:
     """In a graph, `clone` becomes a memcpy node, which an elementwise kernel can outrun."""
     copy = min(measure.graph_ms(x.clone, _REPEATS), measure.graph_ms(x.neg, _REPEATS))
@@ -107,6 +128,78 @@ def binned(shapes: Shapes, device: str) -> Iterator[Table]:
         times[name] = against_copy(x, ours)
     title = "256 bins, float32, prepared reference"
     yield Table("histogram.binned", title, *comparison("ms", times))
+
+
+def in_layouts(values: Tensor) -> dict[str, Tensor]:
+    """The rows as the channels of one image, or if they are too many, of several."""
+    rows = len(values)
+    images = values.unflatten(0, (-1, rows if rows <= 512 else math.gcd(rows, 256)))
+    return {
+        "float32": images,
+        "float16": images.half(),
+        "bfloat16": images.bfloat16(),
+        "channels-last": images.mT.contiguous().mT,
+    }
+
+
+def layouts(shapes: Shapes, device: str) -> Iterator[Table]:
+    for mode, bins in {"binned": 256, "exact": None}.items():
+        times: dict[str, dict[str, float]] = {}
+        for name, shape in shapes.items():
+            inputs, references = map(in_layouts, pair(shape, "normal", device))
+            times[name] = {}
+            for layout, x in inputs.items():
+                reference = prepare_reference(references[layout], dim=-1, bins=bins)
+                ours = partial(match_histograms, x, reference, dim=-1)
+                check_near(ours()[0], x[0], references[layout][0], 3 * 0.02 * shape[1])
+                last = (each[-1, -1].cpu() for each in (x, references[layout]))
+                assert_same(ours()[-1, -1], match_histograms(*last, bins=bins))
+                if bins is None:
+                    times[name][layout] = measure.graph_ms(ours, _REPEATS)
+                else:
+                    own = against_copy(x, ours)
+                    times[name].setdefault("copy", own["copy"])
+                    times[name][layout] = own["ours"]
+        title = f"{mode}, other dtypes and layouts, prepared reference"
+        yield Table(f"histogram.layouts-{mode}", title, *comparison("ms", times))
+
+
+def scenes(_: Shapes, device: str) -> Iterator[Table]:
+    times, megabytes = {}, []
+    for name, (dtype, shape) in _SCENES.items():
+        for bits in 12, 16:
+            middle = 0 if dtype.is_signed else 2 ** (bits - 1)
+            x, reference = (
+                (middle + 2**bits * share * values.clamp(-4, 4)).int().to(dtype)
+                for share, values in zip((0.1, 0.12), pair(shape, "normal", device), strict=True)
+            )
+            ours = partial(match_histograms, x, prepare_reference(reference, dim=1), dim=1)
+            check_near(ours(), x, reference, 0)
+            times[f"{name}, {bits} bits used"] = against_copy(x.view(torch.int16), ours)
+            megabytes.append(figure(measure.peak_megabytes(ours) - x.nbytes / 1e6))
+    header, rows = comparison("ms", times)
+    rows = [[*row, cell] for row, cell in zip(rows, [*megabytes, ""], strict=True)]
+    title = "exact, 16 bits, prepared reference"
+    yield Table("histogram.scenes", title, [*header, "working memory, MB"], rows)
+
+
+def loss(_: Shapes, device: str) -> Iterator[Table]:
+    def gradient(x: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.autograd.grad(of(x), x)[0]
+
+    def by_sorting(style: Tensor, x: Tensor) -> Tensor:
+        return F.mse_loss(x.flatten(2).sort().values, style)
+
+    times = {}
+    for shape in _VGG_FEATURES:
+        x, style = pair(shape, "relu", device)
+        losses = HistogramLoss(style), partial(by_sorting, style.flatten(2).sort().values)
+        torch.testing.assert_close(*(each(x) for each in losses), rtol=1e-4, atol=0)
+        x.requires_grad_()
+        medians = measure.eager_ms(*(partial(gradient, x, each) for each in losses))
+        name = f" {TIMES} ".join(map(str, shape))
+        times[name] = dict(zip(["ours", "sort and mse_loss"], medians, strict=True))
+    yield Table("histogram.loss", "HistogramLoss, eager, both passes", *comparison("ms", times))
 
 
 def photographs(_: Shapes, device: str) -> Iterator[Table]:
@@ -208,7 +301,11 @@ def on_cpu(shapes: Shapes, device: str) -> Iterator[Table]:
 
 SUITES: dict[str, Suite] = {
     "exact": exact,
+    "cub": against_cub,
     "binned": binned,
+    "layouts": layouts,
+    "scenes": scenes,
+    "loss": loss,
     "photographs": photographs,
     "awkward": awkward,
     "cpu": on_cpu,

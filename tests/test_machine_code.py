@@ -34,6 +34,7 @@ def test_hoppers_products_overlap(tmp_path):
         ("int8/arithmetic.h", "a * b + c", True),
         ("int8/arithmetic.h", "highway_ext::int8::scale_sum(a, b) + c", False),
         ("histogram/arithmetic.h", "highway_ext::histogram::between(a, b, c)", False),
+        ("histogram/arithmetic.h", "highway_ext::histogram::between<double>(a, b, c)", False),
     ],
 )
 def test_a_users_fma_flag_fuses_none_of_the_shared_arithmetic(tmp_path, header, value, fused):

@@ -11,6 +11,7 @@ namespace highway_ext::histogram {
 // Positions, counts and row numbers are 32-bit.
 inline constexpr int64_t kMaxCount = 0xffffffff;
 inline constexpr int kMaxBins = 1 << 24;
+inline constexpr int kMaxPanelRows = 16;
 
 enum class Element : uint8_t {
   kFloat16,
@@ -85,6 +86,19 @@ struct Samples {
     part.rows = rows - first < most ? rows - first : most;
     return part;
   }
+
+  // Returns how many adjacent rows are interleaved, as channels-last memory has them, or else 1.
+  int64_t interleaved() const {
+    const bool is_fastest = values.rows.strides[0] == 1 && values.samples.dims == 1 &&
+                            values.samples.strides[0] >= values.rows.sizes[0];
+    return is_fastest ? values.rows.sizes[0] : 1;
+  }
+
+  // Rounds a number of rows so that chunks of that many do not cut through a panel (panels.cuh).
+  int64_t in_whole_panels(int64_t most) const {
+    const int64_t panel = interleaved() < kMaxPanelRows ? interleaved() : kMaxPanelRows;
+    return most > panel ? most / panel * panel : panel;
+  }
 };
 
 // How a prepared reference describes a row's distribution. Stored references hold these numbers.
@@ -122,20 +136,46 @@ struct Hole {
   double nodata;
   double below;
   double above;
+  float narrow_low;  // the ends of `results` among floats
+  float narrow_high;
 };
 
 struct MatchArgs {
   Samples input;
   Reference reference;
-  View output;  // the input itself, or something that does not overlap it
+  Reference source;  // where quantiles come from. With a null table, that is the input.
+  View output;       // the input itself, or something that does not overlap it
   bool split;
   bool keep_empty;   // whether a row may have an empty reference, which leaves it as it is
   bool refuses_nan;  // whether x may hold NaN, and the output has no value to stand for it
-  bool adjusts;      // whether the strength is below 1, or there is a hole
+  bool adjusts;      // whether a strength may be below 1, or there is a hole
+  bool
+      truncates;  // whether integer results are rounded towards zero; only for cpu::match_by_levels
   double strength;
+  const double* strengths;  // [the input's rows], or null if all have `strength`
   Hole hole;
+
+  HIGHWAY_INLINE bool has_source() const { return source.table != nullptr; }
+  HIGHWAY_INLINE double strength_of(int64_t row) const {
+    return strengths != nullptr ? strengths[input.first_row + row] : strength;
+  }
 };
+// Ranks each row, or looks each sample up in the source.
 HIGHWAY_DECLARE_KERNEL(match_exactly, MatchArgs);
+
+// Counts each row, whose type has at most 16 bits. Ties are kept.
+struct LevelMatchArgs {
+  MatchArgs match;
+};
+HIGHWAY_DECLARE_KERNEL(match_by_levels, LevelMatchArgs);
+
+// Stores rows of at most 16 bits in Form::kLevels.
+struct LevelCountArgs {
+  Samples samples;
+  double* table;
+  double* summary;
+};
+HIGHWAY_DECLARE_KERNEL(count_levels, LevelCountArgs);
 
 // What every row of a reference must meet. NaN asks nothing.
 struct Demands {
@@ -184,6 +224,7 @@ struct CountArgs {
 };
 HIGHWAY_DECLARE_KERNEL(count, CountArgs);
 
+// There is no source.
 struct BinnedMatchArgs {
   MatchArgs match;
   BinRule rule;  // for the input

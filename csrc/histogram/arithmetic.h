@@ -14,11 +14,13 @@ namespace highway_ext::histogram {
 inline constexpr double kInfinity = HUGE_VAL;
 
 HIGHWAY_INLINE bool is_finite(double value) { return fabs(value) < kInfinity; }
+HIGHWAY_INLINE bool is_finite(float value) { return fabsf(value) < INFINITY; }
 
 // The point a `share` of the way from `from` to `to`. The ends are exact, and if one is infinite,
 // so is every point between.
-HIGHWAY_INLINE double between(double from, double to, double share) {
-  const double point = from + unfused_product(to - from, share);
+template <typename Real>
+HIGHWAY_INLINE Real between(Real from, Real to, Real share) {
+  const Real point = from + unfused_product(to - from, share);
   if (is_finite(point) || share >= 1) return share >= 1 ? to : point;
   if (share <= 0 || !is_finite(from)) return from;
   return unfused_product(from, 1 - share) + unfused_product(to, share);

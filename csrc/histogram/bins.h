@@ -39,9 +39,10 @@ struct Extremes {
   }
 };
 
+template <typename Real>
 struct Place {
   int slot;
-  double share;  // of the slot's samples that are taken to be at most this one
+  Real share;  // of the slot's samples that are taken to be at most this one
 };
 
 // Equal bins over a finite range, with exact edges.
@@ -56,7 +57,7 @@ class Edges {
     inverse_ = 1 / width_;
   }
 
-  HIGHWAY_INLINE Place place_of(double value) const {
+  HIGHWAY_INLINE Place<double> place_of(double value) const {
     if (value <= low_) return {value < low_ ? kBelowSlot : kLowSlot, 1};
     if (value >= high_) return {kFirstBinSlot + (value > high_ ? bins_ : bins_ - 1), 1};
     // The inverse only guesses the bin. Products settle it, and those are exact on an edge.
@@ -72,7 +73,40 @@ class Edges {
   double low_, high_, scale_, origin_, width_, inverse_;
 };
 
-// A row's bins. A float finds its own in float arithmetic, unless it is too near an edge for that.
+// Finds a float's bin in float arithmetic, unless it is too near an edge for that.
+struct NarrowBins {
+  float low;  // These two are NaN if a float cannot do the job.
+  float scale;
+
+  // How far from the middle of a bin a position is sure. It is rounded three times, each by at most
+  // 2^-24 of the number of bins.
+  HIGHWAY_INLINE static float clearance_for(int bins) {
+    return 0.5F - unfused_product(static_cast<float>(bins), 0x1p-22F);
+  }
+
+  HIGHWAY_INLINE float position_of(float value) const {
+    return unfused_product(value - low, scale);
+  }
+
+  // Returns whether `place` is right.
+  HIGHWAY_INLINE bool find(float value, int bins, float clearance, Place<float>& place) const {
+    const float position = position_of(value);
+#ifdef __CUDA_ARCH__  // Adding 2^23 leaves the floor in the low bits, and is quicker than a cast.
+    const float shifted = __fadd_rd(position, 0x1p23F), share = position - (shifted - 0x1p23F);
+    const uint32_t bin = __float_as_uint(shifted) - __float_as_uint(0x1p23F);
+    const bool inside = bin < static_cast<uint32_t>(bins);
+#else
+    const bool inside = position > 0 && position < static_cast<float>(bins);
+    const int bin = inside ? static_cast<int>(position) : 0;
+    const float share = position - static_cast<float>(bin);
+#endif
+    const bool at_low = value == low;
+    place = {at_low ? kLowSlot : kFirstBinSlot + static_cast<int>(bin), at_low ? 1 : share};
+    return at_low || (inside && fabsf(share - 0.5F) < clearance);
+  }
+};
+
+// A row's bins.
 class Bins {
  public:
   // The extremes count only if the rule gives no range.
@@ -89,44 +123,43 @@ class Bins {
               0.0),
         edges_(bins_, low_, high_) {
     const double width = high_ - low_;
-    float_low_ = static_cast<float>(low_) == low_ ? static_cast<float>(low_) : NAN;
-    float_scale_ = width > 0x1p-90 && width < 0x1p90 ? static_cast<float>(bins_ / width) : NAN;
-    // A position is rounded three times, each by at most 2^-24 of the number of bins.
-    clearance_ = 0.5F - unfused_product(static_cast<float>(bins_), 0x1p-22F);
+    narrow_.low = static_cast<float>(low_) == low_ ? static_cast<float>(low_) : NAN;
+    narrow_.scale = width > 0x1p-90 && width < 0x1p90 ? static_cast<float>(bins_ / width) : NAN;
+    clearance_ = NarrowBins::clearance_for(bins_);
   }
 
   HIGHWAY_INLINE double low() const { return low_; }
   HIGHWAY_INLINE double high() const { return high_; }
+  HIGHWAY_INLINE const NarrowBins& narrow() const { return narrow_; }
 
-  HIGHWAY_INLINE Place place_of(double value) const { return edges_.place_of(value); }
+  HIGHWAY_INLINE Place<double> place_of(double value) const { return edges_.place_of(value); }
 
-  HIGHWAY_INLINE Place place_of(float value) const {
-    const float position = unfused_product(value - float_low_, float_scale_);
-    const bool inside = position > 0 && position < static_cast<float>(bins_);
-    const int bin = inside ? static_cast<int>(position) : 0;
-    const float share = position - static_cast<float>(bin);
-    const bool at_low = value == float_low_;
-    if (at_low || (inside && fabsf(share - 0.5F) < clearance_)) {
-      return {at_low ? kLowSlot : kFirstBinSlot + bin, at_low ? 1 : share};
-    }
-    return place_with_care(bins_, low_, high_, value, position);
+  HIGHWAY_INLINE Place<float> place_of(float value) const {
+    Place<float> place{};
+    return narrow_.find(value, bins_, clearance_, place) ? place : place_with_care(value);
+  }
+
+  HIGHWAY_INLINE Place<float> place_with_care(float value) const {
+    return place_exactly(bins_, low_, high_, value, narrow_.position_of(value));
   }
 
  private:
-  static HIGHWAY_OUT_OF_LINE Place place_with_care(int bins, double low, double high, float value,
-                                                   float position) {
-    const Place place = Edges(bins, low, high).place_of(value);
-    if (value <= low || value >= high || position != position) return place;
+  static HIGHWAY_OUT_OF_LINE Place<float> place_exactly(int bins, double low, double high,
+                                                        float value, float position) {
+    const Place<double> place = Edges(bins, low, high).place_of(value);
+    if (value <= low || value >= high || position != position) {
+      return {place.slot, static_cast<float>(place.share)};
+    }
     // The share is still the float's, so that it rises steadily from one value to the next.
-    const float share = position - static_cast<float>(place.slot - kFirstBinSlot);
-    return {place.slot, share < 0 ? 0 : share > 1 ? 1 : share};
+    return {place.slot,
+            clamp(position - static_cast<float>(place.slot - kFirstBinSlot), 0.0F, 1.0F)};
   }
 
   int bins_;
   double low_, high_;
   Edges edges_;
-  float float_low_, float_scale_;  // NaN if a float cannot do the job
-  float clearance_;                // from the middle of a bin, within which a position is sure
+  NarrowBins narrow_{};
+  float clearance_;
 };
 
 // Calls visit(slot) for each of the batch's samples that takes part.
@@ -173,7 +206,7 @@ HIGHWAY_INLINE void store_summary(const Tally& tally, const BinRule& rule, int64
 }
 
 // What a row's samples are matched to. Unless ties are split, that needs each slot's ramp, which is
-// made in two steps: `ramp_of` for every slot, and then `add_slopes`.
+// made in two steps: `ramp_of` for every slot, and then `add_slopes` for every slot.
 class BinMatcher {
  public:
   HIGHWAY_INLINE BinMatcher(const MatchArgs& args, const BinRule& rule, int64_t row,
@@ -182,29 +215,46 @@ class BinMatcher {
         rule_(rule),
         quantiles_(args, row),
         writer_(args, row),
+        row_(row),
         running_(running),
         count_(running[slot_count(rule) - 1]) {}
 
   HIGHWAY_INLINE bool has_no_reference() const { return quantiles_.empty(); }
 
+  // Whether samples go through the ramps in float arithmetic.
+  HIGHWAY_INLINE bool is_narrow() const {
+    return !is_wide(args_.input.values.type) && !is_wide(args_.output.type) && !rule_.levels;
+  }
+
   HIGHWAY_INLINE Ramp ramp_of(int slot) const {
     if (quantiles_.empty() || count_ == 0) return {};
     // Each slot starts its search at another edge, so the first loads fetch the whole table at
     // once.
-    return Ramp::flat(BinnedReference::at(quantiles_, rule_.levels ? 0 : rule_.bins, running_[slot],
-                                          count_, /*split=*/false, /*probe=*/slot));
+    return Ramp::flat(BinnedReference::at(quantiles_, rule_.bins, running_[slot], count_,
+                                          /*split=*/false, /*probe=*/slot));
   }
 
-  // Call this only for a slot that is a bin. The other slots' ramps stay flat.
+  // It reads only the `top` and the `edge` of the ramp before, which it leaves as they are.
   HIGHWAY_INLINE void add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
-    if (running_[slot] == running_[slot - 1]) return;
-    // A bin that can hold only one integer gives its exact rank, so the ramp stays flat.
-    if (is_integer(args_.input.values.type) && bins.high() - bins.low() <= rule_.bins) return;
-    const Ramp* pair = ramps + slot - 1;
-    ramps[slot].set(
-        pair[1].edge > pair[0].edge + 1
-            ? BinnedReference::slopes(quantiles_, rule_.bins, pair, running_ + slot - 1, count_)
-            : Slopes::straight(pair[0].top, pair[1].top));
+    Slopes slopes{0, 0, 0};
+    double foot = 0;
+    // A bin that can hold only one integer gives its exact rank, so its ramp stays flat.
+    const bool is_exact =
+        is_integer(args_.input.values.type) && bins.high() - bins.low() <= rule_.bins;
+    if (slot >= kFirstBinSlot && slot < kFirstBinSlot + rule_.bins && !is_exact &&
+        running_[slot] != running_[slot - 1]) {
+      const Ramp* pair = ramps + slot - 1;
+      foot = pair[0].top;
+      slopes =
+          pair[1].edge > pair[0].edge + 1
+              ? BinnedReference::slopes(quantiles_, rule_.bins, pair, running_ + slot - 1, count_)
+              : Slopes::straight(foot, pair[1].top);
+    }
+    if (is_narrow()) {
+      ramps[slot].narrow = NarrowRamp::of(foot, ramps[slot].top, slopes);
+    } else {
+      ramps[slot].set(slopes);
+    }
   }
 
   // Whether `write_by_rank` applies. Otherwise `write_by_ramp` does.
@@ -222,16 +272,22 @@ class BinMatcher {
   template <typename Real>
   HIGHWAY_INLINE void write_by_ramp(const Bins& bins, const Ramp* ramps,
                                     const Batch<Real>& batch) const {
-    constexpr bool kNarrow = std::is_same_v<Real, float>;  // Levels are never read as doubles.
-    if constexpr (kNarrow) {
+    constexpr bool kFloats = std::is_same_v<Real, float>;  // Levels are never read as doubles.
+    if constexpr (kFloats) {
       if (rule_.levels || quantiles_.empty()) {
         return write(batch, [&](float value, uint32_t) { return by_level(ramps, value); });
       }
+      if (is_narrow()) {
+        return write(batch, [&](float value, uint32_t) {
+          const Place<float> place = bins.place_of(value);
+          return ramps[place.slot].at(place.share);
+        });
+      }
     }
     write(batch, [&](Real value, uint32_t) -> double {
-      if (!kNarrow && quantiles_.empty()) return value;
-      const Place place = bins.place_of(value);
-      return ramps[place.slot].at(place.share);
+      if (!kFloats && quantiles_.empty()) return value;
+      const auto place = bins.place_of(value);
+      return ramps[place.slot].at(static_cast<double>(place.share));
     });
   }
 
@@ -241,16 +297,19 @@ class BinMatcher {
   }
 
  private:
+  // The results have the type that `match` returns.
   template <typename Real, typename Match>
   HIGHWAY_INLINE void write(const Batch<Real>& batch, Match match) const {
+    using Result = decltype(match(Real{}, 0));
+    const auto strength = static_cast<Result>(args_.strength_of(row_));
+    Result results[kBatchSize];
     HIGHWAY_UNROLL
     for (int i = 0; i < kBatchSize; ++i) {
-      if (i >= batch.size) break;
-      const Real value = batch.values[i];
-      const uint32_t position = batch.position(i);
-      writer_.write(position,
-                    batch.takes_part(i) ? finished(args_, value, match(value, position)) : value);
+      results[i] = batch.values[i];
+      if (!batch.takes_part(i)) continue;
+      results[i] = finished(args_, strength, results[i], match(batch.values[i], batch.position(i)));
     }
+    writer_.write(batch.first, batch.step, (1U << batch.size) - 1, results);
   }
 
   HIGHWAY_INLINE double by_rank(int slot, uint32_t position) const {
@@ -263,6 +322,7 @@ class BinMatcher {
   const BinRule& rule_;
   Quantiles quantiles_;
   RowWriter writer_;
+  int64_t row_;
   const uint32_t* running_;
   uint32_t count_;
 };

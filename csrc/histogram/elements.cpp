@@ -47,7 +47,7 @@ double as_stored(std::optional<double> nodata, Element type) {
 
 Hole hole_for(std::optional<double> nodata, Element type) {
   const double stored = as_stored(nodata, type);
-  if (std::isnan(stored)) return {{NAN, NAN}, NAN, NAN, NAN};
+  if (std::isnan(stored)) return {{NAN, NAN}, NAN, NAN, NAN, NAN, NAN};
   // Rounding keeps order, so a search through all doubles finds where the hole ends.
   const uint64_t first = ordered_bits(-kInfinity), end = ordered_bits(kInfinity) + 1;
   const auto value = from_ordered_bits<double>;
@@ -61,10 +61,14 @@ Hole hole_for(std::optional<double> nodata, Element type) {
     const double least = type == Element::kFloat64 ? DBL_MIN : FLT_MIN;
     below = std::min(below, -least), above = std::max(above, least);
   }
-  return {{value(start), value(stop - 1)},
+  const double low = value(start), high = value(stop - 1);
+  const auto narrow_low = static_cast<float>(low), narrow_high = static_cast<float>(high);
+  return {{low, high},
           stored,
           is_finite(below) ? below : above,
-          is_finite(above) ? above : below};
+          is_finite(above) ? above : below,
+          narrow_low < low ? std::nextafter(narrow_low, INFINITY) : narrow_low,
+          narrow_high > high ? std::nextafter(narrow_high, -INFINITY) : narrow_high};
 }
 
 }  // namespace highway_ext::histogram

@@ -29,25 +29,82 @@ struct Slopes {
   }
 };
 
-// Most samples read only the first two, in one load.
+// A ramp in float arithmetic, for results that a float holds. Most samples read only the first two.
+struct alignas(8) NarrowRamp {
+  float top;
+  float upper;  // These three are as in Slopes.
+  float lower;
+  float cut;
+
+  // Every value lies between the roundings of the ends of its piece.
+  HIGHWAY_INLINE static NarrowRamp of(double foot, double top, const Slopes& slopes) {
+    const auto narrow_foot = static_cast<float>(foot), narrow_top = static_cast<float>(top);
+    if (bit_cast<int64_t>(slopes.upper) < 0) {
+      const float cut = slopes.cut;
+      const auto end = static_cast<float>(foot + unfused_product(slopes.lower, cut));
+      const auto start = static_cast<float>(top + unfused_product(slopes.upper, 1.0 - cut));
+      return {narrow_top, -slope(narrow_top - start, 1 - cut), slope(end - narrow_foot, cut), cut};
+    }
+    if (slopes.upper == 0) return {narrow_top, 0, 0, 0};
+    const float rise = narrow_top - narrow_foot;
+    if (!is_finite(rise)) return {narrow_top, -0.0F, 0, narrow_foot == -INFINITY ? 1.0F : 0.0F};
+    return {narrow_top, narrow_top - rise < narrow_foot ? slope(rise, 1) : fabsf(rise), 0, 0};
+  }
+
+  HIGHWAY_INLINE static bool jumps(float upper) { return bit_cast<int32_t>(upper) < 0; }
+  HIGHWAY_INLINE static float below_top(float top, float upper, float share) {
+    return top - unfused_product(fabsf(upper), 1 - share);
+  }
+
+  // `before` returns the top of the ramp before this one, which only a jump needs.
+  template <typename Before>
+  HIGHWAY_INLINE float at(float share, Before before) const {
+    if (!jumps(upper) || share >= cut) return below_top(top, upper, share);
+    return before() + unfused_product(lower, share);
+  }
+
+ private:
+  // It falls a little short, so that rounding cannot take a piece past its end.
+  HIGHWAY_INLINE static float slope(float rise, float shares) {
+    const float found = unfused_product(rise / shares, 1 - 0x1p-21F);
+    return rise > 0 && is_finite(found) ? found : 0;
+  }
+};
+
+// Most samples read only the first 16 bytes, in one load.
 struct alignas(16) Ramp {
+  struct Rises {
+    double upper;
+    double lower;
+  };
+
   double top = 0;
-  double upper = 0;  // These three are the Slopes.
-  double lower = 0;
+  union {
+    Rises rises = {};   // These and `cut` are the Slopes.
+    NarrowRamp narrow;  // in their place, if the results are narrow
+  };
   float cut = 0;
   uint32_t edge = 0;  // of the reference: the first that is not below the top
 
-  HIGHWAY_INLINE static Ramp flat(const Located& top) { return {top.value, 0, 0, 0, top.edge}; }
+  HIGHWAY_INLINE static Ramp flat(const Located& top) {
+    Ramp ramp;
+    ramp.top = top.value, ramp.edge = top.edge;
+    return ramp;
+  }
 
   HIGHWAY_INLINE void set(const Slopes& slopes) {
-    upper = slopes.upper, lower = slopes.lower, cut = slopes.cut;
+    rises = {slopes.upper, slopes.lower}, cut = slopes.cut;
   }
 
   // Returns the value at `share`. The ramp starts at the top of the one before it in memory.
   HIGHWAY_INLINE double at(double share) const {
-    const double point = top - unfused_product(fabs(upper), 1 - share);
-    if (bit_cast<int64_t>(upper) >= 0 || share >= cut) return point;
-    return this[-1].top + unfused_product(lower, share);
+    const double point = top - unfused_product(fabs(rises.upper), 1 - share);
+    if (bit_cast<int64_t>(rises.upper) >= 0 || share >= cut) return point;
+    return this[-1].top + unfused_product(rises.lower, share);
+  }
+
+  HIGHWAY_INLINE float at(float share) const {
+    return narrow.at(share, [&] { return this[-1].narrow.top; });
   }
 };
 
@@ -55,15 +112,13 @@ struct alignas(16) Ramp {
 // its own, and is cut into twice as many as the input: its results may then lie in an empty one.
 class BinnedReference {
  public:
-  // As Quantiles::at. With no `input_bins`, the result is that of the exact mode.
+  // As Quantiles::at.
   static HIGHWAY_OUT_OF_LINE Located at(Quantiles quantiles, int input_bins, uint32_t rank,
                                         uint32_t count, bool split, uint32_t probe) {
     if (!quantiles.has_samples()) return quantiles.among_bins(rank, count, split, probe);
-    double known[1];
-    if (split && quantiles.read_off({rank}, count, /*split=*/true, known) != 0)
-      return {known[0], 0};
+    double known = 0;
+    if (split && quantiles.read_off(rank, count, /*split=*/true, known)) return {known, 0};
     const double value = quantiles.between_samples(rank, count, split);
-    if (input_bins == 0) return {value, 0};
     return BinnedReference(quantiles, input_bins).near_sample(value, rank, count, split);
   }
 

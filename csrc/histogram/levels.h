@@ -12,7 +12,7 @@ namespace highway_ext::histogram {
 class Levels {
  public:
   // `type` has at most 16 bits.
-  static Levels of(Element type) {
+  HIGHWAY_INLINE static Levels of(Element type) {
     if (type == Element::kFloat16) return {-kInfinity, 2 * kFloat16Infinity};
     if (type == Element::kBFloat16) return {-kInfinity, 2 * kBFloat16Infinity};
     const uint32_t last = is_byte(type) ? 0xff : 0xffff;
@@ -39,6 +39,13 @@ class Levels {
   HIGHWAY_INLINE uint32_t bits(uint32_t level) const {
     if (!floating()) return (low_ < 0 ? level ^ (zero() + 1) : level);
     return level < zero() ? kSign | (zero() - level) : level - zero();
+  }
+
+  // The level of 16 bits in memory. That of a NaN is past the last.
+  HIGHWAY_INLINE uint32_t of_bits(uint32_t bits) const {
+    if (!floating()) return low_ < 0 ? bits ^ kSign : bits;
+    const uint32_t size = bits & (kSign - 1);
+    return size > zero() ? last_ + 1 : bits >= kSign ? zero() - size : zero() + size;
   }
 
   static constexpr uint32_t kSign = 0x8000;  // of a floating type

@@ -11,10 +11,8 @@
 #include "common/checks.h"
 #include "common/dispatch.h"
 #include "common/upload.h"
-#include "histogram/composed.h"
 #include "histogram/elements.h"
 #include "histogram/layout.h"
-#include "histogram/mapping.h"
 #include "histogram/quantiles.h"
 #include "histogram/references.h"
 #include "histogram/values.h"
@@ -58,15 +56,10 @@ Screening checked_screening(const char* name, int64_t screening) {
   return static_cast<Screening>(checked_within(kMatch, name, screening, 0, kLast));
 }
 
-void check_readable(const Prepared& prepared, const at::Tensor& x, bool composed) {
+void check_readable(const Prepared& prepared, const at::Tensor& x) {
   if (!(prepared.form == Form::kBinned && prepared.table.is_cpu())) {
     check_same_device(kMatch, prepared.name, prepared.table, "x", x);
   }
-  const bool floating_levels = prepared.form == Form::kLevels && !is_integer(prepared.type);
-  TORCH_CHECK_VALUE(!floating_levels || (x.is_cpu() && !composed), kMatch, ": ", prepared.name,
-                    " counts the values of a floating dtype, which only the CPU's kernels read");
-  TORCH_CHECK_VALUE(!composed || prepared.form != Form::kSteps, kMatch, ": ", prepared.name,
-                    " cannot take form ", static_cast<int>(prepared.form));
 }
 
 // Samples of another dtype are mostly on another scale, where all of x would go to one end. Counts
@@ -102,25 +95,29 @@ at::Tensor checked_strengths(const at::Tensor& strengths, const at::Tensor& x,
   return values.view(shape).expand(rows).contiguous();
 }
 
+// From this many samples on, counting a row of up to 16 bits is quicker than ranking it.
+int64_t fewest_to_count(const Samples& samples, at::Device device) {
+  if (is_byte(samples.values.type)) return kFewestForLevels;
+  return device.is_cpu() ? 1 << 14 : 1 << 16;
+}
+
 // One call's checked arguments, for whichever kind of reference it has.
 struct Matching {
   at::Device device;
-  MappingArgs mapping;          // of which the reference has only its `rows`
+  MatchArgs args;               // of which the reference has only its `rows`
   std::optional<BinRule> bins;  // for the input, unless the match is exact
-  std::optional<Composition> composition;
 
   void check_table(const Prepared& prepared, const Indexer& rows, Element output,
                    std::optional<double> nodata, Screening screening) const {
     prepared.check_suits(kMatch, output, nodata, screening);
-    if (!device.is_cpu() || mapping.match.keep_empty) return;
+    if (!device.is_cpu() || args.keep_empty) return;
     const Reference described = prepared.described();
-    check_no_row_lacks(prepared.name, mapping.match.input, rows, prepared.rows(),
+    check_no_row_lacks(prepared.name, args.input, rows, prepared.rows(),
                        [&](int64_t row) { return Quantiles(described, row).empty(); });
   }
 
   void to_prepared(const Prepared& reference, std::optional<double> nodata,
                    Screening screening) const {
-    const MatchArgs& args = mapping.match;
     check_table(reference, args.reference.rows, args.output.type, nodata, screening);
     run(reference.on(device), 0, kMaxCount);
   }
@@ -128,7 +125,6 @@ struct Matching {
   // Only `most` rows' tables exist at a time.
   void to_samples(const Unprepared& reference, const Samples& samples, const at::DimVector& rows,
                   int64_t most) const {
-    const MatchArgs& args = mapping.match;
     if (device.is_cpu() && !args.keep_empty) {
       check_no_row_lacks("reference", args.input, args.reference.rows, samples.rows,
                          [&](int64_t row) { return !cpu::any_takes_part(samples, row); });
@@ -150,7 +146,6 @@ struct Matching {
   }
 
   void run(const Prepared& reference, int64_t first, int64_t most) const {
-    const MatchArgs& args = mapping.match;
     if (args.input.count == 0) return;
     MatchArgs part = args;
     part.input = args.input.chunk(first, most);
@@ -159,24 +154,13 @@ struct Matching {
     part.reference.first_row = first;
     // Otherwise, rounding to an integer output could take a result out of its bin.
     part.reference.whole |= is_integer(args.output.type);
-    if (composition) {
-      composition->run(part, reference, [&](const MatchArgs& plain) { launch({.match = plain}); });
-    } else {
-      launch({part, mapping.source, mapping.strengths, mapping.truncates});
-    }
+    if (bins) return run_kernel(device, BinnedMatchArgs{part, *bins});
+    counts() ? run_kernel(device, LevelMatchArgs{part}) : run_kernel(device, part);
   }
 
-  void launch(const MappingArgs& part) const {
-    const MatchArgs& args = part.match;
-    const Element type = args.input.values.type;
-    const int64_t fewest = is_byte(type) ? kFewestForLevels : kFewestForWideLevels;
-    const bool counts = bytes_in(type) <= 2 && !args.split && args.input.count >= fewest;
-    if (device.is_cpu()) {
-      if (bins) return cpu::match_by_bins(part, *bins);
-      return counts || part.truncates ? cpu::match_by_levels(part) : cpu::match_exactly(part);
-    }
-    if (!bins && !(counts && is_byte(type))) return run_kernel(device, args);
-    run_kernel(device, BinnedMatchArgs{args, bins ? *bins : levels_of(type)});
+  bool counts() const {
+    return args.truncates || (!bins && bytes_in(args.input.values.type) <= 2 && !args.split &&
+                              args.input.count >= fewest_to_count(args.input, device));
   }
 };
 
@@ -295,8 +279,8 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
   TORCH_CHECK_VALUE(!source || !split, kMatch,
                     ": ties is 'split', but 'keep' is expected with a source, which gives equal "
                     "values one quantile");
-  Matching matching{x.device(), {}, {}, {}};
-  MatchArgs& args = matching.mapping.match;
+  Matching matching{x.device(), {}, {}};
+  MatchArgs& args = matching.args;
   args.input = dims.samples("x", x, "mask", mask, nodata);
   args.output = dims.view("out", out);
   check_out(out, x);
@@ -312,10 +296,9 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
                     name_of(out.scalar_type()), ", can hold is expected");
   if (bins) matching.bins = own_range(kMatch, *bins);
   if (source) matching.bins.reset();
-  const bool composed = (source || strengths) && (!x.is_cpu() || is_composition_forced());
-  matching.mapping.truncates = truncate;
-  TORCH_CHECK_VALUE(!truncate || (x.is_cpu() && x.itemsize() <= 2 && !bins && !split && !composed &&
-                                  !nodata && out.itemsize() <= 2 && is_integer(args.output.type)),
+  args.truncates = truncate;
+  TORCH_CHECK_VALUE(!truncate || (x.is_cpu() && x.itemsize() <= 2 && !bins && !split && !nodata &&
+                                  out.itemsize() <= 2 && is_integer(args.output.type)),
                     kMatch,
                     ": truncate is for exact matching on the CPU, to integers of up to 16 bits");
 
@@ -323,7 +306,7 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
   std::optional<Prepared> prepared;
   if (summary) {
     prepared = Prepared::checked(kMatch, reference, *summary, form_number, sample_dtype);
-    check_readable(*prepared, x, composed);
+    check_readable(*prepared, x);
   }
   const at::DimVector rows = dims.of_rows(x.sizes());
   const at::DimVector reference_rows =
@@ -336,7 +319,7 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
                       ": source lacks its summary or its dtype");
     quantiles =
         Prepared::checked(kMatch, *source, *source_summary, source_form, *source_dtype, "source");
-    check_readable(*quantiles, x, composed);
+    check_readable(*quantiles, x);
     check_source_dtype(*quantiles, *source_dtype, x);
     source_rows = dims.broadcast_rows(rows, "source", rows_of_table(*source));
   }
@@ -353,14 +336,11 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
     matching.check_table(*quantiles, source_rows, Element::kFloat64, nodata,
                          checked_screening("source_screening", source_screening));
     quantiles = quantiles->on(x.device());
-    Reference& described = matching.mapping.source.emplace(quantiles->described());
-    described.rows = source_rows;
-    described.whole |= is_integer(args.input.values.type);
+    args.source = quantiles->described();
+    args.source.rows = source_rows;
+    args.source.whole |= is_integer(args.input.values.type);
   }
-  if (shares) matching.mapping.strengths = shares->const_data_ptr<double>();
-  if (composed) {
-    matching.composition.emplace(Composition{dims, input, input_mask, quantiles, shares});
-  }
+  if (shares) args.strengths = shares->const_data_ptr<double>();
   if (prepared) return matching.to_prepared(*prepared, nodata, screened);
 
   const OptionalTensor own_mask = apart_from(out, reference_mask);
@@ -369,16 +349,19 @@ void match_out(const at::Tensor& x, const at::Tensor& reference, const OptionalT
     const at::Tensor zeros = new_table(x, reference_rows, 2, at::kDouble).zero_();
     return matching.run({zeros, zeros, Form::kSorted, samples.values.type}, 0, kMaxCount);
   }
-  const bool has_levels = x.is_cpu() && !composed && reference.itemsize() == 2;
-  if (form == Form::kSorted && has_levels && samples.count >= kFewestForWideLevels) {
+  // A GPU that ranks x reads a sorted table more quickly than it searches one of counts.
+  const bool has_levels = reference.itemsize() == 2 && (x.is_cpu() || matching.counts());
+  if (form == Form::kSorted && has_levels &&
+      samples.count >= fewest_to_count(samples, x.device())) {
     form = Form::kLevels;
   }
   const Unprepared unprepared(kMatch, reference, samples, form, bins);
   // Short rows' tables would outweigh the rows themselves, so only some exist at a time.
-  const bool in_chunks = form != Form::kSorted && !composed && samples.rows == args.input.rows &&
-                         !out.is_alias_of(reference);
-  matching.to_samples(unprepared, samples, reference_rows,
-                      in_chunks ? unprepared.rows_in_chunk() : kMaxCount);
+  const bool in_chunks =
+      form != Form::kSorted && samples.rows == args.input.rows && !out.is_alias_of(reference);
+  matching.to_samples(
+      unprepared, samples, reference_rows,
+      in_chunks ? args.input.in_whole_panels(unprepared.rows_in_chunk()) : kMaxCount);
 }
 
 at::Tensor match(const at::Tensor& x, const at::Tensor& reference, const OptionalTensor& summary,

@@ -6,7 +6,7 @@
 
 namespace highway_ext::histogram {
 
-// For a reference: the values alone.
+// The values alone.
 template <typename RealType>
 struct ValueOrder {
   using Real = RealType;
@@ -21,7 +21,7 @@ struct ValueOrder {
   HIGHWAY_INLINE static Real value(Entry entry) { return entry; }
 };
 
-// Equal values tie, and each sample remembers where it came from.
+// Equal values tie, and each sample remembers where it came from. Only the CPU needs that.
 template <typename RealType>
 struct KeepOrder {
   using Real = RealType;
@@ -77,11 +77,11 @@ void dispatch_real(bool wide, Function function) {
   wide ? function(double{}) : function(float{});
 }
 
-// Calls `function` with a KeepOrder or a SplitOrder.
-template <typename Function>
+// Calls `function` with a Tying order or a SplitOrder.
+template <template <typename> class Tying, typename Function>
 void dispatch_order(bool wide, bool split, Function function) {
   dispatch_real(wide, [&](auto real) {
-    split ? function(SplitOrder<decltype(real)>{}) : function(KeepOrder<decltype(real)>{});
+    split ? function(SplitOrder<decltype(real)>{}) : function(Tying<decltype(real)>{});
   });
 }
 

@@ -40,24 +40,55 @@ class Quantiles {
     return table_of(args.reference, row_for(args, input_row));
   }
 
+  HIGHWAY_INLINE static const double* summary_of(const MatchArgs& args, int64_t input_row) {
+    return args.reference.summary + 2 * row_for(args, input_row);
+  }
+
   HIGHWAY_INLINE bool empty() const { return count_ == 0; }
   HIGHWAY_INLINE bool whole() const { return whole_; }
 
   // The value for a sample that `rank` of its row's `count` samples are less than or equal to.
   // With `split`, no two samples have the same rank.
   HIGHWAY_INLINE double at(uint32_t rank, uint32_t count, bool split) const {
-    double value[1];
-    if (read_off({rank}, count, split, value) != 0) return value[0];
+    double value = 0;
+    if (read_off(rank, count, split, value)) return value;
     return split ? interpolate<true>(*this, rank, count) : interpolate<false>(*this, rank, count);
   }
 
-  // Finds the values of those ranks that need no interpolation, and returns a bit for each.
-  template <int kSize>
-  HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], uint32_t count, bool split,
-                                   double (&values)[kSize]) const {
-    if (form_ != Form::kSorted || count != count_) return 0;
-    return wide_ ? read_off_as<double>(ranks, split, values)
-                 : read_off_as<float>(ranks, split, values);
+  // Whether `read_off` applies to an input of this many samples, and the type of its table.
+  HIGHWAY_INLINE bool can_read_off(uint32_t count) const {
+    return form_ == Form::kSorted && count == count_;
+  }
+  HIGHWAY_INLINE bool wide() const { return wide_; }
+
+  // With as many samples as the input, a rank's value is the sample of that rank, unless that is
+  // inside a run of equal ones other than the first. Returns a bit for each value that it found.
+  template <typename Real, int kSize>
+  HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], bool split,
+                                   Real (&values)[kSize]) const {
+    const Real* samples = reinterpret_cast<const Real*>(table_);
+    const Real lowest = samples[0];
+    uint32_t known = 0;
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      const bool last = ranks[i] >= count_;
+      const Real value = values[i] = samples[ranks[i] > 0 ? ranks[i] - 1 : 0];
+      const Real next = samples[last ? 0 : ranks[i]];
+      known |= split || last || next != value || value == lowest ? 1U << i : 0;
+    }
+    return known;
+  }
+
+  // The same for one rank, and any table.
+  HIGHWAY_INLINE bool read_off(uint32_t rank, uint32_t count, bool split, double& value) const {
+    if (!can_read_off(count)) return false;
+    const auto read = [&](auto real) {
+      decltype(real) found[1];
+      const bool known = read_off({rank}, split, found) != 0;
+      value = found[0];
+      return known;
+    };
+    return wide_ ? read(0.0) : read(0.0F);
   }
 
   // Where the lookup of about this rank will read, if the sizes are about equal.
@@ -76,19 +107,14 @@ class Quantiles {
 
   // The reference's `index`-th smallest sample.
   HIGHWAY_INLINE double sample(uint32_t index) const {
-#ifndef __CUDA_ARCH__  // A GPU is never given the levels of a floating type.
-    if (form_ == Form::kLevels) return levels().value(edge_above(index));
-#endif
-    return form_ == Form::kSorted ? entry(index) : summary_[0] + edge_above(index);
+    return form_ == Form::kSorted ? entry(index) : level_value(*this, index);
   }
 
   HIGHWAY_INLINE uint32_t samples_up_to(double value) const {
     if (form_ == Form::kSorted) {
       return first_where(0U, count_, [&](uint32_t index) { return entry(index) > value; });
     }
-#ifndef __CUDA_ARCH__
-    if (levels().floating()) return static_cast<uint32_t>(running(levels().up_to(value) - 1));
-#endif
+    if (levels().floating()) return up_to_floating_level(*this, value);
     const double level = value - summary_[0];
     if (!(level >= 0)) return 0;
     return level < last_ ? static_cast<uint32_t>(running(static_cast<uint32_t>(level))) : count_;
@@ -154,30 +180,20 @@ class Quantiles {
                  : reinterpret_cast<const float*>(table_)[index];
   }
 
-  // With as many samples as the input, a rank's value is the sample of that rank, unless that is
-  // inside a run of equal ones other than the first.
-  template <typename Real, int kSize>
-  HIGHWAY_INLINE uint32_t read_off_as(const uint32_t (&ranks)[kSize], bool split,
-                                      double (&values)[kSize]) const {
-    const Real* samples = reinterpret_cast<const Real*>(table_);
-    const Real lowest = samples[0];
-    uint32_t known = 0;
-    HIGHWAY_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      const bool last = ranks[i] >= count_;
-      const Real value = samples[ranks[i] > 0 ? ranks[i] - 1 : 0];
-      const Real next = samples[last ? 0 : ranks[i]];
-      values[i] = value;
-      known |= split || last || next != value || value == lowest ? 1U << i : 0;
-    }
-    return known;
-  }
-
   // By value, so that a kernel's copy can stay in registers.
   template <bool kSplit>
   static HIGHWAY_OUT_OF_LINE double interpolate(Quantiles self, uint32_t rank, uint32_t count) {
     return self.has_samples() ? self.between_samples(rank, count, kSplit)
                               : self.among_bins(rank, count, kSplit).value;
+  }
+
+  static HIGHWAY_OUT_OF_LINE double level_value(Quantiles self, uint32_t index) {
+    return self.levels().value(self.edge_above(index));
+  }
+
+  // The lowest level is -infinity, so every value has one up to it.
+  static HIGHWAY_OUT_OF_LINE uint32_t up_to_floating_level(Quantiles self, double value) {
+    return static_cast<uint32_t>(self.running(self.levels().up_to(value) - 1));
   }
 
   // The first edge whose running count is above `count`, or else the last.
@@ -202,8 +218,13 @@ class Quantiles {
     const double place = count == count_ ? rank - 1.0 : (rank - 0.5) * count_ / count - 0.5;
     const bool inside = place > 0 && place < count_ - 1;
     const uint32_t index = inside ? static_cast<uint32_t>(place) : place <= 0 ? 0 : count_ - 1;
-    const double value = sample(index);
-    return inside ? between(value, sample(index + 1), place - index) : value;
+    if (form_ == Form::kSorted) {
+      return inside ? between(entry(index), entry(index + 1), place - index) : entry(index);
+    }
+    const uint32_t edge = edge_above(index);
+    const double value = levels().value(edge);
+    if (!inside) return value;
+    return between(value, running(edge) > index + 1 ? value : sample(index + 1), place - index);
   }
 
   // How many samples from `index` on, in this direction, equal the one there. Runs are mostly
@@ -225,15 +246,16 @@ class Quantiles {
     if (rank == 0) return sample(0);
     const uint64_t scaled = uint64_t{rank} * count_;
     const auto index = count == count_ ? rank - 1 : static_cast<uint32_t>((scaled - 1) / count);
-    const double value = sample(index);
-    if (value == sample(0)) return value;
-
+    double value = 0;
     uint32_t run_start = 0, run_end = 0;
     if (form_ == Form::kSorted) {
+      value = entry(index);
+      if (value == entry(0)) return value;
       run_start = index + 1 - run_length(index, -1, index + 1);
       run_end = index + run_length(index, 1, count_ - index);
     } else {
       const uint32_t edge = edge_above(index);
+      value = levels().value(edge);
       run_start = edge > 0 ? static_cast<uint32_t>(entry(edge - 1)) : 0;
       run_end = static_cast<uint32_t>(entry(edge));
     }

@@ -9,7 +9,6 @@
 #include "histogram/elements.h"
 #include "histogram/layout.h"
 #include "histogram/levels.h"
-#include "histogram/mapping.h"
 #include "histogram/values.h"
 
 namespace highway_ext::histogram {
@@ -23,11 +22,6 @@ at::Tensor new_table(const at::Tensor& like, at::DimVector rows, int64_t length,
                      at::ScalarType dtype) {
   rows.push_back(length);
   return like.new_empty(rows, dtype);
-}
-
-BinRule levels_of(Element type) {
-  const double low = type == Element::kInt8 ? -128 : 0;
-  return {255, /*levels=*/true, /*given=*/true, low, low + 255};
 }
 
 BinRule own_range(const char* caller, int64_t bins) {
@@ -92,14 +86,11 @@ Unprepared::Unprepared(const char* caller, const at::Tensor& tensor, const Sampl
   TORCH_CHECK_VALUE(tensor.numel() > 0, caller, ": reference has shape ", tensor.sizes(),
                     ", but at least one sample is expected");
   const Element type = samples.values.type;
-  const bool has_levels = bytes_in(type) <= (tensor.is_cpu() ? 2 : 1);
   TORCH_CHECK_VALUE(form == Form::kSorted || (form == Form::kBinned && bins) ||
-                        (form == Form::kLevels && has_levels),
+                        (form == Form::kLevels && bytes_in(type) <= 2),
                     caller, ": reference cannot take form ", static_cast<int>(form));
   if (form == Form::kBinned) rule_ = own_range(caller, *bins);
-  if (form == Form::kLevels) {
-    rule_ = is_byte(type) ? levels_of(type) : own_range(caller, Levels::of(type).last());
-  }
+  if (form == Form::kLevels) rule_ = own_range(caller, Levels::of(type).last());
   check_samples(caller, "reference", samples, tensor.device());
 }
 
@@ -111,8 +102,9 @@ Prepared Unprepared::prepare(const Samples& part, const at::DimVector& rows) con
   const at::Tensor summary = new_table(tensor_, rows, 2, at::kDouble);
   if (sorted) {
     run_kernel(tensor_.device(), SortArgs{part, {table.data_ptr(), summary.data_ptr<double>()}});
-  } else if (form_ == Form::kLevels && tensor_.is_cpu()) {
-    cpu::count_levels(part, table.data_ptr<double>(), summary.data_ptr<double>());
+  } else if (form_ == Form::kLevels) {
+    run_kernel(tensor_.device(),
+               LevelCountArgs{part, table.data_ptr<double>(), summary.data_ptr<double>()});
   } else {
     const Tally tally{.cumulative = table.data_ptr<double>(),
                       .summary = summary.data_ptr<double>()};
@@ -123,7 +115,9 @@ Prepared Unprepared::prepare(const Samples& part, const at::DimVector& rows) con
 
 int64_t Unprepared::rows_in_chunk() const {
   constexpr int64_t kChunkBytes = 1 << 22;
-  return std::max<int64_t>(kChunkBytes / 8 / (rule_.bins + 1), 1);
+  const int64_t bytes =
+      std::max<int64_t>(kChunkBytes, tensor_.numel() * tensor_.element_size() / 16);
+  return std::max<int64_t>(bytes / 8 / (rule_.bins + 1), 1);
 }
 
 void check_stored(const char* caller, const at::Tensor& table, const at::Tensor& summary,

@@ -22,8 +22,6 @@ Form checked_form(const char* caller, int64_t form);
 at::Tensor new_table(const at::Tensor& like, at::DimVector rows, int64_t length,
                      at::ScalarType dtype);
 
-// For an 8-bit type.
-BinRule levels_of(Element type);
 BinRule own_range(const char* caller, int64_t bins);
 
 struct Prepared {
@@ -63,13 +61,13 @@ class Unprepared {
   // `part` is some of the samples, whose rows have this shape.
   Prepared prepare(const Samples& part, const at::DimVector& rows) const;
 
-  // How many rows' tables of counts take a few megabytes.
+  // How many rows' tables of counts take a few megabytes, or a small share of the samples' memory.
   int64_t rows_in_chunk() const;
 
  private:
   const at::Tensor& tensor_;
   Form form_;
-  BinRule rule_{};  // Of the levels of 16 bits, it has only the number.
+  BinRule rule_{};  // Of levels, it has only the number.
 };
 
 // Refuses a stored reference that is damaged, or that counts `nodata`. It waits for the GPU.

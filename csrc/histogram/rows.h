@@ -26,20 +26,22 @@ HIGHWAY_INLINE auto value_of(T sample) {
 }
 
 // Integers are rounded to nearest, ties to even, and saturated. NaN becomes zero.
-template <typename T>
-HIGHWAY_INLINE void convert(double value, T& to) {
-  if constexpr (std::is_same_v<T, int64_t>) {
+template <typename Real, typename T>
+HIGHWAY_INLINE void convert(Real value, T& to) {
+  if constexpr (sizeof(Real) == 4 && std::is_integral_v<T> && sizeof(T) > 2) {
+    convert(static_cast<double>(value), to);
+  } else if constexpr (std::is_same_v<T, int64_t>) {
     // No double is the largest value.
     to = value >= 0x1p63   ? INT64_MAX
          : value < -0x1p63 ? INT64_MIN
          : value == value  ? static_cast<T>(rint(value))
                            : T{0};
   } else if constexpr (std::is_integral_v<T>) {
-    constexpr double kValues = uint64_t{1} << 8 * sizeof(T);
-    constexpr double kLowest = std::is_signed_v<T> ? -kValues / 2 : 0;
-    constexpr double kHighest = kLowest + kValues - 1;
+    constexpr Real kValues = uint64_t{1} << 8 * sizeof(T);
+    constexpr Real kLowest = std::is_signed_v<T> ? -kValues / 2 : 0;
+    constexpr Real kHighest = kLowest + kValues - 1;
     value = clamp(value, kLowest, kHighest);
-    to = value == value ? static_cast<T>(rint(value)) : T{0};
+    to = value == value ? static_cast<T>(std::rint(value)) : T{0};
 #ifdef __CUDA_ARCH__
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     // In the oldest card's PTX, CUDA's own conversion would branch. Ties go to even.
@@ -94,11 +96,24 @@ struct Batch {
   HIGHWAY_INLINE bool takes_part(int i) const { return (taking_part >> i & 1) != 0; }
 };
 
-// The row's start if it is contiguous and of type T, and otherwise null.
-template <typename T>
-HIGHWAY_INLINE T* plain_row(const View& view, int64_t offset) {
-  const bool typed = view.type == (sizeof(T) == 4 ? Element::kFloat32 : Element::kFloat64);
-  return typed && view.samples.contiguous() ? static_cast<T*>(view.data) + offset : nullptr;
+// A row is *plain* if it is contiguous, and of type Real or, for float, of a 16-bit floating type.
+// Returns its start, or null if it is not.
+template <typename Real>
+HIGHWAY_INLINE char* plain_row(const View& view, int64_t offset) {
+  const bool typed =
+      sizeof(Real) == 4 ? view.type <= Element::kFloat32 : view.type == Element::kFloat64;
+  if (!typed || !view.samples.contiguous()) return nullptr;
+  return static_cast<char*>(view.data) + offset * bytes_in(view.type);
+}
+
+// Calls `function` with a plain row as a pointer to its type.
+template <typename Real, typename Function>
+HIGHWAY_INLINE void with_plain(char* row, Element type, Function function) {
+  if constexpr (sizeof(Real) == 4) {
+    if (type == Element::kFloat16) return function(reinterpret_cast<Half*>(row));
+    if (type == Element::kBFloat16) return function(reinterpret_cast<BFloat16*>(row));
+  }
+  function(reinterpret_cast<Real*>(row));
 }
 
 // Where a row's samples span several dimensions, it locates kUnroll of them in one loop iteration.
@@ -119,10 +134,15 @@ class RowReader {
     const auto left = static_cast<uint32_t>(end - first);
     batch.size = left > (kSize - 1) * step ? kSize : static_cast<int>((left - 1) / step + 1);
     if (plain_ != nullptr) {
-      HIGHWAY_UNROLL
-      for (int i = 0; i < kSize; ++i) {
-        if (i < batch.size) batch.values[i] = plain_[batch.position(i)];
-      }
+      with_plain<Real>(plain_, samples_.values.type, [&](const auto* row) {
+        std::decay_t<decltype(*row)> loaded[kSize] = {};
+        HIGHWAY_UNROLL
+        for (int i = 0; i < kSize; ++i) {
+          if (i < batch.size) loaded[i] = row[batch.position(i)];
+        }
+        HIGHWAY_UNROLL
+        for (int i = 0; i < kSize; ++i) batch.values[i] = value_of(loaded[i]);
+      });
     } else {
       const auto read = read_any<kSize>(samples_.values, row_, batch.first, step, batch.size);
       HIGHWAY_UNROLL
@@ -141,8 +161,11 @@ class RowReader {
     return batch;
   }
 
-  // The row's samples if they are contiguous and of type Real, and otherwise null.
-  HIGHWAY_INLINE const Real* plain() const { return plain_; }
+  // The address of a sample if the row is plain, and otherwise null.
+  HIGHWAY_INLINE const void* plain_address(int64_t position) const {
+    const int bytes = samples_.values.type < Element::kFloat32 ? 2 : sizeof(Real);
+    return plain_ != nullptr ? plain_ + position * bytes : nullptr;
+  }
 
   // The sample at one position, or NaN if it takes no part.
   HIGHWAY_INLINE Real read_one(uint32_t position) const {
@@ -195,7 +218,7 @@ class RowReader {
     with_typed(view.data, view.type, [&](const auto* data) {
       using T = std::decay_t<decltype(*data)>;
       constexpr bool kWide = sizeof(T) == 8 || std::is_same_v<T, int32_t>;
-      if constexpr (kWide == (sizeof(Real) == 8)) {
+      if constexpr (!kWide || sizeof(Real) == 8) {
         HIGHWAY_UNROLL
         for (int i = 0; i < kSize; ++i) {
           batch.values[i] = value_of(*reinterpret_cast<const T*>(addresses[i]));
@@ -220,18 +243,24 @@ class RowReader {
 
   const Samples& samples_;
   uint32_t row_;
-  const Real* plain_;
+  char* plain_;
 };
 
 // The result for a sample that takes part: blended with the original, and never nodata.
-HIGHWAY_INLINE double finished(const MatchArgs& args, double original, double matched) {
+template <typename Real>
+HIGHWAY_INLINE Real finished(const MatchArgs& args, Real strength, Real original, Real matched) {
   if (!args.adjusts) return matched;
-  const double value = between(original, matched, args.strength);
+  const Real value = between(original, matched, strength);
   const Hole& hole = args.hole;
-  if (!(value >= hole.results.low && value <= hole.results.high)) return value;
-  return value < hole.nodata ? hole.below : hole.above;
+  if constexpr (sizeof(Real) == 4) {
+    if (!(value >= hole.narrow_low && value <= hole.narrow_high)) return value;
+  } else {
+    if (!(value >= hole.results.low && value <= hole.results.high)) return value;
+  }
+  return static_cast<Real>(value < hole.nodata ? hole.below : hole.above);
 }
 
+// A result may be a float only if that holds every value of the output's dtype.
 class RowWriter {
  public:
   HIGHWAY_INLINE RowWriter(const MatchArgs& args, int64_t row)
@@ -239,23 +268,43 @@ class RowWriter {
         start_(args.output.rows(args.input.first_row + row)),
         plain_(plain_row<float>(args.output, start_)) {}
 
-  HIGHWAY_INLINE void write(uint32_t position, double value) const {
-    if (plain_ != nullptr) return convert(value, plain_[position]);
-    write_any(args_, start_, position, value);
+  template <typename Real>
+  HIGHWAY_INLINE void write(uint32_t position, Real value) const {
+    if (plain_ == nullptr) return write_any(args_, start_, position, value);
+    with_plain<float>(plain_, args_.output.type, [&](auto* row) { convert(value, row[position]); });
+  }
+
+  // Writes values[i] at first + i * step, for each bit i of `present`.
+  template <typename Real>
+  HIGHWAY_INLINE void write(uint32_t first, uint32_t step, uint32_t present,
+                            const Real (&values)[kBatchSize]) const {
+    const auto each = [&](auto store) {
+      HIGHWAY_UNROLL
+      for (int i = 0; i < kBatchSize; ++i) {
+        if ((present >> i & 1) != 0) store(first + i * step, values[i]);
+      }
+    };
+    if (plain_ == nullptr) {
+      return each([&](uint32_t at, Real value) { write_any(args_, start_, at, value); });
+    }
+    with_plain<float>(plain_, args_.output.type, [&](auto* row) {
+      each([&](uint32_t at, Real value) { convert(value, row[at]); });
+    });
   }
 
  private:
+  template <typename Real>
   static HIGHWAY_OUT_OF_LINE void write_any(const MatchArgs& args, int64_t start, uint32_t position,
-                                            double value) {
+                                            Real value) {
     const View& view = args.output;
     const int64_t offset = start + view.samples(position);
-    if (value != value && is_integer(view.type)) value = args.hole.nodata;
+    if (value != value && is_integer(view.type)) value = static_cast<Real>(args.hole.nodata);
     with_typed(view.data, view.type, [&](auto* typed) { convert(value, typed[offset]); });
   }
 
   const MatchArgs& args_;
   int64_t start_;
-  float* plain_;
+  char* plain_;
 };
 
 }  // namespace highway_ext::histogram

@@ -2,7 +2,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "histogram/channels.h"
-#include "histogram/composed.h"
 #include "histogram/references.h"
 #include "python/bindings.h"
 
@@ -44,7 +43,6 @@ void bind_histogram(py::module_& module) {
   module.def("matchHistogram", &match_channels, py::arg("features"), py::arg("histogram"),
              "Overwrites each sample with its matched bin's index, divided by the number of bins.");
   module.def("_histogram_check_reference", &check_reference);
-  module.def("_histogram_force_composition", &histogram::force_composition);
 }
 
 }  // namespace highway_ext

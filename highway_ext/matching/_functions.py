@@ -45,8 +45,7 @@ def _form_for(reference: Tensor, sample_dims: list[int] | None, bins: int | None
 
 
 def _form_to_keep(reference: Tensor, sample_dims: list[int] | None, bins: int | None) -> int:
-    can_count = bins is None and reference.itemsize == 2 and reference.is_cpu
-    if can_count and _dims.sample_count(reference, sample_dims) >= _levels.FEWEST[2]:
+    if bins is None and _levels.suit(reference.dtype, _dims.sample_count(reference, sample_dims)):
         return _operators.LEVELS
     return _form_for(reference, sample_dims, bins)
 
@@ -220,8 +219,6 @@ def match_histograms(
                 "Give the mask to prepare_reference or histogram."
             )
         table, summary, form = reference._table, reference._summary, reference._form
-        if form == _operators.LEVELS:
-            table, summary, form, _ = reference._values.for_its_device(compact=True)
         rows, bins = list(table.shape[:-1]), bins or reference._bins
         sample_dtype, screening = reference._dtype, reference._screening(nodata)
     else:
@@ -294,8 +291,7 @@ def _extras(strength: Any, source: object, nodata: float | None) -> tuple[Any, t
     if not isinstance(source, PreparedReference):
         expected = "a Histogram or the result of prepare_reference"
         raise TypeError(check.complaint("source's type", type(source), expected))
-    table = source._values.for_its_device(compact=True)
-    return strength, Extras(strengths, *table, source._screening(nodata))
+    return strength, Extras(strengths, *source._values, source._screening(nodata))
 
 
 def _match_borrowed(

@@ -231,14 +231,6 @@ class HoldsReference(FixedDtypes):
             if is_list and (table.dim() < 2 or len(table) == 0):
                 raise ValueError(f"{type(self).__name__}: the list of references is damaged")
 
-    def _suit_device(self) -> None:
-        """A list stays compact, since each call copies the tables that it draws."""
-        if self.table.is_cuda:
-            form, dtype, is_list = _formats.decode(self.format)
-            table = Table(self.table, self.summary, form, dtype).for_its_device(compact=is_list)
-            if table.form != form:
-                self._hold(table, is_list)
-
     def _verify_unpickled(self) -> None:
         if self._is_unverified:
             with refusing_damage(type(self).__name__):
@@ -261,9 +253,7 @@ class HoldsReference(FixedDtypes):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._verify_unpickled()
-        super()._apply(fn, recurse)
-        self._suit_device()
-        return self
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._verify_unpickled()
@@ -285,7 +275,6 @@ class HoldsReference(FixedDtypes):
             setattr(self, name, torch.empty_like(buffers[name], device=own.device))
         super()._load_from_state_dict(state, prefix, *for_torch)
         self._set(options)
-        self._suit_device()
 
     def extra_repr(self) -> str:
         shown = [name for name in self._OPTIONS if name != "dim_is_default"]

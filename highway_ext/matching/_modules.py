@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.arguments import Checks
@@ -62,7 +63,9 @@ class HistogramLoss(HoldsReference):
             (wide if x.is_floating_point() else x).detach(), mask, dtype=wide.dtype
         )
         if mask is None:
-            return (wide - target).square().sum() / max(target.numel(), 1)
+            reduction = "mean" if target.numel() > 0 else "sum"
+            spread = wide if wide.shape == target.shape else wide.expand_as(target)
+            return F.mse_loss(spread, target, reduction=reduction)
         takes_part = mask.bool().expand_as(target)
         distance = torch.where(takes_part, wide - target, 0)
         return distance.square().sum() / takes_part.sum().clamp(min=1)

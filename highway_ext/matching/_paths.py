@@ -17,13 +17,3 @@ def force(*, cramped: bool) -> Iterator[None]:
         yield
     finally:
         native._histogram_force(False)
-
-
-@contextmanager
-def force_composition() -> Iterator[None]:
-    """The CPU serves a source or a tensor of strengths as a GPU does, with torch's operators."""
-    native._histogram_force_composition(True)
-    try:
-        yield
-    finally:
-        native._histogram_force_composition(False)

@@ -209,7 +209,6 @@ class PreparedReference(_Stored):
     _summary: Tensor
     _form: int
     _bins: int | None  # what the input is binned with, unless the caller says
-    _is_sum = False  # If so, it may stand for more samples than any memory holds.
 
     def __init__(self) -> None:
         raise TypeError("PreparedReference is made by highway_ext.prepare_reference")
@@ -227,10 +226,7 @@ class PreparedReference(_Stored):
             >>> prepare_reference(torch.rand(3, 8), dim=-1).to("meta")
             PreparedReference(rows=[3], bins=None, device='meta')
         """
-        moved = self._moved(device)
-        table = moved._values.for_its_device(compact=self._is_sum)
-        moved._table, moved._summary, moved._form, _ = table
-        return moved
+        return self._moved(device)
 
     @property
     def _values(self) -> Table:
@@ -238,8 +234,7 @@ class PreparedReference(_Stored):
 
     def _summed(self, caller: str, other: "PreparedReference") -> dict[str, Any]:
         table, summary, form, _ = _tables.add(caller, self._values, other._values)
-        values = {"_table": table, "_summary": summary, "_form": form}
-        return values | {"_bins": self._bins, "_is_sum": True}
+        return {"_table": table, "_summary": summary, "_form": form, "_bins": self._bins}
 
     def _screening(self, nodata: float | None) -> int:
         if nodata is None or nodata == self._nodata:

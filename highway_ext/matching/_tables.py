@@ -29,23 +29,6 @@ class Table(NamedTuple):
         entries, summary = _levels.from_sorted(self.entries, self.summary, self.dtype)
         return Table(entries, summary, LEVELS, self.dtype)
 
-    def as_sorted(self) -> "Table":
-        if self.form != LEVELS:
-            return self
-        return Table(*_levels.to_sorted(self.entries, self.dtype), SORTED, self.dtype)
-
-    def for_its_device(self, *, compact: bool) -> "Table":
-        return self.for_a_gpu(compact=compact) if self.entries.is_cuda else self
-
-    def for_a_gpu(self, *, compact: bool) -> "Table":
-        """On a GPU, counts of 16 bits become sorted samples, as if they had been prepared there.
-
-        Its kernels can read counts of integers too, so those stay if the table must be `compact`.
-        """
-        if self.form != LEVELS or self.dtype.itemsize == 1:
-            return self
-        return self if compact and not self.dtype.is_floating_point else self.as_sorted()
-
 
 def require_same(caller: str, what: str, names: Sequence[str], values: Sequence[object]) -> None:
     for name, value in zip(names, values, strict=True):
@@ -87,7 +70,7 @@ def add(caller: str, left: Table, right: Table) -> Table:
         return left._replace(entries=left.entries + right.entries)
 
     length = left.entries.shape[-1] + right.entries.shape[-1]
-    is_long = _levels.suit(left.dtype, length, on_cpu=left.entries.is_cpu)
+    is_long = _levels.suit(left.dtype, length)
     if not (is_long or LEVELS in (left.form, right.form)):
         _require_room(caller, length)
         samples = torch.cat([left.entries, right.entries], -1)  # Their NaNs take no part.

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from benchmarks import (
     apart,
     conv,
+    cub_recipe,
     cudnn_int8,
     faults,
     histogram,
@@ -61,7 +62,8 @@ def tiny(monkeypatch, fresh_compiler):
     change(rnn, STEP_SIZES=[(8, 2, 3)], HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
     padded, packed = (rnn_models.Model(3, 8, 2, True, n, 4, 20, n == 1) for n in (2, 1))
     change(rnn_models, MODELS={"padded": padded, "packed": packed})
-    change(histogram, _PHOTOGRAPH=(30, 700), _SCAN=(20, 30, 3))
+    change(histogram, _PHOTOGRAPH=(30, 700), _SCAN=(20, 30, 3), _VGG_FEATURES=[(2, 3, 8, 8)])
+    change(histogram, _SCENES={"scan": (torch.int16, (1, 900)), "scene": (torch.uint16, (2, 900))})
     change(int8, _COPIED_FLOATS=100)
     models = {"ResNet-50": (ResNet, 9, 32), "U-Net": (UNet, 2, 16)}
     change(int8_models, MODELS=models, BATCHES=(1, 9))
@@ -82,6 +84,7 @@ def tables_of(tiny, device):
         tiny(measure, gpu_ms=once, peak_megabytes=once, captured=lambda work, _: work)
         tiny(measure, eager_ms=lambda *works: [*map(once, works)])
         tiny(cudnn_int8, best_engine=lambda *_: lambda: None)
+        tiny(cub_recipe, prepared=lambda *sides: partial(histogram.sort_recipe, *sides))
         tiny(lstm._paths, last_taken=lambda _: "stepwise")
         tiny(int8._paths, force=contextlib.nullcontext)
 
@@ -132,6 +135,7 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
     for kind in rnn.KINDS:
         tiny(kind, forward=spoiled(kind.forward))
     tiny(histogram, match_histograms=spoiled(histogram.match_histograms))
+    tiny(histogram, HistogramLoss=lambda _: torch.mean)
     tiny(int8.PreparedConv2d, forward=spoiled(int8.PreparedConv2d.forward))
     tiny(int8, quantized_conv2d=spoiled(int8.quantized_conv2d))
     tiny(int8_models, quantize_model=lambda model, _, **__: lambda images: -model(images))

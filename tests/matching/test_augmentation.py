@@ -18,26 +18,26 @@ PIXELS = (-2, -1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.uint8], ids=str)
 @pytest.mark.parametrize("options", [{}, {"bins": 20}, {"ties": "split"}, {"nodata": 7}], ids=str)
 @pytest.mark.parametrize("side", [9, 130])
-def test_each_row_gets_what_its_strength_alone_gives(every_way, dtype, options, side):
-    x, reference = (draw_as(dtype, 2, 2, n, n).to(every_way) for n in (side, 30))
-    mask = torch.rand(side, side, device=every_way) < 0.9
+def test_each_row_gets_what_its_strength_alone_gives(device, dtype, options, side):
+    x, reference = (draw_as(dtype, 2, 2, n, n).to(device) for n in (side, 30))
+    mask = torch.rand(side, side, device=device) < 0.9
     options = options | {"dim": PIXELS, "mask": mask}
     strength = torch.tensor([[0, 1], [0.25, 0.7]], dtype=torch.float64)
-    found = match_histograms(x, reference, strength=strength.to(every_way), **options)
+    found = match_histograms(x, reference, strength=strength.to(device), **options)
     for row in np.ndindex(2, 2):
         alone = match_histograms(x[row], reference[row], strength=strength[row].item(), **options)
         assert_same(found[row], alone)
 
 
-def test_strengths_follow_their_rows_when_those_go_in_chunks(every_way):
-    x, reference = (draw_as(torch.uint8, 2100, 512).to(every_way) for _ in range(2))
+def test_strengths_follow_their_rows_when_those_go_in_chunks(device):
+    x, reference = (draw_as(torch.uint8, 2100, 512).to(device) for _ in range(2))
     chosen = torch.rand(2100) < 0.5
     found = match_histograms(x, reference, dim=1, strength=chosen)
     assert_same(found, match_histograms(x, reference, dim=1).where(chosen[:, None].to(x.device), x))
 
 
-def test_strengths_broadcast_and_may_keep_the_samples_dimensions(every_way):
-    x, reference = torch.randn(4, 3, 5, 6).to(every_way), torch.rand(3, 5, 5).to(every_way)
+def test_strengths_broadcast_and_may_keep_the_samples_dimensions(device):
+    x, reference = torch.randn(4, 3, 5, 6).to(device), torch.rand(3, 5, 5).to(device)
     each = torch.rand(4, 1)
     expected = match_histograms(x, reference, dim=PIXELS, strength=each.repeat(1, 3))
     for strength in each, each[..., None, None], each.numpy():

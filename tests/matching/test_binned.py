@@ -140,3 +140,15 @@ def test_match_histogram_tells_autograd_that_it_wrote():
     native.matchHistogram(features, torch.ones(2, 4))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         features.sum().backward()
+
+
+@pytest.mark.parametrize("of_x", DISTRIBUTIONS)
+@pytest.mark.parametrize("of_reference", DISTRIBUTIONS)
+def test_float32_arithmetic_is_off_by_a_few_roundings_of_the_references_size(of_x, of_reference):
+    x, reference = draw(of_x, 3, 5000), draw(of_reference, 3, 4000)
+    narrow, wide = (
+        match_histograms(x, reference, dim=1, bins=256, dtype=dtype)
+        for dtype in (torch.float32, torch.float64)
+    )
+    rounding = torch.finfo(torch.float32).eps * reference.abs().amax(1, keepdim=True)
+    assert ((narrow - wide).abs() <= 4 * rounding).all()

@@ -73,25 +73,22 @@ def test_any_layout_and_number_of_threads_gives_the_same_result(threads, count):
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, ids=str)
-def test_a_prepared_row_has_at_most_65536_entries(dtype):
+def test_a_prepared_row_has_at_most_65536_entries(device, dtype):
     for length in 100, 2**16 - 1, 2**16, 300_000:
-        prepared = prepare_reference(draw_as(dtype, 2, length), dim=1)
+        prepared = prepare_reference(draw_as(dtype, 2, length).to(device), dim=1)
         assert prepared._table.shape[1] <= min(length, 2**16)
         assert (prepared + prepared + prepared)._table.shape[1] <= 2**16
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, ids=str)
-def test_counts_turn_into_the_sorted_samples_that_a_gpu_is_given_and_back(monkeypatch, dtype):
-    monkeypatch.setattr(_levels, "_PLACES", 30_000)
-    reference = with_odd_values(dtype, 3, LONG)
-    mask = torch.rand(3, LONG) < torch.tensor([[0.0], [0.5], [1.0]])
+def test_sorted_samples_turn_into_the_counts_that_counting_gives(device, dtype):
+    reference = with_odd_values(dtype, 3, LONG).to(device)
+    mask = (torch.rand(3, LONG) < torch.tensor([[0.0], [0.5], [1.0]])).to(device)
     counted = prepare_reference(reference, dim=1, mask=mask)._values
-    entries, summary = _operators.prepare(reference, mask, [1], _operators.SORTED, None, None)
-    written_out = counted.as_sorted()
-    assert_same(written_out.entries, entries[:, : int(summary[2, 0])])
-    assert_same(written_out.summary[:, 0], summary[:, 0])
-    assert_same(written_out.as_levels().entries, counted.entries)
-    assert_same(written_out.as_levels().summary, counted.summary)
+    in_order = _operators.prepare(reference, mask, [1], _operators.SORTED, None, None)
+    entries, summary = _levels.from_sorted(*in_order, dtype)
+    assert_same(entries, counted.entries)
+    assert_same(summary, counted.summary)
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, ids=str)
@@ -108,7 +105,6 @@ def test_a_counted_reference_that_holds_nodata_is_refused(dtype):
 def test_what_the_cpu_counted_gives_the_same_bits_on_a_gpu(dtype):
     x, reference = draw_as(dtype, 2, 5000), draw_as(dtype, 2, LONG)
     prepared = prepare_reference(reference, dim=1)
-    assert prepared.to("cuda")._form == _operators.SORTED
     for each in prepared, prepared + prepared:
         expected = match_histograms(x, each, dim=1)
         assert_same(match_histograms(x.cuda(), each.to("cuda"), dim=1), expected)

@@ -180,7 +180,9 @@ def test_what_each_version_stored_still_gives_its_results(version):
     stored = torch.load(Path(__file__).with_name(f"references_v{version}.pt"))
     assert len(stored["references"]) == 4
     for reference, expected in stored["references"]:
-        assert_same(match_histograms(stored["x"], reference, dim=-1), expected)
+        # The stored results were computed in float64, and then rounded.
+        found = match_histograms(stored["x"], reference, dim=-1, dtype=torch.float64)
+        assert_same(found.to(expected.dtype), expected)
     loss = HistogramLoss(torch.zeros(1), dim=-1)
     loss.load_state_dict(stored["state_dict"])
     torch.testing.assert_close(loss(stored["x"]), stored["loss"])
@@ -198,7 +200,9 @@ def test_a_module_that_version_1_pickled_still_gives_its_results():
     stored = torch.load(Path(__file__).with_name("modules_v1.pt"), weights_only=False)
     assert len(stored) == 3
     for module, x, expected in stored:
-        assert_same(module(x), expected)
+        if module.bins is not None:
+            module.dtype = torch.float64  # The stored result was computed so, and then rounded.
+        assert_same(module(x).to(expected.dtype), expected)
         assert module.state_dict()["format"][0] == 3
 
 

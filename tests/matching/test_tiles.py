@@ -1,14 +1,12 @@
 """References add up, and a source lets a scene be matched in tiles."""
 
 import pickle
-from contextlib import nullcontext
 from math import inf, nan
 
 import pytest
 import torch
 
 from highway_ext import Histogram, histogram, match_histograms, prepare_reference
-from highway_ext.matching import _paths
 
 from .reference import DISTRIBUTIONS, FLOATS, INTEGERS, assert_same, draw, draw_as
 
@@ -19,9 +17,9 @@ def prepared(values, **options):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 @pytest.mark.parametrize("sizes", [(1, 40, 300), (40_000, 100, 30_000), (70_000, 9)], ids=str)
-def test_tiles_give_exactly_the_result_of_the_whole(every_way, dtype, sizes):
-    scene = draw_as(dtype, 2, sum(sizes)).to(every_way)
-    reference = draw_as(dtype, 2, sum(sizes) + 7).to(every_way)
+def test_tiles_give_exactly_the_result_of_the_whole(device, dtype, sizes):
+    scene = draw_as(dtype, 2, sum(sizes)).to(device)
+    reference = draw_as(dtype, 2, sum(sizes) + 7).to(device)
     tiles = scene.split(sizes, -1)
     whole = sum(prepared(tile) for tile in tiles)
     target = sum(prepared(part) for part in reference.chunk(2, -1))
@@ -35,12 +33,12 @@ def test_tiles_give_exactly_the_result_of_the_whole(every_way, dtype, sizes):
     [{"nodata": 0}, {"strength": 0.4}, {"dtype": torch.int16, "nodata": 5}, {"empty": "keep"}],
     ids=str,
 )
-def test_tiles_keep_every_option_and_missing_sample(every_way, distribution, options):
+def test_tiles_keep_every_option_and_missing_sample(device, distribution, options):
     scene, reference = draw(distribution, 2, 3, 900), (30 * torch.randn(3, 500)).round()
     scene[..., 5:9] = torch.tensor([nan, inf, -inf, -0.0])
     mask = torch.rand(3, 900) < 0.8
     mask[:, :2], mask[1] = False, False
-    scene, reference, mask = (each.to(every_way) for each in (scene, reference, mask))
+    scene, reference, mask = (each.to(device) for each in (scene, reference, mask))
     pairs = list(zip(scene.split([2, 98, 800], -1), mask.split([2, 98, 800], -1), strict=True))
     whole = sum(prepared(tile, mask=part, nodata=options.get("nodata")) for tile, part in pairs)
     found = [
@@ -51,39 +49,39 @@ def test_tiles_keep_every_option_and_missing_sample(every_way, distribution, opt
     assert_same(torch.cat(found, -1), expected)
 
 
-def test_one_source_serves_every_frame_in_place(every_way):
-    video = draw_as(torch.uint8, 4, 20, 30, 3).to(every_way)
-    reference = draw_as(torch.uint8, 10, 10, 3).to(every_way)
+def test_one_source_serves_every_frame_in_place(device):
+    video = draw_as(torch.uint8, 4, 20, 30, 3).to(device)
+    reference = draw_as(torch.uint8, 10, 10, 3).to(device)
     expected = match_histograms(video, reference[None], dim=(0, 1, 2))
     source = prepare_reference(video, dim=(0, 1, 2))
     match_histograms(video, reference, source=source, dim=(-3, -2), out=video)
     assert_same(video, expected)
 
 
-def test_a_value_that_the_source_lacks_goes_to_the_one_below_or_to_the_nearer_end(every_way):
-    source = prepare_reference(torch.tensor([1.0, 1, 2, 3], device=every_way))
-    x = torch.tensor([-inf, 0, 1, 1.5, 2, 3, 4, inf], device=every_way)
-    reference = torch.tensor([10.0, 20, 30, 40], device=every_way)
+def test_a_value_that_the_source_lacks_goes_to_the_one_below_or_to_the_nearer_end(device):
+    source = prepare_reference(torch.tensor([1.0, 1, 2, 3], device=device))
+    x = torch.tensor([-inf, 0, 1, 1.5, 2, 3, 4, inf], device=device)
+    reference = torch.tensor([10.0, 20, 30, 40], device=device)
     assert match_histograms(x, reference, source=source).tolist() == [20] * 4 + [30] + [40] * 3
 
 
-def test_a_histogram_as_source_is_uniform_within_each_bin(every_way):
-    x = torch.tensor([-5.0, 0, 1, 2, 3, 4, 9], device=every_way)
+def test_a_histogram_as_source_is_uniform_within_each_bin(device):
+    x = torch.tensor([-5.0, 0, 1, 2, 3, 4, 9], device=device)
     found = match_histograms(x, Histogram([1], 0, 8), source=Histogram([3, 1], 0, 4))
     assert found.tolist() == [0, 0, 3, 6, 7, 8, 8]
 
 
 @pytest.mark.parametrize("limits", [(0, 256), (0, 255), None], ids=str)
-def test_a_histogram_with_a_bin_for_each_integer_is_an_exact_source(every_way, limits):
-    x, reference = draw_as(torch.uint8, 2, 3000).to(every_way), torch.randn(2, 700).to(every_way)
+def test_a_histogram_with_a_bin_for_each_integer_is_an_exact_source(device, limits):
+    x, reference = draw_as(torch.uint8, 2, 3000).to(device), torch.randn(2, 700).to(device)
     options = {"dim": -1, "dtype": torch.float32}
     source = histogram(x, 256, range=limits, dim=-1)
     found = match_histograms(x, reference, source=source, **options)
     assert_same(found, match_histograms(x, reference, **options))
 
 
-def test_a_binned_source_is_off_by_at_most_the_share_of_a_bin(every_way):
-    x = torch.randn(5000, device=every_way)
+def test_a_binned_source_is_off_by_at_most_the_share_of_a_bin(device):
+    x = torch.randn(5000, device=device)
     counted, flat = histogram(x, 100), Histogram([1], 0, 1)
     for source in counted, prepare_reference(x, bins=100):
         error = match_histograms(x, flat, source=source) - match_histograms(x, flat)
@@ -101,7 +99,7 @@ KINDS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int8, torch.int32], ids=str)
 @pytest.mark.parametrize("make_source", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("make_reference", KINDS.values(), ids=KINDS)
-def test_the_gpus_way_gives_the_cpus_bits_and_keeps_order(
+def test_any_source_keeps_order_and_gives_both_devices_the_same_bits(
     device, dtype, make_source, make_reference
 ):
     x, seen, wanted = (
@@ -111,15 +109,12 @@ def test_the_gpus_way_gives_the_cpus_bits_and_keeps_order(
     source, reference = make_source(seen), make_reference(wanted)
     expected = match_histograms(x, reference, source=source, dim=-1)
     assert (expected.gather(-1, x.argsort()).double().diff() >= 0).all()
-    with _paths.force_composition() if device == "cpu" else nullcontext():
-        found = match_histograms(
-            x.to(device), reference.to(device), source=source.to(device), dim=-1
-        )
+    found = match_histograms(x.to(device), reference.to(device), source=source.to(device), dim=-1)
     assert_same(found, expected)
 
 
-def test_a_source_of_billions_of_samples_is_exact(every_way):
-    x = draw_as(torch.uint16, 2**16 - 1).to(every_way)
+def test_a_source_of_billions_of_samples_is_exact(device):
+    x = draw_as(torch.uint16, 2**16 - 1).to(device)
     source = prepare_reference(x)
     for _ in range(16):
         source += source
@@ -225,12 +220,12 @@ def test_a_source_that_does_not_fit_is_refused_before_out_is_touched(
     assert not out.any()
 
 
-def test_a_row_whose_source_is_empty_can_be_kept(every_way):
-    x = X.to(every_way)
+def test_a_row_whose_source_is_empty_can_be_kept(device):
+    x = X.to(device)
     found = match_histograms(x, x + 1, source=prepared(x, mask=x > 3), dim=-1, empty="keep")
     assert_same(found, x + (x > 3))
 
 
-def test_an_empty_tile_gives_an_empty_result(every_way):
-    x = X.to(every_way)
+def test_an_empty_tile_gives_an_empty_result(device):
+    x = X.to(device)
     assert match_histograms(x[:, :0], x, source=prepared(x), dim=-1).shape == (3, 0)

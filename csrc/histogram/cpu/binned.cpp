@@ -4,7 +4,6 @@
 #include "common/cpu/runtime.h"
 #include "histogram/bins.h"
 #include "histogram/cpu/threads.h"
-#include "histogram/mapping.h"
 #include "histogram/orders.h"
 
 namespace highway_ext::histogram::cpu {
@@ -42,9 +41,7 @@ class RowCounter {
       const bool empty = slot > 0 && running()[slot] == running()[slot - 1];
       ramps_[slot] =
           empty ? Ramp::flat({ramps_[slot - 1].top, ramps_[slot - 1].edge}) : matcher.ramp_of(slot);
-      if (slot >= kFirstBinSlot && slot < kFirstBinSlot + rule.bins) {
-        matcher.add_slopes(bins, ramps_.data(), slot);
-      }
+      matcher.add_slopes(bins, ramps_.data(), slot);
     }
     spans_.read(reader, [&](int64_t, const auto& batch) {
       matcher.splits() ? matcher.write_by_rank(bins, batch)
@@ -81,13 +78,11 @@ void count(const CountArgs& args) {
   });
 }
 
-void match_by_bins(const BinnedMatchArgs& args) { match_by_bins({.match = args.match}, args.rule); }
-
-void match_by_bins(const MappingArgs& args, const BinRule& rule) {
+void match_by_bins(const BinnedMatchArgs& args) {
   const Samples& input = args.match.input;
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for_each_row<RowCounter<decltype(real)>>(
-        input, [&](auto& counter, int64_t row) { counter.match(args.for_row(row), rule, row); });
+        input, [&](auto& counter, int64_t row) { counter.match(args.match, args.rule, row); });
   });
 }
 

@@ -14,11 +14,11 @@ class RowMatcher {
  public:
   explicit RowMatcher(const Spans& spans) : sorter_(spans) {}
 
-  void match(const MappingArgs& mapping_args, int64_t row) {
-    const MatchArgs args = mapping_args.for_row(row);
+  void match(const MatchArgs& args, int64_t row) {
+    const double strength = args.strength_of(row);
     const RowReader<typename Order::Real> reader(args.input, row);
     const RowWriter writer(args, row);
-    const RisingMapping from_start(mapping_args, row);
+    const RisingMapping from_start(args, row);
     if (!entries_) entries_.reset(new Entry[args.input.count]);
     const uint32_t count =
         from_start.empty() ? 0 : sorter_.sort(reader, args.input.count, entries_.get());
@@ -30,7 +30,7 @@ class RowMatcher {
           if (!batch.takes_part(i)) {
             writer.write(batch.position(i), value);
           } else if (count == 0) {
-            writer.write(batch.position(i), finished(args, value, value));
+            writer.write(batch.position(i), finished(args, strength, value, value));
           }
         }
       });
@@ -40,7 +40,8 @@ class RowMatcher {
       while (at < end) {
         const uint32_t rank = end_of_run(at, count);
         const double value = Order::value(entries_[at]);
-        const double result = finished(args, value, mapping.at(value, rank, count, Order::kSplit));
+        const double result =
+            finished(args, strength, value, mapping.at(value, rank, count, Order::kSplit));
         for (; at < std::min<int64_t>(rank, end); ++at) {
           writer.write(Order::position(entries_[at]), result);
         }
@@ -76,11 +77,9 @@ void sort(const SortArgs& args) {
   });
 }
 
-void match_exactly(const MatchArgs& args) { match_exactly(MappingArgs{.match = args}); }
-
-void match_exactly(const MappingArgs& args) {
-  const Samples& input = args.match.input;
-  dispatch_order(is_wide(input.values.type), args.match.split, [&](auto order) {
+void match_exactly(const MatchArgs& args) {
+  const Samples& input = args.input;
+  dispatch_order<KeepOrder>(is_wide(input.values.type), args.split, [&](auto order) {
     for_each_row<RowMatcher<decltype(order)>>(
         input, [&](auto& matcher, int64_t row) { matcher.match(args, row); });
   });

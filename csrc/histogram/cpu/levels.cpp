@@ -152,11 +152,10 @@ class LevelMatcher {
  public:
   explicit LevelMatcher(const Spans& spans) : counter_(spans), results_(kPatterns<Pattern>) {}
 
-  void match(const MappingArgs& mapping, int64_t row) {
-    const MatchArgs args = mapping.for_row(row);
+  void match(const MatchArgs& args, int64_t row) {
     if (unchanged_.empty()) tabulate_unchanged(args);
     counter_.count(args.input, row);
-    tabulate(args, RisingMapping(mapping, row), mapping.truncates);
+    tabulate(args, RisingMapping(args, row), args.strength_of(row));
     write(args, args.input.first_row + row);
   }
 
@@ -186,7 +185,7 @@ class LevelMatcher {
     results_ = unchanged_;  // NaN and nodata keep these entries.
   }
 
-  void tabulate(const MatchArgs& args, RisingMapping mapping, bool truncates) {
+  void tabulate(const MatchArgs& args, RisingMapping mapping, double strength) {
     const LevelCounts<Pattern> counts(args.input, counter_);
     const Levels levels = counts.levels();
     const uint32_t total = counts.total();
@@ -198,10 +197,10 @@ class LevelMatcher {
       rank += count;
       const double value = levels.value(level);
       const double matched = keeps ? value : mapping.at(value, rank, total, /*split=*/false);
-      const double result = finished(args, value, matched);
-      convert(truncates ? trunc(result) : result, results_[levels.bits(level)]);
+      const double result = finished(args, strength, value, matched);
+      convert(args.truncates ? trunc(result) : result, results_[levels.bits(level)]);
       if (counts.is_signed_zero(level)) {
-        convert(keeps ? finished(args, -0.0, -0.0) : result, results_[Levels::kSign]);
+        convert(keeps ? finished(args, strength, -0.0, -0.0) : result, results_[Levels::kSign]);
       }
     }
   }
@@ -234,28 +233,30 @@ class LevelMatcher {
 
 }  // namespace
 
-void count_levels(const Samples& samples, double* table, double* summary) {
+void count_levels(const LevelCountArgs& args) {
+  const Samples& samples = args.samples;
   dispatch_pattern(samples.values.type, [&](auto pattern) {
     using Pattern = decltype(pattern);
     for_each_row<PatternCounter<Pattern>>(samples, [&](auto& counter, int64_t row) {
       counter.count(samples, row);
       const LevelCounts<Pattern> counts(samples, counter);
       const uint32_t last = counts.levels().last();
-      double* running = table + row * (last + 1);
+      double* running = args.table + row * (last + 1);
       uint32_t sum = 0;
       for (uint32_t level = 0; level <= last; ++level) running[level] = sum += counts[level];
-      summary[2 * row] = counts.levels().value(0);
-      summary[2 * row + 1] = counts.levels().value(last);
+      args.summary[2 * row] = counts.levels().value(0);
+      args.summary[2 * row + 1] = counts.levels().value(last);
     });
   });
 }
 
-void match_by_levels(const MappingArgs& args) {
+void match_by_levels(const LevelMatchArgs& args) {
   const Samples& input = args.match.input;
   dispatch_pattern(input.values.type, [&](auto pattern) {
     with_typed(nullptr, args.match.output.type, [&](auto* typed) {
       using Matcher = LevelMatcher<decltype(pattern), std::decay_t<decltype(*typed)>>;
-      for_each_row<Matcher>(input, [&](auto& matcher, int64_t row) { matcher.match(args, row); });
+      for_each_row<Matcher>(input,
+                            [&](auto& matcher, int64_t row) { matcher.match(args.match, row); });
     });
   });
 }

@@ -4,9 +4,9 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
-#include "histogram/mapping.h"
-#include "histogram/quantiles.h"
+#include "histogram/sources.h"
 
 namespace highway_ext::histogram::cpu {
 
@@ -101,88 +101,31 @@ class RisingQuantiles {
   double previous_ = 0, start_ = 0, width_ = 0, slope_ = 0;
 };
 
-// One row of a source, as a function from a value to its rank among `count()`. The values must
-// never fall. One outside the source's range counts as the nearer end.
-class RisingRanks {
- public:
-  RisingRanks(const Reference& source, int64_t input_row)
-      : row_(source, source.rows(input_row)), sorted_(source.form == Form::kSorted) {
-    if (row_.empty()) return;
-    if (row_.has_samples()) {
-      count_ = row_.sample_count();
-      rank_ = row_.samples_up_to(row_.sample(0));
-      return;
-    }
-    // Bins give ranks between the whole numbers, so they are scaled up. A whole factor keeps the
-    // share exact where the rank is.
-    const double total = row_.running(row_.bins()), most = kMaxCount;
-    count_ = static_cast<uint32_t>(
-        total == floor(total) && total <= most ? total * floor(most / total) : most);
-  }
-
-  bool empty() const { return row_.empty(); }
-  uint32_t count() const { return count_; }
-
-  uint32_t of(double value) {
-    if (sorted_) {
-      return rank_ =
-                 first_near(rank_, count_, [&](uint32_t at) { return row_.sample(at) > value; });
-    }
-    if (row_.has_samples()) return std::max(rank_, row_.samples_up_to(value));
-    const double rank = rint(counted_up_to(value) / row_.running(row_.bins()) * count_);
-    return rank > 0 ? static_cast<uint32_t>(std::min<double>(rank, count_)) : 0;
-  }
-
- private:
-  // A bin's samples are spread evenly over its width, or over its integers.
-  double counted_up_to(double value) const {
-    const auto [low, high] = row_.range();
-    const double bins = row_.bins(), width = high - low;
-    value = clamp(value, low, high);
-    const bool whole = row_.whole() && is_finite(width);
-    const double place = whole ? (std::max(floor(value), low) - low) * bins / width
-                               : half_distance(low, value) / half_distance(low, high) * bins;
-    if (!(place >= 0)) return row_.running(row_.bins());  // The row is constant.
-    const double bin = std::min(floor(place), bins - 1);
-    const auto edge = static_cast<uint32_t>(bin);
-
-    double share = place - bin;
-    if (whole) {
-      // What is counted on the first edge is not in the first bin.
-      const double least = row_.running(0) > 0 ? low + 1 : low;
-      const double first = std::max(ceil(low + width * bin / bins), least);
-      const double end =
-          bin == bins - 1 && width != bins ? floor(high) + 1 : ceil(low + width * (bin + 1) / bins);
-      share = (floor(value) + 1 - first) / std::max(end - first, 1.0);
-    }
-    const double below = row_.running(edge);
-    return below + unfused_product(row_.running(edge + 1) - below, clamp(share, 0.0, 1.0));
-  }
-
-  Quantiles row_;
-  bool sorted_;
-  uint32_t count_ = 0;
-  uint32_t rank_ = 0;  // No later value has a lower one.
-};
-
+// Gives what Mapping does, for values that never fall. It can split ties too.
 class RisingMapping {
  public:
-  RisingMapping(const MappingArgs& args, int64_t row) : quantiles_(args.match, row) {
-    if (args.source) ranks_.emplace(*args.source, args.match.input.first_row + row);
+  RisingMapping(const MatchArgs& args, int64_t row)
+      : quantiles_(args, row), is_sorted_(args.source.form == Form::kSorted) {
+    if (args.has_source()) source_.emplace(args, row);
+    if (source_ && !source_->empty() && is_sorted_) rank_ = source_->of(-kInfinity);
   }
 
   // Whether the row stays as it is.
-  bool empty() const { return quantiles_.empty() || (ranks_ && ranks_->empty()); }
+  bool empty() const { return quantiles_.empty() || (source_ && source_->empty()); }
 
   // `rank` and `count` are the sample's own in its row. A source replaces them.
   double at(double value, uint32_t rank, uint32_t count, bool split) {
-    if (ranks_) rank = ranks_->of(value), count = ranks_->count();
-    return quantiles_.at(rank, count, split);
+    if (!source_) return quantiles_.at(rank, count, split);
+    const auto is_above = [&](uint32_t at) { return source_->row().sample(at) > value; };
+    rank_ = is_sorted_ ? first_near(rank_, source_->count(), is_above) : source_->of(value);
+    return quantiles_.at(rank_, source_->count(), split);
   }
 
  private:
   RisingQuantiles quantiles_;
-  std::optional<RisingRanks> ranks_;
+  std::optional<SourceRanks> source_;
+  bool is_sorted_;
+  uint32_t rank_ = 0;  // in the source
 };
 
 }  // namespace highway_ext::histogram::cpu

@@ -3,9 +3,10 @@
 // There are four steps: find a row's extremes, count it, tabulate the counts, and write. One block
 // takes a short row through all four, with its tables in shared memory and the row in cache. A long
 // row has a launch for each step, and tables in global memory, of which each block keeps a private
-// copy unless there are too many bins for that.
-#include "histogram/bins.h"
+// copy unless there are too many bins for that. The kernels here read any layout and dtype. Those
+// of dense.cu and bytes.cuh take over the steps that they can.
 #include "histogram/cuda/bytes.cuh"
+#include "histogram/cuda/tabulate.cuh"
 #include "histogram/orders.h"
 
 namespace highway_ext::histogram::cuda {
@@ -16,66 +17,17 @@ constexpr int kResidentBlocks = 4;  // that a multiprocessor should run at once
 constexpr int64_t kShortRow = 1 << 14;
 constexpr int kSlotBytes = sizeof(Ramp) + sizeof(uint32_t);
 constexpr int kMaxSharedSlots = 3500;
-// Long rows go in chunks whose tables take about this much.
+// Long rows go in chunks whose tables take about this much, or a share of the samples' memory.
 constexpr int64_t kChunkBytes = 1 << 22;
-
-// One launch's work: to match if there is an output, and otherwise to store a tally.
-struct Job {
-  MatchArgs args;
-  BinRule rule;
-  Tally tally;
-
-  HIGHWAY_INLINE bool matching() const { return args.output.data != nullptr; }
-  HIGHWAY_INLINE bool has_ramps() const { return matching() && !args.split; }
-};
-
-// The tables of a chunk of long rows. All but `ramps` start as zeros.
-struct Tables {
-  bool local;  // whether a block's copy fits in shared memory
-  int64_t span;
-  unsigned long long* extremes;  // [rows, 2]: the largest complemented key, and the largest key
-  uint32_t* counts;              // [rows, slots]
-  Ramp* ramps;                   // [rows, slots]
-
-  __device__ Bins bins_of(const BinRule& rule, int64_t row) const {
-    return {rule, from_ordered_bits<double>(~extremes[2 * row]),
-            from_ordered_bits<double>(extremes[2 * row + 1])};
-  }
-};
-
-// A block's shared memory holds the counts, and then the ramps if the job has any.
-HIGHWAY_INLINE int count_bytes(int slots) {
-  return round_up<int>(slots * sizeof(uint32_t), alignof(Ramp));
-}
-__device__ uint32_t* shared_counts() { return dynamic_shared<uint32_t>(); }
-__device__ Ramp* shared_ramps(int slots) { return dynamic_shared<Ramp>(count_bytes(slots)); }
-
-int shared_bytes(const Job& job) {
-  const int slots = slot_count(job.rule);
-  return count_bytes(slots) + (job.has_ramps() ? slots * static_cast<int>(sizeof(Ramp)) : 0);
-}
 
 // Every thread gets the result.
 template <typename Real>
 __device__ __forceinline__ Extremes<Real> find_extremes(const Samples& samples, int64_t row,
                                                         const Span& span) {
-  __shared__ Real lows[kThreads / kWarpSize], highs[kThreads / kWarpSize];
   Extremes<Real> extremes;
   span.read(RowReader<Real>(samples, row),
             [&](const auto& batch) { extremes.include_finite(batch); });
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    extremes.include({__shfl_xor_sync(~0u, extremes.low, distance),
-                      __shfl_xor_sync(~0u, extremes.high, distance)});
-  }
-  if (threadIdx.x % kWarpSize == 0) {
-    lows[threadIdx.x / kWarpSize] = extremes.low;
-    highs[threadIdx.x / kWarpSize] = extremes.high;
-  }
-  __syncthreads();
-  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-    extremes.include({lows[warp], highs[warp]});
-  }
+  merge_in_block(extremes);
   return extremes;
 }
 
@@ -91,38 +43,9 @@ __device__ __forceinline__ void count_in_shared(const Job& job, int64_t row, con
   });
 }
 
-// Turns the counts into prefix sums, and makes from those either the row's tally or its ramps.
-__device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins& bins,
-                                         uint32_t* counts, Ramp* ramps) {
-  accumulate_in_place(counts, slot_count(job.rule));
-  if (!job.matching()) {
-    for (int i = threadIdx.x; i <= job.rule.bins; i += blockDim.x) {
-      store_tally(job.tally, job.rule, row, i, counts);
-    }
-    if (threadIdx.x == 0) store_summary(job.tally, job.rule, row, bins, counts);
-    return;
-  }
-  const BinMatcher matcher(job.args, job.rule, row, counts);
-  if (threadIdx.x == 0) {
-    assert_matchable(job.args, row, counts[slot_count(job.rule) - 1], matcher.has_no_reference());
-  }
-  if (job.args.split) return;
-  const int last = slot_count(job.rule) - 1;
-  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
-    // A ramp is read only for the samples in its slot and in the next.
-    const bool unused = counts[min(slot + 1, last)] == (slot > 0 ? counts[slot - 1] : 0);
-    ramps[slot] = unused ? Ramp{} : matcher.ramp_of(slot);
-  }
-  if (job.rule.levels) return;
-  __syncthreads();
-  for (int bin = threadIdx.x; bin < job.rule.bins; bin += blockDim.x) {
-    matcher.add_slopes(bins, ramps, kFirstBinSlot + bin);
-  }
-}
-
 // Out of line, so that the loops over a short row's samples keep their registers.
 __device__ __noinline__ void tabulate_in_shared(const Job& job, int64_t row, Bins bins) {
-  tabulate(job, row, bins, shared_counts(), shared_ramps(slot_count(job.rule)));
+  tabulate</*kLevels=*/true>(job, row, bins, shared_counts(), shared_ramps(slot_count(job.rule)));
 }
 
 template <typename Real>
@@ -136,14 +59,6 @@ __device__ __forceinline__ void write(const Job& job, int64_t row, const Span& s
   } else {
     span.read(reader, [&](const auto& batch) { matcher.write_by_ramp(bins, ramps, batch); });
   }
-}
-
-// A search through a table that is in DRAM would take longer than all the rest of a short row.
-__device__ void prefetch_table(const MatchArgs& args, int64_t row) {
-  const Reference& reference = args.reference;
-  const char* table = Quantiles::table_of(args, row);
-  const int64_t bytes = reference.length * (reference.wide ? 8 : 4);
-  if (threadIdx.x * 32 < bytes) ptx::prefetch_l2(table + threadIdx.x * 32);
 }
 
 template <typename Real>
@@ -167,9 +82,7 @@ __global__ void __launch_bounds__(kThreads)
     histogram_find_extremes(const HIGHWAY_GRID_CONSTANT Samples samples, Tables tables) {
   const auto extremes =
       find_extremes<Real>(samples, blockIdx.y, Span::of_block(tables.span, samples.count));
-  if (threadIdx.x > 0) return;
-  atomicMax(tables.extremes + 2 * blockIdx.y, ~ordered_bits<double>(extremes.low));
-  atomicMax(tables.extremes + 2 * blockIdx.y + 1, ordered_bits<double>(extremes.high));
+  if (threadIdx.x == 0) tables.include(blockIdx.y, extremes.low, extremes.high);
 }
 
 template <typename Real>
@@ -203,7 +116,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 __global__ void __launch_bounds__(kMaxThreads)
     histogram_tabulate(const HIGHWAY_GRID_CONSTANT Job job, Tables tables) {
   const int64_t row = blockIdx.x, first = row * slot_count(job.rule);
-  tabulate(job, row, tables.bins_of(job.rule, row), tables.counts + first, tables.ramps + first);
+  tabulate</*kLevels=*/true>(job, row, tables.bins_of(job.rule, row), tables.counts + first,
+                             tables.ramps + first);
 }
 
 template <typename Real>
@@ -230,7 +144,10 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
   const Samples& input = job.args.input;
   const int64_t slots = slot_count(job.rule), zeroed = input.rows * (16 + 4 * slots);
   const auto memory = context.allocate<char>(zeroed);
-  const auto ramps = context.allocate<Ramp>(job.has_ramps() ? input.rows * slots : 0);
+  const std::optional<Panels> panels = dense::panels_of(job, context);
+  const bool writes_densely = panels && dense::can_write(job);
+  const auto ramps =
+      context.allocate<Ramp>(job.has_ramps() && !writes_densely ? input.rows * slots : 0);
   check_cuda(cudaMemsetAsync(memory.get(), 0, zeroed, context.stream), "clearing the counts");
   Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
                 reinterpret_cast<unsigned long long*>(memory.get()),
@@ -244,9 +161,13 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
       dim3((input.count - 1) / byte_span + 1, input.rows / std::max(channels, 1)), kByteThreads,
       context.stream);
 
-  if (!job.rule.given) pass.run(histogram_find_extremes<Real>, input, tables);
-  pass.with_shared(local ? count_bytes(slots) : 0);
-  if (channels == 0) pass.run(histogram_count_bins<Real>, job, tables);
+  if (panels) {
+    dense::count(job, *panels, tables, context);
+    if (writes_densely) return dense::write(job, *panels, tables, context);
+  } else if (channels == 0) {
+    if (!job.rule.given) pass.run(histogram_find_extremes<Real>, input, tables);
+    pass.with_shared(local ? count_bytes(slots) : 0).run(histogram_count_bins<Real>, job, tables);
+  }
   dispatch_channels(channels, [&](auto count) {
     byte_pass.run(histogram_count_bytes<count()>, input, job.rule, byte_span, tables.counts);
   });
@@ -265,25 +186,29 @@ void run_long_rows(const Job& job, bool local, const Context& context) {
   });
 }
 
-int64_t rows_in_chunk(int slots) {
-  constexpr int kWholePictures = 12;  // a multiple of every number of channels
-  const int64_t rows = std::clamp<int64_t>(kChunkBytes / kSlotBytes / slots, 1, kMaxGridRows);
-  return rows < kWholePictures ? rows : rows / kWholePictures * kWholePictures;
+int64_t rows_in_chunk(const Samples& input, int slots) {
+  const int64_t share = input.rows * input.count * bytes_in(input.values.type) / 2;
+  const int64_t bytes = input.interleaved() > 1 ? std::max(kChunkBytes, share) : kChunkBytes;
+  return input.in_whole_panels(std::min(bytes / kSlotBytes / slots, kMaxGridRows));
 }
 
 void run(const Job& job, const Context& context) {
   const Samples& input = job.args.input;
   const int slots = slot_count(job.rule);
   const bool local = slots <= kMaxSharedSlots && !context.cramped;
-  const bool fused = local && input.count <= kShortRow &&
+  const std::optional<Panels> panels = dense::panels_of(job, context);
+  // Interleaved rows are read together, however short they are.
+  const bool fused = local && input.count <= kShortRow && (!panels || panels->rows == 1) &&
                      shared_bytes(job) <= context.device.shared_bytes - kFixedSharedBytes;
-  const int64_t most_rows = fused ? kMaxBlocks : rows_in_chunk(slots);
+  const int64_t most_rows = fused ? kMaxBlocks : rows_in_chunk(input, slots);
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for (int64_t row = 0; row < input.rows; row += most_rows) {
       Job chunk = job;
       chunk.args.input = input.chunk(row, most_rows);
       if (!job.matching()) chunk.tally = job.tally.from_row(row, job.rule.bins);
-      if (fused) {
+      if (fused && panels && (!job.matching() || dense::can_write(job))) {
+        dense::run_short_rows(chunk, context);
+      } else if (fused) {
         // With rows to spare, small blocks let one row's waits overlap another's work.
         const int most = input.rows > 16 * context.device.multiprocessors ? kThreads / 2 : kThreads;
         Launch(chunk.args.input.rows, threads_for(std::max<int64_t>(input.count, slots), most),
@@ -312,6 +237,12 @@ void count(const CountArgs& args, const CudaContext& context) {
 
 void match_by_bins(const BinnedMatchArgs& args, const CudaContext& context) {
   run({args.match, args.rule}, Context(context));
+}
+
+void run_bytes(const MatchArgs& args, const Tally& tally, const Context& context) {
+  const double low = args.input.values.type == Element::kInt8 ? -128 : 0;
+  run({args, {kByteValues - 1, /*levels=*/true, /*given=*/true, low, low + kByteValues - 1}, tally},
+      context);
 }
 
 void accumulate(const AccumulateArgs& args, const CudaContext& context) {

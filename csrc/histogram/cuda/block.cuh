@@ -11,6 +11,7 @@
 
 namespace highway_ext::histogram::cuda {
 
+#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
 inline constexpr int kMaxThreads = 1024;
 // The most that a launch can have along y, which is where rows go.
 inline constexpr int64_t kMaxGridRows = 65535;
@@ -38,39 +39,48 @@ __device__ __forceinline__ void assert_no_nan(bool none, int64_t row) {
                        "match_histograms: x holds NaN in row %lld\n", static_cast<long long>(row));
 }
 
+// For a row that has samples. `has_samples` says whether its reference and any source have too.
+__device__ __forceinline__ void assert_has_samples(const MatchArgs& args, int64_t row,
+                                                   bool has_samples) {
+  HIGHWAY_DEVICE_CHECK(has_samples || args.keep_empty,
+                       "match_histograms: every sample of reference, or every sample of source, is "
+                       "masked, NaN or nodata in a row where x has samples. Pass empty='keep' to "
+                       "leave such rows as they are.",
+                       "match_histograms: there is no sample for row %lld of x\n",
+                       static_cast<long long>(args.input.first_row + row));
+}
+
 // Asserts what the CPU checks before it matches a row, of which `count` samples take part. One
 // thread calls this.
 __device__ __forceinline__ void assert_matchable(const MatchArgs& args, int64_t row, uint32_t count,
                                                  bool empty_reference) {
-  row += args.input.first_row;
-  HIGHWAY_DEVICE_CHECK(!empty_reference || count == 0 || args.keep_empty,
-                       "match_histograms: every sample of reference is masked, NaN or nodata in a "
-                       "row where x has samples. Pass empty='keep' to leave such rows as they are.",
-                       "match_histograms: reference has no sample for row %lld of x\n",
-                       static_cast<long long>(row));
+  assert_has_samples(args, row, !empty_reference || count == 0);
   // With no mask and no nodata, only a NaN takes no part, so the count shows whether there is one.
   if (args.refuses_nan && args.input.mask.data == nullptr) {
-    assert_no_nan(count == args.input.count, row);
+    assert_no_nan(count == args.input.count, args.input.first_row + row);
   }
 }
 
-// The sum of `value` over the threads before this one.
+// The sum of `value` over the warp's lanes up to and including this one.
+__device__ inline uint32_t sum_through_lane(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const uint32_t earlier = __shfl_up_sync(~0u, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
+}
+
+// The sum of `value` over the threads before this one. It synchronises once, and the block must do
+// so again before the next call.
 __device__ inline uint32_t sum_before(uint32_t value) {
   __shared__ uint32_t warp_sums[kMaxThreads / kWarpSize];
   const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const auto scan = [lane](uint32_t sum) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(~0u, sum, distance);
-      if (lane >= distance) sum += earlier;
-    }
-    return sum;
-  };
-  const uint32_t within_warp = scan(value);
+  const uint32_t within_warp = sum_through_lane(value);
   if (lane == kWarpSize - 1) warp_sums[warp] = within_warp;
   __syncthreads();
-  return __shfl_sync(~0u, scan(lane < warp ? warp_sums[lane] : 0), kWarpSize - 1) + within_warp -
-         value;
+  const uint32_t earlier_warps = sum_through_lane(lane < warp ? warp_sums[lane] : 0);
+  return __shfl_sync(~0u, earlier_warps, kWarpSize - 1) + within_warp - value;
 }
 
 // Replaces each count with the sum up to and including it. It synchronises before and after.
@@ -112,14 +122,6 @@ __device__ __forceinline__ void count_one(uint32_t* counters, uint32_t index, bo
   if (counting && peers_before(peers) == 0) atomicAdd(counters + index, __popc(peers));
 }
 
-// Adds one in the same way for each lane that is `claiming`, and returns what the counter held.
-__device__ __forceinline__ uint32_t claim(uint32_t* counters, uint32_t index, bool claiming) {
-  const unsigned peers = peers_of(index, claiming), before = peers_before(peers);
-  uint32_t place = 0;
-  if (claiming && before == 0) place = atomicAdd(counters + index, __popc(peers));
-  return __shfl_sync(~0u, place, __ffs(peers) - 1) + before;
-}
-
 // Claims a place for each item of a thread's batch, from counters in shared memory. `claiming` and
 // `crowded` have a bit for each item. Items with the same index as the first crowded one share one
 // atomic.
@@ -151,7 +153,8 @@ __device__ __forceinline__ void claim_batch(uint32_t* counters,
 template <typename Real>
 __device__ void prefetch_batches(const RowReader<Real>& reader, int64_t first, int64_t end) {
   const int64_t position = first + threadIdx.x * kBatchSize;
-  if (reader.plain() != nullptr && position < end) ptx::prefetch_l2(reader.plain() + position);
+  const void* address = reader.plain_address(position);
+  if (address != nullptr && position < end) ptx::prefetch_l2(address);
 }
 
 // The samples of a row that one of its blocks works on.

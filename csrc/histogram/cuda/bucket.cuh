@@ -25,28 +25,44 @@ __device__ __forceinline__ void bitonic_sort(typename Order::Entry* entries, Ind
   }
 }
 
-// Sorts a bucket that is too large for a Ranker, with one block and at any size. Most are only a
-// little too large, and fit in the Ranker's shared memory.
+// Returns a sorted copy of a bucket that is too large for a Ranker. One block makes it, at any
+// size. Most such buckets are only a little too large, and the copy is then in the Ranker's shared
+// memory. Otherwise it is in `spare`, which may be the bucket itself.
 template <typename Order>
-__device__ __noinline__ void sort_in_place(typename Order::Entry* entries, uint32_t count) {
+__device__ __noinline__ const typename Order::Entry* sorted_copy(
+    const typename Order::Entry* bucket, uint32_t count, typename Order::Entry* spare) {
   using Entry = typename Order::Entry;
-  if (count > Ranker<Order>::shared_bytes(blockDim.x) / sizeof(Entry)) {
-    return bitonic_sort<Order, uint64_t>(entries, count);
-  }
-  Entry* copy = dynamic_shared<Entry>();
-  for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) copy[i] = entries[i];
+  const bool fits = count <= Ranker<Order>::shared_bytes(blockDim.x) / sizeof(Entry);
+  Entry* copy = fits ? dynamic_shared<Entry>() : spare;
+  for (uint64_t i = threadIdx.x; i < count && copy != bucket; i += blockDim.x) copy[i] = bucket[i];
   __syncthreads();
-  bitonic_sort<Order>(copy, count);
-  for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) entries[i] = copy[i];
-  __syncthreads();
+  fits ? bitonic_sort<Order>(dynamic_shared<Entry>(), count)
+       : bitonic_sort<Order, uint64_t>(spare, count);
+  return copy;
 }
 
-// Prefetches `count` entries for a later block. This block's bucket starts at `first` of `total`.
+// This block's bucket of the last level.
+struct Bucket {
+  int row;
+  uint32_t start;
+  uint32_t count;
+
+  __device__ explicit Bucket(const Level& level)
+      : row(level.row_of(blockIdx.y)),
+        start(level.starts[level.place_of(blockIdx.y, 2 * blockIdx.x)]),
+        count(level.ends[level.place_of(blockIdx.y, 2 * blockIdx.x)] - start) {}
+
+  __device__ bool overflows() const { return count > kBatchSize * blockDim.x; }
+  __device__ int64_t offset(const Level& level) const { return row * level.count + start; }
+};
+
+// Prefetches as many entries as this block has, for a later block.
 template <typename Entry>
-__device__ void prefetch_later_bucket(const Entry* entries, int64_t total, int64_t first,
-                                      uint32_t count) {
+__device__ void prefetch_later_bucket(const Entry* entries, const Level& level, const Bucket& own) {
   constexpr int kPerSector = 32 / sizeof(Entry);
-  first += kBlocksAhead * kBatchSize * kFillSixteenths / 16 * blockDim.x;
+  const int64_t total = level.row_of(gridDim.y) * level.count, count = own.count;
+  const int64_t first =
+      own.offset(level) + kBlocksAhead * kBatchSize * kFillSixteenths / 16 * blockDim.x;
   for (uint32_t i = threadIdx.x * kPerSector; i < count && first + i < total;
        i += blockDim.x * kPerSector) {
     ptx::prefetch_l2(entries + first + i);
@@ -55,14 +71,13 @@ __device__ void prefetch_later_bucket(const Entry* entries, int64_t total, int64
 
 // Groups this block's bucket, which must fit.
 template <typename Order>
-__device__ __forceinline__ void group_bucket(Ranker<Order>& ranker,
-                                             const Classes<typename Order::Key>& classes,
+__device__ __forceinline__ void group_bucket(Ranker<Order>& ranker, const Level& level,
                                              const typename Order::Entry* bucket, uint32_t count,
                                              uint32_t (&places)[kBatchSize]) {
   using Key = typename Order::Key;
-  const Key* splitter =
-      classes.splitters + blockIdx.y * int64_t{classes.splitter_count} + blockIdx.x;
-  const Key low = blockIdx.x > 0 ? splitter[-1] : 0, high = splitter[0];
+  const bool is_lowest = blockIdx.x == 0 && blockIdx.y % level.parts_in_row == 0;
+  const Key low = is_lowest ? 0 : level.splitter<Key>(blockIdx.y, static_cast<int>(blockIdx.x) - 1);
+  const Key high = level.splitter<Key>(blockIdx.y, blockIdx.x);
   typename Order::Entry entries[kBatchSize] = {};
   uint32_t present = 0;
 #pragma unroll

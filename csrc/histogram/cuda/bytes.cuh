@@ -27,18 +27,6 @@ inline int channels_of(const Samples& samples) {
   return interleaved ? static_cast<int>(channels) : 0;
 }
 
-// Whether the output's bytes lie as the input's do, with the same alignment.
-inline bool is_laid_out_alike(const View& output, const View& input) {
-  const auto same = [](const Indexer& a, const Indexer& b) {
-    return a.dims == b.dims && std::equal(a.sizes, a.sizes + a.dims, b.sizes) &&
-           std::equal(a.strides, a.strides + a.dims, b.strides);
-  };
-  const auto distance =
-      reinterpret_cast<uintptr_t>(output.data) - reinterpret_cast<uintptr_t>(input.data);
-  return is_byte(output.type) && distance % sizeof(uint4) == 0 && same(output.rows, input.rows) &&
-         same(output.samples, input.samples);
-}
-
 template <typename Function>
 void dispatch_channels(int channels, Function function) {
   if (channels == 1) function(std::integral_constant<int, 1>{});
@@ -137,7 +125,8 @@ __global__ void __launch_bounds__(kByteThreads)
     const BinMatcher matcher(args, rule, row, running + first);
     const double result = value == args.input.nodata
                               ? value
-                              : finished(args, value, matcher.by_level(ramps + first, value));
+                              : finished<double>(args, args.strength_of(row), value,
+                                                 matcher.by_level(ramps + first, value));
     uint8_t& place = results[channel * kByteValues + threadIdx.x];
     args.output.type == Element::kInt8 ? convert(result, reinterpret_cast<int8_t&>(place))
                                        : convert(result, place);

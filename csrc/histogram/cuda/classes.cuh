@@ -1,9 +1,13 @@
-// The *classes* that splitters cut a long row into.
+// The *classes* that splitters cut a long row into, in one or more *levels*.
 //
 // The even class 2j is the bucket between splitters j - 1 and j, and the odd class 2j + 1 is the
 // samples equal to splitter j. Those need no ranking, however many they are, so ties cannot
-// overflow a bucket. The last splitter is the largest key, and its odd class is the samples that
-// take no part.
+// overflow a bucket. A row's last splitter is the largest key, and its odd class is the samples
+// that take no part.
+//
+// A tile's stores are coalesced only if it has several samples for each bucket, so a level has few
+// splitters. It cuts *parts*: the rows at the first level, and at each later one the buckets of the
+// level before. Every index counts from the start of its row.
 #pragma once
 
 #include "histogram/cuda/block.cuh"
@@ -11,101 +15,144 @@
 
 namespace highway_ext::histogram::cuda {
 
-// The average size of a bucket, in sixteenths of what one block can rank.
+// The average size of a last level's bucket, in sixteenths of what one block can rank.
 inline constexpr int kFillSixteenths = 11;
 
-// The classes' sizes. A kernel that needs no more than these is compiled once for all key types.
-struct ClassCounts {
-  int splitter_count;
-  uint32_t* ends;     // [rows, classes]: counts, and later their prefix sums
-  uint32_t* cursors;  // [rows, classes]: where a class's next sample goes
+struct Level {
+  int fan;  // splitters in a part
+  int parts_in_row;
+  int64_t count;     // of samples in a row
+  int64_t span;      // samples that a block takes at a time
+  const void* keys;  // the last level's splitters, of which this one has every `stride`-th
+  int stride;
+  uint32_t* ends;  // [parts, classes]: counts, and once they are totalled, where each class ends
+  uint32_t* starts;
+  uint32_t* cursors;              // where a class's next sample goes
+  const uint32_t* parent_starts;  // These two are the level before's, or null.
+  const uint32_t* parent_ends;
+  const uint32_t* first_starts;  // the first level's
 
-  HIGHWAY_INLINE int size() const { return 2 * splitter_count; }
-  HIGHWAY_INLINE int absent_class() const { return size() - 1; }
+  HIGHWAY_INLINE int classes() const { return 2 * fan; }
+  HIGHWAY_INLINE bool is_first() const { return parent_ends == nullptr; }
 
-  __device__ uint32_t* ends_of(int64_t row) const { return ends + row * size(); }
-  __device__ uint32_t start_of(int64_t row, int index) const {
-    return index > 0 ? ends_of(row)[index - 1] : 0;
+  __device__ int64_t place_of(int part, int index) const {
+    return int64_t{part} * classes() + index;
   }
-  __device__ uint32_t taking_part(int64_t row) const { return start_of(row, absent_class()); }
-
-  // Turns the counts into prefix sums and cursors. A whole block calls it, before the scatter.
-  __device__ void total(int64_t row) const {
-    accumulate_in_place(ends_of(row), size());
-    for (int i = threadIdx.x; i < size(); i += blockDim.x) {
-      cursors[row * size() + i] = start_of(row, i);
-    }
+  __device__ int row_of(int part) const { return part / parts_in_row; }
+  __device__ Span span_of(int part) const {
+    return is_first() ? Span{0, count} : Span{parent_starts[2 * part], parent_ends[2 * part]};
   }
+  __device__ uint32_t taking_part(int row) const {
+    return first_starts[place_of(row, classes() - 1)];
+  }
+
+  // Splitter -1 is the last of the part before.
+  template <typename Key>
+  __device__ Key splitter(int part, int index) const {
+    return static_cast<const Key*>(keys)[(int64_t{part} * fan + index + 1) * stride - 1];
+  }
+
+  // Turns a part's counts into its classes' places. A whole block calls it, before the scatter.
+  __device__ void total(int part) const {
+    const int64_t first = place_of(part, 2 * threadIdx.x);
+    const bool exists = threadIdx.x < fan;
+    const uint2 counts = exists ? *reinterpret_cast<const uint2*>(ends + first) : uint2{};
+    const uint32_t start = span_of(part).begin + sum_before(counts.x + counts.y);
+    if (!exists) return;
+    starts[first] = cursors[first] = start;
+    ends[first] = starts[first + 1] = cursors[first + 1] = start + counts.x;
+    ends[first + 1] = start + counts.x + counts.y;
+  }
+  int total_threads() const { return round_up(fan, kWarpSize); }
 };
 
-template <typename Key>
-struct Classes : ClassCounts {
-  bool local;      // whether a block keeps its tables in shared memory
-  bool staged;     // whether it groups a tile there too, so that its stores are coalesced
-  int64_t span;    // samples for each block of a pass
-  Key* splitters;  // [rows, splitter_count]
-
-  HIGHWAY_INLINE int shared_bytes() const {
-    return local ? round_up<int>(splitter_count * (sizeof(Key) + 8), 16) : 0;
-  }
-};
-
-// A block's view of its row's tables.
+// Finds a key's class in one part, from tables in shared memory.
+//
+// Equal *cells* span the splitters' values, and a table gives each cell's first splitter. So the
+// search takes only as many steps as the most crowded cell needs, which is mostly one. Any
+// distribution is classified rightly, since a key's cell never falls as the key rises.
 template <typename Order>
 class Classifier {
   using Key = typename Order::Key;
+  static constexpr int kCellsForEach = 8;
+  static constexpr int kKeysForEach = 3;  // A search may look past the last splitter.
 
  public:
-  __device__ Classifier(const Classes<Key>& classes, int64_t row)
-      : classes_(classes), splitters_(classes.splitters + row * classes.splitter_count) {
-    if (!classes.local) return;
-    for (int i = threadIdx.x; i < classes.splitter_count; i += blockDim.x) {
-      dynamic_shared<Key>()[i] = splitters_[i];
+  HIGHWAY_INLINE static int shared_bytes(int fan) {
+    return round_up<int>(fan * kKeysForEach * sizeof(Key) + (fan * kCellsForEach + 3) * 2, 16);
+  }
+
+  // The whole block calls this. It synchronises.
+  __device__ Classifier(const Level& level, int part)
+      : splitters_(dynamic_shared<Key>()),
+        firsts_(reinterpret_cast<uint16_t*>(splitters_ + level.fan * kKeysForEach)),
+        absent_class_(level.classes() - 1) {
+    __shared__ int most_in_a_cell;
+    const int fan = level.fan, last_cell = fan * kCellsForEach + 1;
+    for (int i = threadIdx.x; i < fan * kKeysForEach; i += blockDim.x) {
+      splitters_[i] = i < fan ? level.splitter<Key>(part, i) : kLargest;
     }
-    for (int i = threadIdx.x; i < classes.size(); i += blockDim.x) counters()[i] = 0;
+    if (threadIdx.x == 0) most_in_a_cell = 1;
     __syncthreads();
+    const int real = first_where(0, fan, [&](int i) { return splitters_[i] == kLargest; });
+    lowest_ = splitters_[0];
+    low_ = value_of_key<Order>(lowest_);
+    scale_ = 1 / (static_cast<float>(value_of_key<Order>(splitters_[max(real - 1, 0)])) - low_);
+    cells_ = last_cell - 1;
+    for (int cell = threadIdx.x; cell <= last_cell; cell += blockDim.x) {
+      firsts_[cell] = first_where(0, real, [&](int i) { return cell_of(splitters_[i]) >= cell; });
+    }
+    __syncthreads();
+    if (threadIdx.x < real) {
+      const int cell = cell_of(splitters_[threadIdx.x]), so_far = threadIdx.x + 1 - firsts_[cell];
+      if (cell > 0 && so_far > 1) atomicMax(&most_in_a_cell, so_far);
+    }
+    __syncthreads();
+    first_step_ = 1 << (31 - __clz(most_in_a_cell));
   }
 
-  // These exist only if the tables are in shared memory.
-  __device__ uint32_t* counters() const {
-    return dynamic_shared<uint32_t>(classes_.splitter_count * sizeof(Key));
-  }
-
-  __device__ __forceinline__ void classify(const Batch<typename Order::Real>& batch,
+  // The batch's searches go in step, so that their loads overlap.
+  __device__ __forceinline__ void classify(const typename Order::Entry (&entries)[kBatchSize],
+                                           uint32_t taking_part,
                                            uint32_t (&found)[kBatchSize]) const {
     Key keys[kBatchSize];
+    const Key* at[kBatchSize];
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      keys[i] = batch.takes_part(i) ? Order::key(Order::entry(batch.values[i], batch.position(i)))
-                                    : ~Key{0};
+      keys[i] = Order::key(entries[i]);
+      at[i] = splitters_ + firsts_[cell_of(keys[i], Order::value(entries[i]))];
     }
-    classes_.local ? search(dynamic_shared<Key>(), keys, found) : search(splitters_, keys, found);
-  }
-
- private:
-  // The batch's searches go in step, so that their loads overlap.
-  __device__ __forceinline__ void search(const Key* splitters, const Key (&keys)[kBatchSize],
-                                         uint32_t (&found)[kBatchSize]) const {
-    const auto at = [](const Key* base, uint32_t bytes) {
-      return *reinterpret_cast<const Key*>(reinterpret_cast<const char*>(base) + bytes);
-    };
-    uint32_t bytes[kBatchSize] = {};  // Counting in bytes saves a multiplication at every step.
-    for (uint32_t left = classes_.splitter_count; left > 1; left -= left / 2) {
+#pragma unroll 1
+    for (int step = first_step_; step > 0; step /= 2) {
 #pragma unroll
       for (int i = 0; i < kBatchSize; ++i) {
-        if (at(splitters + left / 2 - 1, bytes[i]) < keys[i]) bytes[i] += left / 2 * sizeof(Key);
+        if (at[i][step - 1] < keys[i]) at[i] += step;
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const uint32_t found_class =
-          bytes[i] / (sizeof(Key) / 2) + (at(splitters, bytes[i]) == keys[i]);
-      found[i] = keys[i] == ~Key{0} ? classes_.absent_class() : found_class;
+      const uint32_t own = 2 * static_cast<uint32_t>(at[i] - splitters_) + (*at[i] == keys[i]);
+      found[i] = taking_part >> i & 1 ? own : absent_class_;
     }
   }
 
-  const Classes<Key>& classes_;
-  const Key* splitters_;
+ private:
+  static constexpr Key kLargest = ~Key{0};
+
+  // Cell 0 is for keys up to the first splitter, which a ReLU's zeros repeat many times.
+  __device__ int cell_of(Key key, float value) const {
+    constexpr float kShift = 0x1p23F;  // Adding it leaves the floor in the low bits.
+    const float shifted = __fmaf_rd(__saturatef((value - low_) * scale_), cells_, kShift + 1);
+    return key <= lowest_ ? 0 : __float_as_int(shifted) - __float_as_int(kShift);
+  }
+  __device__ int cell_of(Key key) const { return cell_of(key, value_of_key<Order>(key)); }
+
+  Key* splitters_;
+  uint16_t* firsts_;
+  uint32_t absent_class_;
+  Key lowest_;
+  float low_, scale_, cells_;
+  int first_step_;
 };
 
 }  // namespace highway_ext::histogram::cuda

@@ -20,7 +20,8 @@ struct Context : CudaContext {
 
   Device device;
   // Whether to act as if shared memory were tiny and the splitters unlucky. Small inputs then reach
-  // the code for tables in global memory, and for buckets that overflow.
+  // the code for tables in global memory, for several levels of buckets, and for ones that
+  // overflow.
   bool cramped;
 };
 

@@ -143,12 +143,6 @@ class Ranker {
     }
   }
 
-  // Room for a double at each place, once every rank is known.
-  __device__ double& result(uint32_t place) const {
-    static_assert(sizeof(Entry) >= sizeof(double));
-    return reinterpret_cast<double&>(entries_[place]);
-  }
-
   // Room for a 32-bit word for each place, also once every rank is known.
   __device__ uint32_t* scratch() const { return ends_; }
 

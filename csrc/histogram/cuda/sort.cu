@@ -1,10 +1,10 @@
 // Sorts each row of a reference.
 //
-// A short row is ranked by one block. A long row is scattered straight into the result. That puts
-// the samples that equal a splitter in their final places, and each bucket is then sorted in place.
+// A short row is ranked by one block. A long row's last level scatters it straight into the
+// result, where each bucket is then sorted in place. Ties with a splitter need only be filled in.
 #include "histogram/cuda/bucket.cuh"
 #include "histogram/cuda/partition.cuh"
-#include "histogram/cuda/scatter.cuh"
+#include "histogram/cuda/planar.cuh"
 
 namespace highway_ext::histogram::cuda {
 namespace {
@@ -38,66 +38,68 @@ __global__ void __launch_bounds__(kMaxRankerThreads, 3)
   store_summary(summary, blockIdx.x, ranker.count());
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
-    histogram_total_classes(ClassCounts classes, double* summary) {
-  classes.total(blockIdx.x);
-  store_summary(summary, blockIdx.x, classes.taking_part(blockIdx.x));
-}
-
-template <typename Real>
-__global__ void __launch_bounds__(kMaxThreads)
-    histogram_scatter_values(const HIGHWAY_GRID_CONSTANT Samples samples,
-                             Classes<Bits<Real>> classes, Real* table) {
-  scatter<ValueOrder<Real>, /*kTiesToo=*/true>(
-      samples, classes, table + blockIdx.y * samples.count, [](auto&&...) {}, [](auto&&...) {});
+__global__ void histogram_total_classes(Level level, double* summary) {
+  level.total(blockIdx.x);
+  if (!level.is_first()) return;
+  __syncthreads();
+  store_summary(summary, blockIdx.x, level.taking_part(blockIdx.x));
 }
 
 template <typename Real>
 __global__ void __launch_bounds__(kMaxRankerThreads, 3)
-    histogram_sort_buckets(Classes<Bits<Real>> classes, Real* table, int64_t row_length) {
-  const uint32_t start = classes.start_of(blockIdx.y, 2 * blockIdx.x);
-  const uint32_t count = classes.ends_of(blockIdx.y)[2 * blockIdx.x] - start;
-  Real* values = table + blockIdx.y * row_length + start;
-  if (count < 2) return;
-  if (count > kBatchSize * blockDim.x) return sort_in_place<ValueOrder<Real>>(values, count);
-  prefetch_later_bucket(table, gridDim.y * row_length, values - table, count);
+    histogram_sort_buckets(Level level, Real* table) {
+  const Bucket own(level);
+  Real* values = table + own.offset(level);
+  if (own.count < 2) return;
+  if (own.overflows()) {
+    const Real* sorted = sorted_copy<ValueOrder<Real>>(values, own.count, values);
+    for (uint64_t i = threadIdx.x; i < own.count; i += blockDim.x) values[i] = sorted[i];
+    return;
+  }
+  prefetch_later_bucket(table, level, own);
   Ranker<ValueOrder<Real>> ranker;
   uint32_t places[kBatchSize];
-  group_bucket(ranker, classes, values, count, places);
+  group_bucket(ranker, level, values, own.count, places);
   store_in_order(ranker, values);
 }
 
 template <typename Real>
 void sort_long_rows(const Samples& samples, Real* table, double* summary, const Context& context) {
   using Block = Ranker<ValueOrder<Real>>;
-  const auto partition = partition_for<ValueOrder<Real>>(samples, context);
-  const auto& classes = partition.classes;
-  Launch(samples.rows, threads_for(classes.size(), kMaxThreads), context.stream)
-      .run(histogram_total_classes, ClassCounts(classes), summary);
-  Launch(partition.blocks, partition.threads, context.stream)
-      .with_shared(partition.scatter_bytes)
-      .run(histogram_scatter_values<Real>, samples, classes, table);
+  const Partition<ValueOrder<Real>> partition(samples, context);
+  std::shared_ptr<Real> from;
+  for (const Level& level : partition.levels) {
+    const bool is_last = &level == &partition.levels.back();
+    const auto to = is_last ? nullptr : context.allocate<Real>(samples.rows * samples.count);
+    partition.count(level, from.get());
+    Launch(samples.rows * level.parts_in_row, level.total_threads(), context.stream)
+        .run(histogram_total_classes, level, summary);
+    partition.scatter(level, {from.get(), is_last ? table : to.get(), table, {}});
+    from = to;
+  }
+  const Level& last = partition.levels.back();
   const int threads = Block::most_threads(context);
-  Launch(dim3(classes.splitter_count, samples.rows), threads, context.stream)
+  Launch(dim3(last.fan, samples.rows * last.parts_in_row), threads, context.stream)
       .with_shared(Block::shared_bytes(threads))
-      .run(histogram_sort_buckets<Real>, classes, table, samples.count);
+      .run(histogram_sort_buckets<Real>, last, table);
 }
 
 }  // namespace
 
-template class Partition<ValueOrder<float>>;
-template class Partition<ValueOrder<double>>;
-
 void sort(const SortArgs& args, const CudaContext& cuda_context) {
   const Context context(cuda_context);
-  const Samples& samples = args.samples;
+  const PlanarRows planar(args.samples, context);
+  const Samples& samples = planar.samples;
   const Sorted& sorted = args.sorted;
   dispatch_real(is_wide(samples.values.type), [&](auto real) {
     using Real = decltype(real);
     using Block = Ranker<ValueOrder<Real>>;
     const int threads = threads_for(samples.count, Block::most_threads(context));
     const bool fits = samples.count <= threads * kBatchSize;
-    const int64_t most_rows = fits ? kMaxBlocks : kMaxGridRows;
+    const int64_t most_rows =
+        fits ? kMaxBlocks
+             : kMaxGridRows / Partition<ValueOrder<Real>>::shape_for(samples.count, context)
+                                  .most_parts_in_row();
     for (int64_t row = 0; row < samples.rows; row += most_rows) {
       const Samples chunk = samples.chunk(row, most_rows);
       Real* table = static_cast<Real*>(sorted.table) + row * samples.count;

@@ -1,0 +1,106 @@
+// A block moves a tile of adjacent rows by adjacent samples through shared memory, so that it reads
+// and writes both layouts in order.
+#include "histogram/cuda/planar.cuh"
+
+#include "common/divisor.h"
+#include "histogram/cuda/block.cuh"
+
+namespace highway_ext::histogram::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kTileElements = 4096, kMostTileRows = 64, kEach = kTileElements / kThreads;
+constexpr int64_t kFewestSamples = 32;  // Shorter rows lie in few enough sectors as they are.
+
+struct Tiling {
+  Divisor rows;        // of a tile
+  Divisor samples;     // likewise
+  int pitch;           // of its rows in shared memory
+  int tiles_in_group;  // across a group of interleaved rows
+  int64_t first_tile;  // counting across the rows of the whole tensor
+  int64_t row_tiles;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    histogram_transpose(const HIGHWAY_GRID_CONSTANT Samples interleaved, T* planar, Tiling tiling,
+                        bool to_planar) {
+  __shared__ T tile[kTileElements + kMostTileRows * kWarpSize / 2];
+  const View& view = interleaved.values;
+  const uint32_t group = view.rows.sizes[0], row_tiles = tiling.row_tiles;
+  const uint32_t index = tiling.first_tile + blockIdx.x % row_tiles;
+  const int in_group = index % tiling.tiles_in_group * tiling.rows.value();
+  const int64_t first_row = int64_t{index / tiling.tiles_in_group} * group + in_group;
+  const int64_t first_sample = int64_t{blockIdx.x / row_tiles} * tiling.samples.value();
+  // A chunk of rows may start and end inside a tile.
+  const int64_t own_rows = interleaved.first_row - first_row;
+  const int low = max(own_rows, int64_t{0});
+  const int high = min(min(own_rows + interleaved.rows, int64_t{group} - in_group),
+                       int64_t{tiling.rows.value()});
+  const int samples = min(interleaved.count - first_sample, int64_t{tiling.samples.value()});
+  T* const across =
+      static_cast<T*>(view.data) + view.rows(first_row) + first_sample * view.samples.strides[0];
+  T* const along = planar + first_row * interleaved.count + first_sample;
+
+  // Calls visit(i, element in global memory, element in the tile) in the order of one layout.
+  const auto each = [&](bool is_planar, auto visit) {
+    const Divisor line = is_planar ? tiling.samples : tiling.rows;
+    const int64_t stride = is_planar ? interleaved.count : view.samples.strides[0];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const auto [outer, inner] = line.divide(i * kThreads + threadIdx.x);
+      const int row = is_planar ? outer : inner, sample = is_planar ? inner : outer;
+      if (row < low || row >= high || sample >= samples) continue;
+      visit(i, (is_planar ? along : across)[outer * stride + inner],
+            tile[row * tiling.pitch + sample]);
+    }
+  };
+  T values[kEach];
+  each(!to_planar, [&](int i, const T& global, T&) { values[i] = global; });
+  each(!to_planar, [&](int i, const T&, T& shared) { shared = values[i]; });
+  __syncthreads();
+  each(to_planar, [&](int, T& global, const T& shared) { global = shared; });
+}
+
+}  // namespace
+
+PlanarRows::PlanarRows(const Samples& given, const Context& context, bool fills) : samples(given) {
+  if (given.interleaved() == 1 || given.count < kFewestSamples) return;
+  const int64_t row_bytes = given.count * bytes_in(given.values.type);
+  memory_ = context.allocate<char>(given.rows * row_bytes);
+  // Rows keep their numbers, which the mask and the reference go by.
+  samples.values = {memory_.get() - given.first_row * row_bytes,
+                    given.values.type,
+                    {1, {}, {given.count}},
+                    {1, {}, {1}}};
+  if (fills) transpose(given, samples.values, /*to_planar=*/true, context);
+}
+
+void transpose(const Samples& interleaved, const View& planar, bool to_planar,
+               const Context& context) {
+  const int64_t group = interleaved.interleaved();
+  const int rows = std::min<int64_t>(group, kMostTileRows);
+  const int samples = kTileElements / rows / kWarpSize * kWarpSize;
+  const int tiles_in_group = ceil_div(group, rows);
+  const auto tile_of = [&](int64_t row) {
+    return row / group * tiles_in_group + row % group / rows;
+  };
+  const int64_t first = tile_of(interleaved.first_row);
+  const int64_t row_tiles = tile_of(interleaved.first_row + interleaved.rows - 1) - first + 1;
+  // With this padding, a warp meets each bank about once in either order.
+  const Tiling tiling{
+      Divisor(rows), Divisor(samples), samples + ceil_div(kWarpSize, rows), tiles_in_group,
+      first,         row_tiles};
+  const auto run = [&](auto* typed) {
+    Launch(row_tiles * ceil_div(interleaved.count, samples), kThreads, context.stream)
+        .run(histogram_transpose<std::decay_t<decltype(*typed)>>, interleaved, typed, tiling,
+             to_planar);
+  };
+  const int bytes = bytes_in(planar.type);
+  if (bytes == 1) run(static_cast<uint8_t*>(planar.data));
+  if (bytes == 2) run(static_cast<uint16_t*>(planar.data));
+  if (bytes == 4) run(static_cast<uint32_t*>(planar.data));
+  if (bytes == 8) run(static_cast<uint64_t*>(planar.data));
+}
+
+}  // namespace highway_ext::histogram::cuda
