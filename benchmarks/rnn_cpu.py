@@ -29,7 +29,13 @@ class Shape(NamedTuple):
 
 SHAPES = {
     ",".join(map(str, shape)): Shape(*shape)
-    for shape in [(1, 128, 1, 1), (2, 64, 8, 12), (1, 128, 32, 128), (2, 256, 32, 50)]
+    for shape in [
+        (1, 128, 1, 1),
+        (1, 512, 1, 1),
+        (2, 64, 8, 12),
+        (1, 128, 32, 128),
+        (2, 256, 32, 50),
+    ]
 }
 Shapes = dict[str, Shape]
 Side = tuple[nn.Module, Callable[[], Any]]  # a layer, and a call of it

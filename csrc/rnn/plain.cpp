@@ -1,5 +1,6 @@
 #include "rnn/plain.h"
 
+#include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
@@ -43,10 +44,16 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
   return !(is_tiny || is_narrow || is_wide);
 }
 
-// PyTorch gives an LSTM's full rows to oneDNN, which is often the faster, and loops over the rest.
+// The bounds come from the CPU's table in docs/performance.md.
 bool is_faster_on_cpu(const Work& work) {
-  constexpr int kFewestSteps = 12;  // that repay packing the weights
-  return work.dtype == at::kFloat && work.steps >= kFewestSteps && (work.is_ragged || work.is_gru);
+  if (work.dtype != at::kFloat) return false;
+  // PyTorch gives an LSTM's full rows to oneDNN, which is slow to start and then as fast as we are.
+  if (!work.is_gru && !work.is_ragged && at::hasMKLDNN() &&
+      at::globalContext().userEnabledMkldnn()) {
+    return work.steps * work.batch <= 128 && (work.batch <= 16 || work.hidden <= 256);
+  }
+  // It loops over the rest, with the weights as they lie. Packing large ones takes a few steps.
+  return work.hidden <= 128 || work.steps >= std::min<int64_t>(work.hidden / 32, 16);
 }
 
 void prefer_kernels(bool always) { prefers_kernels = always; }

@@ -102,7 +102,8 @@ def test_more_than_two_billion_elements(dtype, dim):
 @pytest.mark.parametrize(
     ("shape", "bins", "most"),
     [
-        ((1, 20_000_000), None, 3),
+        ((1, 1_400_000), None, 3),
+        ((1, 20_000_000), None, 4.1),  # It is partitioned twice.
         ((64, 300_000), None, 3),
         ((2_000_000, 9), None, 3),
         ((1, 20_000_000), 256, 0.001),

@@ -130,10 +130,10 @@ def test_another_device_is_left_to_pytorch(ours, theirs, kernel_calls):
     assert output.is_meta and output.shape == (5, 3, 6) and not kernel_calls
 
 
-def test_pytorchs_own_samples_pass():
+def test_pytorchs_own_samples_pass(device):
     """They run apart, since importing them changes torch's settings for the whole process."""
     pytest.importorskip("expecttest")
-    command = [sys.executable, "-m", "tests.rnn.samples"]
+    command = [sys.executable, "-m", "tests.rnn.samples", device]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -198,22 +198,25 @@ def test_a_gpu_keeps_cudnn_where_the_kernels_were_measured_to_lose(changes, expe
 
 
 @pytest.mark.parametrize(
-    ("lengths", "options", "expected"),
+    ("hidden", "steps", "lengths", "options", "expected"),
     [
-        (None, {}, ["GRU"]),
-        ([12, 12], {}, ["GRU"]),
-        ([11, 3], {}, []),
-        ([12, 3], {}, ["LSTM", "GRU"]),
-        (None, {"lengths": [12, 3]}, ["LSTM", "GRU"]),
-        (None, {"resets": torch.ones(12, 2, dtype=torch.bool)}, ["LSTM", "GRU"]),
+        (6, 1, None, {}, ["LSTM", "GRU"]),
+        (6, 70, None, {}, ["GRU"]),
+        (6, 70, [70, 70], {}, ["GRU"]),
+        (6, 70, [70, 3], {}, ["LSTM", "GRU"]),
+        (6, 70, None, {"lengths": [70, 3]}, ["LSTM", "GRU"]),
+        (6, 70, None, {"resets": torch.ones(70, 2, dtype=torch.bool)}, ["LSTM", "GRU"]),
+        (256, 3, None, {}, ["LSTM"]),
+        (256, 3, [3, 2], {}, []),
     ],
 )
-def test_the_cpu_leaves_an_lstms_full_rows_and_short_calls_to_pytorch(
-    lengths, options, expected, kernel_calls
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_cpu_keeps_pytorchs_code_where_the_kernels_gain_nothing(
+    hidden, steps, lengths, options, expected, kernel_calls
 ):
-    input = torch.randn(12, 2, 4)
+    input = torch.randn(steps, 2, 4)
     for kind in LSTM, GRU:
-        kind(4, 6)(input if lengths is None else pack(input, lengths), **options)
+        kind(4, hidden)(input if lengths is None else pack(input, lengths), **options)
     assert kernel_calls == expected
 
 
