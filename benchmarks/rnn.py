@@ -41,9 +41,8 @@ class Pair:
         self.input = torch.randn(shape.steps, shape.batch, shape.features, **options)
         self.grad = torch.randn(shape.steps, shape.batch, shape.hidden, **options)
         sizes = [shape.features] + [shape.hidden] * (shape.layers - 1)
-        self._singles = [
-            partial(type(self.theirs), size, shape.hidden, **options) for size in sizes
-        ]
+        peer: Any = type(self.theirs)
+        self._singles = [partial(peer, size, shape.hidden, **options) for size in sizes]
 
     def work(self, mode: str, module: nn.Module, run: Any = None) -> Work:
         """Returns the output, and in training also the gradients of the input and parameters."""

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "common/numbered_dtypes.h"
 #include "int8/kept_block.h"
 #include "int8/ops.h"
 
@@ -100,11 +101,11 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   const std::string values = "Tensor?[] tensors, float[] numbers, bool[] given, ";
   library.def(("int8_conv2d(str caller, Tensor input, Tensor weight, Tensor? bias, "
                "Tensor? residual, int[] stride, int[]? padding, int[] dilation, int groups, " +
-               values + "ScalarType? out_dtype, str? activation) -> Tensor")
+               values + "int? out_dtype, str? activation) -> Tensor")
                   .c_str());
   library.def(("int8_prepare(str caller, Tensor weight, Tensor? bias, int[] stride, "
-               "int[] dilation, int groups, ScalarType input_dtype, ScalarType? residual_dtype, " +
-               values + "ScalarType out_dtype, str? activation) -> Tensor")
+               "int[] dilation, int groups, int input_dtype, int? residual_dtype, " +
+               values + "int out_dtype, str? activation) -> Tensor")
                   .c_str());
   library.def(
       "int8_prepared_bytes(str caller, Device device, int[] weight_shape, int[] stride, "
@@ -113,7 +114,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   const std::string convolving =
       "str caller, Tensor input, Tensor prepared, Tensor? residual, Tensor? gain, Tensor? shift, "
       "int[] weight_shape, int[] stride, int[]? padding, int[] dilation, int groups, "
-      "ScalarType out_dtype, bool? channels_last) -> Tensor";
+      "int out_dtype, bool? channels_last) -> Tensor";
   library.def(("int8_convolve(" + convolving).c_str());
   library.def(
       ("int8_straight_through(Tensor source, Tensor weight, Tensor weight_scale, " + convolving)
@@ -122,10 +123,10 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
 
 // Registered for all devices, so that a wrong or mixed device gets our error, not the dispatcher's.
 TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
-  library.impl("int8_conv2d", &conv2d_operator);
-  library.impl("int8_prepare", &prepare_operator);
-  library.impl("int8_convolve", &convolve_operator);
-  library.impl("int8_straight_through", &straight_through_operator);
+  library.impl("int8_conv2d", kWithNumberedDtypes<&conv2d_operator>);
+  library.impl("int8_prepare", kWithNumberedDtypes<&prepare_operator>);
+  library.impl("int8_convolve", kWithNumberedDtypes<&convolve_operator>);
+  library.impl("int8_straight_through", kWithNumberedDtypes<&straight_through_operator>);
 }
 
 // These have no derivative: their results never require a gradient.

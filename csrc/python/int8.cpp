@@ -48,7 +48,7 @@ void bind_convolving(py::module_& module, const char* name, const char* operator
   using Optional = const OptionalTensor&;
   using Signature = at::Tensor(Leading..., const std::string&, Tensor, Tensor, Optional, Optional,
                                Optional, at::IntArrayRef, at::IntArrayRef, int8::Padding,
-                               at::IntArrayRef, int64_t, at::ScalarType, std::optional<bool>);
+                               at::IntArrayRef, int64_t, int64_t, std::optional<bool>);
   const auto call =
       [operator_name](Leading... leading, const std::string& caller, Tensor input, Tensor prepared,
                       Optional residual, Optional gain, Optional shift, const Sizes& weight_shape,
@@ -60,7 +60,7 @@ void bind_convolving(py::module_& module, const char* name, const char* operator
         const at::AutoDispatchBelowAutograd untracked;
         return handle.call(leading..., caller, input, prepared, residual, gain, shift, weight_shape,
                            stride, sides ? int8::Padding(*sides) : int8::Padding(), dilation,
-                           groups, out_dtype, channels_last);
+                           groups, static_cast<int64_t>(out_dtype), channels_last);
       };
   module.def(name, torch::wrap_pybind_function(call));
 }

@@ -43,7 +43,7 @@ struct Stack {
   static constexpr const char* kSchema =
       "Tensor input, Tensor[] weights, Tensor? h_0, Tensor? c_0, Tensor? lengths, Tensor? starts, "
       "Tensor? resets, Tensor? masks, Tensor? keep, float[] scales, SymInt longest, str cell, "
-      "int ways, int[] reverse, bool has_bias_ih, bool has_bias_hh, ScalarType? dtype";
+      "int ways, int[] reverse, bool has_bias_ih, bool has_bias_hh, int? dtype";
 
   // These convert from and to the dispatcher's values, in the order of the schema.
   static Stack unboxed(at::ArrayRef<c10::IValue> values);

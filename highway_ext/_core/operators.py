@@ -13,6 +13,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 operators = torch.ops.highway_ext
 
+# The schemas declare a dtype as an int: see csrc/common/numbered_dtypes.h. Callers pass a dtype.
+_DTYPES = {
+    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
+    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16, 27: torch.uint16},
+}
+
+
+def as_dtype(value: Any) -> Any:
+    """Turns a dtype argument that has been through the dispatcher back into a dtype."""
+    if isinstance(value, int) and value not in _DTYPES:
+        raise TypeError(
+            f"dtype has the number {value}, but one of {[*_DTYPES.values()]} is expected"
+        )
+    return _DTYPES.get(value, value)
+
 
 def is_tracked(*tensors: Tensor | None) -> bool:
     """Whether a call must go through its autograd Function, which also refuses forward mode."""

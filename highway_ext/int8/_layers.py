@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.operators import call_untracked, operators, require_one_device
+from .._core.operators import as_dtype, call_untracked, operators, require_one_device
 from .._core.stored import stored_as
 
 _quantize = operators.int8_quantize.default
@@ -136,10 +136,10 @@ def with_nan(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _images(
-    beside: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True
+    beside: Tensor, shape: Sequence[int], dtype: torch.dtype | int, channels_last: bool = True
 ) -> Tensor:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, device=beside.device, memory_format=layout)
+    return torch.empty(shape, dtype=as_dtype(dtype), device=beside.device, memory_format=layout)
 
 
 def _pooled_shape(
@@ -158,7 +158,7 @@ def _pooled_shape(
 
 @torch.library.register_fake(_quantize)
 def _fake_quantize(
-    x: Tensor, scale: float, scales: Tensor | None, zero_point: int, dtype: torch.dtype
+    x: Tensor, scale: float, scales: Tensor | None, zero_point: int, dtype: int
 ) -> Tensor:
     require_one_device("quantize", "x", x, scale=scales)
     return _images(x, x.shape, dtype)
@@ -166,7 +166,7 @@ def _fake_quantize(
 
 @torch.library.register_fake(_dequantize)
 def _fake_dequantize(
-    x: Tensor, scale: float, zero_point: int, dtype: torch.dtype, channels_last: bool
+    x: Tensor, scale: float, zero_point: int, dtype: int, channels_last: bool
 ) -> Tensor:
     return _images(x, x.shape, dtype, channels_last)
 
@@ -182,7 +182,7 @@ def _fake_requantize(
     activation: int,
     output_scale: float,
     output_zero_point: int,
-    dtype: torch.dtype,
+    dtype: int,
 ) -> Tensor:
     require_one_device("requantize", "x", x, residual=residual)
     return _images(x, x.shape, dtype)
@@ -195,7 +195,7 @@ def _fake_cat(
     zero_points: list[int],
     output_scale: float,
     output_zero_point: int,
-    dtype: torch.dtype,
+    dtype: int,
 ) -> Tensor:
     first = tensors[0]
     named = {f"tensors[{i}]": tensor for i, tensor in enumerate(tensors)}
@@ -224,7 +224,7 @@ def _fake_avg_pool(
     divisor_override: int | None,
     output_scale: float,
     output_zero_point: int,
-    dtype: torch.dtype,
+    dtype: int,
 ) -> Tensor:
     return _images(x, _pooled_shape(x, kernel_size, stride, padding, (1, 1), ceil_mode), dtype)
 
@@ -237,7 +237,7 @@ def _fake_adaptive_avg_pool(
     size: Pair,
     output_scale: float,
     output_zero_point: int,
-    dtype: torch.dtype,
+    dtype: int,
 ) -> Tensor:
     return _images(x, [*x.shape[:2], *size], dtype)
 

@@ -10,7 +10,7 @@ from torch.overrides import has_torch_function
 
 from .._core import torch_private
 from .._core.loader import native
-from .._core.operators import call_untracked, is_tracked, operators, require_one_device
+from .._core.operators import as_dtype, call_untracked, is_tracked, operators, require_one_device
 
 conv2d = operators.int8_conv2d.default
 prepare = operators.int8_prepare.default
@@ -176,14 +176,14 @@ def _fake_conv2d(
     tensors: Sequence[Tensor | None],
     numbers: Sequence[float],
     given: Sequence[bool],
-    out_dtype: torch.dtype | None,
+    out_dtype: int | None,
     activation: str | None,
 ) -> Tensor:
     meta = next((tensor for tensor in tensors if tensor is not None and tensor.is_meta), None)
     require_one_device(caller, "input", input, weight=weight, bias=bias, residual=residual)
     require_one_device(caller, "input", input, **{"a scale or zero point": meta})
     return fake_output(
-        caller, input, weight.shape, stride, padding, dilation, out_dtype or torch.int32
+        caller, input, weight.shape, stride, padding, dilation, as_dtype(out_dtype) or torch.int32
     )
 
 
@@ -223,7 +223,7 @@ def _fake_convolve(*arguments: Any) -> Tensor:
         call.stride,
         call.padding,
         call.dilation,
-        call.out_dtype,
+        as_dtype(call.out_dtype),
         call.channels_last,
     )
 

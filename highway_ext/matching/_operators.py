@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.operators import call_untracked, is_tracked, operators, require_one_device
+from .._core.operators import as_dtype, call_untracked, is_tracked, operators, require_one_device
 from . import _levels
 from ._dims import row_shape, sample_count
 
@@ -151,7 +151,7 @@ def _checked_on_one_device(x: Tensor, arguments: tuple[Any, ...]) -> Any:
 
 @torch.library.register_fake(_match)
 def _fake_match(x: Tensor, *arguments: Any) -> Tensor:
-    return torch.empty_like(x, dtype=_checked_on_one_device(x, arguments))
+    return torch.empty_like(x, dtype=as_dtype(_checked_on_one_device(x, arguments)))
 
 
 @torch.library.register_fake(match_out)

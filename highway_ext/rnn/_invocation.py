@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.operators import as_dtype
+
 
 class Invocation(NamedTuple):
     """One call of a whole stack."""
@@ -26,7 +28,7 @@ class Invocation(NamedTuple):
     reverse: list[int]
     has_bias_ih: bool
     has_bias_hh: bool
-    dtype: torch.dtype | None
+    dtype: torch.dtype | int | None  # autocast's
 
     def sources(self) -> list[Any]:
         """The tensors that have gradients, in the order of `Incoming.wanted`."""
@@ -39,7 +41,7 @@ class Invocation(NamedTuple):
     def result_dtype(self) -> torch.dtype:
         if self.dtype is None or self.input.dtype == torch.float64:
             return self.input.dtype
-        return self.dtype
+        return as_dtype(self.dtype)
 
     def state_shape(self) -> tuple[int, int, int]:
         batch = self.input.shape[1] if self.starts is None else self.starts.shape[0]

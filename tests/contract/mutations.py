@@ -95,7 +95,7 @@ def of_list(kind, values):
             yield f"all {label}", partial(lambda make: [make()] * len(values), make)
 
 
-def of_value(kind, value):
+def of_value(kind, value, is_dtype=False):
     """`kind` is the type in the operator's schema."""
     if value is not None:
         yield "None", lambda: None
@@ -117,7 +117,7 @@ def of_value(kind, value):
         yield from _constants(["", "relu6", "%s%n{}", "é" * 999])
     elif isinstance(kind, torch.DeviceObjType):
         yield from _constants(map(torch.device, [*devices(), "xpu"]))
-    elif str(kind) == "ScalarType":
+    elif is_dtype:
         yield from _constants([*DTYPES, torch.qint8, torch.bits8])
     else:
         assert str(kind) in ("int", "SymInt"), kind
@@ -151,7 +151,7 @@ def _moved_throughout(values, is_moved, target):
 
 def of_argument(schema, values, index):
     argument = schema.arguments[index]
-    for label, make in of_value(argument.real_type, values[index]):
+    for label, make in of_value(argument.real_type, values[index], argument.name.endswith("dtype")):
         yield f"{argument.name}: {label}", partial(replaced, values, index, make)
 
 
