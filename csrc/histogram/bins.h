@@ -57,6 +57,8 @@ class Edges {
     inverse_ = 1 / width_;
   }
 
+  HIGHWAY_INLINE bool surround(double value) const { return value > low_ && value < high_; }
+
   HIGHWAY_INLINE Place<double> place_of(double value) const {
     if (value <= low_) return {value < low_ ? kBelowSlot : kLowSlot, 1};
     if (value >= high_) return {kFirstBinSlot + (value > high_ ? bins_ : bins_ - 1), 1};
@@ -136,18 +138,27 @@ class Bins {
 
   HIGHWAY_INLINE Place<float> place_of(float value) const {
     Place<float> place{};
-    return narrow_.find(value, bins_, clearance_, place) ? place : place_with_care(value);
-  }
-
-  HIGHWAY_INLINE Place<float> place_with_care(float value) const {
+    if (narrow_.find(value, bins_, clearance_, place)) return place;
     return place_exactly(bins_, low_, high_, value, narrow_.position_of(value));
   }
 
+  // The same, for `Bins` that lie in memory anyway.
+  HIGHWAY_INLINE Place<float> place_by_edges(float value) const {
+    Place<float> place{};
+    if (narrow_.find(value, bins_, clearance_, place)) return place;
+    return narrowed(edges_, value, narrow_.position_of(value));
+  }
+
  private:
+  // It takes numbers, so that a kernel's `Bins` can stay in registers.
   static HIGHWAY_OUT_OF_LINE Place<float> place_exactly(int bins, double low, double high,
                                                         float value, float position) {
-    const Place<double> place = Edges(bins, low, high).place_of(value);
-    if (value <= low || value >= high || position != position) {
+    return narrowed(Edges(bins, low, high), value, position);
+  }
+
+  HIGHWAY_INLINE static Place<float> narrowed(const Edges& edges, float value, float position) {
+    const Place<double> place = edges.place_of(value);
+    if (!edges.surround(value) || position != position) {
       return {place.slot, static_cast<float>(place.share)};
     }
     // The share is still the float's, so that it rises steadily from one value to the next.
@@ -205,8 +216,68 @@ HIGHWAY_INLINE void store_summary(const Tally& tally, const BinRule& rule, int64
   tally.summary[2 * row + 1] = !infinite ? bins.high() : below < count ? kInfinity : -kInfinity;
 }
 
-// What a row's samples are matched to. Unless ties are split, that needs each slot's ramp, which is
-// made in two steps: `ramp_of` for every slot, and then `add_slopes` for every slot.
+// Whether samples go through the ramps in float arithmetic.
+HIGHWAY_INLINE bool has_narrow_ramps(const MatchArgs& args, const BinRule& rule) {
+  return !is_wide(args.input.values.type) && !is_wide(args.output.type) && !rule.levels;
+}
+
+// Makes a row's ramps in two steps: `ramp_of` for every slot, and then `add_slopes` for every slot.
+// kInline is for floating samples with narrow ramps, and a reference whose form the compiler knows.
+template <bool kInline = false>
+class RampMaker {
+ public:
+  HIGHWAY_INLINE RampMaker(const MatchArgs& args, const BinRule& rule, const Quantiles& quantiles,
+                           const uint32_t* running)
+      : args_(args),
+        rule_(rule),
+        quantiles_(quantiles),
+        running_(running),
+        count_(running[slot_count(rule) - 1]) {}
+
+  HIGHWAY_INLINE Ramp ramp_of(int slot) const {
+    if (quantiles_.empty() || count_ == 0) return {};
+    // Each slot starts its search at another edge, so the first loads fetch the whole table at
+    // once.
+    const uint32_t rank = running_[slot];
+    return Ramp::flat(
+        kInline
+            ? BinnedReference::locate(quantiles_, rule_.bins, rank, count_, /*split=*/false, slot)
+            : BinnedReference::at(quantiles_, rule_.bins, rank, count_, /*split=*/false, slot));
+  }
+
+  // It reads only the `top` and the `edge` of the ramp before, which it leaves as they are.
+  HIGHWAY_INLINE void add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
+    Slopes slopes{0, 0, 0};
+    double foot = 0;
+    // A bin that can hold only one integer gives its exact rank, so its ramp stays flat.
+    const bool is_exact =
+        !kInline && is_integer(args_.input.values.type) && bins.high() - bins.low() <= rule_.bins;
+    if (slot >= kFirstBinSlot && slot < kFirstBinSlot + rule_.bins && !is_exact &&
+        running_[slot] != running_[slot - 1]) {
+      const Ramp* pair = ramps + slot - 1;
+      foot = pair[0].top;
+      const uint32_t* running = running_ + slot - 1;
+      slopes = pair[1].edge <= pair[0].edge + 1 ? Slopes::straight(foot, pair[1].top)
+               : kInline
+                   ? BinnedReference::find_slopes(quantiles_, rule_.bins, pair, running, count_)
+                   : BinnedReference::slopes(quantiles_, rule_.bins, pair, running, count_);
+    }
+    if (kInline || has_narrow_ramps(args_, rule_)) {
+      ramps[slot].narrow = NarrowRamp::of(foot, ramps[slot].top, slopes);
+    } else {
+      ramps[slot].set(slopes);
+    }
+  }
+
+ private:
+  const MatchArgs& args_;
+  const BinRule& rule_;
+  Quantiles quantiles_;
+  const uint32_t* running_;
+  uint32_t count_;
+};
+
+// What a row's samples are matched to. Unless ties are split, that needs each slot's ramp.
 class BinMatcher {
  public:
   HIGHWAY_INLINE BinMatcher(const MatchArgs& args, const BinRule& rule, int64_t row,
@@ -218,44 +289,6 @@ class BinMatcher {
         row_(row),
         running_(running),
         count_(running[slot_count(rule) - 1]) {}
-
-  HIGHWAY_INLINE bool has_no_reference() const { return quantiles_.empty(); }
-
-  // Whether samples go through the ramps in float arithmetic.
-  HIGHWAY_INLINE bool is_narrow() const {
-    return !is_wide(args_.input.values.type) && !is_wide(args_.output.type) && !rule_.levels;
-  }
-
-  HIGHWAY_INLINE Ramp ramp_of(int slot) const {
-    if (quantiles_.empty() || count_ == 0) return {};
-    // Each slot starts its search at another edge, so the first loads fetch the whole table at
-    // once.
-    return Ramp::flat(BinnedReference::at(quantiles_, rule_.bins, running_[slot], count_,
-                                          /*split=*/false, /*probe=*/slot));
-  }
-
-  // It reads only the `top` and the `edge` of the ramp before, which it leaves as they are.
-  HIGHWAY_INLINE void add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
-    Slopes slopes{0, 0, 0};
-    double foot = 0;
-    // A bin that can hold only one integer gives its exact rank, so its ramp stays flat.
-    const bool is_exact =
-        is_integer(args_.input.values.type) && bins.high() - bins.low() <= rule_.bins;
-    if (slot >= kFirstBinSlot && slot < kFirstBinSlot + rule_.bins && !is_exact &&
-        running_[slot] != running_[slot - 1]) {
-      const Ramp* pair = ramps + slot - 1;
-      foot = pair[0].top;
-      slopes =
-          pair[1].edge > pair[0].edge + 1
-              ? BinnedReference::slopes(quantiles_, rule_.bins, pair, running_ + slot - 1, count_)
-              : Slopes::straight(foot, pair[1].top);
-    }
-    if (is_narrow()) {
-      ramps[slot].narrow = NarrowRamp::of(foot, ramps[slot].top, slopes);
-    } else {
-      ramps[slot].set(slopes);
-    }
-  }
 
   // Whether `write_by_rank` applies. Otherwise `write_by_ramp` does.
   HIGHWAY_INLINE bool splits() const { return args_.split && !quantiles_.empty(); }
@@ -277,7 +310,7 @@ class BinMatcher {
       if (rule_.levels || quantiles_.empty()) {
         return write(batch, [&](float value, uint32_t) { return by_level(ramps, value); });
       }
-      if (is_narrow()) {
+      if (has_narrow_ramps(args_, rule_)) {
         return write(batch, [&](float value, uint32_t) {
           const Place<float> place = bins.place_of(value);
           return ramps[place.slot].at(place.share);

@@ -115,6 +115,11 @@ class BinnedReference {
   // As Quantiles::at.
   static HIGHWAY_OUT_OF_LINE Located at(Quantiles quantiles, int input_bins, uint32_t rank,
                                         uint32_t count, bool split, uint32_t probe) {
+    return locate(quantiles, input_bins, rank, count, split, probe);
+  }
+
+  HIGHWAY_INLINE static Located locate(Quantiles quantiles, int input_bins, uint32_t rank,
+                                       uint32_t count, bool split, uint32_t probe) {
     if (!quantiles.has_samples()) return quantiles.among_bins(rank, count, split, probe);
     double known = 0;
     if (split && quantiles.read_off(rank, count, /*split=*/true, known)) return {known, 0};
@@ -126,7 +131,12 @@ class BinnedReference {
   // `ramps` are those of the slot before and of this one. Several gaps are jumped as one.
   static HIGHWAY_OUT_OF_LINE Slopes slopes(Quantiles quantiles, int input_bins, const Ramp* ramps,
                                            const uint32_t* running, uint32_t count) {
-    return BinnedReference(quantiles, input_bins).find_slopes(ramps, running, count);
+    return find_slopes(quantiles, input_bins, ramps, running, count);
+  }
+
+  HIGHWAY_INLINE static Slopes find_slopes(Quantiles quantiles, int input_bins, const Ramp* ramps,
+                                           const uint32_t* running, uint32_t count) {
+    return BinnedReference(quantiles, input_bins).slopes_of(ramps, running, count);
   }
 
  private:
@@ -184,8 +194,8 @@ class BinnedReference {
     return edge;
   }
 
-  HIGHWAY_INLINE Slopes find_slopes(const Ramp* ramps, const uint32_t* running,
-                                    uint32_t count) const {
+  HIGHWAY_INLINE Slopes slopes_of(const Ramp* ramps, const uint32_t* running,
+                                  uint32_t count) const {
     const double foot = ramps[0].top, top = ramps[1].top;
     const uint32_t start = walk(ramps[0].edge, ramps[1].edge - 1, 1);
     if (start == ramps[1].edge - 1) return Slopes::straight(foot, top);

@@ -4,6 +4,7 @@
 #include <ATen/cuda/CUDAEvent.h>
 
 #include <array>
+#include <mutex>
 #include <unordered_map>
 
 #include "common/blas_cuda.h"
@@ -21,7 +22,9 @@ using cuda::Path;
 
 // Each stream keeps one partner, so that a layer meets no more of the user's streams than that.
 c10::cuda::CUDAStream partner_of(c10::cuda::CUDAStream stream) {
-  thread_local std::unordered_map<c10::cuda::CUDAStream, c10::cuda::CUDAStream> partners;
+  static std::unordered_map<c10::cuda::CUDAStream, c10::cuda::CUDAStream> partners;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   const auto found = partners.find(stream);
   if (found != partners.end()) return found->second;
   const auto partner = c10::cuda::getStreamFromPool(stream.priority(), stream.device_index());

@@ -58,10 +58,9 @@ class HistogramLoss(HoldsReference):
         x, mask = self._input(x, mask)
         if self.nodata is not None:
             mask = both_masks(_is_data(x, self.nodata), mask)
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        target = self._match(
-            (wide if x.is_floating_point() else x).detach(), mask, dtype=wide.dtype
-        )
+        wide = x if x.dtype in (torch.float32, torch.float64) else x.float()
+        samples, dtype = (wide, None) if x.is_floating_point() else (x, wide.dtype)
+        target = self._match(samples.detach(), mask, dtype=dtype)
         if mask is None:
             reduction = "mean" if target.numel() > 0 else "sum"
             spread = wide if wide.shape == target.shape else wide.expand_as(target)

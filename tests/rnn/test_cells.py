@@ -84,6 +84,20 @@ def test_resets_match_the_reference(everywhere, cell, dtype, batch):
 
 
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("hidden", "batch"), [(5, 3), (20, 70)])
+@pytest.mark.parametrize("cut", [1, 2])
+def test_padded_units_carry_no_nan_past_a_reset(everywhere, cell, hidden, batch, cut):
+    layer = build(cell, 5, hidden, 2, True, device=everywhere, dtype=torch.float16)
+    resets = (torch.arange(3, device=everywhere) == cut)[:, None].repeat(1, batch)
+    for spoiled, clean in (slice(cut), slice(cut, 3)), (slice(cut, 3), slice(cut)):
+        input = make_inputs(layer, 3, batch)[0].detach()
+        input[spoiled] = torch.nan
+        output = layer(input.requires_grad_(), resets=resets)[0][clean]
+        assert output.isfinite().all()
+        assert torch.autograd.grad(output.sum(), input)[0][clean].isfinite().all()
+
+
+@pytest.mark.parametrize("cell", CELLS)
 def test_resets_in_a_long_batch_of_full_rows_match_the_reference(everywhere, cell):
     layer = build(cell, 16, 64, 2, True, recurrent_dropout=0.2, device=everywhere, dtype=torch.half)
     assert_matches(layer, 20, 150, resets=resets_for(20, 150, everywhere))

@@ -66,7 +66,9 @@ def test_the_kernels_give_pytorchs_results_and_gradients(
     for layer in layers:
         forms = {"batch-first": input.transpose(0, 1), "unbatched": input[:, 0]}
         given = pack(input) if form == "packed" else forms.get(form, input)
-        parts = [part[:, 0] if form == "unbatched" else part for part in state if has_state]
+        parts = [
+            part[:, 0].contiguous() if form == "unbatched" else part for part in state if has_state
+        ]
         found.append(with_gradients(call(layer, given, *parts), [*sources, *layer.parameters()]))
     assert_same(*found)
     assert len(kernel_calls) == 1

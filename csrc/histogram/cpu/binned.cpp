@@ -36,12 +36,13 @@ class RowCounter {
     const RowReader<Real> reader(args.input, row);
     const Bins bins = count(reader, rule);
     const BinMatcher matcher(args, rule, row, running());
+    const RampMaker maker(args, rule, Quantiles(args, row), running());
     ramps_.resize(args.split ? 0 : slot_count(rule));
     for (int slot = 0; slot < static_cast<int>(ramps_.size()); ++slot) {
       const bool empty = slot > 0 && running()[slot] == running()[slot - 1];
       ramps_[slot] =
-          empty ? Ramp::flat({ramps_[slot - 1].top, ramps_[slot - 1].edge}) : matcher.ramp_of(slot);
-      matcher.add_slopes(bins, ramps_.data(), slot);
+          empty ? Ramp::flat({ramps_[slot - 1].top, ramps_[slot - 1].edge}) : maker.ramp_of(slot);
+      maker.add_slopes(bins, ramps_.data(), slot);
     }
     spans_.read(reader, [&](int64_t, const auto& batch) {
       matcher.splits() ? matcher.write_by_rank(bins, batch)

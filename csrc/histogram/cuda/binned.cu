@@ -4,8 +4,9 @@
 // takes a short row through all four, with its tables in shared memory and the row in cache. A long
 // row has a launch for each step, and tables in global memory, of which each block keeps a private
 // copy unless there are too many bins for that. The kernels here read any layout and dtype. Those
-// of dense.cu and bytes.cuh take over the steps that they can.
+// of dense.cu, short_rows.cu and bytes.cuh take over the steps that they can.
 #include "histogram/cuda/bytes.cuh"
+#include "histogram/cuda/planar.cuh"
 #include "histogram/cuda/tabulate.cuh"
 #include "histogram/orders.h"
 
@@ -15,6 +16,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kResidentBlocks = 4;  // that a multiprocessor should run at once
 constexpr int64_t kShortRow = 1 << 14;
+constexpr int64_t kMostTransposed = 1 << 22;
 constexpr int kSlotBytes = sizeof(Ramp) + sizeof(uint32_t);
 constexpr int kMaxSharedSlots = 3500;
 // Long rows go in chunks whose tables take about this much, or a share of the samples' memory.
@@ -206,7 +208,8 @@ void run(const Job& job, const Context& context) {
       Job chunk = job;
       chunk.args.input = input.chunk(row, most_rows);
       if (!job.matching()) chunk.tally = job.tally.from_row(row, job.rule.bins);
-      if (fused && panels && (!job.matching() || dense::can_write(job))) {
+      if (fused && panels && (!job.matching() || dense::can_write(job)) &&
+          dense::fits_in_block(job, context)) {
         dense::run_short_rows(chunk, context);
       } else if (fused) {
         // With rows to spare, small blocks let one row's waits overlap another's work.
@@ -235,8 +238,13 @@ void count(const CountArgs& args, const CudaContext& context) {
   run({{args.samples}, args.rule, args.tally}, Context(context));
 }
 
-void match_by_bins(const BinnedMatchArgs& args, const CudaContext& context) {
-  run({args.match, args.rule}, Context(context));
+void match_by_bins(const BinnedMatchArgs& args, const CudaContext& cuda_context) {
+  const Context context(cuda_context);
+  const Samples& input = args.match.input;
+  const auto match = [&](const MatchArgs& own) { run({own, args.rule}, context); };
+  // While they stay in L2, short rows are transposed in less time than four more launches take.
+  const bool is_small = input.count <= kShortRow && input.rows * input.count <= kMostTransposed;
+  is_small ? with_planar_rows(args.match, context, match) : match(args.match);
 }
 
 void run_bytes(const MatchArgs& args, const Tally& tally, const Context& context) {

@@ -84,6 +84,27 @@ __device__ inline void prefetch_table(const MatchArgs& args, int64_t row) {
   if (threadIdx.x == blockDim.x - 1) ptx::prefetch_l1(Quantiles::summary_of(args, row));
 }
 
+// The last part of `tabulate`. kInline is for floating samples and results of up to 32 bits.
+template <bool kInline>
+__device__ __forceinline__ void make_ramps(const Job& job, int64_t row, const Quantiles& quantiles,
+                                           const Bins& bins, const uint32_t* running, Ramp* ramps) {
+  const int last = slot_count(job.rule) - 1;
+  const RampMaker<kInline> maker(job.args, job.rule, quantiles, running);
+  if (threadIdx.x == 0) assert_matchable(job.args, row, running[last], quantiles.empty());
+  if (job.args.split) return;
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
+    // A ramp is read only for the samples in its slot, and in the next if that is a bin.
+    const int reach = slot >= kLowSlot && slot < last - 1 ? slot + 1 : slot;
+    const bool unused = running[reach] == (slot > 0 ? running[slot - 1] : 0);
+    ramps[slot] = unused ? Ramp{} : maker.ramp_of(slot);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x)
+    maker.add_slopes(bins, ramps, slot);
+}
+
 // Turns the counts into prefix sums, and makes from those either the row's tally or its ramps. It
 // synchronises first, but not last. kLevels says whether the rule may have a slot for each level.
 template <bool kLevels>
@@ -108,22 +129,11 @@ __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins
     }
     return;
   }
-  const BinMatcher matcher(job.args, job.rule, row, counts);
-  if (threadIdx.x == 0) assert_matchable(job.args, row, counts[last], matcher.has_no_reference());
-  if (job.args.split) return;
-  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
-    // A ramp is read only for the samples in its slot, and in the next if that is a bin.
-    const int reach = slot >= kLowSlot && slot < last - 1 ? slot + 1 : slot;
-    const bool unused = counts[reach] == (slot > 0 ? counts[slot - 1] : 0);
-    ramps[slot] = unused ? Ramp{} : matcher.ramp_of(slot);
-  }
-  __syncthreads();
-  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
-    matcher.add_slopes(bins, ramps, slot);
-  }
+  make_ramps</*kInline=*/false>(job, row, Quantiles(job.args, row), bins, counts, ramps);
 }
 
-// The kernels of dense.cu, for floating samples of up to 32 bits that lie in panels.
+// The kernels of dense.cu and short_rows.cu, for floating samples of up to 32 bits that lie in
+// panels.
 namespace dense {
 
 // Returns the job's panels, if those kernels can count it.
@@ -131,7 +141,8 @@ std::optional<Panels> panels_of(const Job& job, const Context& context);
 // Returns whether they can write its results too.
 bool can_write(const Job& job);
 
-// Does all of a job whose panels are single rows, with a block for each.
+// Does all of a job whose panels are single rows, with a block for each, if they fit.
+bool fits_in_block(const Job& job, const Context& context);
 void run_short_rows(const Job& job, const Context& context);
 
 // Fills the tables' extremes and counts.

@@ -96,6 +96,8 @@ class ForwardCells {
   }
 
   __device__ void load(Sequence sequence, int step, Inputs& inputs) const {
+    // A padded unit gets NaN from its row's, by zero weights. It must not carry that past a cut.
+    inputs.cut = 1;
     if (step >= sequence.length) return;
     const int token = args_.layer.token_of(sequence, step);
 #pragma unroll

@@ -29,7 +29,7 @@ __device__ __forceinline__ void take_step(const ForwardArgs& args, const StepBuf
   if constexpr (kProjected) {
     cells.load(state.sequence, step, inputs);
   } else {
-    inputs.cut = layer.cut_after(state.sequence, step);
+    inputs.cut = step < state.sequence.length ? layer.cut_after(state.sequence, step) : 1;
   }
   auto activations = cells.add_bias(inputs);
   add_sums(state.sequence, activations.z);
