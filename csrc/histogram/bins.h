@@ -142,10 +142,8 @@ class Bins {
     return place_exactly(bins_, low_, high_, value, narrow_.position_of(value));
   }
 
-  // The same, for `Bins` that lie in memory anyway.
+  // The same, more slowly, for `Bins` that lie in memory anyway.
   HIGHWAY_INLINE Place<float> place_by_edges(float value) const {
-    Place<float> place{};
-    if (narrow_.find(value, bins_, clearance_, place)) return place;
     return narrowed(edges_, value, narrow_.position_of(value));
   }
 

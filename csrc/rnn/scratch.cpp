@@ -67,7 +67,10 @@ bool Scratch::serves_as_it_is(const Source& source) const {
 }
 
 Matrix Scratch::contiguous(const Source& source) {
-  if (source.data == nullptr || serves_as_it_is(source)) return source.as_matrix();
+  // Rows that could be aligned must be, since the direct path sums the others in another order.
+  const bool is_shifted = source.sizes[2] * size_of(dtype_) % 16 == 0 &&
+                          reinterpret_cast<uintptr_t>(source.data) % 16 != 0;
+  if (source.data == nullptr || (serves_as_it_is(source) && !is_shifted)) return source.as_matrix();
   return copied(source, source.sizes[1], source.sizes[2], nullptr);
 }
 

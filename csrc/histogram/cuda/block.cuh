@@ -11,7 +11,6 @@
 
 namespace highway_ext::histogram::cuda {
 
-#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
 inline constexpr int kMaxThreads = 1024;
 // The most that a launch can have along y, which is where rows go.
 inline constexpr int64_t kMaxGridRows = 65535;

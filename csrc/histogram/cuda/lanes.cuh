@@ -121,8 +121,14 @@ class Placer {
     for (int i = 0; i < kLanes; ++i) {
       const float value = values[i];
       const bool takes_part = (present >> i & 1) && value == value && value != nodata_;
-      places[i] =
-          takes_part ? place_with_care(row(i), value, spare_slot()) : Place<float>{spare_slot(), 1};
+      const bool is_in_bin =
+          static_cast<uint32_t>(places[i].slot - kFirstBinSlot) < static_cast<uint32_t>(bins_) &&
+          fabsf(places[i].share - 0.5F) < clearance_;
+      if (!takes_part) {
+        places[i] = {spare_slot(), 1};
+      } else if (!is_in_bin && value != narrow_[i].low) {
+        places[i] = place_with_care(row(i), value, spare_slot());
+      }
     }
   }
 

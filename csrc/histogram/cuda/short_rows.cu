@@ -160,9 +160,10 @@ void run_short_rows(const Job& job, const Context& context) {
   // With rows to spare, smaller blocks let one row's waits overlap another's work.
   const Samples& input = job.args.input;
   const bool are_many = input.rows > 8 * context.device.multiprocessors;
-  const int threads = KNOB("THREADS", input.count > 8192 ? kMostThreads
-                                      : are_many         ? 160
-                                                         : kSlotThreads);
+  const int threads = input.count > 12288               ? kMostThreads
+                      : input.count > 4096 || !are_many ? kSlotThreads
+                      : input.count > 1536              ? 5 * kWarpSize
+                                                        : 3 * kWarpSize;
   dispatch_type(job, [&](auto element) {
     Launch(input.rows, threads, context.stream)
         .with_shared(bytes_for(job))

@@ -84,11 +84,13 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
   load(work);
   for (; work.steps_done < args.layer.steps; work = work.next(plan)) {
     const BackwardTile tile(plan, work.tile);
-    State state = tile.state<State>(thread);
     const auto derivatives = cells.differentiate(inputs);
     load(work.next(plan));
 
-    const auto gradients = cells.backpropagate(step_of(work), derivatives, collect(work), state);
+    // The state is read only now, which leaves the partials registers to be loaded together.
+    const auto sums = collect(work);
+    State state = tile.state<State>(thread);
+    const auto gradients = cells.backpropagate(step_of(work), derivatives, sums, state);
 #pragma unroll
     for (int gate = 0; gate < ThreadCells::kGates; ++gate) {
       coords.write_operand(tile.operand(), coords.group * ThreadCells::kGates + gate,

@@ -25,6 +25,7 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "abs", "maximum", "
 _TRANSCENDENTAL = {"silu", "gelu", "elu", "selu", "celu", "mish", "softplus", "sigmoid", "tanh"}
 
 _MOST_ROWS = 1024  # in a chunk of whole images
+_TRIED_VALUES, _MOST_TRIES = 512, 32
 _CHUNK_VALUES = {"cuda": 2**24, "cpu": 2**18}
 
 
@@ -97,19 +98,24 @@ def _candidates(graph: Graph, node: fx.Node, target: Target | None, most: int) -
 
 
 def _varied(sample: Tensor, count: int) -> Tensor:
-    """A batch whose images differ in scale. One is NaN, to show any leak into the others."""
+    """A batch whose images differ. One is NaN, to show any leak into the others."""
     batch = torch.cat([sample] * count)
     if batch.is_floating_point():
         scales = torch.linspace(1, 3, count, device=sample.device)
         scales[1] = torch.nan
-        batch *= scales.view(-1, *[1] * (sample.dim() - 1))
+        scales = scales.view(-1, *[1] * (sample.dim() - 1))
+        # Zeros, as after a ReLU, would give the same sum in any order.
+        filling = torch.arange(1, sample.numel() + 1, device=sample.device).sin().abs()
+        batch.mul_(scales).addcmul_(scales - 1, filling.view(sample.shape))
     return batch
 
 
 def _keeps_every_bit(step: Step) -> bool:
     count = step.chunk if isinstance(step, Whole) else 3
     batches = [_varied(step.graph.activations[source], count) for source in step.sources]
-    tried = sorted({0, count // 2, count - 1} - {1})
+    # A few values may keep their bits in another kernel by chance, so small images need more tries.
+    tries = min(max(_TRIED_VALUES // max(step.sample.numel(), 1), 3), _MOST_TRIES)
+    tried = sorted({round(place) for place in np.linspace(0, count - 1, tries)} - {1})
     results = [step.on_batch(batches)]
     if not isinstance(step, Whole):
         faults = np.arange(count)
