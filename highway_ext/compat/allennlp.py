@@ -79,7 +79,7 @@ class _Encoder(Versioned, nn.Module):
             cell = _cells.HIGHWAY if layers[0][0].use_highway else _cells.LSTM
             directions = [[_weights.augmented_direction(one) for one in layer] for layer in layers]
             sequence, rows = packing.join(inputs.data), packing.rows
-            finals: list[tuple[Tensor, ...]] = []
+            finals: list[Any] = []
             # All the layers are one call, unless a module must run between them.
             for part in [directions] if between is None else [[layer] for layer in directions]:
                 if finals and between is not None:

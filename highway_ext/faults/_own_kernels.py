@@ -76,7 +76,12 @@ def corrupted(tensor: Tensor, dim: int | None, rows: np.ndarray, places: Places)
     found = corrupt("inject", flat, table)
     found = (found.view(tensor.dtype) if tensor.dtype in _DISGUISES else found).view(batch.shape)
     found = found[0] if dim is None else found.movedim(0, dim)
-    return found if found.stride() == tensor.stride() else torch.empty_like(tensor).copy_(found)
+    found = found if found.stride() == tensor.stride() else torch.empty_like(tensor).copy_(found)
+    if tensor.requires_grad and not found.requires_grad:
+        # Even with gradients off, matmul picks its kernel by this, and would round otherwise.
+        with torch.inference_mode(False):
+            return (found.clone() if found.is_inference() else found.detach()).requires_grad_()
+    return found
 
 
 def _first_tensor(structure: Any) -> Tensor | None:

@@ -207,3 +207,16 @@ def test_a_fault_can_strike_one_forward_pass_of_the_block():
 def test_a_fault_that_the_module_cannot_take_is_refused_on_entering(fault, error, message):
     with pytest.raises(error, match=message):
         inject(nn.Sequential(nn.LSTM(2, 3), nn.GELU()), fault).__enter__()
+
+
+@pytest.mark.parametrize("width", [4, 16, 64])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_that_a_fault_leaves_as_it_was_gives_the_same_bits(device, width, mode):
+    layer = nn.MultiheadAttention(width, 2).to(device).eval()
+    x = torch.randn(2, 3, width, device=device).transpose(0, 1)
+    value = layer.in_proj_weight[0, 0].item()
+    fault = Fault("", "weight", (0, 0), kind="value", value=value, parameter="in_proj_weight")
+    with mode():
+        clean = layer(x, x, x)[0]
+        with inject(layer, [fault]):
+            assert torch.equal(layer(x, x, x)[0], clean)

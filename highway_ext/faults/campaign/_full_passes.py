@@ -26,8 +26,7 @@ from ._runner import RAISED
 
 Outputs = Iterator[tuple[np.ndarray, Any]]
 
-# One image's output may keep its bits in another kernel by chance, and a short one often does.
-WITNESSES, _MOST_WITNESSES, _WITNESSED_VALUES = 8, 64, 256
+WITNESSES = 8  # One image's output may keep its bits in another kernel by chance.
 
 
 def one_pass(subject: Subject, targets: list[Target], images: Any, faults: np.ndarray) -> Any:
@@ -70,16 +69,13 @@ def _probes(targets: list[Target], are_lone: np.ndarray) -> np.ndarray:
     return table[(table["place"][:, -1] >= 0) & ~are_lone].ravel()
 
 
-def _witnesses(examples: list[Any], output: Any) -> list[Any]:
-    """Makes up for too few examples with fainter copies of the first, whose output this is."""
-    values = max(sum(tensor.numel() for tensor in tensors_of(output)), 1)
-    count = min(max(_WITNESSED_VALUES // values, WITNESSES), _MOST_WITNESSES)
+def _witnesses(examples: list[Any]) -> list[Any]:
+    """Makes up for too few examples with fainter copies of the first."""
 
     def faint(number: int) -> Any:
-        factor = 1 - number / (2 * count + 3)
-        return mapped(lambda t: t * factor if t.is_floating_point() else t, examples[0])
+        return mapped(lambda t: t * (1 - number / 19) if t.is_floating_point() else t, examples[0])
 
-    return [*examples[:WITNESSES], *map(faint, range(len(examples), count))]
+    return [*examples[:WITNESSES], *map(faint, range(len(examples), WITNESSES))]
 
 
 class FullPasses:
@@ -99,14 +95,13 @@ class FullPasses:
         is_quiet: bool = False,
     ) -> None:
         """`examples` are single images. It takes up to WITNESSES of them for its checks."""
-        example = examples[0]
+        example, self._witnesses = examples[0], _witnesses(examples)
         self._subject, self._targets, self._example = subject, targets, example
         self._device, self._is_quiet = tensors_of(example)[0].device, is_quiet
         self.batch_size = self.images_at_once = batch_size
         self._checked = {1}
         self._are_lone = np.zeros(len(targets), bool)  # whose faults need a pass of their own
         self._clean = self._pass(copy_of(example))
-        self._witnesses = _witnesses(examples, self._clean)
         if not same_bits(self._pass(copy_of(example)), self._clean, 1, self._device).item():
             raise ValueError(
                 "Campaign: the model gave two different outputs for one input, so a fault's effect "
@@ -139,9 +134,8 @@ class FullPasses:
         return [self._pass(copy_of(image)) for image in self._witnesses]
 
     def _keeps_bits_at(self, size: int) -> bool:
-        count = len(self._witnesses)
-        for first in range(0, count, size):
-            chosen = [number % count for number in range(first, first + size)]
+        for first in range(0, WITNESSES, size):
+            chosen = [number % WITNESSES for number in range(first, first + size)]
             images = joined([self._witnesses[number] for number in chosen])
             if not self._gives([self._alone[number] for number in chosen], images):
                 return False

@@ -30,8 +30,8 @@ def counts_of(rows: np.ndarray) -> dict[str, np.ndarray]:
     """Returns COUNTS for rows of either type, with "harmful" and each metric's count."""
     names = rows.dtype.names or ()
     if "flags" not in names:
-        found = {name: rows[name].astype(np.int64) for name in names if name not in METRICS}
-        return found | {"harmful": np.sum([found[name] for name in HARMFUL], axis=0)}
+        sums = {name: rows[name].astype(np.int64) for name in names if name not in METRICS}
+        return sums | {"harmful": np.sum([sums[name] for name in HARMFUL], axis=0)}
     flags, outcomes = rows["flags"], _outcomes_of(rows["flags"])
     found = {name: outcomes == number for number, name in enumerate(OUTCOMES)}
     for name, flag in (
