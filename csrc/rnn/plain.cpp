@@ -97,6 +97,10 @@ bool PlainCall::is_faster() const {
                   .trains = c10::GradMode::is_enabled(),
                   .is_ragged = is_packed_ && input_.size(0) / steps_ != batch_,
                   .is_single = layer_.layers == 1 && !layer_.bidirectional};
+  // Joining packed rows costs the host as much as several steps would gain.
+  const bool repays_joining =
+      input_.is_cuda() ? steps_ > kFewSteps : steps_ >= 12 && (work.is_gru || work.is_ragged);
+  if (is_packed_ && !repays_joining) return false;
   if constexpr (kWithCuda) {
     if (input_.is_cuda()) {
       return on_gpu::has_persistent_kernels(input_.device()) &&

@@ -209,7 +209,8 @@ def test_a_gpu_keeps_cudnn_where_the_kernels_were_measured_to_lose(changes, expe
         (6, 70, None, {"lengths": [70, 3]}, ["LSTM", "GRU"]),
         (6, 70, None, {"resets": torch.ones(70, 2, dtype=torch.bool)}, ["LSTM", "GRU"]),
         (256, 3, None, {}, ["LSTM"]),
-        (256, 3, [3, 2], {}, []),
+        (6, 11, [11, 2], {}, []),
+        (512, 12, [12, 2], {}, []),
     ],
 )
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
