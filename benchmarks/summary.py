@@ -20,8 +20,9 @@ class Headline(NamedTuple):
 _CUDNN_LSTM = "cuDNN's plain LSTM, in a CUDA graph"
 HEADLINES = (
     Headline(
-        "Models after accelerate_rnns", "nn.LSTM", "rnn.models", "float32: before", MEAN, True
+        "Training steps after accelerate_rnns", "nn.LSTM", "rnn.models", "float32: before", MEAN, True
     ),
+    Headline("GRU, float16, training", "cuDNN, in a CUDA graph", "rnn.gru", "training: cuDNN"),
     Headline("LSTM, float16, inference", _CUDNN_LSTM, "lstm.float16", "inference: cuDNN"),
     Headline("LSTM, float16, training", _CUDNN_LSTM, "lstm.float16", "training: cuDNN", MEAN, True),
     Headline("LSTM, float16, training", "nn.LSTM", "lstm.float16-eager", "training: nn.LSTM"),
