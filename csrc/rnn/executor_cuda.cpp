@@ -83,7 +83,8 @@ class GpuExecutor final : public Executor {
     if (!is_persistent(plan_.path)) {
       return {.weight_hh = scratch.padded(weight_hh, layer_.padded, layer_.padded)};
     }
-    Recurrence recurrence{.workspace = scratch.take(cuda::workspace_bytes(layer_, plan_))};
+    Recurrence recurrence{
+        .workspace = scratch.take(static_cast<int64_t>(cuda::workspace_bytes(layer_, plan_)))};
     packings_.push_back(cuda::packing_for(pass_, layer_, plan_, weight_hh.as_matrix(),
                                           cuda::workspace_in(recurrence.workspace, plan_)));
     if (pass_ == Pass::kBackward) {
