@@ -143,7 +143,8 @@ def _recorded_backward(*arguments: Any) -> list[Tensor]:
     call, rest = split_arguments(arguments)
     if is_tracked(*call.sources(), *Incoming(*rest).grads()):
         return list(_Gradients.apply(*_flat(call, *rest)))
-    return call_untracked(_backward, *arguments)
+    with torch_private.below_autograd():  # Even while compiling, or the call would come back here.
+        return _backward(*arguments)
 
 
 def _batched_backward(*arguments: Any) -> list[Tensor]:
