@@ -84,7 +84,7 @@ def test_with_a_page_of_ones_own_nothing_else_changes(root, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["gru"], "'gru' names none of lstm.float16"),
+        (["cnn"], "'cnn' names none of lstm.float16"),
         (["--limit", "0"], "not a positive number"),
         (["--page", "README.md"], "is not a copy"),
         (["--page", "missing/page.md"], "No such file"),
