@@ -130,7 +130,7 @@ def test_a_build_for_this_machine_is_cpu_only_if_it_has_no_card(
 
 def test_without_cuda_its_sources_are_left_out():
     compiled = sources.compiled(with_cuda=False)
-    assert {Path("rnn/ops.cpp"), Path("python/module.cpp")} <= set(compiled)
+    assert {Path("rnn/forward.cpp"), Path("python/module.cpp")} <= set(compiled)
     assert not [path for path in compiled if "cuda" in str(path)]
 
 
@@ -247,7 +247,7 @@ def test_the_jit_takes_the_families_asked_for_and_registers_nothing(tmp_path, mo
     one, every = jit_sources("Histogram"), jit_sources()
     assert {"histogram/ops.cpp", "python/histogram.cpp", "python/module.cpp"} <= one < every
     assert not [name for name in one if "rnn" in name or "conv" in name or "int8" in name]
-    assert {"rnn/ops.cpp", "conv/gradients.cpp", "int8/layers/ops.cpp"} <= every
+    assert {"rnn/forward.cpp", "conv/gradients.cpp", "int8/layers/ops.cpp"} <= every
     assert not [name for name in every if name.endswith(("library.cpp", "autograd.cpp"))]
 
 
