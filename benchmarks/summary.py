@@ -20,7 +20,7 @@ class Headline(NamedTuple):
 _CUDNN_LSTM = "cuDNN's plain LSTM, in a CUDA graph"
 HEADLINES = (
     Headline(
-        "Training steps after accelerate_rnns", "nn.LSTM", "rnn.models", "float32: before", MEAN, True
+        "accelerate_rnns, training steps", "nn.LSTM", "rnn.models", "float32: before", MEAN, True
     ),
     Headline("GRU, float16, training", "cuDNN, in a CUDA graph", "rnn.gru", "training: cuDNN"),
     Headline("LSTM, float16, inference", _CUDNN_LSTM, "lstm.float16", "inference: cuDNN"),
