@@ -3,14 +3,14 @@
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from highway_ext import GRU, LSTM, native, restore_rnns
+from highway_ext import GRU, LSTM, restore_rnns
+from highway_ext.rnn import _paths
 from tests.rnn import harness
 from tests.rnn.layers import as_hx, tensors_of
 
@@ -136,15 +136,6 @@ def with_resets(_: Shapes, device: str) -> Iterator[Table]:
     yield Table("rnn.resets", "Eager float16 training", *comparison("ms", *times.values()))
 
 
-@contextmanager
-def _always_on_kernels() -> Iterator[None]:
-    native._rnn_prefer_kernels(True)
-    try:
-        yield
-    finally:
-        native._rnn_prefer_kernels(False)
-
-
 def across_sizes(_: Shapes, device: str, dtype: torch.dtype = torch.float16) -> Iterator[Table]:
     """One layer of 32 steps whose input is as wide as its state, on the kernels at every size."""
     for kind in KINDS:
@@ -152,7 +143,7 @@ def across_sizes(_: Shapes, device: str, dtype: torch.dtype = torch.float16) -> 
         for (row, hidden), batch in itertools.product(
             zip(rows, HIDDEN_SIZES, strict=True), BATCH_SIZES
         ):
-            with _always_on_kernels():
+            with _paths.prefer_kernels():
                 pair = Pair(kind, lstm.Shape(1, hidden, hidden, batch, 32), device, dtype)
                 times = [
                     [measure.graph_ms(pair.work(mode, layer)) for layer in (pair.ours, pair.theirs)]

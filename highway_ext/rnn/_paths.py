@@ -37,6 +37,16 @@ def force_in_turn() -> Iterator[None]:
         native._lstm_force_in_turn(False)
 
 
+@contextmanager
+def prefer_kernels() -> Iterator[None]:
+    """Sends every plain call in the process to the kernels, even where PyTorch is faster."""
+    native._rnn_prefer_kernels(True)
+    try:
+        yield
+    finally:
+        native._rnn_prefer_kernels(False)
+
+
 def last_taken(pass_: str) -> str | None:
     """The path of the process's latest forward or backward pass."""
     path = native._lstm_last_path(getattr(native._LstmPass, pass_))

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from highway_ext import native
 from highway_ext.rnn import _call, _choice, _paths, _standard
 
 from .harness import tf32
@@ -53,6 +52,5 @@ def kernel_calls(monkeypatch):
 def always_faster(monkeypatch):
     """Makes any size worth the kernels, so that small calls on the CPU take a GPU's route."""
     monkeypatch.setattr(_choice, "is_packing_faster", lambda _: True)
-    native._rnn_prefer_kernels(True)
-    yield
-    native._rnn_prefer_kernels(False)
+    with _paths.prefer_kernels():
+        yield
