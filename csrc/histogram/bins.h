@@ -19,26 +19,6 @@ HIGHWAY_INLINE int slot_of_level(const BinRule& rule, float value) {
   return kLowSlot + static_cast<int>(value - static_cast<float>(rule.low));
 }
 
-// The finite extremes of some samples.
-template <typename Real>
-struct Extremes {
-  Real low = kInfinity;
-  Real high = -kInfinity;
-
-  HIGHWAY_INLINE void include(const Extremes& other) {
-    low = other.low < low ? other.low : low;
-    high = other.high > high ? other.high : high;
-  }
-
-  HIGHWAY_INLINE void include_finite(const Batch<Real>& batch) {
-    HIGHWAY_UNROLL
-    for (int i = 0; i < kBatchSize; ++i) {
-      const Real value = batch.values[i];
-      if (batch.takes_part(i) && value - value == 0) include({value, value});
-    }
-  }
-};
-
 template <typename Real>
 struct Place {
   int slot;
@@ -79,6 +59,20 @@ class Edges {
 struct NarrowBins {
   float low;  // These two are NaN if a float cannot do the job.
   float scale;
+  float step;  // from one edge to the next, or NaN unless every edge is a float
+
+  HIGHWAY_INLINE static NarrowBins of(int bins, double low, double high) {
+    const double width = high - low;
+    const auto narrow_low = static_cast<float>(low);
+    const float step = static_cast<float>(width) / static_cast<float>(bins);
+    // What this sum does not round is a multiple of the spacing of floats at the further end.
+    const float far = 4 * static_cast<float>(high > -low ? high : -low);
+    const bool are_floats = far + narrow_low - far == narrow_low && far + step - far == step &&
+                            static_cast<double>(step) * bins == width;
+    return {narrow_low == low ? narrow_low : NAN,
+            width > 0x1p-90 && width < 0x1p90 ? static_cast<float>(bins / width) : NAN,
+            are_floats ? step : NAN};
+  }
 
   // How far from the middle of a bin a position is sure. It is rounded three times, each by at most
   // 2^-24 of the number of bins.
@@ -90,21 +84,33 @@ struct NarrowBins {
     return unfused_product(value - low, scale);
   }
 
-  // Returns whether `place` is right.
-  HIGHWAY_INLINE bool find(float value, int bins, float clearance, Place<float>& place) const {
-    const float position = position_of(value);
-#ifdef __CUDA_ARCH__  // Adding 2^23 leaves the floor in the low bits, and is quicker than a cast.
-    const float shifted = __fadd_rd(position, 0x1p23F), share = position - (shifted - 0x1p23F);
-    const uint32_t bin = __float_as_uint(shifted) - __float_as_uint(0x1p23F);
-    const bool inside = bin < static_cast<uint32_t>(bins);
+  HIGHWAY_INLINE bool may_cover(float value, float bins) const {
+    return value >= low && !(position_of(value) >= bins);
+  }
+
+  // Returns whether `place` is right, for a value that lies in the range or is not finite. With
+  // kCoarse, so is the place of one that lies exactly on an edge, as many 16-bit values do.
+  template <bool kCoarse = false>
+  HIGHWAY_INLINE bool find(float value, float bins, float clearance, Place<float>& place) const {
+    float position = position_of(value);
+    bool is_on_edge = false;
+    if constexpr (kCoarse) {
+      constexpr float kRounding = 0x1.8p23F;
+      const float edge = position + kRounding - kRounding;
+      is_on_edge = fmaf(edge, step, low) == value && fabsf(edge) < bins;
+      position = is_on_edge ? fmaxf(position, edge) : position;
+    }
+    // The low end goes to the middle of the slot before the first bin, whose ramp is flat.
+    if (value == low) position = -0.5F;
+#ifdef __CUDA_ARCH__  // Adding this leaves the slot in the low bits, and is quicker than a cast.
+    constexpr float kShift = 0x1p23F + kFirstBinSlot;
+    const float shifted = __fadd_rd(position, kShift);
+    place = {__float_as_int(shifted) - __float_as_int(0x1p23F), position - (shifted - kShift)};
 #else
-    const bool inside = position > 0 && position < static_cast<float>(bins);
-    const int bin = inside ? static_cast<int>(position) : 0;
-    const float share = position - static_cast<float>(bin);
+    const int bin = position >= 0 && position < bins ? static_cast<int>(position) : -1;
+    place = {kFirstBinSlot + bin, position - static_cast<float>(bin)};
 #endif
-    const bool at_low = value == low;
-    place = {at_low ? kLowSlot : kFirstBinSlot + static_cast<int>(bin), at_low ? 1 : share};
-    return at_low || (inside && fabsf(share - 0.5F) < clearance);
+    return is_on_edge || fabsf(place.share - 0.5F) < clearance;
   }
 };
 
@@ -123,12 +129,9 @@ class Bins {
                : lowest <= highest ? highest
                                    : 0) +
               0.0),
-        edges_(bins_, low_, high_) {
-    const double width = high_ - low_;
-    narrow_.low = static_cast<float>(low_) == low_ ? static_cast<float>(low_) : NAN;
-    narrow_.scale = width > 0x1p-90 && width < 0x1p90 ? static_cast<float>(bins_ / width) : NAN;
-    clearance_ = NarrowBins::clearance_for(bins_);
-  }
+        edges_(bins_, low_, high_),
+        narrow_(NarrowBins::of(bins_, low_, high_)),
+        clearance_(NarrowBins::clearance_for(bins_)) {}
 
   HIGHWAY_INLINE double low() const { return low_; }
   HIGHWAY_INLINE double high() const { return high_; }
@@ -138,7 +141,9 @@ class Bins {
 
   HIGHWAY_INLINE Place<float> place_of(float value) const {
     Place<float> place{};
-    if (narrow_.find(value, bins_, clearance_, place)) return place;
+    const auto bins = static_cast<float>(bins_);
+    if (narrow_.may_cover(value, bins) && narrow_.find(value, bins, clearance_, place))
+      return place;
     return place_exactly(bins_, low_, high_, value, narrow_.position_of(value));
   }
 
@@ -167,7 +172,7 @@ class Bins {
   int bins_;
   double low_, high_;
   Edges edges_;
-  NarrowBins narrow_{};
+  NarrowBins narrow_;
   float clearance_;
 };
 

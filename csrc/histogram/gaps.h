@@ -56,11 +56,16 @@ struct alignas(8) NarrowRamp {
     return top - unfused_product(fabsf(upper), 1 - share);
   }
 
-  // `before` returns the top of the ramp before this one, which only a jump needs.
+  // The piece before a jump. `foot` is the top of the ramp before this one.
+  HIGHWAY_INLINE float above_foot(float foot, float share) const {
+    return foot + unfused_product(lower, share);
+  }
+
+  // `before` returns the foot, which only a jump needs.
   template <typename Before>
   HIGHWAY_INLINE float at(float share, Before before) const {
     if (!jumps(upper) || share >= cut) return below_top(top, upper, share);
-    return before() + unfused_product(lower, share);
+    return above_foot(before(), share);
   }
 
  private:

@@ -62,21 +62,26 @@ class Quantiles {
   HIGHWAY_INLINE bool wide() const { return wide_; }
 
   // With as many samples as the input, a rank's value is the sample of that rank, unless that is
-  // inside a run of equal ones other than the first. Returns a bit for each value that it found.
-  template <typename Real, int kSize>
-  HIGHWAY_INLINE uint32_t read_off(const uint32_t (&ranks)[kSize], bool split,
+  // inside a run of equal ones other than the first. This reads the ranks from `first` on, kStep
+  // apart, that are from 1 to `last`. It returns a bit for each that has to be interpolated
+  // instead.
+  template <int kStep, typename Real, int kSize>
+  HIGHWAY_INLINE uint32_t read_off(uint32_t first, uint32_t last, bool split,
                                    Real (&values)[kSize]) const {
     const Real* samples = reinterpret_cast<const Real*>(table_);
     const Real lowest = samples[0];
-    uint32_t known = 0;
+    const Real* own = samples + (first - 1);
+    // Differences, because a rank past `last` may have wrapped round.
+    const auto left = static_cast<int32_t>(last - first);
+    const int32_t followed = left + (last < count_ ? 1 : 0);
+    uint32_t unknown = 0;
     HIGHWAY_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      const bool last = ranks[i] >= count_;
-      const Real value = values[i] = samples[ranks[i] > 0 ? ranks[i] - 1 : 0];
-      const Real next = samples[last ? 0 : ranks[i]];
-      known |= split || last || next != value || value == lowest ? 1U << i : 0;
+      const Real value = values[i] = i * kStep <= left ? own[i * kStep] : 0;
+      const Real next = i * kStep < followed && !split ? own[i * kStep + 1] : NAN;
+      unknown |= next == value && value != lowest ? 1U << i : 0;
     }
-    return known;
+    return unknown;
   }
 
   // The same for one rank, and any table.
@@ -84,7 +89,8 @@ class Quantiles {
     if (!can_read_off(count)) return false;
     const auto read = [&](auto real) {
       decltype(real) found[1];
-      const bool known = read_off({rank}, split, found) != 0;
+      const uint32_t own = rank > 0 ? rank : 1;
+      const bool known = read_off<1>(own, own, split, found) == 0;
       value = found[0];
       return known;
     };

@@ -96,6 +96,31 @@ struct Batch {
   HIGHWAY_INLINE bool takes_part(int i) const { return (taking_part >> i & 1) != 0; }
 };
 
+// The least and the greatest of some samples.
+template <typename Real>
+struct Extremes {
+  Real low = kInfinity;
+  Real high = -kInfinity;
+
+  // NaN is passed over.
+  HIGHWAY_INLINE void include(const Extremes& other) {
+#ifdef __CUDA_ARCH__
+    low = fmin(low, other.low), high = fmax(high, other.high);
+#else
+    low = other.low < low ? other.low : low;
+    high = other.high > high ? other.high : high;
+#endif
+  }
+
+  HIGHWAY_INLINE void include_finite(const Batch<Real>& batch) {
+    HIGHWAY_UNROLL
+    for (int i = 0; i < kBatchSize; ++i) {
+      const Real value = batch.values[i];
+      if (batch.takes_part(i) && value - value == 0) include({value, value});
+    }
+  }
+};
+
 // A row is *plain* if it is contiguous, and of type Real or, for float, of a 16-bit floating type.
 // Returns its start, or null if it is not.
 template <typename Real>

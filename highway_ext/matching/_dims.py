@@ -81,6 +81,8 @@ def with_rows(x: Tensor, dims: list[int] | None, rows: Sequence[int]) -> Tensor:
     spare = len(given) - len(rows) - len(dims)
     if spare >= 0 and 1 not in given[spare:]:
         return x
+    if spare >= 0 and dims == [-2, -1] and given[spare:-2] == tuple(rows):  # A batch of one image.
+        return x
     shape, own = list(given), row_dims(len(given), dims)
     for d, size in zip(reversed(own), reversed(rows), strict=False):
         if shape[d] == 1:

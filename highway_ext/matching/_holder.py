@@ -19,7 +19,6 @@ from ._functions import (
     TIES,
     Reference,
     is_one_strength,
-    match_histograms,
     optional_bins,
     optional_nodata,
     prepare_reference,
@@ -70,7 +69,7 @@ def _checked(check: Checks, options: dict[str, Any]) -> dict[str, Any]:
 
 
 class HoldsReference(FixedDtypes):
-    """Keeps a prepared reference in buffers, and matches to it."""
+    """Keeps a prepared reference in buffers."""
 
     _OPTIONS: ClassVar[tuple[str, ...]] = (
         "dim",
@@ -157,12 +156,12 @@ class HoldsReference(FixedDtypes):
             )
 
     def _input(self, x: Array, mask: Array | None) -> tuple[Tensor, Tensor | None]:
-        if mask is not None or not isinstance(x, Tensor) or x.is_nested:
-            x, mask = with_mask(self._check, "x", x, "mask", mask)
+        x, mask = with_mask(self._check, "x", x, "mask", mask)
         self._require_dim("x", x)
         return x, mask
 
-    def _match(self, x: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    def _table(self, x: Tensor) -> tuple[Tensor, Tensor, int, torch.dtype]:
+        """Returns the reference's table, summary, form and dtype for one call."""
         if self._is_unverified:
             untraced(self._verify_unpickled)()
         buffers: dict[str, Any] = self._buffers
@@ -172,10 +171,7 @@ class HoldsReference(FixedDtypes):
         )
         if is_list:
             table, summary = self._draw(x, table, summary)
-        reference = self._reference(table, summary, form, dtype)
-        return match_histograms(
-            x, reference, dim=self.dim, ties=self.ties, mask=mask, empty=self.empty, **options
-        )
+        return table, summary, form, dtype
 
     def _draw(self, x: Tensor, table: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
         """Picks a reference for each image: each place in the dimensions that a reference lacks."""

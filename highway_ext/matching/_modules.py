@@ -10,10 +10,13 @@ from torch import Tensor
 
 from .._core.arguments import Checks
 from .._core.dlpack import Array
+from . import _dims, _operators
 from ._dims import Dim
-from ._functions import Reference
+from ._functions import EMPTY, TIES, Reference, match_histograms, optional_bins
 from ._holder import LAST_TWO, HoldsReference
 from ._samples import both_masks
+
+_loss_check = Checks("HistogramLoss")
 
 
 class HistogramLoss(HoldsReference):
@@ -60,7 +63,7 @@ class HistogramLoss(HoldsReference):
             mask = both_masks(_is_data(x, self.nodata), mask)
         wide = x if x.dtype in (torch.float32, torch.float64) else x.float()
         samples, dtype = (wide, None) if x.is_floating_point() else (x, wide.dtype)
-        target = self._match(samples.detach(), mask, dtype=dtype)
+        target = self._target(samples, mask, dtype)
         if mask is None:
             reduction = "mean" if target.numel() > 0 else "sum"
             spread = wide if wide.shape == target.shape else wide.expand_as(target)
@@ -68,6 +71,29 @@ class HistogramLoss(HoldsReference):
         takes_part = mask.bool().expand_as(target)
         distance = torch.where(takes_part, wide - target, 0)
         return distance.square().sum() / takes_part.sum().clamp(min=1)
+
+    def _target(self, x: Tensor, mask: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+        """Calls the operator itself: `match_histograms` takes longer than a small layer's kernels."""
+        check = _loss_check
+        table, summary, form, sample_dtype = self._table(x)
+        dims = _dims.listed(check, self.dim)
+        expanded = _dims.with_rows(x, dims, table.shape[:-1])
+        operands = _operators.Operands(
+            table,
+            summary,
+            form,
+            sample_dtype,
+            _operators.SCREENED,
+            dims if expanded is x else _dims.from_right(dims, x.dim()),
+            optional_bins(check, self.bins),
+            check.choice("ties", self.ties, TIES) == "split",
+            mask,
+            None,
+            None,
+            1.0,
+            check.choice("empty", self.empty, EMPTY) == "keep",
+        )
+        return _operators.match(expanded.detach(), operands, dtype, ())
 
 
 def _is_data(x: Tensor, nodata: float) -> Tensor:
@@ -130,7 +156,17 @@ class HistogramMatching(HoldsReference):
         strength: Any = self.strength
         if isinstance(strength, list):
             strength = torch.tensor(strength, dtype=torch.float64, device="cpu")
-        return self._match(x, mask, nodata=self.nodata, strength=strength, dtype=self.dtype)
+        return match_histograms(
+            x,
+            self._reference(*self._table(x)),
+            dim=self.dim,
+            ties=self.ties,
+            mask=mask,
+            nodata=self.nodata,
+            strength=strength,
+            empty=self.empty,
+            dtype=self.dtype,
+        )
 
 
 def _with_masks(references: Any, masks: Any) -> list[tuple[Any, Any]]:

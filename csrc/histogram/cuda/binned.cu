@@ -4,7 +4,7 @@
 // takes a short row through all four, with its tables in shared memory and the row in cache. A long
 // row has a launch for each step, and tables in global memory, of which each block keeps a private
 // copy unless there are too many bins for that. The kernels here read any layout and dtype. Those
-// of dense.cu, short_rows.cu and bytes.cuh take over the steps that they can.
+// of dense.cu, resident.cu and bytes.cuh take over the steps that they can.
 #include "histogram/cuda/bytes.cuh"
 #include "histogram/cuda/planar.cuh"
 #include "histogram/cuda/tabulate.cuh"
@@ -16,7 +16,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kResidentBlocks = 4;  // that a multiprocessor should run at once
 constexpr int64_t kShortRow = 1 << 14;
-constexpr int64_t kMostTransposed = 1 << 22;
+constexpr int64_t kMostTransposed = 1 << 26;  // samples at a time
 constexpr int kSlotBytes = sizeof(Ramp) + sizeof(uint32_t);
 constexpr int kMaxSharedSlots = 3500;
 // Long rows go in chunks whose tables take about this much, or a share of the samples' memory.
@@ -144,16 +144,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <typename Real>
 void run_long_rows(const Job& job, bool local, const Context& context) {
   const Samples& input = job.args.input;
-  const int64_t slots = slot_count(job.rule), zeroed = input.rows * (16 + 4 * slots);
+  const int64_t slots = slot_count(job.rule), zeroed = input.rows * (20 + 4 * slots);
   const auto memory = context.allocate<char>(zeroed);
   const std::optional<Panels> panels = dense::panels_of(job, context);
   const bool writes_densely = panels && dense::can_write(job);
   const auto ramps =
       context.allocate<Ramp>(job.has_ramps() && !writes_densely ? input.rows * slots : 0);
   check_cuda(cudaMemsetAsync(memory.get(), 0, zeroed, context.stream), "clearing the counts");
-  Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
+  Tables tables{local,
+                span_length(input, kThreads * kBatchSize, 12, context.device),
                 reinterpret_cast<unsigned long long*>(memory.get()),
-                reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), ramps.get()};
+                reinterpret_cast<uint32_t*>(memory.get() + 20 * input.rows),
+                reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows),
+                ramps.get()};
+  if (writes_densely && panels->rows == 1 && dense::match_in_teams(job, tables, context)) return;
 
   Launch pass(dim3((input.count - 1) / tables.span + 1, input.rows), kThreads, context.stream);
   const int channels = job.rule.levels ? channels_of(input) : 0;
@@ -242,9 +246,14 @@ void match_by_bins(const BinnedMatchArgs& args, const CudaContext& cuda_context)
   const Context context(cuda_context);
   const Samples& input = args.match.input;
   const auto match = [&](const MatchArgs& own) { run({own, args.rule}, context); };
-  // While they stay in L2, short rows are transposed in less time than four more launches take.
-  const bool is_small = input.count <= kShortRow && input.rows * input.count <= kMostTransposed;
-  is_small ? with_planar_rows(args.match, context, match) : match(args.match);
+  if (input.count > kShortRow || input.interleaved() == 1) return match(args.match);
+  // Short rows are transposed in less time than their tables take to go through global memory.
+  const int64_t most_rows = input.in_whole_panels(tune("MT", kMostTransposed) / input.count);
+  for (int64_t row = 0; row < input.rows; row += most_rows) {
+    MatchArgs chunk = args.match;
+    chunk.input = input.chunk(row, most_rows);
+    with_planar_rows(chunk, context, match);
+  }
 }
 
 void run_bytes(const MatchArgs& args, const Tally& tally, const Context& context) {

@@ -31,6 +31,8 @@ __device__ T* dynamic_shared(size_t byte_offset = 0) {
   return reinterpret_cast<T*>(memory + byte_offset);
 }
 
+__device__ inline bool is_in_last_warp() { return threadIdx.x >= blockDim.x - kWarpSize; }
+
 __device__ __forceinline__ void assert_no_nan(bool none, int64_t row) {
   HIGHWAY_DEVICE_CHECK(none,
                        "match_histograms: x holds NaN, which the result's integer dtype cannot "
@@ -60,6 +62,31 @@ __device__ __forceinline__ void assert_matchable(const MatchArgs& args, int64_t 
   }
 }
 
+// Merges the extremes of lanes that are a multiple of `period` apart, which is a power of two.
+template <typename Real>
+__device__ __forceinline__ void merge_in_warp(Extremes<Real>& extremes, int period = 1) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance < period) break;
+    extremes.include({__shfl_xor_sync(~0u, extremes.low, distance),
+                      __shfl_xor_sync(~0u, extremes.high, distance)});
+  }
+}
+
+// The first `warps` warps get the result. It synchronises once, and the block must do so again
+// before the next call.
+template <typename Real>
+__device__ __forceinline__ void merge_in_block(Extremes<Real>& extremes, int warps = kWarpSize) {
+  __shared__ Real lows[kMaxThreads / kWarpSize], highs[kMaxThreads / kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  merge_in_warp(extremes);
+  if (lane == 0) lows[warp] = extremes.low, highs[warp] = extremes.high;
+  __syncthreads();
+  if (warp >= warps) return;
+  if (lane < blockDim.x / kWarpSize) extremes = {lows[lane], highs[lane]};
+  merge_in_warp(extremes);
+}
+
 // The sum of `value` over the warp's lanes up to and including this one.
 __device__ inline uint32_t sum_through_lane(uint32_t value) {
 #pragma unroll
@@ -84,10 +111,26 @@ __device__ inline uint32_t sum_before(uint32_t value) {
 
 // Replaces each count with the sum up to and including it. It synchronises before and after.
 __device__ inline void accumulate_in_place(uint32_t* counts, uint32_t size) {
-  // An odd stride meets no bank conflict.
+  __syncthreads();
+  // An odd stride meets no bank conflict. One warp is enough for the usual 256 bins.
+  constexpr uint32_t kFew = 9;
+  if (size <= kFew * kWarpSize) {
+    if (threadIdx.x < kWarpSize) {
+      uint32_t* const own = counts + threadIdx.x * kFew;
+      const int left = size - threadIdx.x * kFew;
+      uint32_t sums[kFew], sum = 0;
+#pragma unroll
+      for (int i = 0; i < kFew; ++i) sums[i] = sum += i < left ? own[i] : 0;
+      const uint32_t before = sum_through_lane(sum) - sum;
+#pragma unroll
+      for (int i = 0; i < kFew; ++i) {
+        if (i < left) own[i] = before + sums[i];
+      }
+    }
+    return __syncthreads();
+  }
   const uint32_t each = ceil_div(size, blockDim.x) | 1;
   const uint32_t begin = threadIdx.x * each, end = min(begin + each, size);
-  __syncthreads();
   uint32_t sum = 0;
 #pragma unroll 4
   for (uint32_t i = begin; i < end; ++i) sum += counts[i];
@@ -121,36 +164,9 @@ __device__ __forceinline__ void count_one(uint32_t* counters, uint32_t index, bo
   if (counting && peers_before(peers) == 0) atomicAdd(counters + index, __popc(peers));
 }
 
-// Claims a place for each item of a thread's batch, from counters in shared memory. `claiming` and
-// `crowded` have a bit for each item. Items with the same index as the first crowded one share one
-// atomic.
-__device__ __forceinline__ void claim_batch(uint32_t* counters,
-                                            const uint32_t (&indices)[kBatchSize],
-                                            uint32_t claiming, uint32_t crowded,
-                                            uint32_t (&places)[kBatchSize]) {
-  uint32_t together = 0, next = 0;
-  if ((crowded & claiming) != 0) {
-    uint32_t shared_index = 0;
-#pragma unroll
-    for (int i = kBatchSize - 1; i >= 0; --i) {
-      if ((crowded & claiming) >> i & 1) shared_index = indices[i];
-    }
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) together |= indices[i] == shared_index ? 1u << i : 0;
-    together &= claiming;
-    next = atomicAdd(counters + shared_index, __popc(together));
-  }
-#pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    places[i] = next;
-    next += together >> i & 1;
-    if ((claiming & ~together) >> i & 1) places[i] = atomicAdd(counters + indices[i], 1u);
-  }
-}
-
 // Prefetches into L2 the samples that the block's next batches will read.
-template <typename Real>
-__device__ void prefetch_batches(const RowReader<Real>& reader, int64_t first, int64_t end) {
+template <typename Reader>
+__device__ void prefetch_batches(const Reader& reader, int64_t first, int64_t end) {
   const int64_t position = first + threadIdx.x * kBatchSize;
   const void* address = reader.plain_address(position);
   if (address != nullptr && position < end) ptx::prefetch_l2(address);

@@ -44,15 +44,24 @@ __device__ __noinline__ const typename Order::Entry* sorted_copy(
 // This block's bucket of the last level.
 struct Bucket {
   int row;
+  int part;
   uint32_t start;
   uint32_t count;
 
-  __device__ explicit Bucket(const Level& level)
-      : row(level.row_of(blockIdx.y)),
-        start(level.starts[level.place_of(blockIdx.y, 2 * blockIdx.x)]),
-        count(level.ends[level.place_of(blockIdx.y, 2 * blockIdx.x)] - start) {}
+  static dim3 blocks_for(const Level& level, int rows) {
+    return dim3(level.fan, level.parts_in_row, rows);
+  }
 
-  __device__ bool overflows() const { return count > kBatchSize * blockDim.x; }
+  __device__ explicit Bucket(const Level& level)
+      : row(blockIdx.z),
+        part(row * level.parts_in_row + blockIdx.y),
+        start(level.starts[level.place_of(part, 2 * blockIdx.x)]),
+        count(level.ends[level.place_of(part, 2 * blockIdx.x)] - start) {}
+
+  template <typename Order>
+  __device__ bool overflows() const {
+    return count > Ranker<Order>::kItems * blockDim.x;
+  }
   __device__ int64_t offset(const Level& level) const { return row * level.count + start; }
 };
 
@@ -60,35 +69,35 @@ struct Bucket {
 template <typename Entry>
 __device__ void prefetch_later_bucket(const Entry* entries, const Level& level, const Bucket& own) {
   constexpr int kPerSector = 32 / sizeof(Entry);
-  const int64_t total = level.row_of(gridDim.y) * level.count, count = own.count;
-  const int64_t first =
-      own.offset(level) + kBlocksAhead * kBatchSize * kFillSixteenths / 16 * blockDim.x;
-  for (uint32_t i = threadIdx.x * kPerSector; i < count && first + i < total;
-       i += blockDim.x * kPerSector) {
+  const int64_t first = own.offset(level) + kBlocksAhead * level.mean_bucket;
+  if (first + own.count > gridDim.z * level.count) return;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x * kPerSector; i < own.count; i += blockDim.x * kPerSector) {
     ptx::prefetch_l2(entries + first + i);
   }
 }
 
-// Groups this block's bucket, which must fit.
+// Reads and spreads this block's bucket, which must fit.
 template <typename Order>
-__device__ __forceinline__ void group_bucket(Ranker<Order>& ranker, const Level& level,
-                                             const typename Order::Entry* bucket, uint32_t count,
-                                             uint32_t (&places)[kBatchSize]) {
+__device__ __forceinline__ void spread_bucket(Ranker<Order>& ranker, const Level& level,
+                                              const typename Order::Entry* bucket,
+                                              const Bucket& own) {
   using Key = typename Order::Key;
-  const bool is_lowest = blockIdx.x == 0 && blockIdx.y % level.parts_in_row == 0;
-  const Key low = is_lowest ? 0 : level.splitter<Key>(blockIdx.y, static_cast<int>(blockIdx.x) - 1);
-  const Key high = level.splitter<Key>(blockIdx.y, blockIdx.x);
-  typename Order::Entry entries[kBatchSize] = {};
-  uint32_t present = 0;
+  const bool is_lowest = blockIdx.x == 0 && blockIdx.y == 0;
+  const Key low = is_lowest ? 0 : level.splitter<Key>(own.part, static_cast<int>(blockIdx.x) - 1);
+  const Key high = level.splitter<Key>(own.part, blockIdx.x);
 #pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    const uint32_t at = i * blockDim.x + threadIdx.x;
-    if (at < count) entries[i] = bucket[at], present |= 1u << i;
+  for (int first = 0; first < Ranker<Order>::kItems; first += kBatchSize) {
+    const auto* from = bucket + ranker.position_of(first);
+    const int left = own.count - ranker.position_of(first);
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (i * kWarpSize < left) ranker.items[first + i] = from[i * kWarpSize];
+    }
+    ranker.present |= (1u << clamp((left + kWarpSize - 1) / kWarpSize, 0, kBatchSize)) - 1 << first;
   }
-  if (ranker.group_evenly(entries, present, low, high, places)) return;
-  const Key sample =
-      threadIdx.x < kWarpSize ? Order::key(bucket[ranker.sample_position(count)]) : 0;
-  ranker.group(entries, present, sample, places);
+  if (ranker.spread_evenly(low, high) || ranker.spread_by_cells()) return;
+  ranker.spread_by_samples([&] { return Order::key(bucket[ranker.sample_position(own.count)]); });
 }
 
 }  // namespace highway_ext::histogram::cuda

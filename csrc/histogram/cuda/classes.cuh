@@ -15,13 +15,11 @@
 
 namespace highway_ext::histogram::cuda {
 
-// The average size of a last level's bucket, in sixteenths of what one block can rank.
-inline constexpr int kFillSixteenths = 11;
-
 struct Level {
   int fan;  // splitters in a part
   int parts_in_row;
   int64_t count;     // of samples in a row
+  int mean_bucket;   // at the last level
   int64_t span;      // samples that a block takes at a time
   const void* keys;  // the last level's splitters, of which this one has every `stride`-th
   int stride;
@@ -35,9 +33,7 @@ struct Level {
   HIGHWAY_INLINE int classes() const { return 2 * fan; }
   HIGHWAY_INLINE bool is_first() const { return parent_ends == nullptr; }
 
-  __device__ int64_t place_of(int part, int index) const {
-    return int64_t{part} * classes() + index;
-  }
+  __device__ uint32_t place_of(int part, int index) const { return part * classes() + index; }
   __device__ int row_of(int part) const { return part / parts_in_row; }
   __device__ Span span_of(int part) const {
     return is_first() ? Span{0, count} : Span{parent_starts[2 * part], parent_ends[2 * part]};
@@ -49,7 +45,8 @@ struct Level {
   // Splitter -1 is the last of the part before.
   template <typename Key>
   __device__ Key splitter(int part, int index) const {
-    return static_cast<const Key*>(keys)[(int64_t{part} * fan + index + 1) * stride - 1];
+    return static_cast<const Key*>(
+        keys)[static_cast<uint32_t>((part * fan + index + 1) * stride - 1)];
   }
 
   // Turns a part's counts into its classes' places. A whole block calls it, before the scatter.

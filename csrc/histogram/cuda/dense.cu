@@ -14,19 +14,6 @@ constexpr int kTableBytes = 40 << 10;  // the most that a block's tables may tak
 constexpr int64_t kFewestSamples = 256;
 
 template <typename T>
-__device__ __forceinline__ void find_extremes(const PanelWalk<T>& walk, float nodata,
-                                              Extremes<float> (&extremes)[kLanes]) {
-  walk.template each<kInFlight, false>(nullptr, [&](const auto& lanes, uint32_t present) {
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const float value = value_of(lanes[i]);
-      if (!(present >> i & 1) || !is_finite(value) || value == nodata) continue;
-      extremes[i] = {fminf(extremes[i].low, value), fmaxf(extremes[i].high, value)};
-    }
-  });
-}
-
-template <typename T>
 __global__ void __launch_bounds__(kThreads)
     histogram_dense_extremes(const HIGHWAY_GRID_CONSTANT Samples samples,
                              const HIGHWAY_GRID_CONSTANT Panels panels, Tables tables) {
@@ -34,17 +21,18 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x < 2 * kMaxPanelRows) keys[threadIdx.x] = ordered_bits(-INFINITY);
   const PanelWalk<T> walk(samples, panels, blockIdx.x, blockIdx.y);
   Extremes<float> extremes[kLanes];
-  find_extremes(walk, samples.nodata, extremes);
+  const float nodata = samples.nodata;
+  walk.template each<2 * kInFlight, false>(nullptr, [&](const auto& lanes, uint32_t) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) include_sample(extremes[i], value_of(lanes[i]), nodata);
+  });
   __syncthreads();
   // Threads that are this far apart have the same rows in their lanes, if a warp has any such.
   const int period = max(panels.rows / kLanes, 1);
   const bool repeats = (panels.rows & (panels.rows - 1)) == 0;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
-    for (int distance = period; repeats && distance < kWarpSize; distance *= 2) {
-      extremes[i].include({__shfl_xor_sync(~0u, extremes[i].low, distance),
-                           __shfl_xor_sync(~0u, extremes[i].high, distance)});
-    }
+    if (repeats) merge_in_warp(extremes[i], period);
     if (repeats && threadIdx.x % kWarpSize >= period) continue;
     atomicMax(keys + 2 * walk.row_of(i), ~ordered_bits(extremes[i].low));
     atomicMax(keys + 2 * walk.row_of(i) + 1, ordered_bits(extremes[i].high));
@@ -65,16 +53,14 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int64_t first_row = int64_t{panel} * panels.rows;
   Row* const rows = shared_rows<kMaxPanelRows>();
   if (threadIdx.x < panels.rows) {
-    const int64_t row = first_row + threadIdx.x;
-    new (rows + threadIdx.x) Row(job, row, tables.bins_of(job.rule, row), /*writes=*/false);
+    rows[threadIdx.x].bins = tables.bins_of(job.rule, first_row + threadIdx.x);
   }
   for (int i = threadIdx.x; i < panels.rows * (slots + 1); i += kThreads) shared_counts()[i] = 0;
   __syncthreads();
   const PanelWalk<T> walk(job.args.input, panels, panel, gridDim.y - 1 - blockIdx.y);
-  const Placer placer(job, rows, [&](int lane) { return walk.row_of(lane); });
-  walk.template each<kInFlight, false>(nullptr, [&](const auto& lanes, uint32_t present) {
-    placer.count(values_of(lanes), present);
-  });
+  const Placer<T, false> placer(job, rows, [&](int lane) { return walk.row_of(lane); });
+  walk.template each<kInFlight, false>(nullptr,
+                                       [&](const auto& lanes, uint32_t) { placer.count(lanes); });
   __syncthreads();
   for (int row = 0; row < panels.rows; ++row) {
     for (int slot = threadIdx.x; slot < slots; slot += kThreads) {
@@ -91,8 +77,8 @@ __global__ void __launch_bounds__(kSlotThreads, 4)
   const int64_t row = blockIdx.x;
   const int slots = slot_count(job.rule);
   Row* const own = shared_rows<1>();
-  stage_reference(job, row);
-  if (threadIdx.x == 0) new (own) Row(job, row, tables.bins_of(job.rule, row), /*writes=*/false);
+  if (is_in_last_warp()) stage_reference(job, row);
+  if (threadIdx.x == 0) own->bins = tables.bins_of(job.rule, row);
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
     shared_counts()[slot] = tables.counts[row * slots + slot];
   }
@@ -113,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   Row* const rows = shared_rows<kMaxPanelRows>();
   if (threadIdx.x < panels.rows) {
     const int64_t row = first_row + threadIdx.x;
-    new (rows + threadIdx.x) Row(job, row, tables.bins_of(job.rule, row), /*writes=*/true);
+    rows[threadIdx.x].bins = tables.bins_of(job.rule, row);
+    rows[threadIdx.x].prepare_to_write(job, row);
   }
   narrow += first_row * line;
   float2* heads = dynamic_shared<float2>();
@@ -123,17 +110,17 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   __syncthreads();
   const PanelWalk<T> walk(job.args.input, panels, blockIdx.x, blockIdx.y);
-  const Placer placer(job, rows, [&](int lane) { return walk.row_of(lane); });
-  walk.template each<kInFlight, true>(job.args.output.data, [&](auto& lanes, uint32_t present) {
+  const Placer<T, true> placer(job, rows, [&](int lane) { return walk.row_of(lane); });
+  walk.template each<kInFlight, true>(job.args.output.data, [&](auto& lanes, uint32_t) {
     placer.match(
-        job.args, values_of(lanes), present, heads, [&](int entry) { return narrow[entry]; },
-        lanes);
+        job.args, heads, [&](int entry) -> auto& { return narrow[entry]; }, lanes);
   });
 }
 
 // A block's span must be long enough to repay its tables.
 dim3 cut(Panels& panels, const Job& job, const Context& context) {
-  return panels.cut(job.args.input, 12 * context.device.multiprocessors, 2 + panels.rows / 2);
+  return panels.cut(job.args.input, tune("DB", 12) * context.device.multiprocessors,
+                    2 + panels.rows / 2);
 }
 
 }  // namespace

@@ -25,8 +25,7 @@ constexpr int64_t kChunkSamples = 1 << 27;
 __device__ const Quantiles& prepare_lookups(const MatchArgs& args, int64_t row, uint32_t rank,
                                             uint32_t count) {
   alignas(Quantiles) __shared__ char storage[sizeof(Quantiles)];
-  // The last warp does this, because the first is busy sampling keys.
-  if (threadIdx.x >= blockDim.x - kWarpSize) {
+  if (is_in_last_warp()) {  // It has the fewest items.
     const Quantiles quantiles(args, row);
     for (uint32_t i = threadIdx.x % kWarpSize * 16; i < count; i += kWarpSize * 16) {
       ptx::prefetch_l2(quantiles.address_near(rank + i));
@@ -36,12 +35,16 @@ __device__ const Quantiles& prepare_lookups(const MatchArgs& args, int64_t row, 
   return reinterpret_cast<const Quantiles&>(storage);
 }
 
-// Finishes a matched value, and rounds it now if a float would round it twice.
+// Rounds a result now, if a float would round it twice.
 template <typename Result>
-__device__ __noinline__ Result finished_as(const MatchArgs& args, int row, double value,
-                                           double matched) {
-  const double result = finished(args, args.strength_of(row), value, matched);
+__device__ __forceinline__ Result rounded_as(const MatchArgs& args, double result) {
   return sizeof(Result) == 4 && is_integer(args.output.type) ? rint(result) : result;
+}
+
+template <typename Result>
+__device__ __forceinline__ Result finished_as(const MatchArgs& args, int row, double value,
+                                              double matched) {
+  return rounded_as<Result>(args, finished(args, args.strength_of(row), value, matched));
 }
 
 // Returns the result for a value. Of the `count` samples in its row, `rank` are less or equal.
@@ -53,107 +56,143 @@ __device__ __noinline__ Result result_for(const MatchArgs& args, int row, double
   return finished_as<Result>(args, row, value, matched);
 }
 
-// Holds a thread's places in 16 bits each, which frees registers while the lookups run.
-class PackedPlaces {
- public:
-  __device__ explicit PackedPlaces(const uint32_t (&places)[kBatchSize]) {
-    static_assert(kMaxRankerThreads * kBatchSize <= 1 << 16);
-#pragma unroll
-    for (int i = 0; i < kBatchSize / 2; ++i) {
-      pairs_[i] = __byte_perm(places[2 * i], places[2 * i + 1], 0x5410);
-    }
-  }
+// Turns the ranks of a block's items into results. It goes through all the block's ranks in order,
+// which is that of the reference's table, and leaves a value for each in shared memory.
+template <typename Order>
+class Lookup {
+  using Block = Ranker<Order>;
+  using Result = ResultIn<typename Order::Entry>;
+  static constexpr int kItems = Block::kItems;
 
-  __device__ uint32_t operator[](int i) const { return pairs_[i / 2] >> i % 2 * 16 & 0xffff; }
+ public:
+  using Results = Result[kItems];
+
+  const MatchArgs& args;
+  const Quantiles& quantiles;
+  int row;
+  uint32_t before;  // samples of the row that are smaller than all the items
+  uint32_t count;   // of the row's samples
+
+  __device__ __forceinline__ void run(const Block& ranker, Results& results) const {
+    if (args.adjusts || quantiles.empty()) {
+      Items items;
+#pragma unroll
+      for (int i = 0; i < kItems; ++i) {
+        items.values[i] = Order::value(ranker.items[i]), items.ranks[i] = ranker.rank(i);
+      }
+      adjust(*this, items, ranker.present);
+#pragma unroll
+      for (int i = 0; i < kItems; ++i) results[i] = items.values[i];
+      return;
+    }
+    uint32_t pairs[kItems / 2];  // Two ranks in each leave registers for the interpolation.
+#pragma unroll
+    for (int i = 0; i < kItems / 2; ++i) {
+      pairs[i] = __byte_perm(ranker.rank(2 * i), ranker.rank(2 * i + 1), 0x5410);
+    }
+    const Result* matched = quantiles.can_read_off(count) && !quantiles.wide()
+                                ? read_off(ranker)
+                                : interpolate<Result>();
+    ranker.each([&](int i) { results[i] = matched[pairs[i / 2] >> i % 2 * 16 & 0xffff]; });
+  }
 
  private:
-  uint32_t pairs_[kBatchSize / 2];
-};
-
-// Replaces each grouped entry with its result. `before` samples of the row's `count` are smaller
-// than all of them. The lookups go in the order of the places, which is nearly that of the table.
-template <typename Order>
-__device__ __forceinline__ void look_up(const Ranker<Order>& ranker, const MatchArgs& args, int row,
-                                        const Quantiles& quantiles, uint32_t before,
-                                        uint32_t count) {
-  using Result = ResultIn<typename Order::Entry>;
-  constexpr int kAtOnce = Ranker<Order>::kAtOnce;
-  __shared__ uint32_t queued;
-  if (threadIdx.x == 0) queued = 0;
-  const uint32_t total = ranker.count();
-  uint32_t ranks[kBatchSize / kAtOnce][kAtOnce];
-  ranker.template rank_all</*kStable=*/false>([&](int first, const auto&, const auto& found) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ranks[first / kAtOnce][i] = before + found[i];
-  });
-  __syncthreads();
-
-  const auto original = [&](uint32_t place) -> double { return Order::value(ranker.entry(place)); };
-  const bool is_plain = !args.adjusts && !(sizeof(Result) == 4 && is_integer(args.output.type));
-  const auto finish = [&](uint32_t place, auto matched) {
-    result_in(ranker.entry(place)) = is_plain
-                                         ? static_cast<Result>(matched)
-                                         : finished_as<Result>(args, row, original(place), matched);
+  struct Items {
+    Result values[kItems];
+    uint16_t ranks[kItems];
   };
-  // Even one tie in a hundred of the reference's samples would hold up most warps, so the lookups
-  // that have to interpolate wait in a queue, and are then done side by side.
-  uint32_t* const queue = ranker.scratch();
-  const auto read_off = [&](auto real) {
-    const bool is_possible = quantiles.can_read_off(count);
+
+  // Here and in `read_off`, the values are returned by rank, once the block has synchronised.
+  template <typename Value>
+  __device__ __forceinline__ const Value* interpolate() const {
+    Value* const matched = dynamic_shared<Value>();
+    __syncthreads();
+#pragma unroll 1
+    for (uint32_t rank = threadIdx.x + 1; rank <= Block::count(); rank += blockDim.x) {
+      matched[rank] = rounded_as<Value>(args, quantiles.at(before + rank, count, Order::kSplit));
+    }
+    __syncthreads();
+    return matched;
+  }
+
+  __device__ __forceinline__ const Result* read_off(const Block& ranker) const {
+    // Floats fit where the bins were, which saves waiting until the entries are free.
+    constexpr bool kInBins = sizeof(Result) == sizeof(float);
+    Result* const matched =
+        kInBins ? reinterpret_cast<Result*>(ranker.bins()) : dynamic_shared<Result>();
+    __shared__ uint32_t queued;
+    if (threadIdx.x == 0) queued = 0;
+    if (!kInBins) __syncthreads();
+    uint32_t unknown = 0;
+    ranker.each_batch([&](int first) {
+      const uint32_t start = ranker.position_of(first) + 1;
+      float found[kBatchSize];
+      unknown |= quantiles.read_off<kWarpSize>(before + start, before + ranker.count(),
+                                               Order::kSplit, found)
+                 << first;
 #pragma unroll
-    for (int round = 0; round < kBatchSize / kAtOnce; ++round) {
-      const uint32_t first = round * kAtOnce * blockDim.x + threadIdx.x;
-      if (first >= total) break;
-      decltype(real) matched[kAtOnce];
-      const uint32_t known =
-          is_possible ? quantiles.read_off(ranks[round], Order::kSplit, matched) : 0;
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const uint32_t place = first + i * blockDim.x;
-        if (place >= total) break;
-        if (known >> i & 1) {
-          finish(place, matched[i]);
-        } else {
-          queue[atomicAdd(&queued, 1u)] = place << 16 | (ranks[round][i] - before);
-        }
+      for (int i = 0; i < kBatchSize; ++i) matched[start + i * kWarpSize] = found[i];
+    });
+    if (!__syncthreads_or(unknown != 0) || Order::kSplit) return matched;
+
+    // Even one tie in a hundred of the reference's samples would hold up most warps, so the ranks
+    // that have to be interpolated wait in a queue, and are then done side by side.
+    auto* const queue =
+        kInBins ? dynamic_shared<uint16_t>() : reinterpret_cast<uint16_t*>(ranker.bins());
+    if (unknown != 0) {
+      uint32_t next = atomicAdd(&queued, __popc(unknown));
+#pragma unroll 1
+      for (; unknown != 0; unknown &= unknown - 1) {
+        queue[next++] = ranker.position_of(__ffs(unknown) - 1) + 1;
       }
     }
-  };
-  quantiles.wide() ? read_off(0.0) : read_off(0.0F);
-  __syncthreads();
-  if (queued == 0) return;
-  for (uint32_t i = threadIdx.x; i < queued; i += blockDim.x) {
-    const uint32_t place = queue[i] >> 16, rank = before + (queue[i] & 0xffff);
-    finish(place, quantiles.empty() ? original(place) : quantiles.at(rank, count, Order::kSplit));
+    __syncthreads();
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < queued; i += blockDim.x) {
+      const uint32_t rank = queue[i];
+      matched[rank] = rounded_as<Result>(args, quantiles.at(before + rank, count, /*split=*/false));
+    }
+    __syncthreads();
+    return matched;
   }
-  __syncthreads();
-}
 
-// How many blocks that rank should be resident together. Smaller entries need fewer registers.
-template <typename Order>
-constexpr int kResidentRankers = sizeof(typename Order::Entry) == 4 ? 3 : 2;
+  // For results that depend on the samples themselves, which they replace. It is out of line, with
+  // the items in memory, so that the usual way keeps its registers.
+  static __device__ __noinline__ void adjust(Lookup self, Items& items, uint32_t present) {
+    const bool keeps = self.quantiles.empty();
+    const double* matched = keeps ? nullptr : self.interpolate<double>();
+#pragma unroll 1
+    for (int i = 0; i < kItems; ++i) {
+      if (!Block::has(present, i)) continue;
+      Result& value = items.values[i];
+      value =
+          finished_as<Result>(self.args, self.row, value, keeps ? value : matched[items.ranks[i]]);
+    }
+  }
+};
 
 template <typename Order>
-__global__ void __launch_bounds__(kMaxRankerThreads, kResidentRankers<Order>)
+__global__ void __launch_bounds__(Ranker<Order>::kMostThreads, Ranker<Order>::kResidentBlocks)
     histogram_match_rows(const HIGHWAY_GRID_CONSTANT MatchArgs args) {
   const Quantiles& quantiles = prepare_lookups(args, blockIdx.x, 0, args.input.count);
-  Ranker<Order> ranker;
-  uint32_t places[kBatchSize];
-  const auto batch = group_row(ranker, args.input, blockIdx.x, places);
-  const PackedPlaces packed(places);
-  const uint32_t absent = ~batch.taking_part & ((1u << batch.size) - 1);
-  if (absent != 0) RowWriter(args, blockIdx.x).write(threadIdx.x, blockDim.x, absent, batch.values);
-  // The lookups reuse the memory that holds the count.
-  __shared__ uint32_t count;
-  if (threadIdx.x == 0) count = ranker.count();
-  look_up(ranker, args, blockIdx.x, quantiles, 0, ranker.count());
-  ResultIn<typename Order::Entry> results[kBatchSize] = {};
+  Ranker<Order> ranker(args.input.count);
+  spread_row(ranker, args.input, blockIdx.x, [&](const auto& batch) {
+    const uint32_t absent = ~batch.taking_part & ((1u << batch.size) - 1);
+    if (absent != 0)
+      RowWriter(args, blockIdx.x).write(batch.first, batch.step, absent, batch.values);
+  });
+  ranker.find_ranks();
+  typename Lookup<Order>::Results results;
+  Lookup<Order>{args, quantiles, static_cast<int>(blockIdx.x), 0, ranker.count()}.run(ranker,
+                                                                                      results);
+  const RowWriter writer(args, blockIdx.x);
+  ranker.each_batch([&](int first) {
+    ResultIn<typename Order::Entry> batch[kBatchSize];
 #pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    if (batch.takes_part(i)) results[i] = result_in(ranker.entry(packed[i]));
-  }
-  RowWriter(args, blockIdx.x).write(threadIdx.x, blockDim.x, batch.taking_part, results);
-  if (threadIdx.x == 0) assert_matchable(args, blockIdx.x, count, quantiles.empty());
+    for (int i = 0; i < kBatchSize; ++i) batch[i] = results[first + i];
+    writer.write(ranker.position_of(first), kWarpSize, ranker.present >> first, batch);
+  });
+  if (threadIdx.x == 0) assert_matchable(args, blockIdx.x, ranker.count(), quantiles.empty());
 }
 
 // Totals a part's classes, and puts the result for each splitter's ties in their first entry.
@@ -220,28 +259,28 @@ __device__ __noinline__ void match_overflow(const MatchArgs& args, const Level& 
 }
 
 template <typename Order>
-__global__ void __launch_bounds__(kMaxRankerThreads, kResidentRankers<Order>)
+__global__ void __launch_bounds__(Ranker<Order>::kMostThreads, Ranker<Order>::kResidentBlocks)
     histogram_match_buckets(
         const HIGHWAY_GRID_CONSTANT MatchArgs args, const HIGHWAY_GRID_CONSTANT Level level,
         const HIGHWAY_GRID_CONSTANT Workspace<typename Order::Entry> workspace) {
   const Bucket own(level);
   const uint32_t row_count = level.taking_part(own.row);
   if (own.count == 0) return;
-  if (own.overflows()) return match_overflow<Order>(args, level, workspace);
+  if (own.overflows<Order>()) return match_overflow<Order>(args, level, workspace);
 
   const Quantiles& quantiles = prepare_lookups(args, own.row, own.start, own.count);
   auto* bucket = workspace.last() + own.offset(level);
   prefetch_later_bucket(workspace.last(), level, own);
-  Ranker<Order> ranker;
-  uint32_t places[kBatchSize];
-  group_bucket(ranker, level, bucket, own.count, places);
-  const PackedPlaces packed(places);
-  look_up(ranker, args, own.row, quantiles, own.start, row_count);
-#pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    const uint32_t at = i * blockDim.x + threadIdx.x;
-    if (at < own.count) result_in(bucket[at]) = result_in(ranker.entry(packed[i]));
-  }
+  Ranker<Order> ranker(own.count);
+  spread_bucket(ranker, level, bucket, own);
+  ranker.find_ranks();
+  typename Lookup<Order>::Results results;
+  Lookup<Order>{args, quantiles, own.row, own.start, row_count}.run(ranker, results);
+  ranker.each([&](int i) {
+    const int first = i / kBatchSize * kBatchSize;
+    auto& entry = (bucket + ranker.position_of(first))[(i - first) * kWarpSize];
+    if (ranker.has(ranker.present, i)) result_in(entry) = results[i];
+  });
 }
 
 constexpr int kGatherThreads = 512, kGatherTile = kBatchSize * kGatherThreads;
@@ -321,8 +360,8 @@ void match_long_rows(const MatchArgs& args, const Context& context) {
     partition.scatter(level, {from, workspace.entries[i], /*sorted=*/nullptr, indices_of(i)});
   }
   const Level& last = partition.levels.back();
-  const int threads = Ranker<Order>::most_threads(context);
-  Launch(dim3(last.fan, input.rows * last.parts_in_row), threads, context.stream)
+  const int threads = Ranker<Order>::threads_for(Ranker<Order>::capacity(context));
+  Launch(Bucket::blocks_for(last, input.rows), threads, context.stream)
       .with_shared(Ranker<Order>::shared_bytes(threads))
       .run(histogram_match_buckets<Order>, args, last, workspace);
   for (int i = depth - 1; i >= 0; --i) {
@@ -350,13 +389,13 @@ void rank_rows(const MatchArgs& args, const Context& context) {
   const bool wide = is_wide(input.values.type) || (is_wide(args.output.type) && !args.split);
   dispatch_order<ValueOrder>(wide, args.split, [&](auto order) {
     using Order = decltype(order);
-    const int threads = threads_for(input.count, Ranker<Order>::most_threads(context));
-    const bool fits = input.count <= threads * kBatchSize;
+    const bool fits = input.count <= Ranker<Order>::capacity(context);
     const int64_t most_rows = fits ? kMaxBlocks : long_rows_in_chunk<Order>(args, context);
     for (int64_t row = 0; row < input.rows; row += most_rows) {
       MatchArgs chunk = args;
       chunk.input = input.chunk(row, most_rows);
       if (fits) {
+        const int threads = Ranker<Order>::threads_for(input.count);
         Launch(chunk.input.rows, threads, context.stream)
             .with_shared(Ranker<Order>::shared_bytes(threads))
             .run(histogram_match_rows<Order>, chunk);

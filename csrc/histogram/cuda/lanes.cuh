@@ -1,4 +1,4 @@
-// What the kernels of dense.cu and short_rows.cu share: the work on four samples, and on a row's
+// What the kernels of dense.cu and resident.cu share: the work on four samples, and on a row's
 // tables. A sample that takes no part is counted in a spare slot, which saves a branch.
 #pragma once
 
@@ -24,11 +24,15 @@ struct Row {
   float strength;
   bool keeps;  // whether it stays as it is
 
-  __device__ Row(const Job& job, int64_t row, const Bins& bins, bool writes)
-      : bins(bins),
-        strength(writes ? job.args.strength_of(row) : 1),
-        keeps(writes && Quantiles(job.args, row).empty()) {}
+  __device__ void prepare_to_write(const Job& job, int64_t row) {
+    strength = job.args.strength_of(row), keeps = Quantiles(job.args, row).empty();
+  }
 };
+
+__device__ __forceinline__ void include_sample(Extremes<float>& extremes, float value,
+                                               float nodata) {
+  if (is_finite(value) && value != nodata) extremes.include({value, value});
+}
 
 template <int kRows>
 __device__ Row* shared_rows() {
@@ -36,111 +40,133 @@ __device__ Row* shared_rows() {
   return reinterpret_cast<Row*>(storage);
 }
 
-// Counts and matches a thread's lanes, each of which stays in one row.
+// Counts a thread's lanes, or with kWrites matches them. Each lane stays in one row.
+template <typename T, bool kWrites>
 class Placer {
+  using Lanes = Vector<T, kLanes>;
+  using Places = Vector<Place<float>, kLanes>;
+
  public:
   template <typename RowOf>
   __device__ __forceinline__ Placer(const Job& job, const Row* rows, RowOf row_of)
       : rows_(rows),
         bins_(job.rule.bins),
         clearance_(NarrowBins::clearance_for(bins_)),
-        nodata_(job.args.input.nodata) {
+        nodata_(job.args.input.nodata),
+        may_stray_(job.rule.given || nodata_ == nodata_) {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       row_[i] = row_of(i);
       narrow_[i] = row(i).bins.narrow();
-      if (row(i).keeps) narrow_[i].low = NAN;
+      if (kWrites && row(i).keeps) narrow_[i].low = NAN;
     }
   }
 
   // The hardware merges a warp's increments of one shared counter, so equal values do not queue.
-  __device__ __forceinline__ void count(const Floats& values, uint32_t present) const {
-    Place<float> places[kLanes];
-    place(values, present, places);
+  __device__ __forceinline__ void count(const Lanes& lanes) const {
+    Places places;
+    place(values_of(lanes), places);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) atomicAdd(shared_counts() + entry(i, places[i].slot), 1u);
   }
 
   // `heads` has the first two fields of each ramp, and zeros in the spare slots. The rest are
   // needed only at a jump, and `ramp_at(entry)` returns them.
-  template <typename RampAt, typename Lanes>
-  __device__ __forceinline__ void match(const MatchArgs& args, const Floats& values,
-                                        uint32_t present, const float2* heads, RampAt ramp_at,
+  template <typename RampAt>
+  __device__ __forceinline__ void match(const MatchArgs& args, const float2* heads, RampAt ramp_at,
                                         Lanes& lanes) const {
-    Place<float> places[kLanes];
-    place(values, present, places);
+    const Floats values = values_of(lanes);
+    Places places;
+    const bool were_sure = place(values, places);
     float results[kLanes], uppers[kLanes];
-    bool jumps = false, is_unusual = args.adjusts;
+    uint32_t signs = 0;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       const float2 head = heads[entry(i, places[i].slot)];
       results[i] = NarrowRamp::below_top(head.x, uppers[i] = head.y, places[i].share);
-      jumps |= NarrowRamp::jumps(head.y);
-      is_unusual |= places[i].slot == spare_slot();
+      signs |= __float_as_uint(head.y);
     }
+    if (NarrowRamp::jumps(__uint_as_float(signs))) {
 #pragma unroll
-    for (int i = 0; i < kLanes && jumps; ++i) {
-      if (!NarrowRamp::jumps(uppers[i])) continue;
-      const int own = entry(i, places[i].slot);
-      results[i] = ramp_at(own).at(places[i].share, [&] { return heads[own - 1].x; });
+      for (int i = 0; i < kLanes; ++i) {
+        const int own = entry(i, places[i].slot);
+        if (!NarrowRamp::jumps(uppers[i])) continue;
+        const NarrowRamp& ramp = ramp_at(own);
+        const float early = ramp.above_foot(heads[own - 1].x, places[i].share);
+        results[i] = places[i].share >= ramp.cut ? results[i] : early;
+      }
     }
+    if (args.adjusts) {
 #pragma unroll
-    for (int i = 0; i < kLanes && is_unusual; ++i) {
-      results[i] = places[i].slot == spare_slot()
-                       ? values[i]
-                       : finished(args, row(i).strength, values[i], results[i]);
+      for (int i = 0; i < kLanes; ++i) {
+        results[i] = finished(args, row(i).strength, values[i], results[i]);
+      }
+    }
+    if (!were_sure) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        if (places[i].slot == spare_slot(bins_)) results[i] = values[i];
+      }
     }
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) convert(results[i], lanes[i]);
   }
 
  private:
-  __device__ int spare_slot() const { return bins_ + 3; }
+  __device__ static int spare_slot(int bins) { return bins + 3; }
   __device__ const Row& row(int lane) const { return rows_[row_[lane]]; }
   // Returns a slot's place in a table that has a line for each row.
-  __device__ int entry(int lane, int slot) const { return row_[lane] * (spare_slot() + 1) + slot; }
-
-  __device__ __forceinline__ void place(const Floats& values, uint32_t present,
-                                        Place<float> (&places)[kLanes]) const {
-    // This is NarrowBins::find in fewer instructions. The low end goes to the middle of the slot
-    // before the first bin, whose ramp is flat. Adding kShift leaves the floor in the low bits.
-    constexpr float kShift = 0x1p23F + kFirstBinSlot;
-    bool are_sure = present == (1u << kLanes) - 1;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const float above = values[i] - narrow_[i].low;
-      const float position = above == 0 ? -0.5F : narrow_[i].position_of(values[i]);
-      const float shifted = __fadd_rd(position, kShift);
-      places[i] = {__float_as_int(shifted) - __float_as_int(0x1p23F),
-                   position - (shifted - kShift)};
-      are_sure &= (above >= 0) & (position < static_cast<float>(bins_)) & (values[i] != nodata_) &
-                  (fabsf(places[i].share - 0.5F) < clearance_);
-    }
-    if (are_sure) return;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const float value = values[i];
-      const bool takes_part = (present >> i & 1) && value == value && value != nodata_;
-      const bool is_in_bin =
-          static_cast<uint32_t>(places[i].slot - kFirstBinSlot) < static_cast<uint32_t>(bins_) &&
-          fabsf(places[i].share - 0.5F) < clearance_;
-      if (!takes_part) {
-        places[i] = {spare_slot(), 1};
-      } else if (!is_in_bin && value != narrow_[i].low) {
-        places[i] = place_with_care(row(i), value, spare_slot());
-      }
-    }
+  __device__ int entry(int lane, int slot) const {
+    return row_[lane] * (spare_slot(bins_) + 1) + slot;
   }
 
-  static __device__ __noinline__ Place<float> place_with_care(const Row& row, float value,
-                                                              int spare) {
-    return row.keeps ? Place<float>{spare, 1} : row.bins.place_by_edges(value);
+  // Returns whether the quick way placed every lane.
+  __device__ __forceinline__ bool place(const Floats& values, Places& places) const {
+    bool are_sure = true;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      are_sure &= narrow_[i].template find<sizeof(T) == 2>(values[i], bins_, clearance_, places[i]);
+    }
+    if (are_sure && !may_stray_) return true;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      are_sure &= narrow_[i].may_cover(values[i], bins_) & (values[i] != nodata_);
+    }
+    if (are_sure) return true;
+    places = place_with_care(rows_, row_, values, bins_, nodata_);
+    return false;
+  }
+
+  // One call for all the lanes keeps the quick way short.
+  static __device__ __noinline__ Places place_with_care(const Row* rows, Vector<int, kLanes> row_of,
+                                                        Floats values, int bins, float nodata) {
+    __builtin_assume(__isShared(rows));
+    Places places;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const Row& row = rows[row_of[i]];
+      const NarrowBins& narrow = row.bins.narrow();
+      const float value = values[i];
+      if (value != value || value == nodata || (kWrites && row.keeps)) {
+        places[i] = {spare_slot(bins), 1};
+      } else if (!narrow.find</*kCoarse=*/true>(value, bins, NarrowBins::clearance_for(bins),
+                                                places[i]) ||
+                 !narrow.may_cover(value, bins)) {
+        places[i] = place_by_edges(row, value);
+      }
+    }
+    return places;
+  }
+
+  static __device__ __noinline__ Place<float> place_by_edges(const Row& row, float value) {
+    return row.bins.place_by_edges(value);
   }
 
   const Row* rows_;
   int bins_;
   float clearance_, nodata_;
-  int row_[kLanes];
+  bool may_stray_;  // whether a finite sample may lie outside the range, or take no part
+  Vector<int, kLanes> row_;
   NarrowBins narrow_[kLanes];
 };
 
@@ -156,13 +182,27 @@ HIGHWAY_INLINE int own_bytes(const Job& job) {
   return shared_bytes(job) + round_up<int>((job.rule.bins + 3) * sizeof(double), sizeof(Floats));
 }
 
+// One warp calls this.
 __device__ __forceinline__ void stage_reference(const Job& job, int64_t row) {
   if (!has_usual_reference(job)) return;
-  const double* summary = Quantiles::summary_of(job.args, row);
+  const int lane = threadIdx.x % kWarpSize;
   const auto* table = reinterpret_cast<const double*>(Quantiles::table_of(job.args, row));
-  for (int i = threadIdx.x; i < job.rule.bins + 3; i += blockDim.x) {
-    dynamic_shared<double>(shared_bytes(job))[i] = i < 2 ? summary[i] : table[i - 2];
+  double* staged = dynamic_shared<double>(shared_bytes(job));
+  const double end = Quantiles::summary_of(job.args, row)[lane % 2];
+  constexpr int kInFlight = kSlotThreads / kWarpSize;
+#pragma unroll 1
+  for (int first = lane; first <= job.rule.bins; first += kSlotThreads) {
+    double loaded[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kWarpSize <= job.rule.bins) loaded[i] = table[first + i * kWarpSize];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kWarpSize <= job.rule.bins) staged[2 + first + i * kWarpSize] = loaded[i];
+    }
   }
+  if (lane < 2) staged[lane] = end;
 }
 
 // Out of line, so that the loops over a row's samples keep their registers.

@@ -78,6 +78,53 @@ inline bool is_laid_out_alike(const View& output, const View& input) {
          same(output.rows, input.rows) && same(output.samples, input.samples);
 }
 
+// A stretch of memory as aligned vectors, of which the first and the last may be partly outside it.
+// A vector is named by the offset of its first lane from the start of the stretch.
+template <typename T, typename Offset>
+class Vectors {
+ public:
+  using Lanes = Vector<T, kLanes>;
+
+  __device__ Vectors(void* data, int64_t start, Offset length)
+      : start_(static_cast<T*>(data) + start), length_(length) {}
+
+  __device__ int first() const {
+    return -static_cast<int>(reinterpret_cast<uintptr_t>(start_) / sizeof(T) % kLanes);
+  }
+  __device__ bool is_whole(Offset at) const { return at >= 0 && at <= length_ - kLanes; }
+  __device__ Lanes& whole(Offset at) const { return *reinterpret_cast<Lanes*>(start_ + at); }
+
+  // Returns a bit for each lane that is inside.
+  __device__ uint32_t present(Offset at) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) bits |= at + i >= 0 && at + i < length_ ? 1u << i : 0;
+    return bits;
+  }
+
+  // A lane that is outside has all its bits set, which is NaN in every floating type.
+  __device__ __forceinline__ Lanes load_part(Offset at) const {
+    Lanes lanes;
+    memset(&lanes, 0xff, sizeof(lanes));
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (present(at) >> i & 1) lanes[i] = start_[at + i];
+    }
+    return lanes;
+  }
+
+  __device__ __forceinline__ void store_part(Offset at, const Lanes& lanes) const {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (present(at) >> i & 1) start_[at + i] = lanes[i];
+    }
+  }
+
+ private:
+  T* const start_;
+  const Offset length_;
+};
+
 // One thread's share of a span of a panel.
 template <typename T>
 class PanelWalk {
@@ -88,9 +135,8 @@ class PanelWalk {
   __device__ PanelWalk(const Samples& samples, const Panels& panels, int panel, int span)
       : panels_(panels),
         offset_(samples.values.rows(samples.first_row + int64_t{panel} * panels.rows)),
-        from_(static_cast<const T*>(samples.values.data) + offset_),
-        skew_(reinterpret_cast<uintptr_t>(from_) / sizeof(T) % kLanes),
-        in_line_(static_cast<int>(threadIdx.x % panels.across * kLanes) - skew_),
+        from_(samples.values.data, offset_, panels.length),
+        in_line_(static_cast<int>(threadIdx.x % panels.across * kLanes) + from_.first()),
         first_(span * panels.span * panels.step + threadIdx.x / panels.across * panels.pitch +
                in_line_),
         end_(threadIdx.x < panels.threads ? first_ + panels.span * panels.step : first_) {}
@@ -104,47 +150,37 @@ class PanelWalk {
   // to the same places in `output`.
   template <int kInFlight, bool kStore, typename Visit>
   __device__ __forceinline__ void each(void* output, Visit visit) const {
-    T* const to = kStore ? static_cast<T*>(output) + offset_ : nullptr;
+    const Vectors<T, int64_t> to(output, kStore ? offset_ : 0, panels_.length);
     const int64_t step = panels_.step, end = min(end_, panels_.length - (kLanes - 1));
     for (int64_t at = first_ < 0 ? first_ + step : first_; at < end; at += kInFlight * step) {
       Lanes loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (at + i * step < end) loaded[i] = *reinterpret_cast<const Lanes*>(from_ + at + i * step);
+        if (at + i * step < end) loaded[i] = from_.whole(at + i * step);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (at + i * step >= end) break;
         visit(loaded[i], kWhole);
-        if constexpr (kStore) *reinterpret_cast<Lanes*>(to + at + i * step) = loaded[i];
+        if constexpr (kStore) to.whole(at + i * step) = loaded[i];
       }
     }
-    // The panel's first and last vectors may be partly outside it.
-    const int past = (panels_.length + skew_) % kLanes;
+    const int past = (panels_.length - from_.first()) % kLanes;
 #pragma unroll 1
-    for (int side = skew_ != 0 ? 0 : 1; side < (past != 0 ? 2 : 1); ++side) {
-      const int64_t at = side == 0 ? -skew_ : panels_.length - past;
+    for (int side = from_.first() != 0 ? 0 : 1; side < (past != 0 ? 2 : 1); ++side) {
+      const int64_t at = side == 0 ? from_.first() : panels_.length - past;
       if (at < first_ || at >= end_ || (at - first_) % step != 0) continue;
-      const uint32_t present = side == 0 ? kWhole << skew_ & kWhole : (1u << past) - 1;
-      Lanes lanes{};
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        if (present >> i & 1) lanes[i] = from_[at + i];
-      }
-      visit(lanes, present);
-#pragma unroll
-      for (int i = 0; i < kLanes && kStore; ++i) {
-        if (present >> i & 1) to[at + i] = lanes[i];
-      }
+      Lanes lanes = from_.load_part(at);
+      visit(lanes, from_.present(at));
+      if constexpr (kStore) to.store_part(at, lanes);
     }
   }
 
  private:
   const Panels& panels_;
   const int64_t offset_;
-  const T* const from_;
-  const int skew_;     // elements from the start of a vector to that of the panel
-  const int in_line_;  // from there to the thread's first lane
+  const Vectors<T, int64_t> from_;
+  const int in_line_;  // from the start of the panel to the thread's first lane
   const int64_t first_, end_;
 };
 

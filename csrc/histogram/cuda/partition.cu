@@ -14,6 +14,8 @@ namespace {
 constexpr int kMostThreads = 512;  // and so the most splitters in a part
 constexpr int kTilesInSpan = 4;    // of a scatter: enough to repay making the tables
 
+// The average size of a last level's bucket, in sixteenths of what one block can rank.
+constexpr int kFillSixteenths = 11;
 // With this many samples for each bucket, its size varies by 16%, and about one in 200 overflows.
 constexpr int kOversampling = 40;
 // As few as this are drawn, if that lets one block sort all that is drawn from a row.
@@ -261,8 +263,8 @@ PartitionShape Partition<Order>::shape_for(int64_t count, const Context& context
          context.device.shared_bytes - kFixedSharedBytes) {
     threads /= 2;
   }
-  const int capacity = Ranker<Order>::most_threads(context) * kBatchSize;
-  const int mean = context.cramped ? 3 * capacity : capacity * kFillSixteenths / 16;
+  const int capacity = Ranker<Order>::capacity(context);
+  const int mean = context.cramped ? 3 * capacity : capacity * tune("FILL", kFillSixteenths) / 16;
   const int most = context.cramped ? 3 : threads;
   const double buckets = std::max<int64_t>(ceil_div(count, mean), 2);
   int depth = 1;
@@ -286,6 +288,7 @@ Partition<Order>::Partition(const Samples& samples, const Context& context)
     const Level level{.fan = shape_.fan,
                       .parts_in_row = parts,
                       .count = samples.count,
+                      .mean_bucket = static_cast<int>(samples.count / buckets_),
                       .span = kTilesInSpan * kBatchSize * shape_.threads,
                       .keys = splitters_.get(),
                       .stride = buckets_ / parts / shape_.fan,
@@ -332,9 +335,10 @@ void Partition<Order>::pick_splitters() const {
   using Real = typename Order::Real;
   constexpr int kThreads = 256;
   const int64_t rows = samples_.rows;
-  const int fitting = Ranker<ValueOrder<Real>>::most_threads(context_) * kBatchSize / buckets_;
-  const int oversampling =
-      fitting < kLeastOversampling ? kOversampling : std::min(fitting, kOversampling);
+  const int fitting = Ranker<ValueOrder<Real>>::capacity(context_) / buckets_;
+  const int oversampling = fitting < tune("LEAST", kLeastOversampling)
+                               ? kOversampling
+                               : std::min(fitting, kOversampling);
   const int count = buckets_ * oversampling;
   const auto values = context_.allocate<Real>(2 * rows * count);
   const auto summary = context_.allocate<double>(2 * rows);

@@ -1,7 +1,11 @@
-// A block moves a tile of adjacent rows by adjacent samples through shared memory, so that it reads
-// and writes both layouts in order.
+// Where sizes and addresses are multiples of four, a thread turns a square of four rows by four
+// samples in its registers. Otherwise a block moves a tile of adjacent rows by adjacent samples
+// through shared memory. Either way, both layouts are read and written in whole sectors.
 #include "histogram/cuda/planar.cuh"
 
+#include <numeric>
+
+#include "common/cuda/numeric.cuh"
 #include "common/divisor.h"
 #include "histogram/cuda/block.cuh"
 
@@ -62,6 +66,54 @@ __global__ void __launch_bounds__(kThreads)
   each(to_planar, [&](int, T& global, const T& shared) { global = shared; });
 }
 
+constexpr int kSide = 4;  // of a square
+
+// A block's x runs across rows, and its y along them.
+template <typename T, bool kToPlanar>
+__global__ void __launch_bounds__(kThreads)
+    histogram_transpose_squares(const HIGHWAY_GRID_CONSTANT Samples interleaved, T* planar,
+                                uint32_t row_tiles) {
+  using Side = Vector<T, kSide>;
+  const View& view = interleaved.values;
+  const int64_t own_row = int64_t{blockIdx.x % row_tiles * blockDim.x + threadIdx.x} * kSide;
+  const int64_t sample = int64_t{blockIdx.x / row_tiles * blockDim.y + threadIdx.y} * kSide;
+  if (own_row >= interleaved.rows || sample >= interleaved.count) return;
+  const int64_t row = interleaved.first_row + own_row, pitch = view.samples.strides[0];
+  const auto side = [&](bool is_planar, int i) {
+    return reinterpret_cast<Side*>(is_planar ? planar + (row + i) * interleaved.count + sample
+                                             : static_cast<T*>(view.data) + view.rows(row) +
+                                                   (sample + i) * pitch);
+  };
+  Side loaded[kSide];
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) loaded[i] = *side(!kToPlanar, i);
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) {
+    *side(kToPlanar, i) = {{loaded[0][i], loaded[1][i], loaded[2][i], loaded[3][i]}};
+  }
+}
+
+bool has_squares(const Samples& interleaved) {
+  const View& view = interleaved.values;
+  int64_t offsets = interleaved.first_row | interleaved.rows | interleaved.count |
+                    view.rows.sizes[0] | view.samples.strides[0] |
+                    reinterpret_cast<uintptr_t>(view.data) / bytes_in(view.type);
+  for (int dim = 1; dim < view.rows.dims; ++dim) offsets |= view.rows.strides[dim];
+  return offsets % kSide == 0;
+}
+
+template <typename T>
+void transpose_squares(const Samples& interleaved, T* planar, bool to_planar,
+                       const Context& context) {
+  const int across =
+      std::gcd<int64_t>(interleaved.interleaved() / kSide, tune(to_planar ? "TA" : "TB", 8));
+  const dim3 threads(across, kThreads / across);
+  const uint32_t row_tiles = ceil_div(interleaved.rows / kSide, across);
+  Launch(row_tiles * ceil_div(interleaved.count / kSide, threads.y), threads, context.stream)
+      .run(to_planar ? histogram_transpose_squares<T, true> : histogram_transpose_squares<T, false>,
+           interleaved, planar, row_tiles);
+}
+
 }  // namespace
 
 PlanarRows::PlanarRows(const Samples& given, const Context& context, bool fills) : samples(given) {
@@ -92,6 +144,10 @@ void transpose(const Samples& interleaved, const View& planar, bool to_planar,
       Divisor(rows), Divisor(samples), samples + ceil_div(kWarpSize, rows), tiles_in_group,
       first,         row_tiles};
   const auto run = [&](auto* typed) {
+    if constexpr (sizeof(*typed) > 1) {
+      if (has_squares(interleaved))
+        return transpose_squares(interleaved, typed, to_planar, context);
+    }
     Launch(row_tiles * ceil_div(interleaved.count, samples), kThreads, context.stream)
         .run(histogram_transpose<std::decay_t<decltype(*typed)>>, interleaved, typed, tiling,
              to_planar);

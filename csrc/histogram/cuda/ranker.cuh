@@ -1,152 +1,274 @@
 // Ranks a few thousand entries in shared memory, without sorting them.
 //
-// 32 sampled keys cut the entries into 33 segments of about equal size, whatever their
-// distribution. Within a segment, interpolation spreads them over so many bins that a bin gets one
-// or two. One round of counting groups the entries by bin, and an entry's rank is then its bin's
-// start plus a count over its few neighbours. That is one pass where a radix sort needs eight.
+// The entries are spread over more bins than there are entries, in the order of their keys. One
+// round of counting groups them by bin, and an entry's rank is then its bin's start plus a count
+// over its few neighbours. That is one pass where a radix sort needs eight. Each thread keeps its
+// *items* in registers from their load to their ranks.
 //
-// A bucket of a long row is so narrow that it is usually even already, and then one segment will
-// do.
+// There are three ways to spread them, and the first two give up if the entries crowd somewhere:
+// - A bucket of a long row is so narrow that its keys usually lie evenly.
+// - A short row is counted in 32 equal *cells* first, and each cell gets bins in proportion.
+// - 32 sampled keys cut any distribution into 33 segments of about equal size.
 //
-// A key that equals a sampled one gets a bin to itself, which needs no comparisons: any value that
-// is common is sampled. Unlucky samples cost time and nothing else. The order within a bin depends
-// on the atomics, but no rank does.
+// A *pure* bin holds one key, and needs no comparisons. A short row's least key gets one, and so
+// does each sampled key: any value that is common is sampled. Unlucky samples cost time and nothing
+// else. The order within a bin depends on the atomics, but no result does.
 #pragma once
 
+#include <cfloat>
+
+#include "common/cuda/numeric.cuh"
 #include "histogram/cuda/block.cuh"
 #include "histogram/orders.h"
 
 namespace highway_ext::histogram::cuda {
 
-inline constexpr int kMaxRankerThreads = 512;
 // A block can do nothing until its entries arrive, so each prefetches for the block this many after
 // it, which starts at about the time that it ends.
-inline constexpr int kBlocksAhead = 400;
+inline constexpr int kBlocksAhead = 500;
 
 template <typename Order>
 class Ranker {
+  using Real = typename Order::Real;
   using Key = typename Order::Key;
   using Entry = typename Order::Entry;
 
-  static constexpr int kSamples = kWarpSize;
-  static constexpr int kBinsPerThread = kBatchSize + 1;
-  static constexpr int kBytesPerThread =
-      kBatchSize * (sizeof(Entry) + sizeof(uint16_t)) + kBinsPerThread * sizeof(uint32_t);
-  static constexpr int kPureFlag = 1 << 15;
-  static constexpr int kNeighbours = 4;  // that are compared together
-  static constexpr int kCrowd = 24;      // entries in one bin that make sampling worth its cost
-
  public:
-  static constexpr int kAtOnce = 4;  // places that a thread ranks together
+  static constexpr int kItems = sizeof(Entry) == 4 ? 2 * kBatchSize : kBatchSize;
+  static constexpr int kMostThreads = 4096 / kItems;
+  static constexpr int kResidentBlocks = kMaxThreads / kMostThreads;
 
-  // A block ranks at most kBatchSize entries a thread.
   HIGHWAY_INLINE static int shared_bytes(int threads) {
-    return threads * kBytesPerThread + kNeighbours * sizeof(Entry);
+    return threads * kBytesPerThread + kRun * sizeof(Entry) + kWarpSize * sizeof(uint32_t);
   }
 
-  static int most_threads(const Context& context) {
+  // Returns the most entries that a block can rank.
+  static int capacity(const Context& context) {
     const int fit = (context.device.shared_bytes - kFixedSharedBytes) / kBytesPerThread;
-    return context.cramped ? 2 * kWarpSize
-                           : std::min(fit / kWarpSize * kWarpSize, kMaxRankerThreads);
+    return context.cramped ? 512 : std::min(fit / kWarpSize * kWarpSize, kMostThreads) * kItems;
   }
 
-  // The position, among `count`, that this thread of the first warp should sample.
-  __device__ static uint32_t sample_position(uint32_t count) {
-    return (threadIdx.x * count + PositionHash::below(count, threadIdx.x)) / kSamples;
+  static int threads_for(int size) { return round_up(ceil_div(size, kItems), kWarpSize); }
+
+  // The position, among `size`, that this thread of the first warp should sample.
+  __device__ static uint32_t sample_position(uint32_t size) {
+    return (threadIdx.x * size + PositionHash::below(size, threadIdx.x)) / kSamples;
   }
 
-  __device__ Ranker()
-      : entries_(dynamic_shared<Entry>()),
-        ends_(reinterpret_cast<uint32_t*>(entries_ + kBatchSize * blockDim.x + kNeighbours)),
-        tags_(reinterpret_cast<uint16_t*>(ends_ + kBinsPerThread * blockDim.x)) {}
+  // The position of an item among the block's. Those of a batch are a warp's width apart.
+  __device__ static uint32_t position_of(int item) {
+    return warp_start(item) + item % kBatchSize * kWarpSize + threadIdx.x % kWarpSize;
+  }
 
-  using Entries = Entry[kBatchSize];
-  using Places = uint32_t[kBatchSize];
+  __device__ explicit Ranker(uint32_t size) : size_(size) {}
 
-  // Groups the block's entries, and gives each its place among them. `present` has a bit for each
-  // of this thread's. Only the first warp's `sample` is read.
-  __device__ __forceinline__ void group(const Entries& entries, uint32_t present, Key sample,
-                                        Places& places) {
+  // Calls visit(first item) for each batch that any thread of the warp has an item in.
+  template <typename Visit>
+  __device__ __forceinline__ void each_batch(Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kItems; first += kBatchSize) {
+      if (warp_start(first) < size_) visit(first);
+    }
+  }
+
+  // Calls visit(item) for the items of those batches.
+  template <typename Visit>
+  __device__ __forceinline__ void each(Visit visit) const {
+    each_batch([&](int first) {
+#pragma unroll
+      for (int i = first; i < first + kBatchSize; ++i) visit(i);
+    });
+  }
+
+  // For keys above `low` and up to `high`.
+  __device__ __forceinline__ bool spread_evenly(Key low, Key high) {
+    const Real origin = value_of_key<Order>(low), end = value_of_key<Order>(high);
+    if (!is_finite(end - origin)) return false;
+    const float scale = __fdividef(
+        1, Order::kSplit ? static_cast<float>(high - low) : static_cast<float>(end - origin));
+    const float last = bin_count() - 1;
+    clear();
+    each([&](int i) {
+      constexpr float kShift = 0x1p23F;  // Adding it leaves the floor in the low bits.
+      const float above = Order::kSplit ? static_cast<float>(Order::key(items[i]) - low)
+                                        : static_cast<float>(Order::value(items[i]) - origin);
+      words_[i] = __float_as_uint(__fmaf_rd(__saturatef(above * scale), last, kShift)) % kHalf;
+    });
+    __syncthreads();
+    return !__syncthreads_or(claim(present) > kCrowd);
+  }
+
+  __device__ __forceinline__ bool spread_by_cells() {
+    __shared__ uint32_t cell_counts[kWarpSize + 1];  // The last is for absent items.
+    Extremes<Real> extremes;
+    each([&](int i) {
+      const Real value = has(present, i) ? Order::value(items[i]) : NAN;
+      extremes.include({value, value});
+    });
+    clear();
+    if (threadIdx.x < kWarpSize) cell_counts[threadIdx.x] = 0;
+    merge_in_block(extremes);
+    const auto range = static_cast<float>(extremes.high - extremes.low);
+    if (!(range < INFINITY)) return false;
+
+    // A float from 32 to 64 has a cell in its first five bits. Cell 0 is for the least value.
+    const float scale = fminf(__fdividef(kWarpSize - 1.01F, range), FLT_MAX);
+    each([&](int i) {
+      const Real above = Order::value(items[i]) - extremes.low;
+      const uint32_t own = __float_as_uint(fmaf(above, scale, kWarpSize + 1));
+      const uint32_t hash = Order::kSplit ? static_cast<uint32_t>(Order::key(items[i])) : 0;
+      words_[i] = above == 0 ? hash >> 32 - kCellBits : own % (kWarpSize * kCellWidth);
+      pure_ |= above == 0 && !Order::kSplit ? 1u << i : 0;
+      atomicAdd(cell_counts + (has(present, i) ? words_[i] / kCellWidth : kWarpSize), 1u);
+    });
+    pure_ &= present;
+    __syncthreads();
+
+    const uint32_t lane = threadIdx.x % kWarpSize;
+    const uint32_t count = lane > 0 || Order::kSplit ? cell_counts[lane] : 0;
+    const uint32_t through = sum_through_lane(count);
+    const uint32_t total = __shfl_sync(~0u, through, kWarpSize - 1);
+    if (__any_sync(~0u, lane > 0 && count > total - total / 4 + kCrowd)) return false;
+    const float bins_for_each = __fdividef(bin_count() - kWarpSize - 1, max(total, 1u));
+    const uint32_t start = __float2uint_rz((through - count) * bins_for_each) + lane;
+    const uint32_t end = __float2uint_rz(through * bins_for_each) + lane + 1;
+    each([&](int i) {
+      const uint32_t cell =
+          __shfl_sync(~0u, start * kCellWidth + end - start, words_[i] / kCellWidth);
+      words_[i] = cell / kCellWidth + words_[i] % kCellWidth * (cell % kCellWidth) / kCellWidth;
+    });
+    return !__syncthreads_or(claim_with_pure() > kCrowd);
+  }
+
+  // The first warp calls `sample` for a key.
+  template <typename Sample>
+  __device__ __forceinline__ void spread_by_samples(Sample sample) {
     __shared__ Segments segments;
     const int segment_bins = bin_count() / (kSamples + 1);
     clear();
-    if (threadIdx.x < kSamples) segments.build(sample, segment_bins);
+    if (threadIdx.x < kSamples) segments.build(sample(), segment_bins);
     __syncthreads();
-
-    uint32_t tags[kBatchSize];
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) tags[i] = segments.tag_of(entries[i], segment_bins);
-    uint32_t bins[kBatchSize], pure = 0;
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      bins[i] = tags[i] & ~kPureFlag;
-      pure |= tags[i] / kPureFlag << i;
-    }
-    claim_batch(ends_, bins, present, Order::kSplit ? 0 : pure, places);
+    pure_ = 0;
+    each([&](int i) {
+      bool is_pure = false;
+      words_[i] = segments.bin_of(items[i], segment_bins, is_pure);
+      pure_ |= is_pure && !Order::kSplit ? 1u << i : 0;
+    });
+    pure_ &= present;
+    claim_with_pure();
     __syncthreads();
-    settle(entries, tags, present, places);
   }
 
-  // The same for keys that should lie evenly above `low` and up to `high`. If they crowd somewhere
-  // after all, it gives up and returns false.
-  __device__ __forceinline__ bool group_evenly(const Entries& entries, uint32_t present, Key low,
-                                               Key high, Places& places) {
-    const float scale = __fdividef(bin_count(), static_cast<float>(high - low));
-    clear();
-    __syncthreads();
-    uint32_t tags[kBatchSize], most = 0;
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      tags[i] = fminf(static_cast<float>(Order::key(entries[i]) - low) * scale, bin_count() - 1);
+  // Finds the rank of each item that has been spread: how many keys are less than or equal to its
+  // own. After this, `bins` is free. An absent item's rank is some number up to kNeighbours.
+  __device__ __forceinline__ void find_ranks() {
+    Entry greater;
+    memset(&greater, 0xff, sizeof(greater));
+    group(greater);
+    if (pure_ != 0) {
+      each([&](int i) {
+        words_[i] = has(pure_, i) ? words_[i] % kHalf + words_[i] / kHalf : words_[i];
+      });
     }
-    claim_batch(ends_, tags, present, 0, places);
+    each_batch([&](int batch) {
 #pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) most = max(most, places[i]);
-    if (__syncthreads_or(most > kCrowd)) return false;
-    settle(entries, tags, present, places);
-    return true;
-  }
-
-  __device__ uint32_t count() const { return ends_[bin_count() - 1]; }
-  __device__ Entry& entry(uint32_t place) const { return entries_[place]; }
-
-  // Ranks every place, kAtOnce at a time so that their loads overlap. For each such group it calls
-  // visit(i, places, ranks), where places[0] is this thread's i-th. Past the end, the last place is
-  // repeated. A rank counts the keys that are less than or equal to the place's; with kStable,
-  // equal keys at later places do not count.
-  template <bool kStable, typename Visit>
-  __device__ __forceinline__ void rank_all(Visit visit) const {
-    const uint32_t total = count();
+      for (int first = batch; first < batch + kBatchSize; first += kAtOnce) {
+        uint32_t counted[kAtOnce];
 #pragma unroll
-    for (int round = 0; round < kBatchSize / kAtOnce; ++round) {
-      const uint32_t first = round * kAtOnce * blockDim.x + threadIdx.x;
-      if (first >= total) break;
-      uint32_t places[kAtOnce], ranks[kAtOnce], next[kAtOnce], ends[kAtOnce];
+        for (int i = 0; i < kAtOnce; ++i) {
+          const uint32_t word = words_[first + i];
+          counted[i] = count_from(word % kHalf, word >= 3 * kHalf, items[first + i], greater);
+        }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        // Neighbouring threads take neighbouring places, and so read the same entries.
-        const uint32_t place = places[i] = min(first + i * blockDim.x, total - 1);
-        const uint32_t tag = tags_[place], bin = tag & ~kPureFlag, start = start_of(bin);
-        const uint32_t counted = start + count_from<kStable>(start, place);
-        ends[i] = ends_[bin];
-        ranks[i] = tag & kPureFlag ? (kStable ? place + 1 : ends[i]) : counted;
-        next[i] = tag & kPureFlag ? ends[i] : start + kNeighbours;
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
+        for (int i = 0; i < kAtOnce; ++i) {
+          const uint32_t word = words_[first + i];
+          if (word >= (kNeighbours + 1) * kHalf) {
+            uint32_t next = word % kHalf + kNeighbours;
 #pragma unroll 1
-        for (; next[i] < ends[i]; next[i] += kNeighbours) {
-          ranks[i] += count_from<kStable>(next[i], places[i]);
+            do {
+              counted[i] += count_from(next, true, items[first + i], greater);
+            } while ((next += kNeighbours) < word % kHalf + word / kHalf);
+          }
+          words_[first + i] = word % kHalf + counted[i];
         }
       }
-      visit(round * kAtOnce, places, ranks);
-    }
+    });
   }
 
-  // Room for a 32-bit word for each place, also once every rank is known.
-  __device__ uint32_t* scratch() const { return ends_; }
+  __device__ uint32_t rank(int item) const { return words_[item]; }
+
+  // Puts the values that have been spread into `entries`, in order. It synchronises.
+  //
+  // Once they are grouped, each is within a few places of its own. So each thread takes a run of
+  // them, and a few rounds of odd-even transposition finish the job.
+  __device__ __forceinline__ void sort() {
+    group(INFINITY);
+    using Run = Vector<Entry, kRun>;
+    const uint32_t runs = ceil_div(count(), kRun);
+    const bool has_run = threadIdx.x < runs;
+    Run* const own = reinterpret_cast<Run*>(entries()) + threadIdx.x;
+    auto* const ends = reinterpret_cast<Vector<Entry, 2>*>(bins()) + threadIdx.x;
+    Run run{};
+    if (has_run) run = *own;
+    const auto order_pairs = [&](int first) {
+#pragma unroll
+      for (int i = first; i + 1 < kRun; i += 2) {
+        const Entry least = fmin(run[i], run[i + 1]);
+        run[i + 1] = fmax(run[i], run[i + 1]), run[i] = least;
+      }
+    };
+    bool is_mixed;
+    do {
+      is_mixed = false;
+      if (has_run) order_pairs(0), *ends = {{run[0], run[kRun - 1]}};
+      __syncthreads();
+      if (has_run) {
+        if (threadIdx.x > 0) run[0] = fmax(run[0], ends[-1][1]);
+        if (threadIdx.x + 1 < runs) run[kRun - 1] = fmin(run[kRun - 1], ends[1][0]);
+        order_pairs(1);
+#pragma unroll
+        for (int i = 0; i < kRun; i += 2) is_mixed |= run[i] > run[i + 1];
+      }
+    } while (__syncthreads_or(is_mixed));
+    if (has_run) *own = run;
+    __syncthreads();
+  }
+
+  __device__ static bool has(uint32_t bits, int item) { return (bits >> item & 1) != 0; }
+
+  // Returns how many items are present in the block, once they are ranked or sorted.
+  __device__ static uint32_t& count() {
+    __shared__ uint32_t total;
+    return total;
+  }
+
+  // Each has room for every item, and the two together have room for a double for each.
+  __device__ static Entry* entries() { return dynamic_shared<Entry>(); }
+  __device__ static uint32_t* bins() {
+    return dynamic_shared<uint32_t>((blockDim.x * kItems + kRun) * sizeof(Entry));
+  }
+
+  Entry items[kItems] = {};
+  uint32_t present = 0;  // a bit for each
 
  private:
+  static constexpr int kSamples = kWarpSize;
+  static constexpr int kCellBits = 18;
+  static constexpr uint32_t kCellWidth = 1 << kCellBits;
+  // Each thread looks after a run of bins. It is an odd number of uint4, so banks do not conflict.
+  static constexpr int kBinsPerThread = kItems + 4;
+  static constexpr int kBytesPerThread = kItems * sizeof(Entry) + kBinsPerThread * sizeof(uint32_t);
+  static constexpr uint32_t kCrowd = 24;  // entries in one bin that make sampling worth its cost
+  static constexpr int kNeighbours = 4;   // that are compared together
+  static constexpr int kAtOnce = 4;       // items whose loads overlap
+
+  static constexpr int kRun = kItems + kItems / 4;  // likewise an odd number of uint4
+  static_assert(kRun >= kNeighbours);
+
+  // An item's word has two halves. While the items are spread, they are its bin and its *turn*: how
+  // many came to that bin before it. Once they are grouped, they are the bin's start and its size.
+  static constexpr uint32_t kHalf = 1 << 16;
+
   // Segment j holds the keys above bounds[j] and up to bounds[j + 1], the first and the last
   // segment also those beyond.
   struct Segments {
@@ -191,115 +313,154 @@ class Ranker {
     }
 
     // The entry's bin, which never falls as the key rises, and whether all keys there are equal.
-    __device__ __forceinline__ uint32_t tag_of(const Entry& entry, int bins) const {
+    __device__ __forceinline__ uint32_t bin_of(const Entry& entry, int bins, bool& is_pure) const {
       const Key key = Order::key(entry);
-      const Key* bound = bounds;
+      int segment = 0;
 #pragma unroll
       for (int step = kSamples / 2; step > 0; step /= 2) {
-        if (bound[step] < key) bound += step;
+        if (bounds[segment + step] < key) segment += step;
       }
-      const Key high = bound[1];
-      if (high < key) ++bound;
-      const Key low = *bound;
-      const int segment = bound - bounds;
+      const Key high = bounds[segment + 1];
+      if (high < key) ++segment;
+      const Key low = bounds[segment];
       const float above = segment == at_zero ? static_cast<float>(Order::value(entry)) - zero_low
                                              : static_cast<float>(key > low ? key - low : 0);
       const int spread = fminf(fmaxf(above * scales[segment], 0), bins - 2);
-      return segment * bins + (high == key ? bins - 1 + kPureFlag : spread);
+      is_pure = high == key;
+      return segment * bins + (is_pure ? bins - 1 : spread);
     }
   };
 
-  // A bare value compares as its key would, and need not be turned into one.
-  __device__ static auto comparable(const Entry& entry) {
-    if constexpr (std::is_floating_point_v<Entry>) {
-      return entry;
+  __device__ static uint32_t warp_start(int item) {
+    return (item / kBatchSize * blockDim.x + threadIdx.x / kWarpSize * kWarpSize) * kBatchSize;
+  }
+
+  __device__ static uint32_t bin_count() { return kBinsPerThread * blockDim.x; }
+
+  using OwnBins = Vector<uint32_t, kBinsPerThread>;
+  __device__ static OwnBins& own_bins() { return reinterpret_cast<OwnBins*>(bins())[threadIdx.x]; }
+  __device__ static void clear() { own_bins() = {}; }
+
+  // Gives these items their turns, and returns the latest. The others go to a spare counter, since
+  // an atomic that may be skipped costs a branch.
+  __device__ __forceinline__ uint32_t claim(uint32_t chosen) {
+    const uint32_t spare = bin_count() + threadIdx.x % kWarpSize;
+    uint32_t latest = 0;
+    each([&](int i) {
+      const uint32_t turn = atomicAdd(bins() + (has(chosen, i) ? words_[i] : spare), 1u);
+      words_[i] += has(chosen, i) ? turn * kHalf : 0, latest = max(latest, words_[i]);
+    });
+    return latest / kHalf;
+  }
+
+  // The same for every item. Those in one of the thread's pure bins share one atomic, or a row that
+  // is half zeros would queue at one counter. Their turns do not count towards the latest.
+  __device__ __forceinline__ uint32_t claim_with_pure() {
+    uint32_t together = 0, bin = 0;
+    if (pure_ != 0) {
+      each([&](int i) { bin = has(pure_, i) ? words_[i] : bin; });
+      each([&](int i) { together |= words_[i] == bin ? 1u << i : 0; });
+      together &= pure_;
+    }
+    const uint32_t latest = claim(present & ~together);
+    if (together != 0) {
+      uint32_t word = bin + atomicAdd(bins() + bin, __popc(together)) * kHalf;
+      each([&](int i) {
+        if (has(together, i)) words_[i] = word, word += kHalf;
+      });
+    }
+    return latest;
+  }
+
+  // Replaces each bin's count with its start and its size.
+  __device__ __forceinline__ static void place_bins() {
+    OwnBins counts = own_bins();
+    uint32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) sum += counts[i];
+    uint32_t start = sum_before(sum);
+#pragma unroll
+    for (int i = 0; i < kBinsPerThread; ++i) {
+      const uint32_t size = counts[i];
+      counts[i] = start + size * kHalf, start += size;
+    }
+    own_bins() = counts;
+    if (threadIdx.x == blockDim.x - 1) count() = start;
+    __syncthreads();
+  }
+
+  // Stores the items in the order of their bins, and after them a run of guards.
+  __device__ __forceinline__ void group(Entry guard) {
+    place_bins();
+    if (threadIdx.x < kRun) entries()[count() + threadIdx.x] = guard;
+    each_batch([&](int first) {
+      uint32_t found[kBatchSize];
+#pragma unroll
+      for (int i = 0; i < kBatchSize; ++i) found[i] = bins()[words_[first + i] % kHalf];
+#pragma unroll
+      for (int i = 0; i < kBatchSize; ++i) {
+        Entry* const place = entries() + found[i] % kHalf + words_[first + i] / kHalf;
+        if (has(present, first + i)) *place = items[first + i];
+        words_[first + i] = has(present, first + i) ? found[i] : 0;
+      }
+    });
+    __syncthreads();
+  }
+
+  // Counts those of kNeighbours entries from `first` that are at most `entry`, or without `all`, of
+  // two. They may run past its bin, since later bins hold greater keys, and so do the guards.
+  __device__ __forceinline__ static uint32_t count_from(uint32_t first, bool all, Entry entry,
+                                                        Entry greater) {
+    const Entry* neighbours = entries() + first;
+    if constexpr (std::is_same_v<Entry, float>) {
+      // Sums of floats take fewer instructions, and this start leaves the count in the low bits.
+      float count = 0x1p23F;
+#pragma unroll
+      for (int i = 0; i < kNeighbours; ++i) {
+        count += (i < 2 || all ? neighbours[i] : greater) <= entry ? 1.0F : 0.0F;
+      }
+      return __float_as_uint(count) - __float_as_uint(0x1p23F);
     } else {
-      return Order::key(entry);
+      uint32_t count = 0;
+#pragma unroll
+      for (int i = 0; i < kNeighbours; ++i)
+        count += (i < 2 || all ? neighbours[i] : greater) <= entry;
+      return count;
     }
   }
 
-  // How many of the kNeighbours entries from `first` count towards the rank at `place`. They may
-  // run past its bin, since later bins hold greater keys, and so do the guards after the last.
-  template <bool kStable>
-  __device__ __forceinline__ uint32_t count_from(uint32_t first, uint32_t place) const {
-    const auto key = comparable(entries_[place]);
-    uint32_t count = 0;
-#pragma unroll
-    for (int i = 0; i < kNeighbours; ++i) {
-      const auto other = comparable(entries_[first + i]);
-      count += (other < key) | ((other == key) & (!kStable || first + i <= place));
-    }
-    return count;
-  }
-
-  __device__ static int bin_count() { return kBinsPerThread * blockDim.x; }
-  __device__ uint32_t start_of(uint32_t bin) const { return bin > 0 ? ends_[bin - 1] : 0; }
-
-  // Each thread looks after a run of bins. Its length is odd, so it meets no bank conflict.
-  __device__ uint32_t* own_bins() const { return ends_ + threadIdx.x * kBinsPerThread; }
-
-  __device__ void clear() const {
-#pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = 0;
-  }
-
-  // Turns the bins' counts into their ends, and moves each entry from its place in its bin to its
-  // place in the block.
-  __device__ __forceinline__ void settle(const Entries& entries, const Places& tags,
-                                         uint32_t present, Places& places) {
-    uint32_t ends[kBinsPerThread], sum = 0;
-#pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) ends[i] = sum += own_bins()[i];
-    const uint32_t start = sum_before(sum);
-#pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) own_bins()[i] = start + ends[i];
-    if (threadIdx.x == blockDim.x - 1) {
-      memset(entries_ + start + sum, 0xff, kNeighbours * sizeof(Entry));
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      if (present >> i & 1) places[i] += start_of(tags[i] & ~kPureFlag);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      if (present >> i & 1) entries_[places[i]] = entries[i], tags_[places[i]] = tags[i];
-    }
-    __syncthreads();
-  }
-
-  Entry* entries_;
-  uint32_t* ends_;
-  uint16_t* tags_;
+  const uint32_t size_;  // Every item's position is below it.
+  uint32_t pure_ = 0;    // a bit for each item
+  uint32_t words_[kItems] = {};
 };
 
-// Groups a whole row that fits in the block, and returns this thread's samples.
-template <typename Order>
-__device__ __forceinline__ Batch<typename Order::Real> group_row(Ranker<Order>& ranker,
-                                                                 const Samples& samples,
-                                                                 int64_t row,
-                                                                 uint32_t (&places)[kBatchSize]) {
-  // The kernel that sorts bare values has only 40 registers for each thread.
-  constexpr int kUnroll = std::is_floating_point_v<typename Order::Entry> ? 1 : 2;
-  const RowReader<typename Order::Real, kUnroll> reader(samples, row);
-  const auto batch = reader.read(threadIdx.x, blockDim.x, samples.count);
+// Reads and spreads a whole row that fits in the block. It calls visit(batch) for what it reads.
+template <typename Order, typename Visit>
+__device__ __forceinline__ void spread_row(Ranker<Order>& ranker, const Samples& samples,
+                                           int64_t row, Visit visit) {
+  using Reader = RowReader<typename Order::Real, /*kUnroll=*/1>;
+  const Reader reader(samples, row);
   if (row + kBlocksAhead < samples.rows) {
-    prefetch_batches(RowReader<typename Order::Real>(samples, row + kBlocksAhead), 0,
-                     samples.count);
+    const Reader later(samples, row + kBlocksAhead);
+    for (int first = 0; first < Ranker<Order>::kItems; first += kBatchSize) {
+      prefetch_batches(later, first * blockDim.x, samples.count);
+    }
   }
-  auto sample = ~typename Order::Key{0};
-  if (threadIdx.x < kWarpSize) {
+  ranker.each_batch([&](int first) {
+    const auto batch = reader.read(ranker.position_of(first), kWarpSize, samples.count);
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      ranker.items[first + i] = Order::entry(batch.values[i], batch.position(i));
+    }
+    ranker.present |= batch.taking_part << first;
+    visit(batch);
+  });
+  if (ranker.spread_by_cells()) return;
+  ranker.spread_by_samples([&] {
     const uint32_t position = ranker.sample_position(samples.count);
     const auto value = reader.read_one(position);
-    if (value == value) sample = Order::key(Order::entry(value, position));
-  }
-  typename Order::Entry entries[kBatchSize];
-#pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    entries[i] = Order::entry(batch.values[i], batch.position(i));
-  }
-  ranker.group(entries, batch.taking_part, sample, places);
-  return batch;
+    return value == value ? Order::key(Order::entry(value, position)) : ~typename Order::Key{0};
+  });
 }
 
 }  // namespace highway_ext::histogram::cuda

@@ -10,12 +10,20 @@ namespace highway_ext::histogram::cuda {
 namespace {
 
 template <typename Real>
-__device__ __forceinline__ void store_in_order(const Ranker<ValueOrder<Real>>& ranker,
-                                               Real* values) {
-  ranker.template rank_all</*kStable=*/true>([&](int, const auto& places, const auto& ranks) {
+using Sorter = Ranker<ValueOrder<Real>>;
+
+template <typename Real>
+__device__ __forceinline__ void store_in_order(Sorter<Real>& sorter, Real* values) {
+  sorter.sort();
+  const uint32_t count = sorter.count();
+  sorter.each_batch([&](int first) {
+    const uint32_t start = sorter.position_of(first);
+    const int left = count - start;
+    const Real* const from = sorter.entries() + start;
+    Real* const to = values + start;
 #pragma unroll
-    for (int i = 0; i < Ranker<ValueOrder<Real>>::kAtOnce; ++i) {
-      values[ranks[i] - 1] = ranker.entry(places[i]);
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (i * kWarpSize < left) to[i * kWarpSize] = from[i * kWarpSize];
     }
   });
 }
@@ -25,17 +33,16 @@ __device__ void store_summary(double* summary, int64_t row, uint32_t count) {
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kMaxRankerThreads, 3)
+__global__ void __launch_bounds__(Sorter<Real>::kMostThreads, Sorter<Real>::kResidentBlocks)
     histogram_sort_rows(const HIGHWAY_GRID_CONSTANT Samples samples, Real* table, double* summary) {
-  Ranker<ValueOrder<Real>> ranker;
-  uint32_t places[kBatchSize];
-  group_row(ranker, samples, blockIdx.x, places);
+  Sorter<Real> sorter(samples.count);
+  spread_row(sorter, samples, blockIdx.x, [](const auto&) {});
   Real* values = table + blockIdx.x * samples.count;
-  store_in_order(ranker, values);
-  for (uint32_t i = ranker.count() + threadIdx.x; i < samples.count; i += blockDim.x) {
+  store_in_order(sorter, values);
+#pragma unroll 1
+  for (uint32_t i = sorter.count() + threadIdx.x; i < samples.count; i += blockDim.x)
     values[i] = NAN;
-  }
-  store_summary(summary, blockIdx.x, ranker.count());
+  store_summary(summary, blockIdx.x, sorter.count());
 }
 
 __global__ void histogram_total_classes(Level level, double* summary) {
@@ -46,26 +53,24 @@ __global__ void histogram_total_classes(Level level, double* summary) {
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kMaxRankerThreads, 3)
+__global__ void __launch_bounds__(Sorter<Real>::kMostThreads, Sorter<Real>::kResidentBlocks)
     histogram_sort_buckets(Level level, Real* table) {
   const Bucket own(level);
   Real* values = table + own.offset(level);
   if (own.count < 2) return;
-  if (own.overflows()) {
+  if (own.overflows<ValueOrder<Real>>()) {
     const Real* sorted = sorted_copy<ValueOrder<Real>>(values, own.count, values);
     for (uint64_t i = threadIdx.x; i < own.count; i += blockDim.x) values[i] = sorted[i];
     return;
   }
   prefetch_later_bucket(table, level, own);
-  Ranker<ValueOrder<Real>> ranker;
-  uint32_t places[kBatchSize];
-  group_bucket(ranker, level, values, own.count, places);
-  store_in_order(ranker, values);
+  Sorter<Real> sorter(own.count);
+  spread_bucket(sorter, level, values, own);
+  store_in_order(sorter, values);
 }
 
 template <typename Real>
 void sort_long_rows(const Samples& samples, Real* table, double* summary, const Context& context) {
-  using Block = Ranker<ValueOrder<Real>>;
   const Partition<ValueOrder<Real>> partition(samples, context);
   std::shared_ptr<Real> from;
   for (const Level& level : partition.levels) {
@@ -78,9 +83,9 @@ void sort_long_rows(const Samples& samples, Real* table, double* summary, const 
     from = to;
   }
   const Level& last = partition.levels.back();
-  const int threads = Block::most_threads(context);
-  Launch(dim3(last.fan, samples.rows * last.parts_in_row), threads, context.stream)
-      .with_shared(Block::shared_bytes(threads))
+  const int threads = Sorter<Real>::threads_for(Sorter<Real>::capacity(context));
+  Launch(Bucket::blocks_for(last, samples.rows), threads, context.stream)
+      .with_shared(Sorter<Real>::shared_bytes(threads))
       .run(histogram_sort_buckets<Real>, last, table);
 }
 
@@ -93,9 +98,7 @@ void sort(const SortArgs& args, const CudaContext& cuda_context) {
   const Sorted& sorted = args.sorted;
   dispatch_real(is_wide(samples.values.type), [&](auto real) {
     using Real = decltype(real);
-    using Block = Ranker<ValueOrder<Real>>;
-    const int threads = threads_for(samples.count, Block::most_threads(context));
-    const bool fits = samples.count <= threads * kBatchSize;
+    const bool fits = samples.count <= Sorter<Real>::capacity(context);
     const int64_t most_rows =
         fits ? kMaxBlocks
              : kMaxGridRows / Partition<ValueOrder<Real>>::shape_for(samples.count, context)
@@ -104,8 +107,9 @@ void sort(const SortArgs& args, const CudaContext& cuda_context) {
       const Samples chunk = samples.chunk(row, most_rows);
       Real* table = static_cast<Real*>(sorted.table) + row * samples.count;
       if (fits) {
+        const int threads = Sorter<Real>::threads_for(samples.count);
         Launch(chunk.rows, threads, context.stream)
-            .with_shared(Block::shared_bytes(threads))
+            .with_shared(Sorter<Real>::shared_bytes(threads))
             .run(histogram_sort_rows<Real>, chunk, table, sorted.summary + 2 * row);
       } else {
         sort_long_rows(chunk, table, sorted.summary + 2 * row, context);

@@ -23,6 +23,7 @@ struct Tables {
   int64_t span;
   unsigned long long* extremes;  // [rows, 2]: the largest complemented key, and the largest key
   uint32_t* counts;              // [rows, slots]
+  uint32_t* arrivals;            // [rows]: of a team's blocks at its barriers (resident.cu)
   Ramp* ramps;                   // [rows, slots]
 
   __device__ Bins bins_of(const BinRule& rule, int64_t row) const {
@@ -49,39 +50,20 @@ HIGHWAY_INLINE int shared_bytes(const Job& job) {
   return count_bytes(slots) + (job.has_ramps() ? slots * static_cast<int>(sizeof(Ramp)) : 0);
 }
 
-// Every lane gets the result.
-template <typename Real>
-__device__ __forceinline__ void merge_in_warp(Extremes<Real>& extremes) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    extremes.include({__shfl_xor_sync(~0u, extremes.low, distance),
-                      __shfl_xor_sync(~0u, extremes.high, distance)});
-  }
-}
-
-// Every thread gets the result. It synchronises.
-template <typename Real>
-__device__ __forceinline__ void merge_in_block(Extremes<Real>& extremes) {
-  __shared__ Real lows[kMaxThreads / kWarpSize], highs[kMaxThreads / kWarpSize];
-  merge_in_warp(extremes);
-  if (threadIdx.x % kWarpSize == 0) {
-    lows[threadIdx.x / kWarpSize] = extremes.low;
-    highs[threadIdx.x / kWarpSize] = extremes.high;
-  }
-  __syncthreads();
-  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-    extremes.include({lows[warp], highs[warp]});
-  }
-}
-
 // Starts a small reference on its way into L1. A search through a table that is in DRAM would take
 // longer than all the rest of a short row.
 __device__ inline void prefetch_table(const MatchArgs& args, int64_t row) {
+  if (!is_in_last_warp()) return;
+  constexpr int kSector = 32, kRounds = 4;
   const Reference& reference = args.reference;
   const char* table = Quantiles::table_of(args, row);
   const int64_t bytes = reference.length * (reference.wide ? 8 : 4);
-  if (threadIdx.x * 32 < bytes) ptx::prefetch_l1(table + threadIdx.x * 32);
-  if (threadIdx.x == blockDim.x - 1) ptx::prefetch_l1(Quantiles::summary_of(args, row));
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int at = (round * kWarpSize + threadIdx.x % kWarpSize) * kSector;
+    if (at < bytes) ptx::prefetch_l1(table + at);
+  }
+  ptx::prefetch_l1(Quantiles::summary_of(args, row));
 }
 
 // The last part of `tabulate`. kInline is for floating samples and results of up to 32 bits.
@@ -132,7 +114,7 @@ __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins
   make_ramps</*kInline=*/false>(job, row, Quantiles(job.args, row), bins, counts, ramps);
 }
 
-// The kernels of dense.cu and short_rows.cu, for floating samples of up to 32 bits that lie in
+// The kernels of dense.cu and resident.cu, for floating samples of up to 32 bits that lie in
 // panels.
 namespace dense {
 
@@ -144,6 +126,9 @@ bool can_write(const Job& job);
 // Does all of a job whose panels are single rows, with a block for each, if they fit.
 bool fits_in_block(const Job& job, const Context& context);
 void run_short_rows(const Job& job, const Context& context);
+// Does all of one that they can write, with a team of blocks for each row. It returns false, having
+// done nothing, if the card cannot hold a row.
+bool match_in_teams(const Job& job, const Tables& tables, const Context& context);
 
 // Fills the tables' extremes and counts.
 void count(const Job& job, Panels panels, const Tables& tables, const Context& context);
