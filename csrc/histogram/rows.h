@@ -163,7 +163,7 @@ class RowReader {
         std::decay_t<decltype(*row)> loaded[kSize] = {};
         HIGHWAY_UNROLL
         for (int i = 0; i < kSize; ++i) {
-          if (i < batch.size) loaded[i] = row[batch.position(i)];
+          if (i < batch.size) loaded[i] = (row + batch.first)[i * step];
         }
         HIGHWAY_UNROLL
         for (int i = 0; i < kSize; ++i) batch.values[i] = value_of(loaded[i]);
@@ -306,14 +306,14 @@ class RowWriter {
     const auto each = [&](auto store) {
       HIGHWAY_UNROLL
       for (int i = 0; i < kBatchSize; ++i) {
-        if ((present >> i & 1) != 0) store(first + i * step, values[i]);
+        if ((present >> i & 1) != 0) store(i * step, values[i]);
       }
     };
     if (plain_ == nullptr) {
-      return each([&](uint32_t at, Real value) { write_any(args_, start_, at, value); });
+      return each([&](uint32_t on, Real value) { write_any(args_, start_, first + on, value); });
     }
     with_plain<float>(plain_, args_.output.type, [&](auto* row) {
-      each([&](uint32_t at, Real value) { convert(value, row[at]); });
+      each([&](uint32_t on, Real value) { convert(value, (row + first)[on]); });
     });
   }
 

@@ -73,7 +73,7 @@ class HistogramLoss(HoldsReference):
         return distance.square().sum() / takes_part.sum().clamp(min=1)
 
     def _target(self, x: Tensor, mask: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-        """Calls the operator itself: `match_histograms` takes longer than a small layer's kernels."""
+        """Calls the operator itself, since a small layer's time is that of the host."""
         check = _loss_check
         table, summary, form, sample_dtype = self._table(x)
         dims = _dims.listed(check, self.dim)

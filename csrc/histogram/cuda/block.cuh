@@ -164,6 +164,17 @@ __device__ __forceinline__ void count_one(uint32_t* counters, uint32_t index, bo
   if (counting && peers_before(peers) == 0) atomicAdd(counters + index, __popc(peers));
 }
 
+// Where this thread's batch starts among its block's, if its samples are a warp's width apart.
+// Their offsets are then constants.
+__device__ inline uint32_t batch_start() {
+  return threadIdx.x / kWarpSize * kWarpSize * kBatchSize + threadIdx.x % kWarpSize;
+}
+
+// Returns a bit for each sample of such a batch that is less than `left` from its start.
+__device__ inline uint32_t batch_within(int left) {
+  return (1u << clamp((left + kWarpSize - 1) >> 5, 0, kBatchSize)) - 1;
+}
+
 // Prefetches into L2 the samples that the block's next batches will read.
 template <typename Reader>
 __device__ void prefetch_batches(const Reader& reader, int64_t first, int64_t end) {

@@ -94,7 +94,7 @@ __device__ __forceinline__ void spread_bucket(Ranker<Order>& ranker, const Level
     for (int i = 0; i < kBatchSize; ++i) {
       if (i * kWarpSize < left) ranker.items[first + i] = from[i * kWarpSize];
     }
-    ranker.present |= (1u << clamp((left + kWarpSize - 1) / kWarpSize, 0, kBatchSize)) - 1 << first;
+    ranker.present |= batch_within(left) << first;
   }
   if (ranker.spread_evenly(low, high) || ranker.spread_by_cells()) return;
   ranker.spread_by_samples([&] { return Order::key(bucket[ranker.sample_position(own.count)]); });

@@ -79,30 +79,34 @@ class Classifier {
     return round_up<int>(fan * kKeysForEach * sizeof(Key) + (fan * kCellsForEach + 3) * 2, 16);
   }
 
-  // The whole block calls this. It synchronises.
-  __device__ Classifier(const Level& level, int part)
-      : splitters_(dynamic_shared<Key>()),
-        firsts_(reinterpret_cast<uint16_t*>(splitters_ + level.fan * kKeysForEach)),
-        absent_class_(level.classes() - 1) {
+  // The whole block calls this, with a thread for each splitter. It synchronises.
+  __device__ Classifier(const Level& level, int part) : fan_(level.fan) {
     __shared__ int most_in_a_cell;
-    const int fan = level.fan, last_cell = fan * kCellsForEach + 1;
-    for (int i = threadIdx.x; i < fan * kKeysForEach; i += blockDim.x) {
-      splitters_[i] = i < fan ? level.splitter<Key>(part, i) : kLargest;
+    const int own = threadIdx.x, last_cell = fan_ * kCellsForEach + 1;
+    const Key splitter = own < fan_ ? level.splitter<Key>(part, own) : kLargest;
+    if (own < fan_) {
+      splitters()[own] = splitter;
+      for (int i = 1; i < kKeysForEach; ++i) splitters()[own + i * fan_] = kLargest;
     }
-    if (threadIdx.x == 0) most_in_a_cell = 1;
-    __syncthreads();
-    const int real = first_where(0, fan, [&](int i) { return splitters_[i] == kLargest; });
-    lowest_ = splitters_[0];
+    if (own == 0) most_in_a_cell = 1;
+    const int real = __syncthreads_count(splitter != kLargest);
+    lowest_ = splitters()[0];
     low_ = value_of_key<Order>(lowest_);
-    scale_ = 1 / (static_cast<float>(value_of_key<Order>(splitters_[max(real - 1, 0)])) - low_);
+    scale_ = __fdividef(
+        1, static_cast<float>(value_of_key<Order>(splitters()[max(real - 1, 0)])) - low_);
     cells_ = last_cell - 1;
-    for (int cell = threadIdx.x; cell <= last_cell; cell += blockDim.x) {
-      firsts_[cell] = first_where(0, real, [&](int i) { return cell_of(splitters_[i]) >= cell; });
+    const int cell = cell_of(splitter);
+    if (own < real) {
+#pragma unroll 4
+      for (int i = own > 0 ? cell_of(splitters()[own - 1]) + 1 : 0; i <= cell; ++i)
+        firsts()[i] = own;
     }
+    const int rest = real > 0 ? cell_of(splitters()[real - 1]) + 1 : 0;
+#pragma unroll 1
+    for (int i = rest + own; i <= last_cell; i += blockDim.x) firsts()[i] = real;
     __syncthreads();
-    if (threadIdx.x < real) {
-      const int cell = cell_of(splitters_[threadIdx.x]), so_far = threadIdx.x + 1 - firsts_[cell];
-      if (cell > 0 && so_far > 1) atomicMax(&most_in_a_cell, so_far);
+    if (own < real && cell > 0 && own > firsts()[cell]) {
+      atomicMax(&most_in_a_cell, own + 1 - firsts()[cell]);
     }
     __syncthreads();
     first_step_ = 1 << (31 - __clz(most_in_a_cell));
@@ -113,23 +117,24 @@ class Classifier {
                                            uint32_t taking_part,
                                            uint32_t (&found)[kBatchSize]) const {
     Key keys[kBatchSize];
-    const Key* at[kBatchSize];
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
       keys[i] = Order::key(entries[i]);
-      at[i] = splitters_ + firsts_[cell_of(keys[i], Order::value(entries[i]))];
+      found[i] = firsts()[cell_of(keys[i], Order::value(entries[i]))];
     }
+    int step = first_step_;
 #pragma unroll 1
-    for (int step = first_step_; step > 0; step /= 2) {
+    do {
+      const Key* ahead = splitters() + step - 1;
 #pragma unroll
       for (int i = 0; i < kBatchSize; ++i) {
-        if (at[i][step - 1] < keys[i]) at[i] += step;
+        if (ahead[found[i]] < keys[i]) found[i] += step;
       }
-    }
+    } while ((step >>= 1) > 0);
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const uint32_t own = 2 * static_cast<uint32_t>(at[i] - splitters_) + (*at[i] == keys[i]);
-      found[i] = taking_part >> i & 1 ? own : absent_class_;
+      const uint32_t own = 2 * found[i] + (splitters()[found[i]] == keys[i]);
+      found[i] = taking_part >> i & 1 ? own : 2 * fan_ - 1;
     }
   }
 
@@ -144,9 +149,12 @@ class Classifier {
   }
   __device__ int cell_of(Key key) const { return cell_of(key, value_of_key<Order>(key)); }
 
-  Key* splitters_;
-  uint16_t* firsts_;
-  uint32_t absent_class_;
+  __device__ static Key* splitters() { return dynamic_shared<Key>(); }
+  __device__ uint16_t* firsts() const {
+    return dynamic_shared<uint16_t>(fan_ * kKeysForEach * sizeof(Key));
+  }
+
+  int fan_;
   Key lowest_;
   float low_, scale_, cells_;
   int first_step_;

@@ -299,24 +299,19 @@ __global__ void __launch_bounds__(kGatherThreads)
   uint32_t* const own = indices.of_row(row);
   entries += row * level.count;
   for_each_tile(level.span_of(blockIdx.y), kGatherTile, [&](int64_t first, int64_t end) {
-    first += threadIdx.x;
-    const auto place = [&](int i) {
-      return own + first * indices.stride + i * kGatherThreads * indices.stride;
-    };
-    const int left = end - first;
-    uint32_t sources[kBatchSize], present = 0;
+    first += batch_start();
+    uint32_t* const places = own + first * indices.stride;
+    const auto place = [&](int i) { return places + i * kWarpSize * indices.stride; };
+    const uint32_t present = batch_within(end - first);
+    uint32_t sources[kBatchSize];
     ResultIn<Entry> results[kBatchSize];
 #pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) {
-      sources[i] = i * kGatherThreads < left ? *place(i) : 0;
-      present |= i * kGatherThreads < left ? 1u << i : 0;
-    }
+    for (int i = 0; i < kBatchSize; ++i) sources[i] = present >> i & 1 ? *place(i) : 0;
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
       if (present >> i & 1) results[i] = result_in(entries[sources[i]]);
     }
-    if (level.is_first())
-      return RowWriter(args, row).write(first, kGatherThreads, present, results);
+    if (level.is_first()) return RowWriter(args, row).write(first, kWarpSize, present, results);
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
       if (present >> i & 1) *reinterpret_cast<ResultIn<Entry>*>(place(i)) = results[i];

@@ -77,7 +77,7 @@ class TileReader {
     const int64_t next = first + kBatchSize * blockDim.x;
     if (from_ == nullptr) {
       prefetch_batches(reader_, next, end);
-      const auto batch = reader_.read(first + threadIdx.x, blockDim.x, end);
+      const auto batch = reader_.read(first + batch_start(), kWarpSize, end);
 #pragma unroll
       for (int i = 0; i < kBatchSize; ++i) {
         entries[i] = Order::entry(batch.values[i], batch.position(i));
@@ -86,18 +86,14 @@ class TileReader {
     }
     if (next + threadIdx.x * kBatchSize < end)
       ptx::prefetch_l2(from_ + next + threadIdx.x * kBatchSize);
-    Batch<typename Order::Real> batch{
-        {}, static_cast<uint32_t>(first + threadIdx.x), blockDim.x, 0, 0};
-    const int left = min(end - first, int64_t{kBatchSize} * blockDim.x) - threadIdx.x;
-    const Entry* own = from_ + batch.first;
+    const int left = min(end - first, int64_t{kBatchSize} * blockDim.x) - batch_start();
+    const uint32_t start = first + batch_start(), present = batch_within(left);
+    const Entry* own = from_ + start;
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const bool exists = i * static_cast<int>(blockDim.x) < left;
-      entries[i] = exists ? own[i * blockDim.x] : Entry{};
-      batch.size += exists;
+      entries[i] = i * kWarpSize < left ? own[i * kWarpSize] : Entry{};
     }
-    batch.taking_part = (1u << batch.size) - 1;
-    return batch;
+    return {{}, start, kWarpSize, __popc(present), present};
   }
 
  private:
@@ -112,6 +108,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   const int part = blockIdx.y;
   const Span span = level.span_of(part);
   if (span.begin + blockIdx.x * level.span >= span.end) return;
+  // One more count is for what lies past the end, since an atomic that may be skipped costs a
+  // branch.
   uint32_t* counts = dynamic_shared<uint32_t>(Classifier<Order>::shared_bytes(level.fan));
   for (int i = threadIdx.x; i < level.classes(); i += blockDim.x) counts[i] = 0;
   const Classifier<Order> classifier(level, part);
@@ -123,7 +121,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     classifier.classify(entries, batch.taking_part, found);
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      if (i < batch.size) atomicAdd(counts + found[i], 1u);
+      atomicAdd(counts + (i < batch.size ? found[i] : level.classes()), 1u);
     }
   });
   __syncthreads();
@@ -140,11 +138,11 @@ struct Stage {
   Entry* entries;      // [tile], grouped by bucket
   uint32_t* targets;   // [tile]: where each goes
   uint2* runs;         // [classes]: a bucket's start in the tile, and from there to its targets
-  uint32_t* counters;  // [fan]
+  uint32_t* counters;  // [fan], and a spare one for each lane, which the odd classes use
 
   static int shared_bytes(int fan, int threads) {
     return Classifier<Order>::shared_bytes(fan) + threads * kBatchSize * (sizeof(Entry) + 4) +
-           fan * (2 * sizeof(uint2) + 4);
+           fan * (2 * sizeof(uint2) + 4) + kWarpSize * 4;
   }
 
   __device__ explicit Stage(int fan)
@@ -199,7 +197,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   }
   const Classifier<Order> classifier(level, part);
   const TileReader<Order> reader(samples, buffers.from, row);
-  Entry* const to = buffers.to + row * level.count;
+  Entry* const to = ptx::keep_in_register(buffers.to + row * level.count);
   uint32_t* const indices = buffers.indices.data != nullptr ? buffers.indices.of_row(row) : nullptr;
 
   for_each_tile(span, level.span, [&](int64_t first, int64_t end) {
@@ -209,7 +207,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     classifier.classify(entries, batch.taking_part, found);
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      places[i] = found[i] % 2 == 0 ? atomicAdd(stage.counters + found[i] / 2, 1u) : 0;
+      const uint32_t spare = level.fan + threadIdx.x % kWarpSize;
+      places[i] = atomicAdd(stage.counters + (found[i] % 2 == 0 ? found[i] / 2 : spare), 1u);
     }
     const uint32_t absent = ~batch.taking_part & ((1u << batch.size) - 1);
     if (absent != 0 && indices != nullptr) {
@@ -235,21 +234,34 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     __syncthreads();
 
     const uint32_t total = staged;
-    uint32_t* const own_indices = indices + int64_t{batch.first} * buffers.indices.stride;
+    uint2 runs[kBatchSize];
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) runs[i] = stage.runs[found[i]];
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const uint2 run = stage.runs[found[i]];
-      const uint32_t place = run.x + places[i], index = place + run.y;
-      if (found[i] % 2 == 0) stage.entries[place] = entries[i], stage.targets[place] = index;
-      if (indices != nullptr && batch.takes_part(i)) {
-        own_indices[i * blockDim.x * buffers.indices.stride] = index;
+      const uint32_t place = runs[i].x + (found[i] % 2 == 0 ? places[i] : 0);
+      places[i] = place + runs[i].y;
+      if (found[i] % 2 == 0) stage.entries[place] = entries[i], stage.targets[place] = places[i];
+    }
+    if (indices != nullptr) {
+      const int stride = buffers.indices.stride;
+      uint32_t* const own = ptx::keep_in_register(indices + int64_t{batch.first} * stride);
+#pragma unroll
+      for (int i = 0; i < kBatchSize; ++i) {
+        if (batch.takes_part(i)) own[i * kWarpSize * stride] = places[i];
       }
     }
     __syncthreads();
+    const int left = total - batch_start();
+    if (left <= 0) return;
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      const uint32_t place = i * blockDim.x + threadIdx.x;
-      if (place < total) to[stage.targets[place]] = stage.entries[place];
+      places[i] = (stage.targets + batch_start())[i * kWarpSize];
+      entries[i] = (stage.entries + batch_start())[i * kWarpSize];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (i * kWarpSize < left) to[places[i]] = entries[i];
     }
   });
 }
@@ -289,7 +301,7 @@ Partition<Order>::Partition(const Samples& samples, const Context& context)
                       .parts_in_row = parts,
                       .count = samples.count,
                       .mean_bucket = static_cast<int>(samples.count / buckets_),
-                      .span = kTilesInSpan * kBatchSize * shape_.threads,
+                      .span = tune("TILES", kTilesInSpan) * kBatchSize * shape_.threads,
                       .keys = splitters_.get(),
                       .stride = buckets_ / parts / shape_.fan,
                       .ends = next,
@@ -319,7 +331,8 @@ void Partition<Order>::count(const Level& level, const Entry* from) const {
   Level counting = level;
   counting.span = span_length(parts, kBatchSize * kMostThreads, 8, context_.device);
   Launch(blocks_for(level, counting.span), kMostThreads, context_.stream)
-      .with_shared(Classifier<Order>::shared_bytes(level.fan) + level.classes() * sizeof(uint32_t))
+      .with_shared(Classifier<Order>::shared_bytes(level.fan) +
+                   (level.classes() + 1) * sizeof(uint32_t))
       .run(histogram_count_classes<Order>, samples_, counting, from);
 }
 

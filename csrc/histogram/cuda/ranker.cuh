@@ -57,7 +57,8 @@ class Ranker {
 
   // The position of an item among the block's. Those of a batch are a warp's width apart.
   __device__ static uint32_t position_of(int item) {
-    return warp_start(item) + item % kBatchSize * kWarpSize + threadIdx.x % kWarpSize;
+    return item / kBatchSize * kBatchSize * blockDim.x + batch_start() +
+           item % kBatchSize * kWarpSize;
   }
 
   __device__ explicit Ranker(uint32_t size) : size_(size) {}
