@@ -94,6 +94,41 @@ def test_bins_hold_the_same_samples(distribution, count):
             assert_same(histogram(layout(x.cuda()), dim=-1, range=limits).counts, expected)
 
 
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("bins", [256, 96, 1])
+def test_samples_on_an_edge_go_to_the_bin_above(dtype, bins):
+    edges = torch.arange(-128, 129) / 32
+    beside = torch.tensor([-1e-3, -1e-7, -1e-20, 1e-20, 1e-7])
+    x = torch.cat([edges, beside, torch.randn(3000).clamp(-4, 4)]).to(dtype)
+    x = torch.stack([x, x.relu(), x * 3 + 20, x / 1024])[None]
+    assert_layouts_agree(x, torch.randn(1, 4, 900), bins=bins)
+    for limits in None, (-1, 2):
+        expected = histogram(x, bins, dim=-1, range=limits).counts
+        assert_same(histogram(x.cuda(), bins, dim=-1, range=limits).counts, expected)
+
+
+@pytest.mark.parametrize("dtype", NARROW[::2], ids=str)
+@pytest.mark.parametrize("shape", [(700, 17001), (5, 3_000_001), (1, 15_000_001)], ids=str)
+def test_binned_rows_that_the_card_cannot_hold_at_once(dtype, shape):
+    x, reference = with_odd_values(torch.randn(shape).to(dtype)), torch.randn(shape[0], 500)
+    reference[1:2] = nan
+    options = {"dim": 1, "bins": 256, "empty": "keep"}
+    own = shifted(x.cuda())
+    match_histograms(own, reference.cuda(), out=own, **options)
+    assert_same(own, match_histograms(x, reference, **options))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("distribution", ["normal", "heavy-tailed", "few values"])
+@pytest.mark.parametrize("count", [700, 9000])
+def test_each_way_of_ranking_gives_the_cpus_bits(distribution, count):
+    x, reference = draw(distribution, 2, count), torch.randn(2, count).half().float()
+    for ties in "keep", "split":
+        found = match_histograms(x.cuda(), reference.cuda(), dim=1, ties=ties)
+        assert_same(found, match_histograms(x, reference, dim=1, ties=ties))
+    assert_same(prepare_reference(x.cuda(), dim=1)._table, prepare_reference(x, dim=1)._table)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [torch.int16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("options", [{}, {"nodata": 1, "dtype": torch.float32}], ids=str)

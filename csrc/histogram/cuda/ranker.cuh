@@ -1,4 +1,4 @@
-// Ranks a few thousand entries in shared memory, without sorting them.
+// Ranks or sorts a few thousand entries in shared memory.
 //
 // The entries are spread over more bins than there are entries, in the order of their keys. One
 // round of counting groups them by bin, and an entry's rank is then its bin's start plus a count
