@@ -88,11 +88,11 @@ struct NarrowBins {
     return value >= low && !(position_of(value) >= bins);
   }
 
-  // Returns whether `place` is right, for a value that lies in the range or is not finite. With
-  // kCoarse, so is the place of one that lies exactly on an edge, as many 16-bit values do.
+  // Returns whether `position` is sure, for a value that lies in the range or is not finite. With
+  // kCoarse, so is that of one that lies exactly on an edge, as many 16-bit values do.
   template <bool kCoarse = false>
-  HIGHWAY_INLINE bool find(float value, float bins, float clearance, Place<float>& place) const {
-    float position = position_of(value);
+  HIGHWAY_INLINE bool find(float value, float bins, float clearance, float& position) const {
+    position = position_of(value);
     bool is_on_edge = false;
     if constexpr (kCoarse) {
       constexpr float kRounding = 0x1.8p23F;
@@ -102,15 +102,18 @@ struct NarrowBins {
     }
     // The low end goes to the middle of the slot before the first bin, whose ramp is flat.
     if (value == low) position = -0.5F;
+    return is_on_edge || fabsf(place_at(position).share - 0.5F) < clearance;
+  }
+
+  HIGHWAY_INLINE static Place<float> place_at(float position) {
 #ifdef __CUDA_ARCH__  // Adding this leaves the slot in the low bits, and is quicker than a cast.
     constexpr float kShift = 0x1p23F + kFirstBinSlot;
     const float shifted = __fadd_rd(position, kShift);
-    place = {__float_as_int(shifted) - __float_as_int(0x1p23F), position - (shifted - kShift)};
+    return {__float_as_int(shifted) - __float_as_int(0x1p23F), position - (shifted - kShift)};
 #else
-    const int bin = position >= 0 && position < bins ? static_cast<int>(position) : -1;
-    place = {kFirstBinSlot + bin, position - static_cast<float>(bin)};
+    const int bin = position >= 0 && position < kMaxBins ? static_cast<int>(position) : -1;
+    return {kFirstBinSlot + bin, position - static_cast<float>(bin)};
 #endif
-    return is_on_edge || fabsf(place.share - 0.5F) < clearance;
   }
 };
 
@@ -140,10 +143,11 @@ class Bins {
   HIGHWAY_INLINE Place<double> place_of(double value) const { return edges_.place_of(value); }
 
   HIGHWAY_INLINE Place<float> place_of(float value) const {
-    Place<float> place{};
     const auto bins = static_cast<float>(bins_);
-    if (narrow_.may_cover(value, bins) && narrow_.find(value, bins, clearance_, place))
-      return place;
+    float position = 0;
+    if (narrow_.may_cover(value, bins) && narrow_.find(value, bins, clearance_, position)) {
+      return NarrowBins::place_at(position);
+    }
     return place_exactly(bins_, low_, high_, value, narrow_.position_of(value));
   }
 
@@ -248,8 +252,10 @@ class RampMaker {
             : BinnedReference::at(quantiles_, rule_.bins, rank, count_, /*split=*/false, slot));
   }
 
-  // It reads only the `top` and the `edge` of the ramp before, which it leaves as they are.
-  HIGHWAY_INLINE void add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
+  // It reads only the `top` and the `edge` of the ramp before, which it leaves as they are. Without
+  // kJumps, it does nothing for a ramp that would jump over a gap, and returns false.
+  template <bool kJumps = true>
+  HIGHWAY_INLINE bool add_slopes(const Bins& bins, Ramp* ramps, int slot) const {
     Slopes slopes{0, 0, 0};
     double foot = 0;
     // A bin that can hold only one integer gives its exact rank, so its ramp stays flat.
@@ -260,7 +266,10 @@ class RampMaker {
       const Ramp* pair = ramps + slot - 1;
       foot = pair[0].top;
       const uint32_t* running = running_ + slot - 1;
-      slopes = pair[1].edge <= pair[0].edge + 1 ? Slopes::straight(foot, pair[1].top)
+      const bool is_near = pair[1].edge <= pair[0].edge + 1;
+      if (!kJumps && !is_near && BinnedReference::has_gap(quantiles_, rule_.bins, pair))
+        return false;
+      slopes = !kJumps || is_near ? Slopes::straight(foot, pair[1].top)
                : kInline
                    ? BinnedReference::find_slopes(quantiles_, rule_.bins, pair, running, count_)
                    : BinnedReference::slopes(quantiles_, rule_.bins, pair, running, count_);
@@ -270,6 +279,7 @@ class RampMaker {
     } else {
       ramps[slot].set(slopes);
     }
+    return true;
   }
 
  private:

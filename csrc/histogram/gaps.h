@@ -144,6 +144,11 @@ class BinnedReference {
     return BinnedReference(quantiles, input_bins).slopes_of(ramps, running, count);
   }
 
+  HIGHWAY_INLINE static bool has_gap(Quantiles quantiles, int input_bins, const Ramp* ramps) {
+    const uint32_t end = ramps[1].edge - 1;
+    return BinnedReference(quantiles, input_bins).walk(ramps[0].edge, end, 1) != end;
+  }
+
  private:
   HIGHWAY_INLINE BinnedReference(const Quantiles& quantiles, int input_bins)
       : quantiles_(quantiles),

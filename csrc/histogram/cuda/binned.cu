@@ -144,20 +144,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <typename Real>
 void run_long_rows(const Job& job, bool local, const Context& context) {
   const Samples& input = job.args.input;
-  const int64_t slots = slot_count(job.rule), zeroed = input.rows * (20 + 4 * slots);
-  const auto memory = context.allocate<char>(zeroed);
+  const int64_t slots = slot_count(job.rule), zeroed = input.rows * (16 + 4 * slots);
   const std::optional<Panels> panels = dense::panels_of(job, context);
   const bool writes_densely = panels && dense::can_write(job);
+  if (writes_densely && panels->rows == 1 && dense::match_in_teams(job, context)) return;
+  const auto memory = context.allocate<char>(zeroed);
   const auto ramps =
       context.allocate<Ramp>(job.has_ramps() && !writes_densely ? input.rows * slots : 0);
   check_cuda(cudaMemsetAsync(memory.get(), 0, zeroed, context.stream), "clearing the counts");
-  Tables tables{local,
-                span_length(input, kThreads * kBatchSize, 12, context.device),
+  Tables tables{local, span_length(input, kThreads * kBatchSize, 12, context.device),
                 reinterpret_cast<unsigned long long*>(memory.get()),
-                reinterpret_cast<uint32_t*>(memory.get() + 20 * input.rows),
-                reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows),
-                ramps.get()};
-  if (writes_densely && panels->rows == 1 && dense::match_in_teams(job, tables, context)) return;
+                reinterpret_cast<uint32_t*>(memory.get() + 16 * input.rows), ramps.get()};
 
   Launch pass(dim3((input.count - 1) / tables.span + 1, input.rows), kThreads, context.stream);
   const int channels = job.rule.levels ? channels_of(input) : 0;

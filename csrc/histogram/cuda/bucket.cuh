@@ -6,25 +6,6 @@
 
 namespace highway_ext::histogram::cuda {
 
-// Every comparison points the same way, so the entries that would pad `count` to a power of two
-// need not exist.
-template <typename Order, typename Index>
-__device__ __forceinline__ void bitonic_sort(typename Order::Entry* entries, Index count) {
-  for (Index run = 1; run < count; run *= 2) {
-    for (Index distance = run; distance > 0; distance /= 2) {
-      for (Index pair = threadIdx.x;; pair += blockDim.x) {
-        const Index low = 2 * pair - (pair & (distance - 1));
-        if (low >= count) break;
-        const Index high = distance == run ? low ^ (2 * run - 1) : low + distance;
-        if (high >= count) continue;
-        const auto first = entries[low], second = entries[high];
-        if (Order::key(second) < Order::key(first)) entries[low] = second, entries[high] = first;
-      }
-      __syncthreads();
-    }
-  }
-}
-
 // Returns a sorted copy of a bucket that is too large for a Ranker. One block makes it, at any
 // size. Most such buckets are only a little too large, and the copy is then in the Ranker's shared
 // memory. Otherwise it is in `spare`, which may be the bucket itself.
@@ -36,8 +17,8 @@ __device__ __noinline__ const typename Order::Entry* sorted_copy(
   Entry* copy = fits ? dynamic_shared<Entry>() : spare;
   for (uint64_t i = threadIdx.x; i < count && copy != bucket; i += blockDim.x) copy[i] = bucket[i];
   __syncthreads();
-  fits ? bitonic_sort<Order>(dynamic_shared<Entry>(), count)
-       : bitonic_sort<Order, uint64_t>(spare, count);
+  fits ? bitonic_sort</*kInWarp=*/false>(dynamic_shared<Entry>(), count)
+       : bitonic_sort</*kInWarp=*/false, uint64_t>(spare, count);
   return copy;
 }
 

@@ -82,11 +82,8 @@ __global__ void __launch_bounds__(kSlotThreads, 4)
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
     shared_counts()[slot] = tables.counts[row * slots + slot];
   }
-  tabulate_row(job, row, own->bins);
-  for (int slot = threadIdx.x; slot <= slots; slot += blockDim.x) {
-    narrow[row * (slots + 1) + slot] =
-        slot < slots ? shared_ramps(slots)[slot].narrow : NarrowRamp{};
-  }
+  tabulate_row(job, row, own->bins,
+               [&](int slot, const NarrowRamp& ramp) { narrow[row * (slots + 1) + slot] = ramp; });
 }
 
 template <typename T>

@@ -85,18 +85,24 @@ class Lookup {
       for (int i = 0; i < kItems; ++i) results[i] = items.values[i];
       return;
     }
-    uint32_t pairs[kItems / 2];  // Two ranks in each leave registers for the interpolation.
+    Pairs pairs;
 #pragma unroll
     for (int i = 0; i < kItems / 2; ++i) {
       pairs[i] = __byte_perm(ranker.rank(2 * i), ranker.rank(2 * i + 1), 0x5410);
     }
     const Result* matched = quantiles.can_read_off(count) && !quantiles.wide()
-                                ? read_off(ranker)
+                                ? read_off(ranker, pairs)
                                 : interpolate<Result>();
-    ranker.each([&](int i) { results[i] = matched[pairs[i / 2] >> i % 2 * 16 & 0xffff]; });
+    ranker.each([&](int i) { results[i] = matched[rank_in(pairs, i)]; });
   }
 
  private:
+  // Two ranks in each word leave registers for the interpolation.
+  using Pairs = uint32_t[kItems / 2];
+  __device__ static uint32_t rank_in(const Pairs& pairs, int item) {
+    return pairs[item / 2] >> item % 2 * 16 & 0xffff;
+  }
+
   struct Items {
     Result values[kItems];
     uint16_t ranks[kItems];
@@ -115,7 +121,7 @@ class Lookup {
     return matched;
   }
 
-  __device__ __forceinline__ const Result* read_off(const Block& ranker) const {
+  __device__ __forceinline__ const Result* read_off(const Block& ranker, const Pairs& pairs) const {
     // Floats fit where the bins were, which saves waiting until the entries are free.
     constexpr bool kInBins = sizeof(Result) == sizeof(float);
     Result* const matched =
@@ -134,6 +140,8 @@ class Lookup {
       for (int i = 0; i < kBatchSize; ++i) matched[start + i * kWarpSize] = found[i];
     });
     if (!__syncthreads_or(unknown != 0) || Order::kSplit) return matched;
+
+    if (__syncthreads_or(__popc(unknown) > kItems - kItems / 4)) unknown &= taken(ranker, pairs);
 
     // Even one tie in a hundred of the reference's samples would hold up most warps, so the ranks
     // that have to be interpolated wait in a queue, and are then done side by side.
@@ -154,6 +162,26 @@ class Lookup {
     }
     __syncthreads();
     return matched;
+  }
+
+  // Returns a bit for each of the thread's positions, if an item has the rank that goes there.
+  // Where the reference is full of ties the input mostly is too, and then few ranks are taken.
+  __device__ __forceinline__ static uint32_t taken(const Block& ranker, const Pairs& pairs) {
+    __shared__ uint32_t bitmap[kItems * Block::kMostThreads / kWarpSize + 1];
+    for (uint32_t i = threadIdx.x; i < sizeof(bitmap) / sizeof(*bitmap); i += blockDim.x)
+      bitmap[i] = 0;
+    __syncthreads();
+    ranker.each([&](int i) {
+      const uint32_t rank = rank_in(pairs, i);
+      atomicOr(bitmap + rank / kWarpSize, 1u << rank % kWarpSize);
+    });
+    __syncthreads();
+    uint32_t bits = 0;
+    ranker.each([&](int i) {
+      const uint32_t rank = ranker.position_of(i) + 1;
+      bits |= (bitmap[rank / kWarpSize] >> rank % kWarpSize & 1) << i;
+    });
+    return bits;
   }
 
   // For results that depend on the samples themselves, which they replace. It is out of line, with

@@ -62,12 +62,10 @@ class Placer {
     }
   }
 
-  // The hardware merges a warp's increments of one shared counter, so equal values do not queue.
   __device__ __forceinline__ void count(const Lanes& lanes) const {
     Places places;
     place(values_of(lanes), places);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) atomicAdd(shared_counts() + entry(i, places[i].slot), 1u);
+    count_at(places);
   }
 
   // `heads` has the first two fields of each ramp, and zeros in the spare slots. The rest are
@@ -78,36 +76,39 @@ class Placer {
     const Floats values = values_of(lanes);
     Places places;
     const bool were_sure = place(values, places);
-    float results[kLanes], uppers[kLanes];
-    uint32_t signs = 0;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const float2 head = heads[entry(i, places[i].slot)];
-      results[i] = NarrowRamp::below_top(head.x, uppers[i] = head.y, places[i].share);
-      signs |= __float_as_uint(head.y);
-    }
-    if (NarrowRamp::jumps(__uint_as_float(signs))) {
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        const int own = entry(i, places[i].slot);
-        if (!NarrowRamp::jumps(uppers[i])) continue;
-        const NarrowRamp& ramp = ramp_at(own);
-        const float early = ramp.above_foot(heads[own - 1].x, places[i].share);
-        results[i] = places[i].share >= ramp.cut ? results[i] : early;
-      }
-    }
+    Floats results = on_ramps(places, heads, ramp_at);
     if (args.adjusts) {
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         results[i] = finished(args, row(i).strength, values[i], results[i]);
       }
     }
-    if (!were_sure) {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        if (places[i].slot == spare_slot(bins_)) results[i] = values[i];
-      }
+    for (int i = 0; i < kLanes; ++i) {
+      if (!were_sure && places[i].slot == spare_slot(bins_)) results[i] = values[i];
+      convert(results[i], lanes[i]);
     }
+  }
+
+  // The two below are shorter, for a caller that remembers which vectors were sure. They need
+  // samples that cannot stray, and results that do not depend on the samples themselves.
+  __device__ bool may_stray() const { return may_stray_; }
+
+  // Counts the lanes only if they are all sure. Floats are then replaced by their positions.
+  __device__ __forceinline__ bool count_if_sure(Lanes& kept) const {
+    Floats positions;
+    if (!find(values_of(Lanes(kept)), positions)) return false;
+    count_at(places_at(positions));
+    if constexpr (std::is_same_v<T, float>) kept = positions;
+    return true;
+  }
+
+  template <typename RampAt>
+  __device__ __forceinline__ void match_sure(const float2* heads, RampAt ramp_at,
+                                             Lanes& lanes) const {
+    Floats positions = values_of(lanes);
+    if constexpr (!std::is_same_v<T, float>) find(values_of(lanes), positions);
+    const Floats results = on_ramps(places_at(positions), heads, ramp_at);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) convert(results[i], lanes[i]);
   }
@@ -120,13 +121,57 @@ class Placer {
     return row_[lane] * (spare_slot(bins_) + 1) + slot;
   }
 
-  // Returns whether the quick way placed every lane.
-  __device__ __forceinline__ bool place(const Floats& values, Places& places) const {
+  __device__ __forceinline__ bool find(const Floats& values, Floats& positions) const {
     bool are_sure = true;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      are_sure &= narrow_[i].template find<sizeof(T) == 2>(values[i], bins_, clearance_, places[i]);
+      are_sure &=
+          narrow_[i].template find<sizeof(T) == 2>(values[i], bins_, clearance_, positions[i]);
     }
+    return are_sure;
+  }
+
+  __device__ __forceinline__ static Places places_at(const Floats& positions) {
+    Places places;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) places[i] = NarrowBins::place_at(positions[i]);
+    return places;
+  }
+
+  // The hardware merges a warp's increments of one shared counter, so equal values do not queue.
+  __device__ __forceinline__ void count_at(const Places& places) const {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) atomicAdd(shared_counts() + entry(i, places[i].slot), 1u);
+  }
+
+  template <typename RampAt>
+  __device__ __forceinline__ Floats on_ramps(const Places& places, const float2* heads,
+                                             RampAt ramp_at) const {
+    Floats results, uppers;
+    uint32_t signs = 0;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const float2 head = heads[entry(i, places[i].slot)];
+      results[i] = NarrowRamp::below_top(head.x, uppers[i] = head.y, places[i].share);
+      signs |= __float_as_uint(head.y);
+    }
+    if (!NarrowRamp::jumps(__uint_as_float(signs))) return results;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const int own = entry(i, places[i].slot);
+      if (!NarrowRamp::jumps(uppers[i])) continue;
+      const NarrowRamp& ramp = ramp_at(own);
+      const float early = ramp.above_foot(heads[own - 1].x, places[i].share);
+      results[i] = places[i].share >= ramp.cut ? results[i] : early;
+    }
+    return results;
+  }
+
+  // Returns whether the quick way placed every lane.
+  __device__ __forceinline__ bool place(const Floats& values, Places& places) const {
+    Floats positions;
+    bool are_sure = find(values, positions);
+    places = places_at(positions);
     if (are_sure && !may_stray_) return true;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
@@ -147,11 +192,14 @@ class Placer {
       const Row& row = rows[row_of[i]];
       const NarrowBins& narrow = row.bins.narrow();
       const float value = values[i];
+      float position;
+      const bool is_sure =
+          narrow.find</*kCoarse=*/true>(value, bins, NarrowBins::clearance_for(bins), position) &
+          narrow.may_cover(value, bins);
+      places[i] = NarrowBins::place_at(position);
       if (value != value || value == nodata || (kWrites && row.keeps)) {
         places[i] = {spare_slot(bins), 1};
-      } else if (!narrow.find</*kCoarse=*/true>(value, bins, NarrowBins::clearance_for(bins),
-                                                places[i]) ||
-                 !narrow.may_cover(value, bins)) {
+      } else if (!is_sure) {
         places[i] = place_by_edges(row, value);
       }
     }
@@ -171,15 +219,21 @@ class Placer {
 };
 
 // The usual reference has as many bins as the input, which do not stand for integers. A block keeps
-// its row of that one in shared memory, after the ramps: the summary, and then the table.
+// its row of that one in shared memory, after the ramps: the summary, and then the table. After
+// that comes a queue of slots.
 HIGHWAY_INLINE bool has_usual_reference(const Job& job) {
   const Reference& reference = job.args.reference;
   return job.has_ramps() && reference.form == Form::kBinned && !reference.whole &&
          reference.length == job.rule.bins + 1;
 }
 
+HIGHWAY_INLINE int queue_offset(const Job& job) {
+  return shared_bytes(job) + (job.rule.bins + 3) * sizeof(double);
+}
+
 HIGHWAY_INLINE int own_bytes(const Job& job) {
-  return shared_bytes(job) + round_up<int>((job.rule.bins + 3) * sizeof(double), sizeof(Floats));
+  const uint32_t bytes = queue_offset(job) + slot_count(job.rule) * sizeof(uint16_t);
+  return round_up(bytes, sizeof(Floats));
 }
 
 // One warp calls this.
@@ -210,16 +264,49 @@ static __device__ __noinline__ void tabulate_any(const Job& job, int64_t row, co
   tabulate</*kLevels=*/false>(job, row, bins, shared_counts(), shared_ramps(slot_count(job.rule)));
 }
 
-// As `tabulate`, in shared memory. For the usual reference, the compiler drops all other forms.
-__device__ __forceinline__ void tabulate_row(const Job& job, int64_t row, const Bins& bins) {
-  if (!has_usual_reference(job)) return tabulate_any(job, row, bins);
+// As `tabulate`, in shared memory. It calls made(slot, narrow ramp) for any ramps, and with zeros
+// for the spare slot. For the usual reference, the compiler drops all other forms.
+template <typename Made>
+__device__ __forceinline__ void tabulate_row(const Job& job, int64_t row, const Bins& bins,
+                                             Made made) {
   const int slots = slot_count(job.rule);
+  Ramp* const ramps = shared_ramps(slots);
+  __shared__ uint32_t queued;
+  if (threadIdx.x == 0 && job.has_ramps()) queued = 0, made(slots, NarrowRamp{});
+  if (!has_usual_reference(job)) {
+    tabulate_any(job, row, bins);
+#pragma unroll 1
+    for (int slot = threadIdx.x; slot < slots && job.has_ramps(); slot += blockDim.x) {
+      made(slot, ramps[slot].narrow);  // Each thread has made its own.
+    }
+    return;
+  }
   accumulate_in_place(shared_counts(), slots);
   const double* staged = dynamic_shared<double>(shared_bytes(job));
   const Reference reference{Form::kBinned,     /*wide=*/true, /*whole=*/false,
                             job.rule.bins + 1, staged + 2,    staged};
-  make_ramps</*kInline=*/true>(job, row, Quantiles(reference, 0), bins, shared_counts(),
-                               shared_ramps(slots));
+  const Quantiles quantiles(reference, 0);
+  const RampMaker</*kInline=*/true> maker(job.args, job.rule, quantiles, shared_counts());
+  start_ramps(job, row, maker, quantiles.empty(), shared_counts(), ramps);
+
+  // The few ramps that jump would hold up many warps, so they wait and are then done side by side.
+  uint16_t* const queue = dynamic_shared<uint16_t>(queue_offset(job));
+  bool waits = false;
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
+    if (maker.add_slopes</*kJumps=*/false>(bins, ramps, slot)) {
+      made(slot, ramps[slot].narrow);
+    } else {
+      queue[atomicAdd(&queued, 1u)] = slot, waits = true;
+    }
+  }
+  if (!__syncthreads_or(waits)) return;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < queued; i += blockDim.x) {
+    const int slot = queue[i];
+    maker.add_slopes(bins, ramps, slot);
+    made(slot, ramps[slot].narrow);
+  }
 }
 
 // Calls `function` with a value of the samples' type.

@@ -14,9 +14,10 @@ namespace {
 constexpr int kMostThreads = 512;  // and so the most splitters in a part
 constexpr int kTilesInSpan = 4;    // of a scatter: enough to repay making the tables
 
-// The average size of a last level's bucket, in sixteenths of what one block can rank.
-constexpr int kFillSixteenths = 11;
-// With this many samples for each bucket, its size varies by 16%, and about one in 200 overflows.
+// The average size of a last level's bucket, in sixteenths of what one block can rank. One that
+// overflows takes ten times as long, so buckets are fuller only where that saves a level.
+constexpr int kFill = 9, kMostFill = 11;
+// With this many samples for each bucket, its size varies by 16%.
 constexpr int kOversampling = 40;
 // As few as this are drawn, if that lets one block sort all that is drawn from a row.
 constexpr int kLeastOversampling = 28;
@@ -276,12 +277,14 @@ PartitionShape Partition<Order>::shape_for(int64_t count, const Context& context
     threads /= 2;
   }
   const int capacity = Ranker<Order>::capacity(context);
-  const int mean = context.cramped ? 3 * capacity : capacity * tune("FILL", kFillSixteenths) / 16;
   const int most = context.cramped ? 3 : threads;
-  const double buckets = std::max<int64_t>(ceil_div(count, mean), 2);
+  const auto is_enough = [&](int fan, int depth, int fill) {
+    return std::pow(fan, depth) * (context.cramped ? 3 * capacity : capacity * fill / 16) >= count;
+  };
   int depth = 1;
-  while (std::pow(most, depth) < buckets) ++depth;
-  const int fan = first_where(2, most, [&](int fan) { return std::pow(fan, depth) >= buckets; });
+  while (!is_enough(most, depth, kMostFill)) ++depth;
+  const int fan =
+      first_where(2, most, [&](int fan) { return is_enough(fan, depth, tune("FILL", kFill)); });
   return {fan, depth, threads};
 }
 

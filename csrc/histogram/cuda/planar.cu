@@ -67,16 +67,21 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 constexpr int kSide = 4;  // of a square
+constexpr int kBandRows = 256;
 
-// A block's x runs across rows, and its y along them.
+// A block's x runs across rows, and its y along them. The grid goes through *bands* of rows, each
+// from its start to its end, so that both layouts are touched in long runs.
 template <typename T, bool kToPlanar>
 __global__ void __launch_bounds__(kThreads)
     histogram_transpose_squares(const HIGHWAY_GRID_CONSTANT Samples interleaved, T* planar,
-                                uint32_t row_tiles) {
+                                Divisor tiles_across, Divisor tiles_along) {
   using Side = Vector<T, kSide>;
   const View& view = interleaved.values;
-  const int64_t own_row = int64_t{blockIdx.x % row_tiles * blockDim.x + threadIdx.x} * kSide;
-  const int64_t sample = int64_t{blockIdx.x / row_tiles * blockDim.y + threadIdx.y} * kSide;
+  const auto [line, in_band] = tiles_across.divide(blockIdx.x);
+  const auto [band, along] = tiles_along.divide(line);
+  const int64_t own_row =
+      ((int64_t{band} * tiles_across.value() + in_band) * blockDim.x + threadIdx.x) * kSide;
+  const int64_t sample = (int64_t{along} * blockDim.y + threadIdx.y) * kSide;
   if (own_row >= interleaved.rows || sample >= interleaved.count) return;
   const int64_t row = interleaved.first_row + own_row, pitch = view.samples.strides[0];
   const auto side = [&](bool is_planar, int i) {
@@ -108,10 +113,13 @@ void transpose_squares(const Samples& interleaved, T* planar, bool to_planar,
   const int across =
       std::gcd<int64_t>(interleaved.interleaved() / kSide, tune(to_planar ? "TA" : "TB", 8));
   const dim3 threads(across, kThreads / across);
-  const uint32_t row_tiles = ceil_div(interleaved.rows / kSide, across);
-  Launch(row_tiles * ceil_div(interleaved.count / kSide, threads.y), threads, context.stream)
+  const int64_t row_tiles = ceil_div(interleaved.rows / kSide, across);
+  const int in_band =
+      std::min<int64_t>(row_tiles, ceil_div(tune("BAND", kBandRows), across * kSide));
+  const int along = ceil_div(interleaved.count / kSide, threads.y);
+  Launch(round_up(row_tiles, in_band) * along, threads, context.stream)
       .run(to_planar ? histogram_transpose_squares<T, true> : histogram_transpose_squares<T, false>,
-           interleaved, planar, row_tiles);
+           interleaved, planar, Divisor(in_band), Divisor(along));
 }
 
 }  // namespace

@@ -11,8 +11,8 @@
 // - 32 sampled keys cut any distribution into 33 segments of about equal size.
 //
 // A *pure* bin holds one key, and needs no comparisons. A short row's least key gets one, and so
-// does each sampled key: any value that is common is sampled. Unlucky samples cost time and nothing
-// else. The order within a bin depends on the atomics, but no result does.
+// does each sampled key: any value that is common is sampled. A bin that still holds a crowd is
+// sorted. The order within a bin depends on the atomics, but no result does.
 #pragma once
 
 #include <cfloat>
@@ -26,6 +26,27 @@ namespace highway_ext::histogram::cuda {
 // A block can do nothing until its entries arrive, so each prefetches for the block this many after
 // it, which starts at about the time that it ends.
 inline constexpr int kBlocksAhead = 500;
+
+// Sorts with a whole block, or with one warp. An entry compares as its key does. Every comparison
+// points the same way, so the entries that would pad `count` to a power of two need not exist.
+template <bool kInWarp, typename Index, typename Entry>
+__device__ __forceinline__ void bitonic_sort(Entry* entries, Index count) {
+  const uint32_t threads = kInWarp ? kWarpSize : blockDim.x;
+  for (Index run = 1; run < count; run *= 2) {
+    for (Index distance = run; distance > 0; distance /= 2) {
+#pragma unroll 1
+      for (Index pair = kInWarp ? threadIdx.x % kWarpSize : threadIdx.x;; pair += threads) {
+        const Index low = 2 * pair - (pair & (distance - 1));
+        if (low >= count) break;
+        const Index high = distance == run ? low ^ (2 * run - 1) : low + distance;
+        if (high >= count) continue;
+        const Entry first = entries[low], second = entries[high];
+        if (second < first) entries[low] = second, entries[high] = first;
+      }
+      kInWarp ? __syncwarp() : __syncthreads();
+    }
+  }
+}
 
 template <typename Order>
 class Ranker {
@@ -156,8 +177,7 @@ class Ranker {
       pure_ |= is_pure && !Order::kSplit ? 1u << i : 0;
     });
     pure_ &= present;
-    claim_with_pure();
-    __syncthreads();
+    is_crowded_ = __syncthreads_or(claim_with_pure() > kCrowd);
   }
 
   // Finds the rank of each item that has been spread: how many keys are less than or equal to its
@@ -183,13 +203,8 @@ class Ranker {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const uint32_t word = words_[first + i];
-          if (word >= (kNeighbours + 1) * kHalf) {
-            uint32_t next = word % kHalf + kNeighbours;
-#pragma unroll 1
-            do {
-              counted[i] += count_from(next, true, items[first + i], greater);
-            } while ((next += kNeighbours) < word % kHalf + word / kHalf);
-          }
+          if (word >= (kNeighbours + 1) * kHalf)
+            counted[i] = count_in_bin(word, counted[i], items[first + i]);
           words_[first + i] = word % kHalf + counted[i];
         }
       }
@@ -406,6 +421,47 @@ class Ranker {
       }
     });
     __syncthreads();
+    if (is_crowded_) sort_crowds();
+  }
+
+  // Each warp sorts those of its own bins that hold a crowd. Most hold only one key.
+  __device__ __forceinline__ static void sort_crowds() {
+    const uint32_t lane = threadIdx.x % kWarpSize;
+    const uint32_t* words = bins() + (threadIdx.x - lane) * kBinsPerThread;
+#pragma unroll 1
+    for (int i = 0; i < kBinsPerThread; ++i, words += kWarpSize) {
+      unsigned crowds = __ballot_sync(~0u, is_crowd(words[lane]));
+#pragma unroll 1
+      for (; crowds != 0; crowds &= crowds - 1) {
+        const uint32_t word = words[__ffs(crowds) - 1], size = word / kHalf;
+        Entry* const bin = entries() + word % kHalf;
+        bool is_mixed = false;
+#pragma unroll 1
+        for (uint32_t at = lane; at < size; at += kWarpSize) is_mixed |= bin[at] != bin[0];
+        __syncwarp();
+        if (__any_sync(~0u, is_mixed)) bitonic_sort</*kInWarp=*/true>(bin, size);
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ static bool is_crowd(uint32_t word) { return word / kHalf > kCrowd + 1; }
+
+  // Counts the entries of a bin that are at most `entry`. `counted` of the first kNeighbours are.
+  __device__ __forceinline__ static uint32_t count_in_bin(uint32_t word, uint32_t counted,
+                                                          Entry entry) {
+    const uint32_t start = word % kHalf, size = word / kHalf;
+    if (is_crowd(word)) {
+      const Entry* bin = entries() + start;
+      if (bin[size - 1] == entry) return size;
+      return first_where(0u, size, [&](uint32_t at) { return bin[at] > entry; });
+    }
+    uint32_t next = kNeighbours;
+#pragma unroll 1
+    do {
+      counted += count_from(start + next, /*all=*/true, entry, entry);
+    } while ((next += kNeighbours) < size);
+    return counted;
   }
 
   // Counts those of kNeighbours entries from `first` that are at most `entry`, or without `all`, of
@@ -432,6 +488,7 @@ class Ranker {
 
   const uint32_t size_;  // Every item's position is below it.
   uint32_t pure_ = 0;    // a bit for each item
+  bool is_crowded_ = false;
   uint32_t words_[kItems] = {};
 };
 

@@ -2,13 +2,13 @@
 // four steps, so that they are read once.
 //
 // A short row has one block. A long one is cut into *pieces* for a *team* of blocks, which pool
-// their extremes and then their counts in global memory, and wait for each other after each. Every
-// block then makes the row's ramps for itself. The launch is cooperative, so a block never waits
-// for one that has not started, and a team takes one row after another.
+// their extremes and then their counts in global memory. Each word there shows by itself whether it
+// is complete, so a block waits for it with no fence. Every block then makes the row's ramps for
+// itself. The launch is cooperative, so no block waits for one that has not started, and a team
+// takes one row after another.
 //
 // A thread reads back only the vectors that it has kept, where NaN stands for what lies outside the
-// row. The length of the code tells on the speed, so no loop over samples is unrolled but the one
-// that waits for memory.
+// row. It takes the sure ones through short loops with no calls, and marks the rest for later.
 #include "histogram/cuda/lanes.cuh"
 
 namespace highway_ext::histogram::cuda::dense {
@@ -24,11 +24,19 @@ constexpr int kTeamBlocks = 3;
 constexpr int kLeastSharedBytes = 160 << 10;
 constexpr int kShortestPiece = 1024;  // vectors
 
+// Both tables start as zeros.
 struct Teams {
-  int size;   // blocks in each
-  int piece;  // vectors for each block
+  int size;                      // blocks in each
+  int piece;                     // vectors for each block
+  unsigned long long* extremes;  // [rows, size]: a block's low key, and above it its high one
+  unsigned long long* counts;    // [rows, slots]: a count, and above it how many blocks have added
   int ahead;
+  long long* stamps;
 };
+
+// A bit for each of a thread's vectors.
+using Marks = uint32_t;
+constexpr int kMostVectors = 32;
 
 // A misaligned row starts up to three elements into its first vector.
 int64_t vectors_in_row(const Samples& samples) { return (samples.count + 2 * kLanes - 2) / kLanes; }
@@ -64,7 +72,7 @@ class Piece {
     const auto keep = [&](const Lanes& lanes) {
       kept(at) = lanes, at += step;
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) include_sample(extremes, value_of(lanes[i]), nodata);
+      for (int i = 0; i < kLanes; ++i) extremes.include({value_of(lanes[i]), value_of(lanes[i])});
     };
     if (at < 0) keep(input_.load_part(at));
 #pragma unroll 1
@@ -81,6 +89,12 @@ class Piece {
       }
     }
     if (at < end_) keep(input_.load_part(at));
+    if (is_finite(extremes.high - extremes.low) && nodata != nodata) return extremes;
+    extremes = {};
+    each([&](int, const Lanes& lanes, Marks) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) include_sample(extremes, value_of(lanes[i]), nodata);
+    });
     return extremes;
   }
 
@@ -93,11 +107,23 @@ class Piece {
     }
   }
 
-  // Calls visit(offset, lanes) for this thread's vectors.
+  // Calls visit(offset, lanes, mark) for this thread's vectors.
   template <typename Visit>
   __device__ __forceinline__ void each(Visit visit) const {
+    Marks mark = 1;
 #pragma unroll 1
-    for (int at = begin_ + threadIdx.x * kLanes; at < end_; at += blockDim.x * kLanes) {
+    for (int at = begin_ + threadIdx.x * kLanes; at < end_; at += blockDim.x * kLanes, mark *= 2) {
+      visit(at, kept(at), mark);
+    }
+  }
+
+  // Calls visit(offset, lanes) for those that are marked.
+  template <typename Visit>
+  __device__ __forceinline__ void each_of(Marks marks, Visit visit) const {
+#pragma unroll 1
+    for (; marks != 0; marks &= marks - 1) {
+      const int at = begin_ + ((__ffs(marks) - 1) * blockDim.x + threadIdx.x) * kLanes;
+      if (at >= end_) break;
       visit(at, Lanes(kept(at)));
     }
   }
@@ -116,47 +142,78 @@ class Piece {
   T* const kept_;
 };
 
-// One thread of each block calls this. Each then sees what the others saw before their calls.
-__device__ void wait_for_team(uint32_t* arrivals, uint32_t expected) {
-  __threadfence();
-  atomicAdd(arrivals, 1u);
-  while (*static_cast<volatile uint32_t*>(arrivals) < expected) {
-  }
-  __threadfence();
+// Returns a word that other blocks write, once `is_complete` holds for it.
+template <typename IsComplete>
+__device__ __forceinline__ uint64_t wait_for(const unsigned long long* word,
+                                             IsComplete is_complete) {
+  uint64_t seen;
+  do {
+    seen = *static_cast<const volatile unsigned long long*>(word);
+  } while (!is_complete(seen));
+  return seen;
 }
 
-// Replaces a block's counts with its team's.
-__device__ __forceinline__ void pool_counts(const Tables& tables, int64_t row, int slots,
-                                            int team_size) {
-  uint32_t* const pooled = tables.counts + row * slots;
-  __syncthreads();
-  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-    if (shared_counts()[slot] != 0) atomicAdd(pooled + slot, shared_counts()[slot]);
+// Replaces a block's extremes with its team's. One warp calls this. No number's key is zero.
+__device__ __forceinline__ void pool_extremes(const Teams& teams, int64_t row,
+                                              Extremes<float>& extremes) {
+  unsigned long long* const words = teams.extremes + row * teams.size;
+  if (threadIdx.x == 0) {
+    atomicExch(words + blockIdx.x,
+               uint64_t{ordered_bits(extremes.high)} << 32 | ordered_bits(extremes.low));
   }
-  __syncthreads();
-  if (threadIdx.x == 0) wait_for_team(tables.arrivals + row, 2 * team_size);
-  __syncthreads();
-  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-    shared_counts()[slot] = __ldcg(pooled + slot);
+#pragma unroll 1
+  for (int member = threadIdx.x; member < teams.size; member += kWarpSize) {
+    const uint64_t keys = wait_for(words + member, [](uint64_t seen) { return seen != 0; });
+    extremes.include({from_ordered_bits<float>(keys), from_ordered_bits<float>(keys >> 32)});
   }
+  merge_in_warp(extremes);
+}
+
+// Replaces a block's counts with its team's. It synchronises first.
+__device__ __forceinline__ void pool_counts(const Teams& teams, int64_t row, int slots) {
+  unsigned long long* const words = teams.counts + row * slots;
+  __syncthreads();
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
+    atomicAdd(words + slot, 1ull << 32 | shared_counts()[slot]);
+  }
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
+    shared_counts()[slot] =
+        wait_for(words + slot, [&](uint64_t seen) { return seen >> 32 == teams.size; });
+  }
+}
+
+// Returns the marks of the vectors that were not sure.
+template <typename T>
+__device__ __forceinline__ Marks count(const Job& job, const Piece<T>& piece, const Row* own) {
+  const Placer<T, false> placer(job, own, [](int) { return 0; });
+  Marks unsure = ~Marks{0};
+  if (!placer.may_stray() && !(job.matching() && (job.args.adjusts || own->keeps))) {
+    unsure = 0;
+    piece.each(
+        [&](int, auto& lanes, Marks mark) { unsure |= placer.count_if_sure(lanes) ? 0 : mark; });
+  }
+  piece.each_of(unsure, [&](int, const auto& lanes) { placer.count(lanes); });
+  return unsure;
 }
 
 template <typename T>
-__device__ __forceinline__ void write(const Job& job, const Piece<T>& piece, const Row* own) {
-  const int slots = slot_count(job.rule);
-  const Ramp* ramps = shared_ramps(slots);
-  float2* heads = dynamic_shared<float2>(own_bytes(job));
-#pragma unroll 1
-  for (int slot = threadIdx.x; slot <= slots; slot += blockDim.x) {  // Each has made its own ramps.
-    heads[slot] =
-        slot < slots ? float2{ramps[slot].narrow.top, ramps[slot].narrow.upper} : float2{};
-  }
-  __syncthreads();
+__device__ __forceinline__ void write(const Job& job, const Piece<T>& piece, const Row* own,
+                                      const float2* heads, Marks unsure) {
+  const Ramp* ramps = shared_ramps(slot_count(job.rule));
+  const auto ramp_at = [&](int slot) -> auto& { return ramps[slot].narrow; };
   const Placer<T, true> placer(job, own, [](int) { return 0; });
   const Vectors<T, int> output = piece.in_output(job);
-  piece.each([&](int at, Vector<T, kLanes> lanes) {
-    placer.match(
-        job.args, heads, [&](int slot) -> auto& { return ramps[slot].narrow; }, lanes);
+  if (unsure != ~Marks{0}) {
+    piece.each([&](int at, Vector<T, kLanes> lanes, Marks mark) {
+      if ((unsure & mark) != 0) return;
+      placer.match_sure(heads, ramp_at, lanes);
+      output.whole(at) = lanes;  // NaN is never sure, so all its lanes are in the row.
+    });
+  }
+  piece.each_of(unsure, [&](int at, Vector<T, kLanes> lanes) {
+    placer.match(job.args, heads, ramp_at, lanes);
     if (output.is_whole(at)) {
       output.whole(at) = lanes;
     } else {
@@ -166,56 +223,65 @@ __device__ __forceinline__ void write(const Job& job, const Piece<T>& piece, con
 }
 
 template <typename T, bool kInTeam>
-__device__ __forceinline__ void do_row(const Job& job, int64_t row, const Teams& teams,
-                                       const Tables& tables) {
+__device__ __forceinline__ void do_row(const Job& job, int64_t row, const Teams& teams) {
   const int slots = slot_count(job.rule), member = kInTeam ? blockIdx.x : 0;
   const Piece<T> piece(job, row, member, teams.piece);
   Row* const own = shared_rows<1>();
   const auto prefetch = [&](int when) {
-    if (kInTeam && teams.ahead == when && row + gridDim.y < job.args.input.rows) {
+    if (kInTeam && teams.stamps && threadIdx.x == 0 && blockIdx.x == 1 && blockIdx.y == 1)
+      teams.stamps[static_cast<int>(row) * 8 + when] = clock64();
+    if (kInTeam && (when == 2 || when == 4) && teams.ahead == when &&
+        row + gridDim.y < job.args.input.rows) {
       Piece<T>(job, row + gridDim.y, member, teams.piece).prefetch();
     }
   };
 
+  prefetch(0);
   if (job.matching()) prefetch_table(job.args, row);
   Extremes<float> extremes = piece.read(job.args.input.nodata);
 #pragma unroll 1
   for (int slot = threadIdx.x; slot <= slots; slot += blockDim.x) shared_counts()[slot] = 0;
   merge_in_block(extremes, /*warps=*/1);  // Its barrier also ends the writing of the row before.
-  if (threadIdx.x == 0 && kInTeam) {
-    tables.include(row, extremes.low, extremes.high);
-    wait_for_team(tables.arrivals + row, teams.size);
-    own->bins = tables.bins_of(job.rule, row);
-  } else if (threadIdx.x == 0) {
-    own->bins = {job.rule, extremes.low, extremes.high};
+  prefetch(1);
+  if (threadIdx.x < kWarpSize) {
+    if (kInTeam) pool_extremes(teams, row, extremes);
+    if (threadIdx.x == 0) own->bins = {job.rule, extremes.low, extremes.high};
   } else if (is_in_last_warp() && job.matching()) {
     stage_reference(job, row);
-    if (threadIdx.x == blockDim.x - 1) own->prepare_to_write(job, row);
+  } else if (threadIdx.x == kWarpSize && job.matching()) {
+    own->prepare_to_write(job, row);
   }
   __syncthreads();
-  prefetch(1);
-
-  const Placer<T, false> placer(job, own, [](int) { return 0; });
-  piece.each([&](int, const Vector<T, kLanes>& lanes) { placer.count(lanes); });
-  if (kInTeam) pool_counts(tables, row, slots, teams.size);
   prefetch(2);
-  tabulate_row(job, row, own->bins);
-  if (job.matching()) write(job, piece, own);
+
+  const Marks unsure = count(job, piece, own);
+  prefetch(3);
+  if (kInTeam) pool_counts(teams, row, slots);
+  prefetch(4);
+  float2* const heads = dynamic_shared<float2>(own_bytes(job));
+  tabulate_row(job, row, own->bins, [&](int slot, const NarrowRamp& ramp) {
+    heads[slot] = {ramp.top, ramp.upper};
+  });
+  if (!job.matching()) return;
+  __syncthreads();
+  prefetch(5);
+  write(job, piece, own, heads, unsure);
+  prefetch(6);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads, 2)
     histogram_short_rows(const HIGHWAY_GRID_CONSTANT Job job, int vectors) {
-  do_row<T, /*kInTeam=*/false>(job, blockIdx.x, {1, vectors}, {});
+  do_row<T, /*kInTeam=*/false>(job, blockIdx.x, {1, vectors});
 }
 
 // A team lies along the grid's x.
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads, 2)
-    histogram_team_rows(const HIGHWAY_GRID_CONSTANT Job job, Teams teams, Tables tables) {
+    histogram_team_rows(const HIGHWAY_GRID_CONSTANT Job job, Teams teams) {
 #pragma unroll 1
   for (int row = blockIdx.y; row < job.args.input.rows; row += gridDim.y) {
-    do_row<T, /*kInTeam=*/true>(job, row, teams, tables);
+    do_row<T, /*kInTeam=*/true>(job, row, teams);
   }
 }
 
@@ -242,13 +308,15 @@ void run_short_rows(const Job& job, const Context& context) {
   });
 }
 
-bool match_in_teams(const Job& job, const Tables& tables, const Context& context) {
+bool match_in_teams(const Job& job, const Context& context) {
   const Device& device = context.device;
   const int kTeamBlocks = tune("TEAM", dense::kTeamBlocks);
   if (kTeamBlocks == 0) return false;
   const int64_t rows = job.args.input.rows, vectors = vectors_in_row(job.args.input);
   const int room = device.shared_bytes / kTeamBlocks - kFixedSharedBytes - table_bytes(job);
-  const int longest = room / vector_bytes(job), blocks = kTeamBlocks * device.multiprocessors;
+  const int threads = kResidentThreads / kTeamBlocks;
+  const int longest = std::min(room / vector_bytes(job), kMostVectors * threads);
+  const int blocks = kTeamBlocks * device.multiprocessors;
   if (!device.cooperative || device.shared_bytes < kLeastSharedBytes || room < table_bytes(job) ||
       vectors > int64_t{longest} * blocks) {
     return false;
@@ -258,13 +326,22 @@ bool match_in_teams(const Job& job, const Tables& tables, const Context& context
   const int count = ceil_div(rows, rounds);
   const int size =
       std::min<int>(blocks / count, ceil_div(vectors, std::min(kShortestPiece, longest)));
-  const Teams teams{size, static_cast<int>(ceil_div(vectors, size)), tune("AHEAD", 1)};
+  const int64_t words = rows * (size + slot_count(job.rule));
+  const auto pooled = context.allocate<unsigned long long>(words);
+  check_cuda(cudaMemsetAsync(pooled.get(), 0, words * sizeof(uint64_t), context.stream),
+             "clearing the counts");
+  const Teams teams{size,
+                    static_cast<int>(ceil_div(vectors, size)),
+                    pooled.get(),
+                    pooled.get() + rows * size,
+                    tune("AHEAD", 2),
+                    getenv("STAMPS") ? (long long*)atoll(getenv("STAMPS")) : nullptr};
   try {
     dispatch_type(job, [&](auto element) {
-      Launch(dim3(size, count), kResidentThreads / kTeamBlocks, context.stream)
+      Launch(dim3(size, count), threads, context.stream)
           .with_shared(bytes_for(job, teams.piece))
           .cooperatively()
-          .run(histogram_team_rows<decltype(element)>, job, teams, tables);
+          .run(histogram_team_rows<decltype(element)>, job, teams);
     });
   } catch (const OutOfResources&) {
     if (tune("LOUD", 0)) throw;

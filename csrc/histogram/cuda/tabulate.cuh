@@ -23,7 +23,6 @@ struct Tables {
   int64_t span;
   unsigned long long* extremes;  // [rows, 2]: the largest complemented key, and the largest key
   uint32_t* counts;              // [rows, slots]
-  uint32_t* arrivals;            // [rows]: of a team's blocks at its barriers (resident.cu)
   Ramp* ramps;                   // [rows, slots]
 
   __device__ Bins bins_of(const BinRule& rule, int64_t row) const {
@@ -66,25 +65,22 @@ __device__ inline void prefetch_table(const MatchArgs& args, int64_t row) {
   ptx::prefetch_l1(Quantiles::summary_of(args, row));
 }
 
-// The last part of `tabulate`. kInline is for floating samples and results of up to 32 bits.
-template <bool kInline>
-__device__ __forceinline__ void make_ramps(const Job& job, int64_t row, const Quantiles& quantiles,
-                                           const Bins& bins, const uint32_t* running, Ramp* ramps) {
+// Asserts that a row can be matched, and gives each ramp its top. It synchronises last.
+template <typename Maker>
+__device__ __forceinline__ void start_ramps(const Job& job, int64_t row, const Maker& maker,
+                                            bool empty_reference, const uint32_t* running,
+                                            Ramp* ramps) {
   const int last = slot_count(job.rule) - 1;
-  const RampMaker<kInline> maker(job.args, job.rule, quantiles, running);
-  if (threadIdx.x == 0) assert_matchable(job.args, row, running[last], quantiles.empty());
-  if (job.args.split) return;
+  if (threadIdx.x == blockDim.x - 1)
+    assert_matchable(job.args, row, running[last], empty_reference);
 #pragma unroll 1
-  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x) {
+  for (int slot = threadIdx.x; slot <= last && !job.args.split; slot += blockDim.x) {
     // A ramp is read only for the samples in its slot, and in the next if that is a bin.
     const int reach = slot >= kLowSlot && slot < last - 1 ? slot + 1 : slot;
     const bool unused = running[reach] == (slot > 0 ? running[slot - 1] : 0);
     ramps[slot] = unused ? Ramp{} : maker.ramp_of(slot);
   }
   __syncthreads();
-#pragma unroll 1
-  for (int slot = threadIdx.x; slot <= last; slot += blockDim.x)
-    maker.add_slopes(bins, ramps, slot);
 }
 
 // Turns the counts into prefix sums, and makes from those either the row's tally or its ramps. It
@@ -111,7 +107,13 @@ __device__ __forceinline__ void tabulate(const Job& job, int64_t row, const Bins
     }
     return;
   }
-  make_ramps</*kInline=*/false>(job, row, Quantiles(job.args, row), bins, counts, ramps);
+  const Quantiles quantiles(job.args, row);
+  const RampMaker maker(job.args, job.rule, quantiles, counts);
+  start_ramps(job, row, maker, quantiles.empty(), counts, ramps);
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot <= last && !job.args.split; slot += blockDim.x) {
+    maker.add_slopes(bins, ramps, slot);
+  }
 }
 
 // The kernels of dense.cu and resident.cu, for floating samples of up to 32 bits that lie in
@@ -128,7 +130,7 @@ bool fits_in_block(const Job& job, const Context& context);
 void run_short_rows(const Job& job, const Context& context);
 // Does all of one that they can write, with a team of blocks for each row. It returns false, having
 // done nothing, if the card cannot hold a row.
-bool match_in_teams(const Job& job, const Tables& tables, const Context& context);
+bool match_in_teams(const Job& job, const Context& context);
 
 // Fills the tables' extremes and counts.
 void count(const Job& job, Panels panels, const Tables& tables, const Context& context);
