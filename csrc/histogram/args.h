@@ -240,6 +240,14 @@ struct AccumulateArgs {
 };
 HIGHWAY_DECLARE_KERNEL(accumulate, AccumulateArgs);
 
+struct DistanceArgs {
+  const float* x;       // [count]
+  const float* target;  // [count]
+  int64_t count;        // at least one
+  const float* grad;    // [1], or null to find the distance and not its gradient
+  float* result;        // [count] with a `grad`, and otherwise [1]
+};
+
 namespace cpu {
 
 // Returns whether a row has any sample that is not masked, NaN or nodata.
@@ -250,9 +258,11 @@ bool all_take_part(const Samples& samples);
 
 }  // namespace cpu
 
-// These assert on the GPU what values.cpp checks on the CPU. Each has at least one item to check.
 namespace cuda {
 
+void distance(const DistanceArgs& args, const CudaContext& context);
+
+// These assert on the GPU what values.cpp checks on the CPU. Each has at least one item to check.
 void assert_int64(const Samples& samples, bool is_reference, const CudaContext& context);
 void assert_holds_no_nan(const Samples& unmasked, const CudaContext& context);
 void assert_counts(const double* counts, int64_t rows, int64_t bins, const double* summary,

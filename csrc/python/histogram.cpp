@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "histogram/channels.h"
+#include "histogram/distance.h"
 #include "histogram/references.h"
 #include "python/bindings.h"
 
@@ -43,6 +44,8 @@ void bind_histogram(py::module_& module) {
   module.def("matchHistogram", &match_channels, py::arg("features"), py::arg("histogram"),
              "Overwrites each sample with its matched bin's index, divided by the number of bins.");
   module.def("_histogram_check_reference", &check_reference);
+  module.def("_histogram_distance", &histogram::mean_squared_distance,
+             py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace highway_ext

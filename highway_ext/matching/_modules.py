@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._core.arguments import Checks
 from .._core.dlpack import Array
+from .._core.loader import native
 from . import _dims, _operators
 from ._dims import Dim
 from ._functions import EMPTY, TIES, Reference, match_histograms, optional_bins
@@ -65,9 +66,7 @@ class HistogramLoss(HoldsReference):
         samples, dtype = (wide, None) if x.is_floating_point() else (x, wide.dtype)
         target = self._target(samples, mask, dtype)
         if mask is None:
-            reduction = "mean" if target.numel() > 0 else "sum"
-            spread = wide if wide.shape == target.shape else wide.expand_as(target)
-            return F.mse_loss(spread, target, reduction=reduction)
+            return _distance(wide if wide.shape == target.shape else wide.expand_as(target), target)
         takes_part = mask.bool().expand_as(target)
         distance = torch.where(takes_part, wide - target, 0)
         return distance.square().sum() / takes_part.sum().clamp(min=1)
@@ -94,6 +93,14 @@ class HistogramLoss(HoldsReference):
             check.choice("empty", self.empty, EMPTY) == "keep",
         )
         return _operators.match(expanded.detach(), operands, dtype, ())
+
+
+def _distance(x: Tensor, target: Tensor) -> Tensor:
+    if target.numel() == 0:
+        return F.mse_loss(x, target, reduction="sum")
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(x):
+        return F.mse_loss(x, target)
+    return native._histogram_distance(x, target)
 
 
 def _is_data(x: Tensor, nodata: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from highway_ext import HistogramLoss, HistogramMatching, histogram, match_histograms
 
@@ -17,6 +18,29 @@ def test_the_loss_is_the_mean_squared_distance_to_a_matched_copy(device, bins):
     loss.backward()
     torch.testing.assert_close(loss, (x - target).square().mean())
     torch.testing.assert_close(x.grad, 2 * (x - target) / x.numel())
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", [torch.clone, torch.Tensor.t, lambda x: x[:, ::2]])
+def test_the_loss_and_its_gradient_are_those_of_mse_loss(device, layout):
+    x, style = layout(torch.randn(71, 90, device=device)), torch.randn(9, 9, device=device)
+    target = match_histograms(x, style, ties="split")
+    losses = HistogramLoss(style)(x.requires_grad_()), F.mse_loss(x, target)
+    torch.testing.assert_close(*losses)
+    gradients = (torch.autograd.grad(3 * loss, x)[0] for loss in losses)
+    torch.testing.assert_close(*gradients, rtol=1e-6, atol=0)
+
+
+def test_the_loss_has_second_batched_and_functional_derivatives(device):
+    loss = HistogramLoss(torch.randn(9, 9, device=device))
+    x = torch.randn(4, 5, device=device, requires_grad=True)
+    (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], torch.full_like(x, 0.1))
+    scales = torch.tensor([1.0, 2.0], device=device)
+    (batched,) = torch.autograd.grad(loss(x), x, scales, is_grads_batched=True)
+    torch.testing.assert_close(batched, scales[:, None, None] * first)
+    torch.testing.assert_close(torch.func.grad(loss)(x), first)
+    torch.testing.assert_close(torch.func.grad(lambda s: s * loss(x))(scales[0]), loss(x))
 
 
 @pytest.mark.parametrize("options", [{}, {"bins": 4}, {"nodata": 0}], ids=str)
