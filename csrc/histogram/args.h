@@ -11,6 +11,7 @@ namespace highway_ext::histogram {
 // Positions, counts and row numbers are 32-bit.
 inline constexpr int64_t kMaxCount = 0xffffffff;
 inline constexpr int kMaxBins = 1 << 24;
+inline constexpr int kUsualBins = 256;
 inline constexpr int kMaxPanelRows = 16;
 
 enum class Element : uint8_t {
@@ -191,6 +192,7 @@ struct BinRule {
   bool given;   // whether low and high are, or each row takes its own finite extremes
   double low;
   double high;
+  bool queues;  // TEMPORARY
 };
 
 // Where counting leaves its results. One of the first two is null.

@@ -26,6 +26,20 @@ HIGHWAY_INLINE Real between(Real from, Real to, Real share) {
   return unfused_product(from, 1 - share) + unfused_product(to, share);
 }
 
+// Returns `dividend / divisor`. The GPU gets the same bits with no branch: such a quotient is never
+// so near a tie that what one correction leaves of the error could change its rounding.
+HIGHWAY_INLINE double divided_by_count(double dividend, uint32_t divisor) {
+#ifdef __CUDA_ARCH__
+  const double whole = divisor;
+  double inverse = __fdividef(1, divisor);
+  for (int step = 0; step < 2; ++step) inverse = fma(inverse, fma(-whole, inverse, 1), inverse);
+  const double guess = unfused_product(dividend, inverse);
+  return fma(fma(-guess, whole, dividend), inverse, guess);
+#else
+  return dividend / divisor;
+#endif
+}
+
 // Half the way from `from` to `to`, which cannot overflow.
 HIGHWAY_INLINE double half_distance(double from, double to) {
   return unfused_product(to, 0.5) - unfused_product(from, 0.5);

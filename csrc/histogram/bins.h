@@ -105,11 +105,21 @@ struct NarrowBins {
     return is_on_edge || fabsf(place_at(position).share - 0.5F) < clearance;
   }
 
+  // A second look at a position that `find` was not sure of: its error is relative to itself.
+  HIGHWAY_INLINE static bool is_clear_of_edges(float position) {
+    const float edge = position + 0x1p23F - 0x1p23F;
+    return fabsf(position - edge) > unfused_product(position, 0x1.9p-23F);
+  }
+
   HIGHWAY_INLINE static Place<float> place_at(float position) {
-#ifdef __CUDA_ARCH__  // Adding this leaves the slot in the low bits, and is quicker than a cast.
-    constexpr float kShift = 0x1p23F + kFirstBinSlot;
-    const float shifted = __fadd_rd(position, kShift);
-    return {__float_as_int(shifted) - __float_as_int(0x1p23F), position - (shifted - kShift)};
+#ifdef __CUDA_ARCH__
+    // Both are quicker than a cast. A multiple of the least denormal has its factor as its bits.
+    constexpr float kShift = 0x1p23F + kFirstBinSlot, kLeast = 0x1p-149F;
+    float slot = 0;
+    asm("fma.rm.f32 %0, %1, %2, %3;"
+        : "=f"(slot)
+        : "f"(position), "f"(kLeast), "f"(kFirstBinSlot * kLeast));
+    return {__float_as_int(slot), position - (__fadd_rd(position, kShift) - kShift)};
 #else
     const int bin = position >= 0 && position < kMaxBins ? static_cast<int>(position) : -1;
     return {kFirstBinSlot + bin, position - static_cast<float>(bin)};
@@ -243,13 +253,12 @@ class RampMaker {
 
   HIGHWAY_INLINE Ramp ramp_of(int slot) const {
     if (quantiles_.empty() || count_ == 0) return {};
-    // Each slot starts its search at another edge, so the first loads fetch the whole table at
-    // once.
+    // Out of line, each slot starts its search at another edge, so the first loads fetch the whole
+    // table at once.
     const uint32_t rank = running_[slot];
     return Ramp::flat(
-        kInline
-            ? BinnedReference::locate(quantiles_, rule_.bins, rank, count_, /*split=*/false, slot)
-            : BinnedReference::at(quantiles_, rule_.bins, rank, count_, /*split=*/false, slot));
+        kInline ? BinnedReference::locate(quantiles_, rule_.bins, rank, count_, /*split=*/false, 0)
+                : BinnedReference::at(quantiles_, rule_.bins, rank, count_, /*split=*/false, slot));
   }
 
   // It reads only the `top` and the `edge` of the ramp before, which it leaves as they are. Without

@@ -147,6 +147,12 @@ class Quantiles {
     const double least = count > 0 ? count : 0x1p-1074;
     const auto reaches = [&](uint32_t edge) { return running(edge) >= least; };
     uint32_t low = 0, high = last_;
+    if (probe == 0 && last_ == kUsualBins) {  // Steps that are known take half the instructions.
+      HIGHWAY_UNROLL
+      for (uint32_t step = kUsualBins / 2; step > 0; step /= 2)
+        low += reaches(low + step - 1) ? 0 : step;
+      return reaches(low) ? low : low + 1;
+    }
     if (probe > 0 && probe < last_) reaches(probe) ? high = probe : low = probe + 1;
     return first_where(low, high, reaches);
   }
@@ -154,7 +160,8 @@ class Quantiles {
   // The value that is a `share` of the way through the bin that ends at `edge`.
   HIGHWAY_INLINE double in_bin(uint32_t edge, double share) const {
     if (edge == 0) return summary_[0];
-    const double value = between(summary_[0], summary_[1], (edge - 1 + share) / last_);
+    const double value =
+        between(summary_[0], summary_[1], divided_by_count(edge - 1 + share, last_));
     if (!whole_) return value;
     const Interval integers = integers_in_bin(edge);
     return integers.low <= integers.high ? clamp(value, integers.low, integers.high) : value;
@@ -162,7 +169,8 @@ class Quantiles {
 
   HIGHWAY_INLINE Located among_bins(uint32_t rank, uint32_t count, bool split,
                                     uint32_t probe = 0) const {
-    const double target = unfused_product((split ? rank - 0.5 : rank) / count, running(last_));
+    const double target =
+        unfused_product(divided_by_count(split ? rank - 0.5 : rank, count), running(last_));
     const bool steps = form_ == Form::kSteps;
     // A rank that just fills a bin must not be rounded into the next, which may be far away.
     const uint32_t edge = edge_reaching(unfused_product(target, steps ? 1 : 1 - 0x1p-40), probe);

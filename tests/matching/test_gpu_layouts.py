@@ -61,6 +61,18 @@ def test_small_images(dtype, shape, bins):
     assert_layouts_agree(x, reference, bins=bins)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 1028), (2, 4, 4200)], ids=str)
+@pytest.mark.parametrize("ties", ["keep", "split"])
+def test_aligned_channels_last_rows(dtype, shape, ties):
+    x, reference = with_odd_values(draw_as(dtype, *shape)), draw_as(dtype, *shape)
+    own = interleaved(x.cuda())
+    for options in {"dtype": torch.float32}, {"out": own}:
+        found = match_histograms(own, reference.cuda(), dim=-1, ties=ties, **options)
+        assert_same(found, match_histograms(x, reference, dim=-1, ties=ties, dtype=found.dtype))
+
+
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("shape", [(3, 1, 999), (2, 7, 5001), (2, 96, 700), (1, 4, 90001)], ids=str)
 @pytest.mark.parametrize(

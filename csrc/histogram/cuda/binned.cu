@@ -207,6 +207,7 @@ void run(const Job& job, const Context& context) {
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for (int64_t row = 0; row < input.rows; row += most_rows) {
       Job chunk = job;
+      chunk.rule.queues = tune("QUEUE", 1);
       chunk.args.input = input.chunk(row, most_rows);
       if (!job.matching()) chunk.tally = job.tally.from_row(row, job.rule.bins);
       if (fused && panels && (!job.matching() || dense::can_write(job)) &&
@@ -245,7 +246,7 @@ void match_by_bins(const BinnedMatchArgs& args, const CudaContext& cuda_context)
   const auto match = [&](const MatchArgs& own) { run({own, args.rule}, context); };
   if (input.count > kShortRow || input.interleaved() == 1) return match(args.match);
   // Short rows are transposed in less time than their tables take to go through global memory.
-  const int64_t most_rows = input.in_whole_panels(tune("MT", kMostTransposed) / input.count);
+  const int64_t most_rows = input.in_whole_panels(kMostTransposed / input.count);
   for (int64_t row = 0; row < input.rows; row += most_rows) {
     MatchArgs chunk = args.match;
     chunk.input = input.chunk(row, most_rows);

@@ -82,6 +82,7 @@ __global__ void __launch_bounds__(kSlotThreads, 4)
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
     shared_counts()[slot] = tables.counts[row * slots + slot];
   }
+  if (threadIdx.x == 0) narrow[row * (slots + 1) + slots] = {};
   tabulate_row(job, row, own->bins,
                [&](int slot, const NarrowRamp& ramp) { narrow[row * (slots + 1) + slot] = ramp; });
 }
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // A block's span must be long enough to repay its tables.
 dim3 cut(Panels& panels, const Job& job, const Context& context) {
-  return panels.cut(job.args.input, tune("DB", 12) * context.device.multiprocessors,
+  return panels.cut(job.args.input, tune("DB", 8) * context.device.multiprocessors,
                     2 + panels.rows / 2);
 }
 

@@ -58,6 +58,7 @@ class Placer {
     for (int i = 0; i < kLanes; ++i) {
       row_[i] = row_of(i);
       narrow_[i] = row(i).bins.narrow();
+      highs_[i] = row(i).bins.high() > row(i).bins.low() ? row(i).bins.high() : NAN;
       if (kWrites && row(i).keeps) narrow_[i].low = NAN;
     }
   }
@@ -68,7 +69,7 @@ class Placer {
     count_at(places);
   }
 
-  // `heads` has the first two fields of each ramp, and zeros in the spare slots. The rest are
+  // `heads` has the first two fields of each ramp, and no jump in the spare slots. The rest are
   // needed only at a jump, and `ramp_at(entry)` returns them.
   template <typename RampAt>
   __device__ __forceinline__ void match(const MatchArgs& args, const float2* heads, RampAt ramp_at,
@@ -91,14 +92,26 @@ class Placer {
   }
 
   // The two below are shorter, for a caller that remembers which vectors were sure. They need
-  // samples that cannot stray, and results that do not depend on the samples themselves.
+  // samples that cannot stray, and results that do not depend on the samples themselves. The high
+  // end goes through the spare slot, whose head must be flat at the top of the last bin.
   __device__ bool may_stray() const { return may_stray_; }
 
   // Counts the lanes only if they are all sure. Floats are then replaced by their positions.
   __device__ __forceinline__ bool count_if_sure(Lanes& kept) const {
-    Floats positions;
-    if (!find(values_of(Lanes(kept)), positions)) return false;
-    count_at(places_at(positions));
+    const Floats values = values_of(Lanes(kept));
+    Floats positions, counted;
+    const bool are_sure = find(values, positions);
+    counted = positions;
+    if (!are_sure) {
+      bool are_clear = true;
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        if (is_high(i, values[i])) counted[i] = bins_ - 0.5F, positions[i] = spare_position();
+        are_clear &= NarrowBins::is_clear_of_edges(counted[i]);
+      }
+      if (!are_clear) return false;
+    }
+    count_at(places_at(counted));
     if constexpr (std::is_same_v<T, float>) kept = positions;
     return true;
   }
@@ -106,8 +119,15 @@ class Placer {
   template <typename RampAt>
   __device__ __forceinline__ void match_sure(const float2* heads, RampAt ramp_at,
                                              Lanes& lanes) const {
-    Floats positions = values_of(lanes);
-    if constexpr (!std::is_same_v<T, float>) find(values_of(lanes), positions);
+    const Floats values = values_of(lanes);
+    Floats positions = values;
+    if constexpr (!std::is_same_v<T, float>) {
+      find(values, positions);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        if (is_high(i, values[i])) positions[i] = spare_position();
+      }
+    }
     const Floats results = on_ramps(places_at(positions), heads, ramp_at);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) convert(results[i], lanes[i]);
@@ -115,6 +135,8 @@ class Placer {
 
  private:
   __device__ static int spare_slot(int bins) { return bins + 3; }
+  __device__ float spare_position() const { return spare_slot(bins_) - kFirstBinSlot + 0.5F; }
+  __device__ bool is_high(int lane, float value) const { return value == highs_[lane]; }
   __device__ const Row& row(int lane) const { return rows_[row_[lane]]; }
   // Returns a slot's place in a table that has a line for each row.
   __device__ int entry(int lane, int slot) const {
@@ -216,6 +238,7 @@ class Placer {
   bool may_stray_;  // whether a finite sample may lie outside the range, or take no part
   Vector<int, kLanes> row_;
   NarrowBins narrow_[kLanes];
+  float highs_[kLanes];
 };
 
 // The usual reference has as many bins as the input, which do not stand for integers. A block keeps
@@ -264,15 +287,15 @@ static __device__ __noinline__ void tabulate_any(const Job& job, int64_t row, co
   tabulate</*kLevels=*/false>(job, row, bins, shared_counts(), shared_ramps(slot_count(job.rule)));
 }
 
-// As `tabulate`, in shared memory. It calls made(slot, narrow ramp) for any ramps, and with zeros
-// for the spare slot. For the usual reference, the compiler drops all other forms.
+// As `tabulate`, in shared memory. It calls made(slot, narrow ramp) for any ramps. For the usual
+// reference, the compiler drops all other forms.
 template <typename Made>
 __device__ __forceinline__ void tabulate_row(const Job& job, int64_t row, const Bins& bins,
                                              Made made) {
   const int slots = slot_count(job.rule);
   Ramp* const ramps = shared_ramps(slots);
   __shared__ uint32_t queued;
-  if (threadIdx.x == 0 && job.has_ramps()) queued = 0, made(slots, NarrowRamp{});
+  if (threadIdx.x == 0) queued = 0;
   if (!has_usual_reference(job)) {
     tabulate_any(job, row, bins);
 #pragma unroll 1
@@ -291,19 +314,20 @@ __device__ __forceinline__ void tabulate_row(const Job& job, int64_t row, const 
 
   // The few ramps that jump would hold up many warps, so they wait and are then done side by side.
   uint16_t* const queue = dynamic_shared<uint16_t>(queue_offset(job));
+  const bool queues = job.rule.queues;
   bool waits = false;
 #pragma unroll 1
-  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
+  for (int slot = threadIdx.x; slot < slots && queues; slot += blockDim.x) {
     if (maker.add_slopes</*kJumps=*/false>(bins, ramps, slot)) {
       made(slot, ramps[slot].narrow);
     } else {
       queue[atomicAdd(&queued, 1u)] = slot, waits = true;
     }
   }
-  if (!__syncthreads_or(waits)) return;
+  if (queues && !__syncthreads_or(waits)) return;
 #pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < queued; i += blockDim.x) {
-    const int slot = queue[i];
+  for (uint32_t i = threadIdx.x; i < (queues ? queued : slots); i += blockDim.x) {
+    const int slot = queues ? queue[i] : i;
     maker.add_slopes(bins, ramps, slot);
     made(slot, ramps[slot].narrow);
   }

@@ -283,8 +283,7 @@ PartitionShape Partition<Order>::shape_for(int64_t count, const Context& context
   };
   int depth = 1;
   while (!is_enough(most, depth, kMostFill)) ++depth;
-  const int fan =
-      first_where(2, most, [&](int fan) { return is_enough(fan, depth, tune("FILL", kFill)); });
+  const int fan = first_where(2, most, [&](int fan) { return is_enough(fan, depth, kFill); });
   return {fan, depth, threads};
 }
 
@@ -304,7 +303,7 @@ Partition<Order>::Partition(const Samples& samples, const Context& context)
                       .parts_in_row = parts,
                       .count = samples.count,
                       .mean_bucket = static_cast<int>(samples.count / buckets_),
-                      .span = tune("TILES", kTilesInSpan) * kBatchSize * shape_.threads,
+                      .span = kTilesInSpan * kBatchSize * shape_.threads,
                       .keys = splitters_.get(),
                       .stride = buckets_ / parts / shape_.fan,
                       .ends = next,
@@ -352,9 +351,8 @@ void Partition<Order>::pick_splitters() const {
   constexpr int kThreads = 256;
   const int64_t rows = samples_.rows;
   const int fitting = Ranker<ValueOrder<Real>>::capacity(context_) / buckets_;
-  const int oversampling = fitting < tune("LEAST", kLeastOversampling)
-                               ? kOversampling
-                               : std::min(fitting, kOversampling);
+  const int oversampling =
+      fitting < kLeastOversampling ? kOversampling : std::min(fitting, kOversampling);
   const int count = buckets_ * oversampling;
   const auto values = context_.allocate<Real>(2 * rows * count);
   const auto summary = context_.allocate<double>(2 * rows);

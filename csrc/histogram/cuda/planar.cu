@@ -66,7 +66,6 @@ __global__ void __launch_bounds__(kThreads)
   each(to_planar, [&](int, T& global, const T& shared) { global = shared; });
 }
 
-constexpr int kSide = 4;  // of a square
 constexpr int kBandRows = 256;
 
 // A block's x runs across rows, and its y along them. The grid goes through *bands* of rows, each
@@ -94,17 +93,53 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kSide; ++i) loaded[i] = *side(!kToPlanar, i);
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
-    *side(kToPlanar, i) = {{loaded[0][i], loaded[1][i], loaded[2][i], loaded[3][i]}};
+    store_whole(*side(kToPlanar, i), {{loaded[0][i], loaded[1][i], loaded[2][i], loaded[3][i]}});
   }
 }
 
-bool has_squares(const Samples& interleaved) {
+// Three rows that fill their memory, as an RGB image does, are turned four samples at a time.
+constexpr int kColours = 3;
+
+template <typename T, bool kToPlanar>
+__global__ void __launch_bounds__(kThreads)
+    histogram_transpose_colours(const HIGHWAY_GRID_CONSTANT Samples interleaved, T* planar) {
+  using Side = Vector<T, kSide>;
+  const int64_t row = interleaved.first_row + blockIdx.y * kColours;
+  const int64_t sample = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kSide;
+  if (sample >= interleaved.count) return;
+  T* const pixels =
+      static_cast<T*>(interleaved.values.data) + interleaved.values.rows(row) + sample * kColours;
+  const auto side = [&](bool is_planar, int i) {
+    return reinterpret_cast<Side*>(is_planar ? planar + (row + i) * interleaved.count + sample
+                                             : pixels + i * kSide);
+  };
+  Side loaded[kColours], turned[kColours];
+#pragma unroll
+  for (int i = 0; i < kColours; ++i) loaded[i] = *side(!kToPlanar, i);
+#pragma unroll
+  for (int i = 0; i < kColours * kSide; ++i) {
+    if (kToPlanar) turned[i % kColours][i / kColours] = loaded[i / kSide][i % kSide];
+    if (!kToPlanar) turned[i / kSide][i % kSide] = loaded[i % kColours][i / kColours];
+  }
+#pragma unroll
+  for (int i = 0; i < kColours; ++i) store_whole(*side(kToPlanar, i), turned[i]);
+}
+
+// Whether each group of rows starts on a side's boundary, and is whole sides long.
+bool is_aligned(const Samples& interleaved) {
   const View& view = interleaved.values;
-  int64_t offsets = interleaved.first_row | interleaved.rows | interleaved.count |
-                    view.rows.sizes[0] | view.samples.strides[0] |
-                    reinterpret_cast<uintptr_t>(view.data) / bytes_in(view.type);
+  int64_t offsets =
+      interleaved.count | reinterpret_cast<uintptr_t>(view.data) / bytes_in(view.type);
   for (int dim = 1; dim < view.rows.dims; ++dim) offsets |= view.rows.strides[dim];
   return offsets % kSide == 0;
+}
+
+bool has_colours(const Samples& interleaved) {
+  return interleaved.interleaved() == kColours &&
+         interleaved.values.samples.strides[0] == kColours &&
+         interleaved.first_row % kColours == 0 && interleaved.rows % kColours == 0 &&
+         interleaved.rows <= kColours * kMaxGridRows && interleaved.count >= kThreads * kSide &&
+         is_aligned(interleaved);
 }
 
 template <typename T>
@@ -114,8 +149,7 @@ void transpose_squares(const Samples& interleaved, T* planar, bool to_planar,
       std::gcd<int64_t>(interleaved.interleaved() / kSide, tune(to_planar ? "TA" : "TB", 8));
   const dim3 threads(across, kThreads / across);
   const int64_t row_tiles = ceil_div(interleaved.rows / kSide, across);
-  const int in_band =
-      std::min<int64_t>(row_tiles, ceil_div(tune("BAND", kBandRows), across * kSide));
+  const int in_band = std::min<int64_t>(row_tiles, ceil_div(kBandRows, across * kSide));
   const int along = ceil_div(interleaved.count / kSide, threads.y);
   Launch(round_up(row_tiles, in_band) * along, threads, context.stream)
       .run(to_planar ? histogram_transpose_squares<T, true> : histogram_transpose_squares<T, false>,
@@ -123,6 +157,12 @@ void transpose_squares(const Samples& interleaved, T* planar, bool to_planar,
 }
 
 }  // namespace
+
+bool has_squares(const Samples& interleaved) {
+  const int64_t sizes = interleaved.first_row | interleaved.rows | interleaved.interleaved() |
+                        interleaved.values.samples.strides[0];
+  return sizes % kSide == 0 && is_aligned(interleaved);
+}
 
 PlanarRows::PlanarRows(const Samples& given, const Context& context, bool fills) : samples(given) {
   if (given.interleaved() == 1 || given.count < kFewestSamples) return;
@@ -153,8 +193,18 @@ void transpose(const Samples& interleaved, const View& planar, bool to_planar,
       first,         row_tiles};
   const auto run = [&](auto* typed) {
     if constexpr (sizeof(*typed) > 1) {
-      if (has_squares(interleaved))
+      using T = std::decay_t<decltype(*typed)>;
+      if (has_squares(interleaved)) {
         return transpose_squares(interleaved, typed, to_planar, context);
+      }
+      if (has_colours(interleaved) && tune("RGB", 3) >> to_planar & 1) {
+        const dim3 blocks(ceil_div(interleaved.count, kThreads * kSide),
+                          interleaved.rows / kColours);
+        return Launch(blocks, kThreads, context.stream)
+            .run(to_planar ? histogram_transpose_colours<T, true>
+                           : histogram_transpose_colours<T, false>,
+                 interleaved, typed);
+      }
     }
     Launch(row_tiles * ceil_div(interleaved.count, samples), kThreads, context.stream)
         .run(histogram_transpose<std::decay_t<decltype(*typed)>>, interleaved, typed, tiling,

@@ -186,9 +186,15 @@ class Ranker {
     Entry greater;
     memset(&greater, 0xff, sizeof(greater));
     group(greater);
+    // An item whose rank is found early is given an empty bin that starts there.
     if (pure_ != 0) {
       each([&](int i) {
         words_[i] = has(pure_, i) ? words_[i] % kHalf + words_[i] / kHalf : words_[i];
+      });
+    }
+    if (is_crowded_) {
+      each([&](int i) {
+        if (is_crowd(words_[i])) words_[i] = rank_in_crowd(words_[i], items[i]);
       });
     }
     each_batch([&](int batch) {
@@ -203,8 +209,13 @@ class Ranker {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const uint32_t word = words_[first + i];
-          if (word >= (kNeighbours + 1) * kHalf)
-            counted[i] = count_in_bin(word, counted[i], items[first + i]);
+          if (word >= (kNeighbours + 1) * kHalf) {
+            uint32_t next = word % kHalf + kNeighbours;
+#pragma unroll 1
+            do {
+              counted[i] += count_from(next, /*all=*/true, items[first + i], greater);
+            } while ((next += kNeighbours) < word % kHalf + word / kHalf);
+          }
           words_[first + i] = word % kHalf + counted[i];
         }
       }
@@ -447,21 +458,11 @@ class Ranker {
 
   __device__ static bool is_crowd(uint32_t word) { return word / kHalf > kCrowd + 1; }
 
-  // Counts the entries of a bin that are at most `entry`. `counted` of the first kNeighbours are.
-  __device__ __forceinline__ static uint32_t count_in_bin(uint32_t word, uint32_t counted,
-                                                          Entry entry) {
-    const uint32_t start = word % kHalf, size = word / kHalf;
-    if (is_crowd(word)) {
-      const Entry* bin = entries() + start;
-      if (bin[size - 1] == entry) return size;
-      return first_where(0u, size, [&](uint32_t at) { return bin[at] > entry; });
-    }
-    uint32_t next = kNeighbours;
-#pragma unroll 1
-    do {
-      counted += count_from(start + next, /*all=*/true, entry, entry);
-    } while ((next += kNeighbours) < size);
-    return counted;
+  // Returns the rank of an entry in a crowd's bin, once that is sorted.
+  __device__ __forceinline__ static uint32_t rank_in_crowd(uint32_t word, Entry entry) {
+    const uint32_t start = word % kHalf, end = start + word / kHalf;
+    if (entries()[end - 1] == entry) return end;
+    return first_where(start, end, [&](uint32_t at) { return entries()[at] > entry; });
   }
 
   // Counts those of kNeighbours entries from `first` that are at most `entry`, or without `all`, of

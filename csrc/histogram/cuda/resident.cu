@@ -19,7 +19,7 @@ constexpr int kResidentThreads = 4 * kSlotThreads;  // on a multiprocessor
 constexpr int kMostThreads = kResidentThreads / 2;
 
 // A multiprocessor holds this many teams' blocks, so that one works while another waits.
-constexpr int kTeamBlocks = 3;
+constexpr int kTeamBlocks = 2;
 // With less shared memory than this, a block's tables would take most of its share.
 constexpr int kLeastSharedBytes = 160 << 10;
 constexpr int kShortestPiece = 1024;  // vectors
@@ -30,8 +30,6 @@ struct Teams {
   int piece;                     // vectors for each block
   unsigned long long* extremes;  // [rows, size]: a block's low key, and above it its high one
   unsigned long long* counts;    // [rows, slots]: a count, and above it how many blocks have added
-  int ahead;
-  long long* stamps;
 };
 
 // A bit for each of a thread's vectors.
@@ -98,11 +96,12 @@ class Piece {
     return extremes;
   }
 
+  // Starts the piece on its way into L2.
   __device__ void prefetch() const {
-    constexpr int kPerSector = 32 / sizeof(T);
+    constexpr int kPerLine = 128 / sizeof(T);
 #pragma unroll 1
-    for (int at = max(begin_, 0) + threadIdx.x * kPerSector; at < end_;
-         at += blockDim.x * kPerSector) {
+    for (int at = max(begin_, 0) + threadIdx.x % kWarpSize * kPerLine; at < end_;
+         at += kWarpSize * kPerLine) {
       ptx::prefetch_l2(&input_.whole(at));
     }
   }
@@ -227,57 +226,46 @@ __device__ __forceinline__ void do_row(const Job& job, int64_t row, const Teams&
   const int slots = slot_count(job.rule), member = kInTeam ? blockIdx.x : 0;
   const Piece<T> piece(job, row, member, teams.piece);
   Row* const own = shared_rows<1>();
-  const auto prefetch = [&](int when) {
-    if (kInTeam && teams.stamps && threadIdx.x == 0 && blockIdx.x == 1 && blockIdx.y == 1)
-      teams.stamps[static_cast<int>(row) * 8 + when] = clock64();
-    if (kInTeam && (when == 2 || when == 4) && teams.ahead == when &&
-        row + gridDim.y < job.args.input.rows) {
-      Piece<T>(job, row + gridDim.y, member, teams.piece).prefetch();
-    }
-  };
 
-  prefetch(0);
   if (job.matching()) prefetch_table(job.args, row);
   Extremes<float> extremes = piece.read(job.args.input.nodata);
 #pragma unroll 1
   for (int slot = threadIdx.x; slot <= slots; slot += blockDim.x) shared_counts()[slot] = 0;
   merge_in_block(extremes, /*warps=*/1);  // Its barrier also ends the writing of the row before.
-  prefetch(1);
   if (threadIdx.x < kWarpSize) {
     if (kInTeam) pool_extremes(teams, row, extremes);
     if (threadIdx.x == 0) own->bins = {job.rule, extremes.low, extremes.high};
   } else if (is_in_last_warp() && job.matching()) {
     stage_reference(job, row);
-  } else if (threadIdx.x == kWarpSize && job.matching()) {
-    own->prepare_to_write(job, row);
+  } else if (threadIdx.x < 2 * kWarpSize) {
+    if (threadIdx.x == kWarpSize && job.matching()) own->prepare_to_write(job, row);
+    if (!kInTeam && teams.size > 0 && row + teams.size < job.args.input.rows) {
+      Piece<T>(job, row + teams.size, 0, teams.piece).prefetch();
+    }
   }
   __syncthreads();
-  prefetch(2);
 
   const Marks unsure = count(job, piece, own);
-  prefetch(3);
   if (kInTeam) pool_counts(teams, row, slots);
-  prefetch(4);
   float2* const heads = dynamic_shared<float2>(own_bytes(job));
   tabulate_row(job, row, own->bins, [&](int slot, const NarrowRamp& ramp) {
     heads[slot] = {ramp.top, ramp.upper};
+    if (slot == kFirstBinSlot + job.rule.bins - 1) heads[slots] = {ramp.top, 0};
   });
   if (!job.matching()) return;
   __syncthreads();
-  prefetch(5);
   write(job, piece, own, heads, unsure);
-  prefetch(6);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads, 2)
-    histogram_short_rows(const HIGHWAY_GRID_CONSTANT Job job, int vectors) {
-  do_row<T, /*kInTeam=*/false>(job, blockIdx.x, {1, vectors});
+    histogram_short_rows(const HIGHWAY_GRID_CONSTANT Job job, int vectors, int ahead) {
+  do_row<T, /*kInTeam=*/false>(job, blockIdx.x, {ahead, vectors});
 }
 
 // A team lies along the grid's x.
 template <typename T>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads)
     histogram_team_rows(const HIGHWAY_GRID_CONSTANT Job job, Teams teams) {
 #pragma unroll 1
   for (int row = blockIdx.y; row < job.args.input.rows; row += gridDim.y) {
@@ -304,7 +292,7 @@ void run_short_rows(const Job& job, const Context& context) {
   dispatch_type(job, [&](auto element) {
     Launch(input.rows, threads, context.stream)
         .with_shared(bytes_for(job, vectors))
-        .run(histogram_short_rows<decltype(element)>, job, vectors);
+        .run(histogram_short_rows<decltype(element)>, job, vectors, tune("AHEAD", 0));
   });
 }
 
@@ -314,7 +302,7 @@ bool match_in_teams(const Job& job, const Context& context) {
   if (kTeamBlocks == 0) return false;
   const int64_t rows = job.args.input.rows, vectors = vectors_in_row(job.args.input);
   const int room = device.shared_bytes / kTeamBlocks - kFixedSharedBytes - table_bytes(job);
-  const int threads = kResidentThreads / kTeamBlocks;
+  const int threads = kMaxThreads / kTeamBlocks;
   const int longest = std::min(room / vector_bytes(job), kMostVectors * threads);
   const int blocks = kTeamBlocks * device.multiprocessors;
   if (!device.cooperative || device.shared_bytes < kLeastSharedBytes || room < table_bytes(job) ||
@@ -330,12 +318,8 @@ bool match_in_teams(const Job& job, const Context& context) {
   const auto pooled = context.allocate<unsigned long long>(words);
   check_cuda(cudaMemsetAsync(pooled.get(), 0, words * sizeof(uint64_t), context.stream),
              "clearing the counts");
-  const Teams teams{size,
-                    static_cast<int>(ceil_div(vectors, size)),
-                    pooled.get(),
-                    pooled.get() + rows * size,
-                    tune("AHEAD", 2),
-                    getenv("STAMPS") ? (long long*)atoll(getenv("STAMPS")) : nullptr};
+  const Teams teams{size, static_cast<int>(ceil_div(vectors, size)), pooled.get(),
+                    pooled.get() + rows * size};
   try {
     dispatch_type(job, [&](auto element) {
       Launch(dim3(size, count), threads, context.stream)
