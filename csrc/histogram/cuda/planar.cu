@@ -1,6 +1,7 @@
 // Where sizes and addresses are multiples of four, a thread turns a square of four rows by four
-// samples in its registers. Otherwise a block moves a tile of adjacent rows by adjacent samples
-// through shared memory. Either way, both layouts are read and written in whole sectors.
+// samples in its registers, or the three rows of an RGB image. Otherwise a block moves a tile of
+// adjacent rows by adjacent samples through shared memory. Either way, both layouts are read and
+// written in whole sectors.
 #include "histogram/cuda/planar.cuh"
 
 #include <numeric>

@@ -8,7 +8,7 @@
 // There are three ways to spread them, and the first two give up if the entries crowd somewhere:
 // - A bucket of a long row is so narrow that its keys usually lie evenly.
 // - A short row is counted in 32 equal *cells* first, and each cell gets bins in proportion.
-// - 32 sampled keys cut any distribution into 33 segments of about equal size.
+// - Sampled keys cut any distribution into segments (segments.cuh).
 //
 // A *pure* bin holds one key, and needs no comparisons. A short row's least key gets one, and so
 // does each sampled key: any value that is common is sampled. A bin that still holds a crowd is
@@ -18,7 +18,8 @@
 #include <cfloat>
 
 #include "common/cuda/numeric.cuh"
-#include "histogram/cuda/block.cuh"
+#include "histogram/cuda/bitonic.cuh"
+#include "histogram/cuda/segments.cuh"
 #include "histogram/orders.h"
 
 namespace highway_ext::histogram::cuda {
@@ -26,27 +27,6 @@ namespace highway_ext::histogram::cuda {
 // A block can do nothing until its entries arrive, so each prefetches for the block this many after
 // it, which starts at about the time that it ends.
 inline constexpr int kBlocksAhead = 500;
-
-// Sorts with a whole block, or with one warp. An entry compares as its key does. Every comparison
-// points the same way, so the entries that would pad `count` to a power of two need not exist.
-template <bool kInWarp, typename Index, typename Entry>
-__device__ __forceinline__ void bitonic_sort(Entry* entries, Index count) {
-  const uint32_t threads = kInWarp ? kWarpSize : blockDim.x;
-  for (Index run = 1; run < count; run *= 2) {
-    for (Index distance = run; distance > 0; distance /= 2) {
-#pragma unroll 1
-      for (Index pair = kInWarp ? threadIdx.x % kWarpSize : threadIdx.x;; pair += threads) {
-        const Index low = 2 * pair - (pair & (distance - 1));
-        if (low >= count) break;
-        const Index high = distance == run ? low ^ (2 * run - 1) : low + distance;
-        if (high >= count) continue;
-        const Entry first = entries[low], second = entries[high];
-        if (second < first) entries[low] = second, entries[high] = first;
-      }
-      kInWarp ? __syncwarp() : __syncthreads();
-    }
-  }
-}
 
 template <typename Order>
 class Ranker {
@@ -165,7 +145,7 @@ class Ranker {
   // The first warp calls `sample` for a key.
   template <typename Sample>
   __device__ __forceinline__ void spread_by_samples(Sample sample) {
-    __shared__ Segments segments;
+    __shared__ Segments<Order> segments;
     const int segment_bins = bin_count() / (kSamples + 1);
     clear();
     if (threadIdx.x < kSamples) segments.build(sample(), segment_bins);
@@ -279,7 +259,7 @@ class Ranker {
   uint32_t present = 0;  // a bit for each
 
  private:
-  static constexpr int kSamples = kWarpSize;
+  static constexpr int kSamples = Segments<Order>::kSamples;
   static constexpr int kCellBits = 18;
   static constexpr uint32_t kCellWidth = 1 << kCellBits;
   // Each thread looks after a run of bins. It is an odd number of uint4, so banks do not conflict.
@@ -295,68 +275,6 @@ class Ranker {
   // An item's word has two halves. While the items are spread, they are its bin and its *turn*: how
   // many came to that bin before it. Once they are grouped, they are the bin's start and its size.
   static constexpr uint32_t kHalf = 1 << 16;
-
-  // Segment j holds the keys above bounds[j] and up to bounds[j + 1], the first and the last
-  // segment also those beyond.
-  struct Segments {
-    Key bounds[kSamples + 2];
-    float scales[kSamples + 1];
-    // Keys are linear in a value's logarithm, which suits every segment but the one that reaches
-    // zero. That one interpolates the values themselves.
-    int at_zero;
-    float zero_low;
-
-    __device__ void build(Key sample, int bins) {
-      const int lane = threadIdx.x;
-      bounds[lane + 1] = sample;
-      if (lane == 0) at_zero = -1;
-      __syncwarp();
-      int rank = 0;
-#pragma unroll 8
-      for (int other = 0; other < kSamples; ++other) {
-        const Key key = bounds[other + 1];
-        rank += (key < sample) | ((key == sample) & (other < lane));
-      }
-      __syncwarp();
-      bounds[rank + 1] = sample;
-      __syncwarp();
-      // The tails are taken to reach four times as far as their outermost samples are spread.
-      const Key first = bounds[1], below = bounds[5] - first;
-      const Key last = bounds[kSamples], above = last - bounds[kSamples - 4];
-      const Key lowest = first / 4 > below ? first - 4 * below : 0;
-      const Key highest = ~last / 4 > above ? last + 4 * above : ~Key{0};
-      const Key low = lane > 0 ? bounds[lane] : lowest, high = bounds[lane + 1];
-
-      const float low_value = value_of_key<Order>(low), high_value = value_of_key<Order>(high);
-      float width = static_cast<float>(high - low) + 1;
-      if (low_value <= 0 && high_value > 1e-30f && high_value - low_value < 1e30f) {
-        at_zero = lane, zero_low = low_value, width = high_value - low_value;
-      }
-      scales[lane] = __fdividef(bins - 1, width);
-      if (lane == 0) {
-        bounds[0] = lowest, bounds[kSamples + 1] = highest;
-        scales[kSamples] = __fdividef(bins - 1, static_cast<float>(highest - last) + 1);
-      }
-    }
-
-    // The entry's bin, which never falls as the key rises, and whether all keys there are equal.
-    __device__ __forceinline__ uint32_t bin_of(const Entry& entry, int bins, bool& is_pure) const {
-      const Key key = Order::key(entry);
-      int segment = 0;
-#pragma unroll
-      for (int step = kSamples / 2; step > 0; step /= 2) {
-        if (bounds[segment + step] < key) segment += step;
-      }
-      const Key high = bounds[segment + 1];
-      if (high < key) ++segment;
-      const Key low = bounds[segment];
-      const float above = segment == at_zero ? static_cast<float>(Order::value(entry)) - zero_low
-                                             : static_cast<float>(key > low ? key - low : 0);
-      const int spread = fminf(fmaxf(above * scales[segment], 0), bins - 2);
-      is_pure = high == key;
-      return segment * bins + (is_pure ? bins - 1 : spread);
-    }
-  };
 
   __device__ static uint32_t warp_start(int item) {
     return (item / kBatchSize * blockDim.x + threadIdx.x / kWarpSize * kWarpSize) * kBatchSize;
