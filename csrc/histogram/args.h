@@ -192,7 +192,6 @@ struct BinRule {
   bool given;   // whether low and high are, or each row takes its own finite extremes
   double low;
   double high;
-  bool queues;  // TEMPORARY
 };
 
 // Where counting leaves its results. One of the first two is null.

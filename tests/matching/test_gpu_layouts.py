@@ -63,7 +63,7 @@ def test_small_images(dtype, shape, bins):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("shape", [(2, 3, 1028), (2, 4, 4200)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 1028), (2, 4, 260)], ids=str)
 @pytest.mark.parametrize("ties", ["keep", "split"])
 def test_aligned_channels_last_rows(dtype, shape, ties):
     x, reference = with_odd_values(draw_as(dtype, *shape)), draw_as(dtype, *shape)

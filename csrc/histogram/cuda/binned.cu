@@ -207,7 +207,6 @@ void run(const Job& job, const Context& context) {
   dispatch_real(is_wide(input.values.type), [&](auto real) {
     for (int64_t row = 0; row < input.rows; row += most_rows) {
       Job chunk = job;
-      chunk.rule.queues = tune("QUEUE", 1);
       chunk.args.input = input.chunk(row, most_rows);
       if (!job.matching()) chunk.tally = job.tally.from_row(row, job.rule.bins);
       if (fused && panels && (!job.matching() || dense::can_write(job)) &&

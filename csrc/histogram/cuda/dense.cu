@@ -2,13 +2,14 @@
 // each step.
 //
 // They take the same four steps as binned.cu's, and give the same bits. But a sample costs about
-// forty instructions in all, none in float64, so that memory sets the speed.
+// fifty instructions in all, none in float64, so that memory sets the speed.
 #include "histogram/cuda/lanes.cuh"
 
 namespace highway_ext::histogram::cuda::dense {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kResidentBlocks = 4;  // on a multiprocessor
 constexpr int kInFlight = 4;
 constexpr int kTableBytes = 40 << 10;  // the most that a block's tables may take
 constexpr int64_t kFewestSamples = 256;
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Its blocks go in the opposite order to those before and after, so each pass starts in L2.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     histogram_dense_count(const HIGHWAY_GRID_CONSTANT Job job,
                           const HIGHWAY_GRID_CONSTANT Panels panels, Tables tables) {
   const int panel = gridDim.x - 1 - blockIdx.x, slots = slot_count(job.rule);
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kSlotThreads, 4)
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     histogram_dense_write(const HIGHWAY_GRID_CONSTANT Job job,
                           const HIGHWAY_GRID_CONSTANT Panels panels, Tables tables,
                           const NarrowRamp* narrow) {
@@ -115,10 +116,16 @@ __global__ void __launch_bounds__(kThreads, 4)
   });
 }
 
-// A block's span must be long enough to repay its tables.
+// A block's span must be long enough to repay its tables, so small inputs get one wave and not
+// three.
 dim3 cut(Panels& panels, const Job& job, const Context& context) {
-  return panels.cut(job.args.input, tune("DB", 8) * context.device.multiprocessors,
-                    2 + panels.rows / 2);
+  constexpr int kLongSpan = 24;
+  const auto in_waves = [&](int waves) {
+    return panels.cut(job.args.input, waves * kResidentBlocks * context.device.multiprocessors,
+                      2 + panels.rows / 2);
+  };
+  const dim3 blocks = in_waves(3);
+  return panels.span >= kLongSpan ? blocks : in_waves(1);
 }
 
 }  // namespace

@@ -138,23 +138,10 @@ constexpr int kGatherThreads = 512, kGatherTile = kBatchSize * kGatherThreads;
 template <typename Entry>
 using Sized = std::conditional_t<sizeof(Entry) == sizeof(double2), double2, ResultIn<Entry>>;
 
-template <typename Entry>
-__device__ __forceinline__ void fetch(const uint32_t* places, int stride, uint32_t present,
-                                      Entry* entries, ResultIn<Entry> (&results)[kBatchSize]) {
-  uint32_t sources[kBatchSize];
-#pragma unroll
-  for (int i = 0; i < kBatchSize; ++i)
-    sources[i] = present >> i & 1 ? places[i * kWarpSize * stride] : 0;
-#pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    if (present >> i & 1) results[i] = result_in(entries[sources[i]]);
-  }
-}
-
 // Fetches the results of a level's entries. They replace the indices in the level before's, or at
 // the first level go to the output.
 template <typename Entry>
-__global__ void __launch_bounds__(kGatherThreads)
+__global__ void __launch_bounds__(kGatherThreads, 2)
     histogram_gather(const HIGHWAY_GRID_CONSTANT MatchArgs args, Level level,
                      const HIGHWAY_GRID_CONSTANT Indices indices, Entry* entries) {
   const int row = level.row_of(blockIdx.y);
@@ -163,52 +150,30 @@ __global__ void __launch_bounds__(kGatherThreads)
   for_each_tile(level.span_of(blockIdx.y), kGatherTile, [&](int64_t first, int64_t end) {
     first += batch_start();
     uint32_t* const places = own + first * indices.stride;
+    const auto place = [&](int i) { return places + i * kWarpSize * indices.stride; };
     const uint32_t present = batch_within(end - first);
+    uint32_t sources[kBatchSize];
     ResultIn<Entry> results[kBatchSize];
-    fetch(places, indices.stride, present, entries, results);
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) sources[i] = present >> i & 1 ? *place(i) : 0;
+#pragma unroll
+    for (int i = 0; i < kBatchSize; ++i) {
+      if (present >> i & 1) results[i] = result_in(entries[sources[i]]);
+    }
     if (level.is_first()) return RowWriter(args, row).write(first, kWarpSize, present, results);
 #pragma unroll
     for (int i = 0; i < kBatchSize; ++i) {
-      auto* place = reinterpret_cast<ResultIn<Entry>*>(places + i * kWarpSize * indices.stride);
-      if (present >> i & 1) *place = results[i];
+      if (present >> i & 1) *reinterpret_cast<ResultIn<Entry>*>(place(i)) = results[i];
     }
   });
-}
-
-// The same at the only level, for an interleaved output of float32, which saves a transposition. A
-// block takes kSide rows. Those beside them go at the same time, and fill the rest of each sector.
-template <typename Entry>
-__global__ void __launch_bounds__(kGatherThreads, 2)
-    histogram_gather_across(const HIGHWAY_GRID_CONSTANT View output, int64_t count,
-                            const HIGHWAY_GRID_CONSTANT Indices indices, Entry* entries) {
-  const int first_row = blockIdx.x * kSide, first = blockIdx.y * kGatherTile + batch_start();
-  const uint32_t present = batch_within(count - first);
-  Vector<float, kSide> sides[kBatchSize];
-#pragma unroll
-  for (int row = 0; row < kSide; ++row) {
-    ResultIn<Entry> results[kBatchSize] = {};
-    fetch(indices.of_row(first_row + row) + first, 1, present, entries + (first_row + row) * count,
-          results);
-#pragma unroll
-    for (int i = 0; i < kBatchSize; ++i) sides[i][row] = results[i];
-  }
-  const int64_t pitch = output.samples.strides[0];
-  float* const to =
-      static_cast<float*>(output.data) + output.rows(indices.first_row + first_row) + first * pitch;
-#pragma unroll
-  for (int i = 0; i < kBatchSize; ++i) {
-    auto* side = reinterpret_cast<Vector<float, kSide>*>(to + i * kWarpSize * pitch);
-    if (present >> i & 1) store_whole(*side, sides[i]);
-  }
 }
 
 bool can_hold_indices(const View& output) {
   return output.type == Element::kFloat32 && output.samples.contiguous();
 }
 
-// If `across` is not null, the results go there, and the output holds only indices.
 template <typename Order>
-void match_long_rows(const MatchArgs& args, const View* across, const Context& context) {
+void match_long_rows(const MatchArgs& args, const Context& context) {
   using Entry = typename Order::Entry;
   const Samples& input = args.input;
   const int64_t samples = input.rows * input.count;
@@ -243,14 +208,6 @@ void match_long_rows(const MatchArgs& args, const View* across, const Context& c
   Launch(Bucket::blocks_for(last, input.rows), threads, context.stream)
       .with_shared(Ranker<Order>::shared_bytes(threads))
       .run(histogram_match_buckets<Order>, args, last, workspace);
-  if constexpr (sizeof(typename Order::Real) == sizeof(float)) {
-    if (across != nullptr) {
-      const dim3 blocks(input.rows / kSide, ceil_div(input.count, kGatherTile));
-      return Launch(blocks, kGatherThreads, context.stream)
-          .run(histogram_gather_across<Sized<Entry>>, *across, input.count, workspace.indices,
-               reinterpret_cast<Sized<Entry>*>(workspace.entries[0]));
-    }
-  }
   for (int i = depth - 1; i >= 0; --i) {
     Launch(partition.blocks_for(partition.levels[i], kGatherTile), kGatherThreads, context.stream)
         .run(histogram_gather<Sized<Entry>>, args, partition.levels[i], indices_of(i),
@@ -270,31 +227,14 @@ int64_t long_rows_in_chunk(const MatchArgs& args, const Context& context) {
                              kMaxGridRows / shape.most_parts_in_row());
 }
 
-bool can_gather_across(const MatchArgs& args, const Context& context) {
-  Samples output = args.input;
-  output.values = args.output;
-  if (args.output.type != Element::kFloat32 || is_wide(args.input.values.type) ||
-      !has_squares(output)) {
-    return false;
-  }
-  const auto has_one_level = [&](auto order) {
-    using Order = decltype(order);
-    return output.count > Ranker<Order>::capacity(context) &&
-           Partition<Order>::shape_for(output.count, context).depth == 1;
-  };
-  return tune("ACROSS", 1) &&
-         (args.split ? has_one_level(SplitOrder<float>{}) : has_one_level(ValueOrder<float>{}));
-}
-
-void rank_rows(const MatchArgs& args, const View* across, const Context& context) {
+void rank_rows(const MatchArgs& args, const Context& context) {
   const Samples& input = args.input;
   // An entry must have room for its result, which a split one always has.
   const bool wide = is_wide(input.values.type) || (is_wide(args.output.type) && !args.split);
   dispatch_order<ValueOrder>(wide, args.split, [&](auto order) {
     using Order = decltype(order);
     const bool fits = input.count <= Ranker<Order>::capacity(context);
-    int64_t most_rows = fits ? kMaxBlocks : long_rows_in_chunk<Order>(args, context);
-    if (across != nullptr) most_rows -= most_rows % kSide;
+    const int64_t most_rows = fits ? kMaxBlocks : long_rows_in_chunk<Order>(args, context);
     for (int64_t row = 0; row < input.rows; row += most_rows) {
       MatchArgs chunk = args;
       chunk.input = input.chunk(row, most_rows);
@@ -304,7 +244,7 @@ void rank_rows(const MatchArgs& args, const View* across, const Context& context
             .with_shared(Ranker<Order>::shared_bytes(threads))
             .run(histogram_match_rows<Order>, chunk);
       } else {
-        match_long_rows<Order>(chunk, across, context);
+        match_long_rows<Order>(chunk, context);
       }
     }
   });
@@ -315,10 +255,7 @@ void rank_rows(const MatchArgs& args, const View* across, const Context& context
 void match_exactly(const MatchArgs& args, const CudaContext& cuda_context) {
   const Context context(cuda_context);
   if (args.has_source()) return match_from_source(args, context);
-  const View* across = can_gather_across(args, context) ? &args.output : nullptr;
-  with_planar_rows(
-      args, context, [&](const MatchArgs& planar) { rank_rows(planar, across, context); },
-      /*copies_back=*/across == nullptr);
+  with_planar_rows(args, context, [&](const MatchArgs& planar) { rank_rows(planar, context); });
 }
 
 }  // namespace highway_ext::histogram::cuda

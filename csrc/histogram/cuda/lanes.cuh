@@ -312,9 +312,10 @@ __device__ __forceinline__ void tabulate_row(const Job& job, int64_t row, const 
   const RampMaker</*kInline=*/true> maker(job.args, job.rule, quantiles, shared_counts());
   start_ramps(job, row, maker, quantiles.empty(), shared_counts(), ramps);
 
-  // The few ramps that jump would hold up many warps, so they wait and are then done side by side.
+  // The few ramps that jump would hold up most rounds, so they wait and are then done side by side.
+  // A block with a thread for each slot has only one round.
   uint16_t* const queue = dynamic_shared<uint16_t>(queue_offset(job));
-  const bool queues = job.rule.queues;
+  const bool queues = blockDim.x < slots;
   bool waits = false;
 #pragma unroll 1
   for (int slot = threadIdx.x; slot < slots && queues; slot += blockDim.x) {

@@ -25,11 +25,6 @@ struct Context : CudaContext {
   bool cramped;
 };
 
-inline int tune(const char* name, int usual) {  // TEMPORARY
-  const char* text = getenv(name);
-  return text != nullptr ? atoi(text) : usual;
-}
-
 // Sets Context::cramped.
 void force(bool cramped);
 

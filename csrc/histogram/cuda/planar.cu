@@ -67,7 +67,20 @@ __global__ void __launch_bounds__(kThreads)
   each(to_planar, [&](int, T& global, const T& shared) { global = shared; });
 }
 
+constexpr int kSide = 4;           // of a square
+constexpr int kSquaresAcross = 4;  // in a block
 constexpr int kBandRows = 256;
+
+// The compiler may split an assignment into a store for each element, but not these.
+template <typename T>
+__device__ __forceinline__ void store_whole(Vector<T, kSide>& global,
+                                            const Vector<T, kSide>& side) {
+  using Word = std::conditional_t<sizeof(side) == sizeof(uint2), uint2, uint4>;
+  constexpr int kWords = sizeof(side) / sizeof(Word);
+  const auto words = bit_cast<Vector<Word, kWords>>(side);
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) __stwb(reinterpret_cast<Word*>(&global) + i, words[i]);
+}
 
 // A block's x runs across rows, and its y along them. The grid goes through *bands* of rows, each
 // from its start to its end, so that both layouts are touched in long runs.
@@ -135,6 +148,12 @@ bool is_aligned(const Samples& interleaved) {
   return offsets % kSide == 0;
 }
 
+bool has_squares(const Samples& interleaved) {
+  const int64_t sizes = interleaved.first_row | interleaved.rows | interleaved.interleaved() |
+                        interleaved.values.samples.strides[0];
+  return sizes % kSide == 0 && is_aligned(interleaved);
+}
+
 bool has_colours(const Samples& interleaved) {
   return interleaved.interleaved() == kColours &&
          interleaved.values.samples.strides[0] == kColours &&
@@ -146,8 +165,7 @@ bool has_colours(const Samples& interleaved) {
 template <typename T>
 void transpose_squares(const Samples& interleaved, T* planar, bool to_planar,
                        const Context& context) {
-  const int across =
-      std::gcd<int64_t>(interleaved.interleaved() / kSide, tune(to_planar ? "TA" : "TB", 8));
+  const int across = std::gcd<int64_t>(interleaved.interleaved() / kSide, kSquaresAcross);
   const dim3 threads(across, kThreads / across);
   const int64_t row_tiles = ceil_div(interleaved.rows / kSide, across);
   const int in_band = std::min<int64_t>(row_tiles, ceil_div(kBandRows, across * kSide));
@@ -158,12 +176,6 @@ void transpose_squares(const Samples& interleaved, T* planar, bool to_planar,
 }
 
 }  // namespace
-
-bool has_squares(const Samples& interleaved) {
-  const int64_t sizes = interleaved.first_row | interleaved.rows | interleaved.interleaved() |
-                        interleaved.values.samples.strides[0];
-  return sizes % kSide == 0 && is_aligned(interleaved);
-}
 
 PlanarRows::PlanarRows(const Samples& given, const Context& context, bool fills) : samples(given) {
   if (given.interleaved() == 1 || given.count < kFewestSamples) return;
@@ -198,7 +210,7 @@ void transpose(const Samples& interleaved, const View& planar, bool to_planar,
       if (has_squares(interleaved)) {
         return transpose_squares(interleaved, typed, to_planar, context);
       }
-      if (has_colours(interleaved) && tune("RGB", 3) >> to_planar & 1) {
+      if (has_colours(interleaved)) {
         const dim3 blocks(ceil_div(interleaved.count, kThreads * kSide),
                           interleaved.rows / kColours);
         return Launch(blocks, kThreads, context.stream)

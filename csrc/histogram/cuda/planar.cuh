@@ -4,27 +4,10 @@
 // that makes many passes, two transpositions cost less.
 #pragma once
 
-#include "common/cuda/numeric.cuh"
 #include "histogram/args.h"
 #include "histogram/cuda/paths.h"
 
 namespace highway_ext::histogram::cuda {
-
-inline constexpr int kSide = 4;
-
-// Whether interleaved rows are made of aligned *squares*, of kSide rows by kSide samples.
-bool has_squares(const Samples& interleaved);
-
-// The compiler may split an assignment into a store for each element, but not these.
-template <typename T>
-__device__ __forceinline__ void store_whole(Vector<T, kSide>& global,
-                                            const Vector<T, kSide>& side) {
-  using Word = std::conditional_t<sizeof(side) == sizeof(uint2), uint2, uint4>;
-  constexpr int kWords = sizeof(side) / sizeof(Word);
-  const auto words = bit_cast<Vector<Word, kWords>>(side);
-#pragma unroll
-  for (int i = 0; i < kWords; ++i) __stwb(reinterpret_cast<Word*>(&global) + i, words[i]);
-}
 
 // Holds some rows in contiguous memory, if they are interleaved. Otherwise it only describes them.
 class PlanarRows {
@@ -44,11 +27,9 @@ class PlanarRows {
 void transpose(const Samples& interleaved, const View& planar, bool to_planar,
                const Context& context);
 
-// Calls `match` with arguments whose input and output are not interleaved. Without `copies_back`,
-// that output is only room to work in, and `match` writes the real one.
+// Calls `match` with arguments whose input and output are not interleaved.
 template <typename Match>
-void with_planar_rows(MatchArgs args, const Context& context, Match match,
-                      bool copies_back = true) {
+void with_planar_rows(MatchArgs args, const Context& context, Match match) {
   Samples output = args.input;
   output.values = args.output;
   const PlanarRows input(args.input, context);
@@ -58,8 +39,7 @@ void with_planar_rows(MatchArgs args, const Context& context, Match match,
   args.input = input.samples;
   args.output = results.samples.values;
   match(args);
-  if (results.is_copy() && copies_back)
-    transpose(output, args.output, /*to_planar=*/false, context);
+  if (results.is_copy()) transpose(output, args.output, /*to_planar=*/false, context);
 }
 
 }  // namespace highway_ext::histogram::cuda

@@ -15,8 +15,7 @@ namespace highway_ext::histogram::cuda::dense {
 namespace {
 
 constexpr int kInFlight = 5;
-constexpr int kResidentThreads = 4 * kSlotThreads;  // on a multiprocessor
-constexpr int kMostThreads = kResidentThreads / 2;
+constexpr int kMostThreads = 2 * kSlotThreads;  // for a short row
 
 // A multiprocessor holds this many teams' blocks, so that one works while another waits.
 constexpr int kTeamBlocks = 2;
@@ -94,16 +93,6 @@ class Piece {
       for (int i = 0; i < kLanes; ++i) include_sample(extremes, value_of(lanes[i]), nodata);
     });
     return extremes;
-  }
-
-  // Starts the piece on its way into L2.
-  __device__ void prefetch() const {
-    constexpr int kPerLine = 128 / sizeof(T);
-#pragma unroll 1
-    for (int at = max(begin_, 0) + threadIdx.x % kWarpSize * kPerLine; at < end_;
-         at += kWarpSize * kPerLine) {
-      ptx::prefetch_l2(&input_.whole(at));
-    }
   }
 
   // Calls visit(offset, lanes, mark) for this thread's vectors.
@@ -232,16 +221,14 @@ __device__ __forceinline__ void do_row(const Job& job, int64_t row, const Teams&
 #pragma unroll 1
   for (int slot = threadIdx.x; slot <= slots; slot += blockDim.x) shared_counts()[slot] = 0;
   merge_in_block(extremes, /*warps=*/1);  // Its barrier also ends the writing of the row before.
+  // A block has at least three warps, and each of these takes one.
   if (threadIdx.x < kWarpSize) {
     if (kInTeam) pool_extremes(teams, row, extremes);
     if (threadIdx.x == 0) own->bins = {job.rule, extremes.low, extremes.high};
   } else if (is_in_last_warp() && job.matching()) {
     stage_reference(job, row);
-  } else if (threadIdx.x < 2 * kWarpSize) {
-    if (threadIdx.x == kWarpSize && job.matching()) own->prepare_to_write(job, row);
-    if (!kInTeam && teams.size > 0 && row + teams.size < job.args.input.rows) {
-      Piece<T>(job, row + teams.size, 0, teams.piece).prefetch();
-    }
+  } else if (threadIdx.x == kWarpSize && job.matching()) {
+    own->prepare_to_write(job, row);
   }
   __syncthreads();
 
@@ -259,8 +246,8 @@ __device__ __forceinline__ void do_row(const Job& job, int64_t row, const Teams&
 
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads, 2)
-    histogram_short_rows(const HIGHWAY_GRID_CONSTANT Job job, int vectors, int ahead) {
-  do_row<T, /*kInTeam=*/false>(job, blockIdx.x, {ahead, vectors});
+    histogram_short_rows(const HIGHWAY_GRID_CONSTANT Job job, int vectors) {
+  do_row<T, /*kInTeam=*/false>(job, blockIdx.x, {/*size=*/1, vectors});
 }
 
 // A team lies along the grid's x.
@@ -284,22 +271,20 @@ void run_short_rows(const Job& job, const Context& context) {
   // With rows to spare, smaller blocks let one row's waits overlap another's work.
   const Samples& input = job.args.input;
   const bool are_many = input.rows > 8 * context.device.multiprocessors;
-  const int threads = tune("ST", input.count > 12288               ? kMostThreads
-                                 : input.count > 4096 || !are_many ? kSlotThreads
-                                 : input.count > 1536              ? 5 * kWarpSize
-                                                                   : 3 * kWarpSize);
+  const int threads = input.count > 12288               ? kMostThreads
+                      : input.count > 4096 || !are_many ? kSlotThreads
+                      : input.count > 1536              ? 5 * kWarpSize
+                                                        : 3 * kWarpSize;
   const int vectors = vectors_in_row(input);
   dispatch_type(job, [&](auto element) {
     Launch(input.rows, threads, context.stream)
         .with_shared(bytes_for(job, vectors))
-        .run(histogram_short_rows<decltype(element)>, job, vectors, tune("AHEAD", 0));
+        .run(histogram_short_rows<decltype(element)>, job, vectors);
   });
 }
 
 bool match_in_teams(const Job& job, const Context& context) {
   const Device& device = context.device;
-  const int kTeamBlocks = tune("TEAM", dense::kTeamBlocks);
-  if (kTeamBlocks == 0) return false;
   const int64_t rows = job.args.input.rows, vectors = vectors_in_row(job.args.input);
   const int room = device.shared_bytes / kTeamBlocks - kFixedSharedBytes - table_bytes(job);
   const int threads = kMaxThreads / kTeamBlocks;
@@ -328,7 +313,6 @@ bool match_in_teams(const Job& job, const Context& context) {
           .run(histogram_team_rows<decltype(element)>, job, teams);
     });
   } catch (const OutOfResources&) {
-    if (tune("LOUD", 0)) throw;
     return false;
   }
   return true;
