@@ -139,24 +139,66 @@ __device__ void run(const BiasSums& job, uint32_t block) {
     store(job.grad_bias_hh, job.hh_dtype, job.cell.gate_of(cell_block));
 }
 
-// Returns the row (x) and the column (y) in a fragment of the `i`-th element of a lane's uint4.
-//
-// For mma.sync, a uint4 covers two adjacent matrix rows (the mma's rows g and g + 8), and the same
-// 8 bytes of the slice that the lane takes of an operand. For wgmma, it is half of one row, and the
-// rows are in the order that gives a thread the sums of four adjacent units.
-template <typename T>
-__device__ int2 place_in_fragment(Path path, int lane, int i) {
-  constexpr int kPerWord = 4 / sizeof(T);
-  if (path == Path::kBulk) {
-    const int column = lane % kGroupUnits;
-    return {column % 8 / 2 * 4 + column / 8 * 2 + column % 2,
-            lane / kGroupUnits * 4 * kPerWord + i};
+// Reads a patch of weight_hh, whose top left is at `unit` of the gate that starts at `gate_row`.
+template <typename T, int kUnits, int kColumns>
+__device__ __forceinline__ void read_patch(const Packing& job, int64_t gate_row, int unit,
+                                           int column, float (&patch)[kUnits][kColumns]) {
+  with_typed<T>(job.weight_hh, job.dtype, [&](const auto* weights) {
+    using Line = Vector<std::decay_t<decltype(*weights)>, kColumns>;
+    weights += (gate_row + unit) * job.row_stride + column * job.column_stride;
+    const uintptr_t offsets =
+        reinterpret_cast<uintptr_t>(weights) | job.row_stride * sizeof(*weights);
+    Line lines[kUnits] = {};
+    if (unit + kUnits <= job.hidden && column + kColumns <= job.hidden && job.column_stride == 1 &&
+        offsets % alignof(Line) == 0) {
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) {
+        lines[i] = *reinterpret_cast<const Line*>(weights + i * job.row_stride);
+      }
+    } else {
+#pragma unroll
+      for (int at = 0; at < kUnits * kColumns; ++at) {
+        const int i = at / kColumns, j = at % kColumns;
+        if (unit + i < job.hidden && column + j < job.hidden) {
+          lines[i][j] = weights[i * job.row_stride + j * job.column_stride];
+        }
+      }
+    }
+#pragma unroll
+    for (int at = 0; at < kUnits * kColumns; ++at) {
+      patch[at / kColumns][at % kColumns] = to_acc(lines[at / kColumns][at % kColumns]);
+    }
+  });
+}
+
+// Returns a lane's uint4 of a fragment. It covers kHeight adjacent rows, from `top` and `left` in
+// the pass's matrix, and its words take turns between those rows.
+template <typename T, int kHeight, bool kForward>
+__device__ __forceinline__ auto share_at(const Packing& job, int top, int left) {
+  constexpr int kPerLane = sizeof(uint4) / sizeof(T), kPerWord = 4 / sizeof(T);
+  constexpr int kWidth = kPerLane / kHeight;
+  // The forward pass's matrix has the reordered gate rows down it, and the backward pass's across.
+  const unsigned reordered = kForward ? top : left, run = reordered / kGroupUnits;
+  float patch[kForward ? kHeight : kWidth][kForward ? kWidth : kHeight];
+  read_patch<T>(job, int64_t{job.cell.gate_of(run % job.cell.gates)} * job.hidden,
+                run / job.cell.gates * kGroupUnits + reordered % kGroupUnits, kForward ? left : top,
+                patch);
+  Vector<T, kPerLane> share;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int word = i / kPerWord, down = word % kHeight;
+    const int across = word / kHeight * kPerWord + i % kPerWord;
+    share[i] =
+        ptx::cvt_rna_tf32(from_acc<T>(patch[kForward ? down : across][kForward ? across : down]));
   }
-  const int word = i / kPerWord;
-  return {lane / 4 * 2 + word % 2, (lane % 4 * 2 + word / 2) * kPerWord + i % kPerWord};
+  return share;
 }
 
 // A thread writes one lane's share of a fragment, or 16 bytes of zeros.
+//
+// For mma.sync, a share covers two adjacent matrix rows (the mma's rows g and g + 8), and the same
+// 8 bytes of the slice that the lane takes of an operand. For wgmma, it is half of one row, and the
+// rows are in the order that gives a thread the sums of four adjacent units.
 template <typename T>
 __device__ void run(const Packing& job, uint32_t thread) {
 #if HIGHWAY_HAS_AMPERE
@@ -167,26 +209,19 @@ __device__ void run(const Packing& job, uint32_t thread) {
     if (thread < job.zeroed_vectors) static_cast<uint4*>(job.zeroed)[thread] = {};
     return;
   }
-  // The forward pass's matrix has the reordered gate rows down it, and the backward pass's across.
   const bool forward = job.pass == Pass::kForward;
-  const int top = fragment / job.shape.slices * kGroupUnits;
-  const int left = fragment % job.shape.slices * kPerSlice;
-  const int gate_row = forward ? top : left, run = gate_row / kGroupUnits;
-  const int first_unit = run / job.cell.gates * kGroupUnits + gate_row % kGroupUnits;
-  const int64_t first_row = int64_t{job.cell.gate_of(run % job.cell.gates)} * job.hidden;
-  Vector<T, kPerLane> values;
-  with_typed<T>(job.weight_hh, job.dtype, [&](const auto* weights) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int2 place = place_in_fragment<T>(job.path, lane_index(), i);
-      const int unit = first_unit + (forward ? place.x : place.y);
-      const int column = forward ? left + place.y : top + place.x;
-      const int64_t at = (first_row + unit) * job.row_stride + column * job.column_stride;
-      const float weight = unit < job.hidden && column < job.hidden ? to_acc(weights[at]) : 0;
-      values[i] = ptx::cvt_rna_tf32(from_acc<T>(weight));
-    }
-  });
-  static_cast<decltype(values)*>(job.fragments)[thread] = values;
+  const int lane = lane_index();
+  int top = fragment / job.shape.slices * kGroupUnits;
+  int left = fragment % job.shape.slices * kPerSlice;
+  auto& share = static_cast<Vector<T, kPerLane>*>(job.fragments)[thread];
+  if (job.path == Path::kBulk) {
+    const int place = lane % kGroupUnits;
+    top += place % 8 / 2 * 4 + place / 8 * 2 + place % 2, left += lane / kGroupUnits * kPerLane;
+    share = forward ? share_at<T, 1, true>(job, top, left) : share_at<T, 1, false>(job, top, left);
+  } else {
+    top += lane / 4 * 2, left += lane % 4 * (kPerLane / 2);
+    share = forward ? share_at<T, 2, true>(job, top, left) : share_at<T, 2, false>(job, top, left);
+  }
 #endif
 }
 
