@@ -1,5 +1,9 @@
 // A stack's backward pass. Each direction is the recurrence in reverse, followed by one large
-// product for each gradient. One last launch unpads the gradients, and sums those of the biases.
+// product for each gradient. One launch before each layer stages its weights, and *finishes* the
+// layer above: it unpads the gradients, and sums those of the biases.
+//
+// Training needs the most memory here. So the layers take turns in the arena, and a gradient that
+// is not yet due lends its memory to other buffers.
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -44,8 +48,11 @@ class BackwardPass {
   }
 
   void run() {
-    executor_.stage(scratch_.lay_out([&] { take_memory(); }));
+    scratch_.lay_out([&] { take_memory(); });
     for (int64_t layer = sizes_.layers - 1; layer >= lowest_; --layer) {
+      executor_.stage(
+          after_[layer + 1],
+          at::ArrayRef<Recurrence>(recurrences_).slice(layer * sizes_.ways, sizes_.ways));
       Matrix grad_output = layer == sizes_.layers - 1 ? grad_output_ : between_.at(layer % 2);
       if (layer < sizes_.dropped && grad_output.data != nullptr) {
         executor_.drop(call_.dropout_of(layer, grad_output, between_.at(layer % 2)));
@@ -59,44 +66,34 @@ class BackwardPass {
         add_input_gradient(layer, way);
       }
     }
-    executor_.stage(finishing_);
+    executor_.stage(after_[lowest_], {});
   }
 
  private:
   struct Direction {
     Matrix weight_ih;  // Each has null data if it is not needed.
     Matrix grad_weight_ih, grad_weight_hh;
-    Recurrence recurrence;
   };
 
   void take_memory() {
     executor_.reserve(scratch_);
-    finishing_ = {};
-    take_incoming();
-    const int64_t columns = round_up(sizes_.features, kFeatureAlignment);
-    grad_input_ = product_for(Source::of(gradients_.input), call_.input.size(1), columns, 0);
     directions_.assign(sizes_.directions, {});
-    for (int64_t index = lowest_ * sizes_.ways; index < sizes_.directions; ++index) {
-      take_direction(index);
-    }
-    const auto wants_weight_ih = [&](int64_t way) {
-      return gradients_.parameters[way].weight_ih.defined();
-    };
-    if (wants_weight_ih(0) || wants_weight_ih(sizes_.ways - 1)) {
-      // Padding has zero gradients, but must still be cleared, since zero times NaN is NaN.
-      const Layer layer = call_.layer_of(0);
-      input_ = scratch_.padded(Source::of(call_.input), call_.input.size(1), columns,
-                               layer.has_padding() ? layer.lengths : nullptr);
-    }
+    recurrences_.assign(sizes_.directions, {});
+    after_.assign(sizes_.layers + 1, {});
+    take_incoming();
     grad_gates_[0] = scratch_.matrix(sizes_.tokens, sizes_.cell.blocks * sizes_.padded);
     grad_gates_[1] =
         executor_.pairs() ? scratch_.matrix(sizes_.tokens, grad_gates_[0].columns) : grad_gates_[0];
-    const int64_t top = std::max(sizes_.layers - 2, sizes_.dropped - 1);
-    for (int64_t layer = std::max(top - 1, lowest_); layer <= top; ++layer) {
-      between_.at(layer % 2) = scratch_.matrix(sizes_.tokens, sizes_.padded_width());
+    for (int64_t way = 0; way < sizes_.ways; ++way) {
+      bias_terms_.at(way) = executor_.take_bias_terms(scratch_);
     }
+    take_between();
     grad_h_0_ = state_for(gradients_.h_0);
     if (sizes_.cell.has_memory) grad_c_0_ = state_for(gradients_.c_0);
+    // These two stay apart, since one launch reads a layer's products and writes the next's
+    // factors.
+    scratch_.overlay(lowest_, sizes_.layers - 1, [&](int64_t layer) { take_products(layer); });
+    scratch_.overlay(lowest_, sizes_.layers - 1, [&](int64_t layer) { take_factors(layer); });
   }
 
   void take_incoming() {
@@ -111,35 +108,78 @@ class BackwardPass {
     grad_output_ = in_place ? matrix : scratch_.contiguous(source);
   }
 
-  void take_direction(int64_t index) {
-    const int64_t layer = index / sizes_.ways, hidden = sizes_.hidden;
-    const int64_t columns = round_up(sizes_.features_of(layer), kFeatureAlignment);
-    const Parameters &own = call_.parameters[index], &grads = gradients_.parameters[index];
-    Direction& direction = directions_[index];
-    direction.recurrence = executor_.prepare(Source::of_weight(own.weight_hh, hidden), scratch_);
-    if (layer > lowest_ || gradients_.input.defined()) {
-      direction.weight_ih =
-          scratch_.padded(Source::of_weight(own.weight_ih, hidden), sizes_.padded, columns);
-    }
-    if (grads.weight_ih.defined()) {
-      direction.grad_weight_ih =
-          product_for(Source::of_weight(grads.weight_ih, hidden), sizes_.padded, columns, 0);
-    }
-    if (grads.weight_hh.defined()) {
-      direction.grad_weight_hh = product_for(Source::of_weight(grads.weight_hh, hidden),
-                                             sizes_.padded, sizes_.padded, sizes_.cell.rotation);
+  // A layer of one direction is done with its output's gradient before it writes its input's, so
+  // the two can be one buffer. A layer of two directions is not.
+  void take_between() {
+    const int64_t top = std::max(sizes_.layers - 2, sizes_.dropped - 1);
+    const int64_t columns = sizes_.padded_width();
+    const bool is_one = sizes_.ways == 1;
+    for (int64_t layer = std::max(top - (is_one ? 0 : 1), lowest_); layer <= top; ++layer) {
+      Spare spare{is_one || layer % 2 == 1 ? &gradients_.input : nullptr};
+      between_.at(layer % 2) = {
+          scratch_.borrow(sizes_.tokens * columns * size_of(call_.dtype), spare), call_.dtype,
+          sizes_.tokens, columns, columns};
+      if (is_one) between_.at(1 - layer % 2) = between_.at(layer % 2);
     }
   }
 
+  int64_t input_columns_of(int64_t layer) const {
+    return round_up(sizes_.features_of(layer), kFeatureAlignment);
+  }
+
+  void take_products(int64_t layer) {
+    const int64_t columns = input_columns_of(layer), hidden = sizes_.hidden;
+    if (layer == 0) {
+      grad_input_ =
+          product_for(layer, Source::of(gradients_.input), call_.input.size(1), columns, 0);
+    }
+    for (int64_t index = layer * sizes_.ways; index < (layer + 1) * sizes_.ways; ++index) {
+      const Parameters& grads = gradients_.parameters[index];
+      Direction& direction = directions_[index];
+      if (grads.weight_ih.defined()) {
+        direction.grad_weight_ih = product_for(layer, Source::of_weight(grads.weight_ih, hidden),
+                                               sizes_.padded, columns, 0);
+      }
+      if (grads.weight_hh.defined()) {
+        direction.grad_weight_hh = product_for(layer, Source::of_weight(grads.weight_hh, hidden),
+                                               sizes_.padded, sizes_.padded, sizes_.cell.rotation);
+      }
+    }
+  }
+
+  void take_factors(int64_t layer) {
+    const int64_t columns = input_columns_of(layer), hidden = sizes_.hidden;
+    bool wants_weight_ih = false;
+    for (int64_t index = layer * sizes_.ways; index < (layer + 1) * sizes_.ways; ++index) {
+      const Parameters &own = call_.parameters[index], &grads = gradients_.parameters[index];
+      recurrences_[index] = executor_.prepare(Source::of_weight(own.weight_hh, hidden), scratch_,
+                                              {&grads.weight_hh, &grads.weight_ih});
+      if (layer > lowest_ || gradients_.input.defined()) {
+        directions_[index].weight_ih =
+            scratch_.padded(Source::of_weight(own.weight_ih, hidden), sizes_.padded, columns);
+      }
+      wants_weight_ih |= grads.weight_ih.defined();
+    }
+    if (layer == 0 && wants_weight_ih) {
+      // Padding has zero gradients, but must still be cleared, since zero times NaN is NaN.
+      const Layer first = call_.layer_of(0);
+      input_ = scratch_.padded(Source::of(call_.input), call_.input.size(1), columns,
+                               first.has_padding() ? first.lengths : nullptr);
+    }
+    for (const Copy& job : scratch_.hand_over_copies()) after_[layer + 1].copies.push_back(job);
+  }
+
   // Returns the matrix for the product that gives a gradient. Each of its planes has `rows` lines
-  // of `columns`. Unless that is the gradient's own layout, the last launch copies it there.
-  Matrix product_for(const Source& gradient, int64_t rows, int64_t columns, int rotation) {
+  // of `columns`. Unless that is the gradient's own layout, it is copied there after the layer.
+  Matrix product_for(int64_t layer, const Source& gradient, int64_t rows, int64_t columns,
+                     int rotation) {
     const bool fits = gradient.sizes[1] == rows && gradient.sizes[2] == columns && rotation == 0 &&
                       gradient.dtype == call_.dtype;
     if (gradient.data == nullptr || fits) return gradient.as_matrix();
     const Matrix product = scratch_.matrix(gradient.sizes[0] * rows, columns);
     const Source padded{product.data, product.dtype, gradient.sizes, {rows * columns, columns, 1}};
-    finishing_.copies.emplace_back(copy_of(padded, gradient.as_matrix(), gradient.sizes[1]))
+    after_[layer]
+        .copies.emplace_back(copy_of(padded, gradient.as_matrix(), gradient.sizes[1]))
         .rotation = rotation;
     return product;
   }
@@ -163,9 +203,9 @@ class BackwardPass {
       return {both.part(way * sizes_.hidden, sizes_.hidden).data, both.row_stride,
               both.column_stride};
     };
-    if (reads_grad_gates_) {
-      executor_.stage({.sums = std::exchange(finishing_.sums, {})});
-      reads_grad_gates_ = false;
+    // Without bias terms, the first direction's sums read grad_gates, which the second overwrites.
+    if (way == 1 && bias_terms_[0].data == nullptr) {
+      executor_.stage({.sums = std::exchange(after_[layer].sums, {})}, {});
     }
     executor_.recur({.layer = call_.layer_of(index),
                      .gates = gates.data,
@@ -178,7 +218,7 @@ class BackwardPass {
                      .grad_h_0 = grad_h_0_.row(first_row),
                      .grad_c_0 = grad_c_0_.row(first_row),
                      .wants_state = wants_state_},
-                    direction.recurrence);
+                    recurrences_[index], bias_terms_.at(way));
     if (direction.grad_weight_ih.data != nullptr) {
       executor_.multiply(sizes_.projections_in(grad_gates).transposed(),
                          layer == 0 ? input_ : call_.saved_output(given_.saved, layer - 1),
@@ -189,25 +229,24 @@ class BackwardPass {
                          gates.part(sizes_.cell.kept * sizes_.padded, sizes_.padded),
                          direction.grad_weight_hh, /*adds=*/false);
     }
-    queue_bias_sums(gradients_.parameters[index], direction.recurrence.bias_terms, grad_gates);
+    queue_bias_sums(layer, way);
   }
 
-  void queue_bias_sums(const Parameters& grads, const Matrix& bias_terms,
-                       const Matrix& grad_gates) {
+  void queue_bias_sums(int64_t layer, int64_t way) {
+    const Parameters& grads = gradients_.parameters[layer * sizes_.ways + way];
     const Source ih = Source::of(grads.bias_ih), hh = Source::of(grads.bias_hh);
     if (ih.data == nullptr && hh.data == nullptr) return;
-    reads_grad_gates_ = bias_terms.data == nullptr;
-    const Matrix& terms = reads_grad_gates_ ? grad_gates : bias_terms;
-    finishing_.sums.push_back({.terms = terms.data,
-                               .grad_bias_ih = ih.data,
-                               .grad_bias_hh = hh.data,
-                               .rows = static_cast<int>(terms.rows),
-                               .hidden = static_cast<int>(sizes_.hidden),
-                               .padded = static_cast<int>(sizes_.padded),
-                               .cell = sizes_.cell,
-                               .terms_dtype = terms.dtype,
-                               .ih_dtype = ih.dtype,
-                               .hh_dtype = hh.dtype});
+    const Matrix& terms = (bias_terms_[0].data != nullptr ? bias_terms_ : grad_gates_).at(way);
+    after_[layer].sums.push_back({.terms = terms.data,
+                                  .grad_bias_ih = ih.data,
+                                  .grad_bias_hh = hh.data,
+                                  .rows = static_cast<int>(terms.rows),
+                                  .hidden = static_cast<int>(sizes_.hidden),
+                                  .padded = static_cast<int>(sizes_.padded),
+                                  .cell = sizes_.cell,
+                                  .terms_dtype = terms.dtype,
+                                  .ih_dtype = ih.dtype,
+                                  .hh_dtype = hh.dtype});
   }
 
   void add_input_gradient(int64_t layer, int64_t way) {
@@ -229,10 +268,11 @@ class BackwardPass {
   Matrix input_{}, output_{}, grad_output_{}, grad_h_n_{}, grad_c_n_{};
   Matrix grad_input_{}, grad_h_0_{}, grad_c_0_{};
   c10::SmallVector<Direction, 4> directions_;
-  std::array<Matrix, 2> grad_gates_{};  // for each way
-  std::array<Matrix, 2> between_{};     // the gradients of the even and the odd layers' outputs
-  Staging finishing_;
-  bool reads_grad_gates_ = false;  // whether a queued sum must run before those are overwritten
+  c10::SmallVector<Recurrence, 4> recurrences_;
+  std::array<Matrix, 2> grad_gates_{}, bias_terms_{};  // for each way
+  std::array<Matrix, 2> between_{};  // the gradients of the even and the odd layers' outputs
+  // The jobs that follow each layer. The last entry has those that come before the top one.
+  c10::SmallVector<Staging, 4> after_;
 };
 
 // Each has the dtype of its readable tensor, so that autocast's cast costs no launch.

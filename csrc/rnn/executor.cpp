@@ -17,11 +17,11 @@ at::Tensor tensor_of(const Matrix& matrix) {
 
 class CpuExecutor final : public Executor {
  public:
-  Recurrence prepare(const Source& weight_hh, Scratch& scratch) override {
+  Recurrence prepare(const Source& weight_hh, Scratch& scratch, Spare /*spare*/) override {
     return {.weight_hh = scratch.contiguous(weight_hh)};
   }
 
-  void stage(const Staging& staging) override {
+  void stage(const Staging& staging, at::ArrayRef<Recurrence> /*recurrences*/) override {
     for (const Copy& job : staging.copies) cpu::copy(job);
     for (const BiasSums& job : staging.sums) cpu::sum(job);
   }
@@ -41,7 +41,8 @@ class CpuExecutor final : public Executor {
     cpu::recur_forward(args);
   }
 
-  void recur(BackwardArgs args, const Recurrence& recurrence) override {
+  void recur(BackwardArgs args, const Recurrence& recurrence,
+             const Matrix& /*bias_terms*/) override {
     args.layer.weight_hh = recurrence.weight_hh.data;
     cpu::recur_backward(args);
   }

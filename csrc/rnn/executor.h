@@ -13,10 +13,10 @@ namespace highway_ext::rnn {
 
 // What one direction's recurrence needs besides its arguments.
 struct Recurrence {
-  Matrix weight_hh{};  // as the recurrence reads it, if it does
-  std::byte* workspace = nullptr;
-  // Rows that add up to those of grad_gates, for the biases. With null data, use grad_gates itself.
-  Matrix bias_terms{};
+  Matrix weight_hh{};  // as the recurrence reads it, or as `stage` does
+  // Only a persistent kernel has these, which `stage` fills.
+  std::byte* exchange = nullptr;
+  std::byte* fragments = nullptr;
 };
 
 // The factors of a direction's input projections.
@@ -35,19 +35,22 @@ class Executor {
   // Whether the two directions of a layer run at the same time.
   virtual bool pairs() const { return false; }
 
-  // These two take memory from `scratch`: for the whole pass, and then for each direction.
+  // These take memory from `scratch`: the first for the whole pass, and the others for a direction.
   virtual void reserve(Scratch& /*scratch*/) {}
-  virtual Recurrence prepare(const Source& weight_hh, Scratch& scratch) = 0;
+  // `spare` must stay unused from the direction's `stage` to the end of its recurrence.
+  virtual Recurrence prepare(const Source& weight_hh, Scratch& scratch, Spare spare) = 0;
+  // Returns room for rows that add up to those of grad_gates, if the recurrence gives any.
+  virtual Matrix take_bias_terms(Scratch& /*scratch*/) { return {}; }
 
-  // Does the jobs, and whatever `prepare` has left to do.
-  virtual void stage(const Staging& staging) = 0;
+  // Does the jobs, and whatever `prepare` has left to do for these recurrences.
+  virtual void stage(const Staging& staging, at::ArrayRef<Recurrence> recurrences) = 0;
   virtual void drop(const Dropout& job) = 0;
   // Sets `product` to left @ right, or adds that to it. The product is row-major.
   virtual void multiply(const Matrix& left, const Matrix& right, const Matrix& product,
                         bool adds) = 0;
   virtual void recur(ForwardArgs args, const Recurrence& recurrence,
                      const Projection& projection) = 0;
-  virtual void recur(BackwardArgs args, const Recurrence& recurrence) = 0;
+  virtual void recur(BackwardArgs args, const Recurrence& recurrence, const Matrix& bias_terms) = 0;
 
   // The work between `divert` and `join` need not wait for that between `fork` and `divert`.
   virtual void fork() {}

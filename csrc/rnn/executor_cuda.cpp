@@ -64,7 +64,6 @@ class GpuExecutor final : public Executor {
   bool pairs() const override { return pairs_; }
 
   void reserve(Scratch& scratch) override {
-    packings_.clear();
     if (is_persistent(plan_.path) || (projects() && layer_.steps == 1 && layer_.mask == nullptr)) {
       return;
     }
@@ -78,27 +77,30 @@ class GpuExecutor final : public Executor {
                 .sums = sums_.data};
   }
 
-  Recurrence prepare(const Source& weight_hh, Scratch& scratch) override {
+  Recurrence prepare(const Source& weight_hh, Scratch& scratch, Spare spare) override {
     if (projects()) return {.weight_hh = scratch.contiguous(weight_hh)};
     if (!is_persistent(plan_.path)) {
       return {.weight_hh = scratch.padded(weight_hh, layer_.padded, layer_.padded)};
     }
-    Recurrence recurrence{
-        .workspace = scratch.take(static_cast<int64_t>(cuda::workspace_bytes(layer_, plan_)))};
-    packings_.push_back(cuda::packing_for(pass_, layer_, plan_, weight_hh.as_matrix(),
-                                          cuda::workspace_in(recurrence.workspace, plan_)));
-    if (pass_ == Pass::kBackward) {
-      recurrence.bias_terms =
-          scratch.matrix(cuda::bias_term_rows(plan_), int64_t{layer_.cell.blocks} * layer_.padded,
-                         Dtype::kFloat32);
-    }
-    return recurrence;
+    std::byte* fragments = scratch.borrow(cuda::fragment_bytes(layer_), spare);
+    return {weight_hh.as_matrix(), scratch.borrow(cuda::exchange_bytes(plan_), spare), fragments};
   }
 
-  void stage(const Staging& staging) override {
-    if (staging.copies.empty() && staging.sums.empty() && packings_.empty()) return;
-    cuda::stage(staging, packings_, layer_.dtype, stream_);
-    packings_.clear();
+  Matrix take_bias_terms(Scratch& scratch) override {
+    if (!is_persistent(plan_.path)) return {};
+    return scratch.matrix(cuda::bias_term_rows(plan_), int64_t{layer_.cell.blocks} * layer_.padded,
+                          Dtype::kFloat32);
+  }
+
+  void stage(const Staging& staging, at::ArrayRef<Recurrence> recurrences) override {
+    std::vector<cuda::Packing> packings;
+    for (const Recurrence& each : recurrences) {
+      if (each.fragments == nullptr) continue;
+      packings.push_back(
+          cuda::packing_for(pass_, layer_, plan_, each.weight_hh, workspace_of(each)));
+    }
+    if (staging.copies.empty() && staging.sums.empty() && packings.empty()) return;
+    cuda::stage(staging, packings, layer_.dtype, stream_);
   }
 
   void drop(const Dropout& job) override { cuda::drop(job, stream_); }
@@ -112,8 +114,8 @@ class GpuExecutor final : public Executor {
              const Projection& projection) override {
     if (is_persistent(plan_.path)) {
       constexpr std::array kKernels{cuda::cluster_forward, cuda::grid_forward, cuda::bulk_forward};
-      return kKernels.at(static_cast<int>(plan_.path))(
-          args, plan_, cuda::workspace_in(recurrence.workspace, plan_), stream_);
+      return kKernels.at(static_cast<int>(plan_.path))(args, plan_, workspace_of(recurrence),
+                                                       stream_);
     }
     for (int step = 0; step < layer_.steps; ++step) {
       const Matrix operand = step == 0 ? first_operand(args) : operand_of(step);
@@ -130,13 +132,12 @@ class GpuExecutor final : public Executor {
     }
   }
 
-  void recur(BackwardArgs args, const Recurrence& recurrence) override {
+  void recur(BackwardArgs args, const Recurrence& recurrence, const Matrix& bias_terms) override {
     if (is_persistent(plan_.path)) {
       constexpr std::array kKernels{cuda::cluster_backward, cuda::grid_backward,
                                     cuda::bulk_backward};
       return kKernels.at(static_cast<int>(plan_.path))(
-          args, plan_, cuda::workspace_in(recurrence.workspace, plan_),
-          static_cast<float*>(recurrence.bias_terms.data), stream_);
+          args, plan_, workspace_of(recurrence), static_cast<float*>(bias_terms.data), stream_);
     }
     for (int step = layer_.steps - 1; step >= 0; --step) {
       cuda::backward_step(args, buffers_, step, stream_);
@@ -166,6 +167,10 @@ class GpuExecutor final : public Executor {
 
  private:
   Blas& blas() { return blas_ ? *blas_ : blas_.emplace(allows_tf32()); }
+
+  cuda::Workspace workspace_of(const Recurrence& recurrence) const {
+    return cuda::workspace_in(recurrence.exchange, recurrence.fragments, plan_);
+  }
 
   void wait_for_side() {
     if (!std::exchange(is_forked_, false)) return;
@@ -198,7 +203,6 @@ class GpuExecutor final : public Executor {
   bool is_forked_ = false;
   at::cuda::CUDAEvent event_;
   std::optional<Blas> blas_;
-  std::vector<cuda::Packing> packings_;
   Matrix operands_{}, sums_{};
   cuda::StepBuffers buffers_{};
 };

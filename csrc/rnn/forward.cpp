@@ -22,7 +22,8 @@ class ForwardPass {
         initial_{call.readable(call.stack.h_0), call.readable(call.stack.c_0)} {}
 
   void run() {
-    executor_.stage(scratch_.lay_out([&] { take_memory(); }));
+    scratch_.lay_out([&] { take_memory(); });
+    executor_.stage({.copies = scratch_.hand_over_copies()}, recurrences_);
     for (int64_t layer = 0; layer < sizes_.layers; ++layer) {
       const Matrix output = output_of(layer);
       const bool apart = save_ && call_.saves_undropped(layer);
@@ -40,7 +41,6 @@ class ForwardPass {
  private:
   struct Direction {
     Matrix weight_ih, bias_ih, bias_hh;
-    Recurrence recurrence;
   };
 
   void take_memory() {
@@ -49,12 +49,13 @@ class ForwardPass {
     h_0_ = scratch_.contiguous(Source::of(initial_[0]));
     c_0_ = scratch_.contiguous(Source::of(initial_[1]));
     directions_.clear();
+    recurrences_.clear();
     for (const Parameters& own : call_.parameters) {
-      directions_.push_back(
-          {factor(Source::of_weight(own.weight_ih, sizes_.hidden), sizes_.padded),
-           scratch_.contiguous(Source::of(own.bias_ih)),
-           scratch_.contiguous(Source::of(own.bias_hh)),
-           executor_.prepare(Source::of_weight(own.weight_hh, sizes_.hidden), scratch_)});
+      directions_.push_back({factor(Source::of_weight(own.weight_ih, sizes_.hidden), sizes_.padded),
+                             scratch_.contiguous(Source::of(own.bias_ih)),
+                             scratch_.contiguous(Source::of(own.bias_hh))});
+      recurrences_.push_back(executor_.prepare(Source::of_weight(own.weight_hh, sizes_.hidden),
+                                               scratch_, /*spare=*/{}));
     }
     if (!save_ && !executor_.projects()) {
       const int64_t columns = sizes_.cell.saved() * sizes_.padded;
@@ -104,7 +105,7 @@ class ForwardPass {
                            .output_stride = output.row_stride,
                            .h_n = final_state(results_.h_n),
                            .c_n = final_state(results_.c_n)};
-    executor_.recur(args, direction.recurrence, projection);
+    executor_.recur(args, recurrences_[index], projection);
   }
 
   const Call& call_;
@@ -116,6 +117,7 @@ class ForwardPass {
   const std::array<at::Tensor, 2> initial_;
   Matrix input_{}, h_0_{}, c_0_{};
   c10::SmallVector<Direction, 4> directions_;
+  c10::SmallVector<Recurrence, 4> recurrences_;
   // Unless the pass saves, the layers take turns in these.
   std::array<Matrix, 2> gates_{}, between_{};
 };

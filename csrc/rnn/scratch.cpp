@@ -35,14 +35,22 @@ Matrix Source::as_matrix() const {
   return {data, dtype, lines, sizes[2], stride, sizes[2] == 1 ? 1 : strides[2]};
 }
 
-const Staging& Scratch::lay_out(c10::function_ref<void()> take_all) {
+void Scratch::lay_out(c10::function_ref<void()> take_all) {
   take_all();
-  if (used_ == 0) return staging_;
+  if (used_ == 0) return;
   memory_ = at::empty({used_}, options_.dtype(at::kByte));
   used_ = 0;
-  staging_.copies.clear();
+  copies_.clear();
   take_all();
-  return staging_;
+}
+
+void Scratch::overlay(int64_t first, int64_t last, c10::function_ref<void(int64_t)> take_turn) {
+  const int64_t start = used_;
+  for (int64_t turn = last; turn >= first; --turn) {
+    const int64_t end = std::exchange(used_, start);
+    take_turn(turn);
+    used_ = std::max(used_, end);
+  }
 }
 
 std::byte* Scratch::take(int64_t bytes) {
@@ -54,6 +62,15 @@ std::byte* Scratch::take(int64_t bytes) {
   if (memory_.defined()) return bytes_of(memory_) + offset;
   // While the arena is measured, any aligned address stands in. Nothing is read or written there.
   return reinterpret_cast<std::byte*>(kAlignment + offset);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::byte* Scratch::borrow(int64_t bytes, Spare& spare) {
+  for (const at::Tensor*& tensor : spare) {
+    const bool fits =
+        tensor != nullptr && tensor->defined() && bytes <= static_cast<int64_t>(tensor->nbytes());
+    if (fits) return bytes_of(*std::exchange(tensor, nullptr));
+  }
+  return take(bytes);
 }
 
 Matrix Scratch::matrix(int64_t rows, int64_t columns, Dtype dtype) {
@@ -85,13 +102,13 @@ Matrix Scratch::padded(const Source& source, int64_t rows, int64_t columns,
 Matrix Scratch::copied(const Source& source, int64_t rows, int64_t columns,
                        const int32_t* lengths) {
   const Matrix copy = matrix(source.sizes[0] * rows, columns);
-  staging_.copies.emplace_back(copy_of(source, copy, rows)).lengths = lengths;
+  copies_.emplace_back(copy_of(source, copy, rows)).lengths = lengths;
   return copy;
 }
 
 void Scratch::clear(const Matrix& matrix) {
   const Source nothing{.dtype = matrix.dtype, .sizes = {1, 0, 0}};
-  if (matrix.columns > 0) staging_.copies.push_back(copy_of(nothing, matrix, matrix.rows));
+  if (matrix.columns > 0) copies_.push_back(copy_of(nothing, matrix, matrix.rows));
 }
 
 Copy copy_of(const Source& source, const Matrix& to, int64_t rows) {

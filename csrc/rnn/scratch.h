@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <array>
+#include <utility>
 
 #include "rnn/staging.h"
 
@@ -27,17 +28,25 @@ struct Source {
   Matrix as_matrix() const;
 };
 
+// New tensors that a pass fills only later, so that until then each can serve as one buffer.
+using Spare = c10::SmallVector<const at::Tensor*, 2>;
+
 class Scratch {
  public:
   Scratch(const at::TensorOptions& options, Dtype dtype) : options_(options), dtype_(dtype) {}
 
   // Calls `take_all` once to measure the arena, and unless that is empty, again to fill it.
-  // Returns the copies that the second call asked for.
-  const Staging& lay_out(c10::function_ref<void()> take_all);
+  void lay_out(c10::function_ref<void()> take_all);
+  // Calls `take_turn` for each turn from `last` down to `first`. They all take the same memory.
+  void overlay(int64_t first, int64_t last, c10::function_ref<void(int64_t)> take_turn);
+  // Returns the copies that were asked for since the last call of this.
+  std::vector<Copy> hand_over_copies() { return std::exchange(copies_, {}); }
 
   Dtype acc_dtype() const { return dtype_ == Dtype::kFloat64 ? dtype_ : Dtype::kFloat32; }
 
   std::byte* take(int64_t bytes);
+  // Takes the bytes from `spare` if it has them, and otherwise from the arena.
+  std::byte* borrow(int64_t bytes, Spare& spare);
   Matrix matrix(int64_t rows, int64_t columns) { return matrix(rows, columns, dtype_); }
   Matrix matrix(int64_t rows, int64_t columns, Dtype dtype);
 
@@ -58,7 +67,7 @@ class Scratch {
   Dtype dtype_;
   at::Tensor memory_;
   int64_t used_ = 0;
-  Staging staging_;
+  std::vector<Copy> copies_;
 };
 
 // Returns the job that copies `source` into `to`, whose rows are `rows` lines for each plane.

@@ -44,8 +44,10 @@ struct Packing {
   CellShape cell;
 };
 
-size_t workspace_bytes(const Layer& layer, const Plan& plan);
-Workspace workspace_in(std::byte* memory, const Plan& plan);
+// A workspace is two buffers: the exchange, which starts with its counters, and the fragments.
+int64_t exchange_bytes(const Plan& plan);
+int64_t fragment_bytes(const Layer& layer);
+Workspace workspace_in(std::byte* exchange, std::byte* fragments, const Plan& plan);
 Packing packing_for(Pass pass, const Layer& layer, const Plan& plan, const Matrix& weight_hh,
                     const Workspace& workspace);
 
