@@ -45,8 +45,8 @@ def tolerance(dtype, device, depth, terms):
 def assert_near(actual, expected, allowed, name="result"):
     assert actual.shape == expected.shape, name
     if expected.numel():
-        expected = expected.detach().to(actual.device, torch.float64)
-        error = (actual.detach().double() - expected).abs().max().item()
+        expected = expected.detach().double()
+        error = (actual.detach().to(expected.device).double() - expected).abs().max().item()
         limit = allowed * max(expected.abs().max().item(), 1)
         assert error <= limit, f"{name} is off by {error:.3g}, more than {limit:.3g}"
 
@@ -113,6 +113,17 @@ def tolerance_for(lstm, input):
     return tolerance(input.dtype, input.device, (steps + 1) * lstm.num_layers, terms)
 
 
+def reference_device(layer, input):
+    """The CPU, unless the work is large. A sanitizer takes seconds over a loop of GPU kernels."""
+    products = input.shape[:2].numel() * sum(weight.numel() for weight in layer.parameters())
+    return "cpu" if products < 1e8 else input.device
+
+
+def widened(tensor, device):
+    """A float64 copy that requires gradients."""
+    return tensor.detach().to(device).double().requires_grad_()
+
+
 def run_packed(lstm, input, hx, lengths):
     output, state = lstm(pack_padded_sequence(input, lengths, enforce_sorted=False), hx)
     return pad_packed_sequence(output, total_length=len(input))[0], state
@@ -125,14 +136,13 @@ def assert_matches_reference(lstm, input, hx=None, lengths=None, packed=False):
     torch.manual_seed(2)
     actual = results_and_gradients(lambda m, x, s: run(m, x, s, lengths), lstm, input, hx)
 
-    def widened(tensor):
-        return tensor.detach().double().requires_grad_()
-
+    device = reference_device(lstm, input)
+    masks = None if masks is None else masks.to(device)
     expected = results_and_gradients(
         lambda m, x, s: reference.stack(m, x, s, lengths, masks),
-        copy.deepcopy(lstm).double(),
-        widened(input),
-        None if hx is None else tuple(map(widened, hx)),
+        copy.deepcopy(lstm).to(device).double(),
+        widened(input, device),
+        None if hx is None else tuple(widened(part, device) for part in hx),
     )
     for name, value in actual.items():
         assert value.dtype == input.dtype, name

@@ -58,8 +58,9 @@ def call(layer, input, *state, **options):
 def with_gradients(results, sources):
     """The results, and then the gradients of a fixed mix of them."""
     generator = torch.Generator().manual_seed(1)
-    mix = sum((r * torch.randn(r.shape, generator=generator).to(r)).sum() for r in results)
-    return [*results, *torch.autograd.grad(mix, sources, materialize_grads=True)]
+    pairs = [(r, torch.randn(r.shape, generator=generator).to(r)) for r in results]
+    tracked, weights = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+    return [*results, *torch.autograd.grad(tracked, sources, weights, materialize_grads=True)]
 
 
 def assert_same(actual, expected):

@@ -1,17 +1,27 @@
 """Every cell on every path, with resets and dropout, against the reference in float64."""
 
 import copy
+import math
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence
 
-from highway_ext import GRU, LSTM, HighwayLSTM
+from highway_ext import GRU, LSTM, HighwayLSTM, restore_rnns
 from highway_ext.rnn import _paths
 from highway_ext.rnn._rows import Rows
 from highway_ext.rnn._stack import draw_masks
 
 from . import reference
-from .harness import assert_near, make_inputs, make_lstm, ragged, tolerance_for
+from .harness import (
+    assert_near,
+    make_inputs,
+    make_lstm,
+    ragged,
+    reference_device,
+    tolerance_for,
+    widened,
+)
 from .layers import call, with_gradients
 
 pytestmark = pytest.mark.usefixtures("always_faster")
@@ -44,13 +54,15 @@ def assert_matches(layer, steps, batch, has_state=True, autocast=None, **options
         results = call(layer, *sources, **options)
     actual = with_gradients(results, [*sources, *layer.parameters()])
 
-    wide, sources = copy.deepcopy(layer).double(), [s.detach().double() for s in sources]
-    input, *state = (source.requires_grad_() for source in sources)
+    device = reference_device(layer, input)
+    wide, sources = copy.deepcopy(layer).to(device).double(), [widened(s, device) for s in sources]
+    input, *state = sources
+    options = {name: torch.as_tensor(value).to(device) for name, value in options.items()}
     output, final = reference.stack(
         wide,
         input,
         (state[0], state[-1]) if state else None,
-        masks=masks,
+        masks=None if masks is None else masks.to(device),
         cell=reference.gru_cell if parts == 1 else reference.cell,
         **options,
     )
@@ -161,12 +173,26 @@ def test_dropout_between_layers_matches_the_reference(device, variational, highw
     torch.manual_seed(2)
     actual = with_gradients(call(layer, input), [input, *layer.parameters()])
 
-    wide, wide_input = copy.deepcopy(layer).double(), input.detach().double().requires_grad_()
-    between = dropout.keep[:2].double() / 0.7
-    output, final = reference.stack(wide, wide_input, masks=masks, between=between)
+    wide, wide_input = copy.deepcopy(layer).cpu().double(), widened(input, "cpu")
+    between = dropout.keep[:2].cpu().double() / 0.7
+    output, final = reference.stack(wide, wide_input, masks=masks.cpu(), between=between)
     expected = with_gradients([output, *final], [wide_input, *wide.parameters()])
     for pair in zip(actual, expected, strict=True):
         assert_near(*pair, tolerance_for(layer, input))
+
+
+@pytest.mark.sanitize
+def test_a_packed_stack_that_drops_all_between_its_layers_matches_pytorchs(everywhere):
+    layer = build("gru", 5, 20, 2, True, dropout=1.0)
+    wide, input = restore_rnns(copy.deepcopy(layer)).double(), torch.randn(4, 11, 5)
+    lengths = [max(length, 1) for length in ragged(4, 11)]
+    found = []
+    for module, like in (layer.to(everywhere), input.to(everywhere)), (wide, input.double()):
+        packed = pack_padded_sequence(like, lengths, enforce_sorted=False)
+        sources = [packed.data.requires_grad_(), *module.parameters()]
+        found.append(with_gradients(call(module, packed), sources))
+    for pair in zip(*found, strict=True):
+        assert_near(*pair, tolerance_for(layer, input.to(everywhere)))
 
 
 def kernels_in_a_training_step(layer, steps):
@@ -182,8 +208,24 @@ def kernels_in_a_training_step(layer, steps):
 @pytest.mark.filterwarnings("ignore")
 def test_a_hidden_size_that_is_no_multiple_of_16_costs_no_launch():
     layers = [HighwayLSTM(64, hidden, 8, device="cuda").half() for hidden in (300, 304)]
-    # Each layer has two recurrences, and there are three launches for all the small jobs.
-    assert [len(kernels_in_a_training_step(layer, 10)) for layer in layers] == [19, 19]
+    # Each layer has two recurrences and a launch for its small jobs, and each pass has one more.
+    assert [len(kernels_in_a_training_step(layer, 10)) for layer in layers] == [26, 26]
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("both_ways", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_the_backward_arena_does_not_grow_with_the_layers(device, cell, both_ways):
+    def arena_bytes(layers):
+        layer = build(cell, 40, 40, layers, both_ways, device=device)
+        input, (h_0, c_0) = make_inputs(layer, 30, 8)
+        output = layer(input, h_0 if cell == "gru" else (h_0, c_0))[0]
+        with torch.profiler.profile(record_shapes=True) as profile:
+            output.backward(torch.ones_like(output))
+        shapes = [e.concrete_inputs[0] for e in profile.events() if e.name == "aten::empty"]
+        return max(math.prod(shape) for shape in shapes)
+
+    assert arena_bytes(6) == arena_bytes(3)
 
 
 @pytest.mark.gpu

@@ -95,13 +95,15 @@ def test_nan_in_one_row_stays_in_that_row(everywhere):
         lambda values: np.array(values, np.float32),
         lambda values: list(np.array(values, np.float16)),
         lambda values: torch.tensor(values, dtype=torch.float32, requires_grad=True),
-        pytest.param(lambda values: torch.tensor(values).half().cuda(), marks=pytest.mark.gpu),
+        pytest.param(
+            lambda values: torch.tensor(values).half().cuda(),
+            marks=[pytest.mark.gpu, pytest.mark.sanitize],
+        ),
         lambda values: torch.tensor(values).repeat_interleave(2)[::2],
         pytest.param(lambda values: torch.tensor(values).cuda(), marks=pytest.mark.gpu),
         pytest.param(lambda values: torch.tensor(values).int().cuda(), marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.sanitize
 def test_every_form_of_lengths_gives_the_same_result(device, form):
     lstm = make_lstm(4, 6, direction="backward", device=device)
     input, hx = make_inputs(lstm, 5, 3)
