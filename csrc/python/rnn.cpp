@@ -15,7 +15,7 @@ using rnn::PlainLayer;
 using Tensors = std::vector<at::Tensor>;
 
 // These are the fields of a PlainLayer.
-using Attributes = std::tuple<bool, int64_t, int64_t, int64_t, bool, bool, bool, double>;
+using Attributes = std::tuple<bool, int64_t, int64_t, int64_t, bool, bool, bool, double, bool>;
 
 PlainLayer layer_of(const Attributes& attributes) {
   return std::apply([](auto... fields) { return PlainLayer{fields...}; }, attributes);
@@ -44,9 +44,18 @@ std::optional<Tensors> state_of(py::handle hx, bool is_gru) {
   return state && state->size() == (is_gru ? 1U : 2U) ? state : std::nullopt;
 }
 
-bool is_faster(const Attributes& attributes, py::handle input, const OptionalTensor& batch_sizes) {
+py::object as_returned(const rnn::Results& results, bool is_gru) {
+  if (is_gru) return py::make_tuple(results.output, results.h_n);
+  return py::make_tuple(results.output, py::make_tuple(results.h_n, results.c_n));
+}
+
+// Returns nothing if the kernels could not take the input.
+std::optional<bool> is_faster(const Attributes& attributes, py::handle input,
+                              const OptionalTensor& batch_sizes) {
   const OptionalTensor data = plain_tensor(input);
-  return data && PlainCall(layer_of(attributes), *data, batch_sizes).is_faster();
+  if (!data) return std::nullopt;
+  const PlainCall call(layer_of(attributes), *data, batch_sizes);
+  return call.is_supported() ? std::optional(call.is_faster()) : std::nullopt;
 }
 
 bool is_ordinary(const Attributes& attributes, const at::Tensor& input,
@@ -71,9 +80,32 @@ py::object run(const Attributes& attributes, py::handle input, py::handle weight
     const py::gil_scoped_release without_gil;
     results = call.run(*std::move(flat), *state, flags);
   }
-  if (!results) return py::none();
-  if (layer.is_gru) return py::make_tuple(results->output, results->h_n);
-  return py::make_tuple(results->output, py::make_tuple(results->h_n, results->c_n));
+  return results ? as_returned(*results, layer.is_gru) : py::none();
+}
+
+// The same on PyTorch's operator. Packed input comes as its four fields, and gives the output's
+// data.
+py::object run_on_torch(const Attributes& attributes, py::handle weights, py::handle hx,
+                        const at::Tensor& input, const OptionalTensor& batch_sizes,
+                        const OptionalTensor& sorted_indices,
+                        const OptionalTensor& unsorted_indices) {
+  const PlainLayer layer = layer_of(attributes);
+  const std::optional<Tensors> flat = plain_tensors(weights);
+  std::optional<Tensors> state = state_of(hx, layer.is_gru);
+  const PlainCall call(layer, input, batch_sizes);
+  if (!flat || !state || !call.is_ordinary(*flat, *state)) return py::none();
+  const auto reorder = [](at::Tensor& part, const OptionalTensor& indices) {
+    if (indices && part.defined()) part = part.index_select(1, *indices);
+  };
+  rnn::Results results;
+  {
+    const py::gil_scoped_release without_gil;
+    for (at::Tensor& part : *state) reorder(part, sorted_indices);
+    results = call.run_on_torch(*flat, *std::move(state));
+    reorder(results.h_n, unsorted_indices);
+    reorder(results.c_n, unsorted_indices);
+  }
+  return as_returned(results, layer.is_gru);
 }
 
 }  // namespace
@@ -82,6 +114,7 @@ void bind_rnn(py::module_& module) {
   module.def("_rnn_is_faster", &is_faster);
   module.def("_rnn_is_ordinary", &is_ordinary);
   module.def("_rnn_run", torch::wrap_pybind_function(&run));
+  module.def("_rnn_run_on_torch", torch::wrap_pybind_function(&run_on_torch));
   module.def("_rnn_prefer_kernels", &rnn::prefer_kernels);
   module.def(
       "_rnn_is_faster_on_gpu",

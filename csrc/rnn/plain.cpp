@@ -2,6 +2,8 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/gru.h>
+#include <ATen/ops/lstm.h>
 #include <c10/core/GradMode.h>
 
 #include <atomic>
@@ -67,7 +69,7 @@ std::optional<at::ScalarType> autocast_dtype(const at::Tensor& tensor) {
 
 PlainCall::PlainCall(const PlainLayer& layer, const at::Tensor& input,
                      const OptionalTensor& batch_sizes)
-    : layer_(layer), input_(input), is_packed_(batch_sizes), autocast_(autocast_dtype(input)) {
+    : layer_(layer), input_(input), batch_sizes_(batch_sizes), autocast_(autocast_dtype(input)) {
   const bool has_kernels = input.is_cpu() || (kWithCuda && input.is_cuda());
   if (!has_kernels || !is_dense_float(input) || input.numel() == 0) return;
   if (batch_sizes) {
@@ -95,12 +97,12 @@ bool PlainCall::is_faster() const {
                   .steps = steps_,
                   .dtype = computed_dtype(input_),
                   .trains = c10::GradMode::is_enabled(),
-                  .is_ragged = is_packed_ && input_.size(0) / steps_ != batch_,
+                  .is_ragged = batch_sizes_ && input_.size(0) / steps_ != batch_,
                   .is_single = layer_.layers == 1 && !layer_.bidirectional};
   // Joining packed rows costs the host as much as several steps would gain.
   const bool repays_joining =
       input_.is_cuda() ? steps_ > kFewSteps : steps_ >= 12 && (work.is_gru || work.is_ragged);
-  if (is_packed_ && !repays_joining) return false;
+  if (batch_sizes_ && !repays_joining) return false;
   if constexpr (kWithCuda) {
     if (input_.is_cuda()) {
       return on_gpu::has_persistent_kernels(input_.device()) &&
@@ -113,14 +115,13 @@ bool PlainCall::is_faster() const {
 bool PlainCall::is_ordinary(at::TensorList weights, at::TensorList state) const {
   if (steps_ == 0 || input_.size(-1) != layer_.features) return false;
   if (input_.numel() / layer_.features > kMaxTokens) return false;
-  const int64_t directions = layer_.layers * (layer_.bidirectional ? 2 : 1);
-  if (static_cast<int64_t>(weights.size()) != directions * (layer_.bias ? 4 : 2)) return false;
+  if (static_cast<int64_t>(weights.size()) != directions() * (layer_.bias ? 4 : 2)) return false;
   const auto is_like_input = [&, dtype = computed_dtype(input_)](const at::Tensor& tensor) {
     return is_dense_float(tensor) && tensor.device() == input_.device() &&
            computed_dtype(tensor) == dtype;
   };
-  at::DimVector shape{directions, batch_, layer_.hidden};
-  if (!is_packed_ && input_.dim() == 2) shape.erase(shape.begin() + 1);
+  at::DimVector shape{directions(), batch_, layer_.hidden};
+  if (!batch_sizes_ && input_.dim() == 2) shape.erase(shape.begin() + 1);
   return std::all_of(weights.begin(), weights.end(), is_like_input) &&
          std::all_of(state.begin(), state.end(), [&](const at::Tensor& part) {
            return is_like_input(part) && part.sizes() == at::IntArrayRef(shape);
@@ -150,7 +151,7 @@ std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::Tenso
   for (size_t part = 0; part < state.size(); ++part) {
     (part == 0 ? stack.h_0 : stack.c_0) = is_batched ? state[part] : state[part].unsqueeze(1);
   }
-  for (int64_t direction = 0; direction < layer_.layers * stack.ways; ++direction) {
+  for (int64_t direction = 0; direction < directions(); ++direction) {
     stack.reverse.push_back(direction % stack.ways);
   }
   if (layer_.dropout > 0 && layer_.layers > 1) {
@@ -166,6 +167,38 @@ std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::Tenso
                  results.h_n.squeeze(1),
                  layer_.is_gru ? results.c_n : results.c_n.squeeze(1),
                  {}};
+}
+
+Results PlainCall::run_on_torch(at::TensorList weights, std::vector<at::Tensor> state) const {
+  const bool is_unbatched = !batch_sizes_ && input_.dim() == 2;
+  const int64_t batch_dim = layer_.batch_first ? 0 : 1;
+  const at::Tensor input = is_unbatched ? input_.unsqueeze(batch_dim) : input_;
+  if (is_unbatched) {
+    for (at::Tensor& part : state) part = part.unsqueeze(1);
+  }
+  while (state.size() < (layer_.is_gru ? 1U : 2U)) {
+    state.push_back(input_.new_zeros({directions(), batch_, layer_.hidden}));
+  }
+  const auto call = [&](const auto& op, const auto& hx) {
+    const PlainLayer& own = layer_;
+    return batch_sizes_ ? op(input, *batch_sizes_, hx, weights, own.bias, own.layers, own.dropout,
+                             own.training, own.bidirectional)
+                        : op(input, hx, weights, own.bias, own.layers, own.dropout, own.training,
+                             own.bidirectional, own.batch_first);
+  };
+  Results results;
+  if (layer_.is_gru) {
+    std::tie(results.output, results.h_n) =
+        call([](const auto&... all) { return at::gru(all...); }, state[0]);
+  } else {
+    std::tie(results.output, results.h_n, results.c_n) =
+        call([](const auto&... all) { return at::lstm(all...); }, state);
+  }
+  if (!is_unbatched) return results;
+  return {results.output.squeeze(batch_dim),
+          results.h_n.squeeze(1),
+          layer_.is_gru ? results.c_n : results.c_n.squeeze(1),
+          {}};
 }
 
 }  // namespace highway_ext::rnn

@@ -39,6 +39,7 @@ struct PlainLayer {
   bool bias;
   bool batch_first;
   double dropout;  // zero outside training
+  bool training;
 };
 
 class PlainCall {
@@ -46,6 +47,8 @@ class PlainCall {
   // With `batch_sizes`, the input is a PackedSequence's data.
   PlainCall(const PlainLayer& layer, const at::Tensor& input, const OptionalTensor& batch_sizes);
 
+  // Returns whether the kernels could take the input, whatever their speed.
+  bool is_supported() const { return steps_ > 0; }
   bool is_faster() const;
 
   // Returns whether nothing is amiss. If it is, PyTorch is to run or refuse the call, so that the
@@ -56,12 +59,17 @@ class PlainCall {
   std::optional<Results> run(std::vector<at::Tensor> weights, at::TensorList state,
                              const OptionalTensor& resets) const;
 
+  // Runs an ordinary call on PyTorch's operator, just as its modules do but without their Python,
+  // which saves a short call more than the choice has cost it. Packed rows stay in sorted order.
+  Results run_on_torch(at::TensorList weights, std::vector<at::Tensor> state) const;
+
  private:
+  int64_t directions() const { return layer_.layers * (layer_.bidirectional ? 2 : 1); }
   at::ScalarType computed_dtype(const at::Tensor& tensor) const;
 
   const PlainLayer layer_;
   const at::Tensor& input_;
-  const bool is_packed_;
+  const OptionalTensor batch_sizes_;
   int64_t steps_ = 0;  // It stays zero for an input that the kernels do not take.
   int64_t batch_ = 1;
   std::optional<at::ScalarType> autocast_;

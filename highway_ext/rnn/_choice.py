@@ -36,10 +36,12 @@ def attributes_of(module: Any) -> tuple[Any, ...] | None:
         bool(module.bias),
         bool(module.batch_first),
         module.dropout if module.training else 0.0,
+        bool(module.training),
     )
 
 
-def is_faster(attributes: tuple[Any, ...], input: Any) -> bool:
+def is_faster(attributes: tuple[Any, ...], input: Any) -> bool | None:
+    """Returns None if the kernels could not take the input at any size."""
     return native._rnn_is_faster(attributes, *_data_of(input))
 
 

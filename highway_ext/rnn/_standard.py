@@ -165,12 +165,16 @@ def _forward(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any
     recurrent_dropout = recurrent_dropout_of(module) if module.training else 0.0
     attributes = None if lengths is not None or recurrent_dropout else _choice.attributes_of(module)
     is_plain = lengths is None and resets is None and not recurrent_dropout
-    if is_plain and (
-        attributes is None
-        or not _choice.is_faster(attributes, input)
-        or (type(module) not in (LSTM, GRU) and _choice.overrides_checks(module))
-    ):
-        return _pytorchs_forward(module, input, hx)
+    if is_plain:
+        if attributes is None or (
+            type(module) not in (LSTM, GRU) and _choice.overrides_checks(module)
+        ):
+            return _pytorchs_forward(module, input, hx)
+        is_faster = _choice.is_faster(attributes, input)
+        if is_faster is None:
+            return _pytorchs_forward(module, input, hx)
+        if not is_faster:
+            return _pytorchs_operator(module, attributes, input, hx)
     module._update_flat_weights()
     # A function mode must see the operator, so it takes the longer way.
     if attributes is not None and not torch.overrides.has_torch_function_unary(input):
@@ -192,6 +196,19 @@ def _forward(module: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any
 def _pytorchs_forward(module: Any, input: Any, hx: Any) -> Any:
     _fx.refuse_proxy(module._rnn_check, input)
     return super(Standard, module).forward(input, hx)
+
+
+def _pytorchs_operator(module: Any, attributes: tuple[Any, ...], input: Any, hx: Any) -> Any:
+    """Does what `_pytorchs_forward` does, in less of the host's time."""
+    is_packed = isinstance(input, PackedSequence)
+    fields = input if is_packed else (input, None, None, None)
+    if torch.overrides.has_torch_function(fields):
+        return _pytorchs_forward(module, input, hx)
+    module._update_flat_weights()
+    result = native._rnn_run_on_torch(attributes, module._flat_weights, hx, *fields)
+    if result is None:
+        return _pytorchs_forward(module, input, hx)
+    return (PackedSequence(result[0], *fields[1:]), result[1]) if is_packed else result
 
 
 def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Network:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from highway_ext import GRU, LSTM, native
-from highway_ext.rnn import _call
+from highway_ext.rnn import _call, _choice, _standard
 
 from . import reference
 from .harness import assert_identical
@@ -74,6 +74,31 @@ def test_the_kernels_give_pytorchs_results_and_gradients(
     assert len(kernel_calls) == 1
 
 
+@pytest.mark.parametrize("form", ["time-major", "batch-first", "unbatched", "packed"])
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+@PAIRS
+def test_a_slower_size_gets_pytorchs_very_bits_without_its_python(
+    device, ours, theirs, form, has_state, training, kernel_calls, monkeypatch
+):
+    options = {"batch_first": form != "time-major", "bidirectional": True, "device": device}
+    options["dropout"] = 0.5 if device == "cpu" else 0  # cuDNN's has a generator of its own.
+    layers, found = twins(ours, theirs, 4, 6, 2, dtype=torch.float64, **options), []
+    input, *state = sources = make_arguments(layers[0])
+    forms = {"batch-first": input.transpose(0, 1), "unbatched": input[:, 0]}
+    parts = [part[:, 0].contiguous() if form == "unbatched" else part for part in state]
+    monkeypatch.setattr(_standard, "_pytorchs_forward", None)
+    for layer in layers:
+        given = pack(input) if form == "packed" else forms.get(form, input)
+        torch.manual_seed(2)
+        results = call(layer.train(training), given, *parts[: 2 * has_state])
+        differentiated = [*sources, *layer.parameters()]
+        found.append(with_gradients(results, differentiated) if training else results)
+    for actual, expected in zip(*found, strict=True):
+        assert torch.equal(actual, expected) and actual.stride() == expected.stride()
+    assert not kernel_calls
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -89,8 +114,10 @@ def test_the_kernels_give_pytorchs_results_and_gradients(
         ([1.0],),
     ],
 )
-@pytest.mark.usefixtures("always_faster")
-def test_a_bad_plain_call_gets_pytorchs_own_error(arguments):
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_a_bad_plain_call_gets_pytorchs_own_error(arguments, is_faster, monkeypatch):
+    choose = _choice.is_faster
+    monkeypatch.setattr(_choice, "is_faster", lambda *given: choose(*given) and is_faster)
     errors = []
     for layer in twins(LSTM, nn.LSTM, 4, 6):
         with pytest.raises((RuntimeError, ValueError, IndexError, AttributeError)) as caught:
