@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "python/bindings.h"
+#include "rnn/call.h"
 #include "rnn/plain.h"
 
 namespace highway_ext {
@@ -108,6 +109,13 @@ py::object run_on_torch(const Attributes& attributes, py::handle weights, py::ha
   return as_returned(results, layer.is_gru);
 }
 
+int64_t saved_bytes_per_token(const std::string& cell, at::ScalarType dtype, bool on_cpu,
+                              int64_t hidden, int64_t ways, int64_t layers, int64_t dropped) {
+  return rnn::SavedBytes(rnn::cell_named(cell).value(), dtype, on_cpu, hidden, ways, layers,
+                         dropped)
+      .total;
+}
+
 }  // namespace
 
 void bind_rnn(py::module_& module) {
@@ -115,6 +123,7 @@ void bind_rnn(py::module_& module) {
   module.def("_rnn_is_ordinary", &is_ordinary);
   module.def("_rnn_run", torch::wrap_pybind_function(&run));
   module.def("_rnn_run_on_torch", torch::wrap_pybind_function(&run_on_torch));
+  module.def("_rnn_saved_bytes_per_token", &saved_bytes_per_token);
   module.def("_rnn_prefer_kernels", &rnn::prefer_kernels);
   module.def(
       "_rnn_is_faster_on_gpu",

@@ -302,7 +302,7 @@ Gradients new_gradients(const Call& call, const Incoming& incoming) {
 std::vector<at::Tensor> backward(const Stack& stack, const Incoming& incoming) {
   const Call call(stack);
   const Sizes& sizes = call.sizes;
-  check_incoming(stack, sizes, incoming, call.saved_bytes_per_token());
+  check_incoming(stack, sizes, incoming, call.saved_bytes.total);
   if (all_within(incoming.wanted, 0, 0)) return {};
   const Gradients gradients = new_gradients(call, incoming);
   if (sizes.tokens > 0) {

@@ -6,8 +6,8 @@ namespace highway_ext::rnn {
 namespace {
 
 // Most CPUs have no 16-bit arithmetic, and ATen's products emulate it slowly.
-at::ScalarType compute_type(const at::Tensor& input, at::ScalarType dtype) {
-  return input.is_cuda() ? dtype : acc_type(dtype);
+at::ScalarType compute_type(at::ScalarType dtype, bool on_cpu) {
+  return on_cpu ? acc_type(dtype) : dtype;
 }
 
 at::Tensor contiguous(const OptionalTensor& tensor) {
@@ -20,11 +20,24 @@ const void* data_of(const at::Tensor& tensor, int64_t offset = 0) {
 
 }  // namespace
 
+SavedBytes::SavedBytes(const CellShape& cell, at::ScalarType dtype, bool on_cpu, int64_t hidden,
+                       int64_t ways, int64_t layers, int64_t dropped) {
+  const auto element = static_cast<int64_t>(c10::elementSize(compute_type(dtype, on_cpu)));
+  const int64_t padded = round_up(hidden, kAlignment);
+  gates = cell.saved() * padded * element;
+  cells = padded * static_cast<int64_t>(c10::elementSize(acc_type(dtype)));
+  output = round_up(ways * hidden, kFeatureAlignment) * element;
+  total =
+      layers * ways * (gates + cells) + (layers - 1 + (cell.reads_output ? dropped : 0)) * output;
+}
+
 Call::Call(const Stack& stack)
     : stack(stack),
       sizes(check_stack(stack)),
-      options(stack.input.options().dtype(compute_type(stack.input, sizes.dtype))),
+      options(stack.input.options().dtype(compute_type(sizes.dtype, stack.input.is_cpu()))),
       dtype(dtype_of(options.dtype().toScalarType())),
+      saved_bytes(sizes.cell, sizes.dtype, stack.input.is_cpu(), sizes.hidden, sizes.ways,
+                  sizes.layers, sizes.dropped),
       device_guard_(stack.input.device()),
       lengths_(contiguous(stack.lengths)),
       starts_(contiguous(stack.starts)),
@@ -84,18 +97,8 @@ Dropout Call::dropout_of(int64_t layer, const Matrix& from, const Matrix& to) co
           .scale = stack.scales[layer]};
 }
 
-int64_t Call::gates_bytes() const { return sizes.cell.saved() * sizes.padded * size_of(dtype); }
-int64_t Call::cells_bytes() const { return sizes.padded * std::max(size_of(dtype), 4); }
-
 bool Call::saves_undropped(int64_t layer) const {
   return sizes.cell.reads_output && layer < sizes.dropped;
-}
-
-// _operators.py's fake kernel repeats this.
-int64_t Call::saved_bytes_per_token() const {
-  const int64_t outputs = sizes.layers - 1 + (sizes.cell.reads_output ? sizes.dropped : 0);
-  return sizes.directions * (gates_bytes() + cells_bytes()) +
-         outputs * sizes.padded_width() * size_of(dtype);
 }
 
 // `offset` counts bytes for each token.
@@ -105,18 +108,17 @@ Matrix Call::saved_part(const at::Tensor& saved, int64_t offset, int64_t columns
 }
 
 Matrix Call::saved_gates(const at::Tensor& saved, int64_t direction) const {
-  return saved_part(saved, direction * gates_bytes(), sizes.cell.saved() * sizes.padded, dtype);
+  return saved_part(saved, direction * saved_bytes.gates, sizes.cell.saved() * sizes.padded, dtype);
 }
 
 Matrix Call::saved_cells(const at::Tensor& saved, int64_t direction) const {
-  return saved_part(saved, sizes.directions * gates_bytes() + direction * cells_bytes(),
+  return saved_part(saved, sizes.directions * saved_bytes.gates + direction * saved_bytes.cells,
                     sizes.padded, dtype_of(acc_type(sizes.dtype)));
 }
 
 Matrix Call::saved_output(const at::Tensor& saved, int64_t layer) const {
-  const int64_t before = sizes.directions * (gates_bytes() + cells_bytes());
-  return saved_part(saved, before + layer * sizes.padded_width() * size_of(dtype),
-                    sizes.padded_width(), dtype);
+  const int64_t before = sizes.directions * (saved_bytes.gates + saved_bytes.cells);
+  return saved_part(saved, before + layer * saved_bytes.output, sizes.padded_width(), dtype);
 }
 
 Matrix Call::saved_undropped(const at::Tensor& saved, int64_t layer) const {

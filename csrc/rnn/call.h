@@ -17,6 +17,17 @@ struct Parameters {
   at::Tensor weight_ih, weight_hh, bias_ih, bias_hh;
 };
 
+// The bytes that the forward pass saves for each token. The fake kernel asks for these too.
+struct SavedBytes {
+  // `dtype` is that of the results. `dropped` counts the layers whose output has dropout.
+  SavedBytes(const CellShape& cell, at::ScalarType dtype, bool on_cpu, int64_t hidden, int64_t ways,
+             int64_t layers, int64_t dropped);
+
+  int64_t gates, cells;  // of one direction
+  int64_t output;        // of one layer
+  int64_t total;
+};
+
 class Call {
  public:
   explicit Call(const Stack& stack);
@@ -33,7 +44,6 @@ class Call {
   Dropout dropout_of(int64_t layer, const Matrix& from, const Matrix& to) const;
 
   // The parts of `saved`, each a matrix with a row for each token.
-  int64_t saved_bytes_per_token() const;
   Matrix saved_gates(const at::Tensor& saved, int64_t direction) const;
   Matrix saved_cells(const at::Tensor& saved, int64_t direction) const;
   // What a layer other than the last gives the next, padded to kFeatureAlignment.
@@ -46,12 +56,11 @@ class Call {
   const Sizes sizes;
   const at::TensorOptions options;  // with the dtype that the pass computes in
   const Dtype dtype;
+  const SavedBytes saved_bytes;
   at::Tensor input;
   c10::SmallVector<Parameters, 4> parameters;
 
  private:
-  int64_t gates_bytes() const;
-  int64_t cells_bytes() const;
   Matrix saved_part(const at::Tensor& saved, int64_t offset, int64_t columns, Dtype type) const;
 
   const c10::DeviceGuard device_guard_;

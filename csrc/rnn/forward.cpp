@@ -134,7 +134,7 @@ Results forward(const Stack& stack, bool save) {
   Results results{.output = call.empty({stack.input.size(0), stack.input.size(1), sizes.width}),
                   .h_n = final_state(stack.h_0),
                   .c_n = sizes.cell.has_memory ? final_state(stack.c_0) : call.empty({0}),
-                  .saved = at::empty({save ? sizes.tokens : 0, call.saved_bytes_per_token()},
+                  .saved = at::empty({save ? sizes.tokens : 0, call.saved_bytes.total},
                                      call.options.dtype(at::kByte))};
   if (sizes.tokens > 0) {
     // An arena outlives its executor, which waits for any other stream that uses it.

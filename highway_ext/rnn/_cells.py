@@ -15,8 +15,7 @@ class Cell(NamedTuple):
     name: str
     states: tuple[str, ...]  # the names of the initial state's parts; the first is also the output
     advance: Callable[[Any, Any, Sequence[Any]], tuple[Any, ...]]
-    saved: int = 5  # This and the next are as in the kernels' CellShape.
-    reads_output: bool = False
+    reads_output: bool = False  # as in the kernels' CellShape
 
 
 def _advance_lstm(projected: Any, recurrent: Any, state: Sequence[Any]) -> tuple[Any, Any]:
@@ -43,7 +42,7 @@ def _advance_gru(projected: Any, recurrent: Any, state: Sequence[Any]) -> tuple[
 
 
 LSTM = Cell("lstm", ("h_0", "c_0"), _advance_lstm)
-HIGHWAY = Cell("highway", ("h_0", "c_0"), _advance_highway, saved=6, reads_output=True)
+HIGHWAY = Cell("highway", ("h_0", "c_0"), _advance_highway, reads_output=True)
 GRU = Cell("gru", ("hx",), _advance_gru)
 CELLS = {cell.name: cell for cell in (LSTM, HIGHWAY, GRU)}
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .._core import torch_private
+from .._core.loader import native
 from .._core.operators import call_untracked, is_tracked, operators, require_one_device, untraced
-from ._cells import CELLS, wide_dtype
+from ._cells import CELLS
 from ._invocation import Incoming, Invocation, split_arguments
 from ._second_order import differentiate_gradients, gradients_in_plain_operations
 
@@ -22,8 +23,6 @@ _forward = operators.rnn_forward.default
 _backward = operators.rnn_backward.default
 prepare_lengths = operators.lstm_lengths.default
 plan_joining = operators.lstm_joining.default
-
-_ALIGNMENT, _FEATURE_ALIGNMENT = 16, 8  # as in csrc/rnn/args.h
 
 
 def run(call: Invocation) -> tuple[Tensor, ...]:
@@ -168,19 +167,11 @@ def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
     return input.new_empty(input.shape[1], dtype=torch.int32)
 
 
-def _rounded_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
-
-
 def _saved_bytes_per_token(call: Invocation) -> int:
-    """As `Call::saved_bytes_per_token` in csrc/rnn/call.cpp."""
-    cell, (directions, _, hidden) = CELLS[call.cell], call.state_shape()
-    wide = wide_dtype(call.result_dtype())
-    computed = wide if call.input.device.type == "cpu" else call.result_dtype()
-    each = (cell.saved * computed.itemsize + wide.itemsize) * _rounded_up(hidden, _ALIGNMENT)
-    outputs = directions // call.ways - 1 + (len(call.scales) if cell.reads_output else 0)
-    width = _rounded_up(call.ways * hidden, _FEATURE_ALIGNMENT)
-    return directions * each + outputs * width * computed.itemsize
+    directions, _, hidden = call.state_shape()
+    on_cpu = call.input.device.type == "cpu"
+    sizes = map(int, (hidden, call.ways, directions // call.ways, len(call.scales)))
+    return native._rnn_saved_bytes_per_token(call.cell, call.result_dtype(), on_cpu, *sizes)
 
 
 @torch.library.register_fake(_forward)
