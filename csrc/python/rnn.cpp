@@ -16,7 +16,8 @@ using rnn::PlainLayer;
 using Tensors = std::vector<at::Tensor>;
 
 // These are the fields of a PlainLayer.
-using Attributes = std::tuple<bool, int64_t, int64_t, int64_t, bool, bool, bool, double, bool>;
+using Attributes =
+    std::tuple<bool, int64_t, int64_t, int64_t, int64_t, bool, bool, bool, double, bool>;
 
 PlainLayer layer_of(const Attributes& attributes) {
   return std::apply([](auto... fields) { return PlainLayer{fields...}; }, attributes);
@@ -50,7 +51,7 @@ py::object as_returned(const rnn::Results& results, bool is_gru) {
   return py::make_tuple(results.output, py::make_tuple(results.h_n, results.c_n));
 }
 
-// Returns nothing if the kernels could not take the input.
+// Returns nothing for an input that only PyTorch's `forward` takes.
 std::optional<bool> is_faster(const Attributes& attributes, py::handle input,
                               const OptionalTensor& batch_sizes) {
   const OptionalTensor data = plain_tensor(input);

@@ -88,8 +88,13 @@ at::ScalarType PlainCall::computed_dtype(const at::Tensor& tensor) const {
   return counted_as(tensor, autocast_);
 }
 
+at::DimVector PlainCall::shape_of_state(size_t part) const {
+  const bool is_projected = part == 0 && layer_.proj_size > 0;
+  return {directions(), batch_, is_projected ? layer_.proj_size : layer_.hidden};
+}
+
 bool PlainCall::is_faster() const {
-  if (steps_ == 0) return false;
+  if (steps_ == 0 || layer_.proj_size > 0) return false;
   if (prefers_kernels) return true;
   const Work work{.is_gru = layer_.is_gru,
                   .hidden = layer_.hidden,
@@ -115,21 +120,23 @@ bool PlainCall::is_faster() const {
 bool PlainCall::is_ordinary(at::TensorList weights, at::TensorList state) const {
   if (steps_ == 0 || input_.size(-1) != layer_.features) return false;
   if (input_.numel() / layer_.features > kMaxTokens) return false;
-  if (static_cast<int64_t>(weights.size()) != directions() * (layer_.bias ? 4 : 2)) return false;
+  const int64_t each = (layer_.bias ? 4 : 2) + (layer_.proj_size > 0 ? 1 : 0);
+  if (static_cast<int64_t>(weights.size()) != directions() * each) return false;
   const auto is_like_input = [&, dtype = computed_dtype(input_)](const at::Tensor& tensor) {
     return is_dense_float(tensor) && tensor.device() == input_.device() &&
            computed_dtype(tensor) == dtype;
   };
-  at::DimVector shape{directions(), batch_, layer_.hidden};
-  if (!batch_sizes_ && input_.dim() == 2) shape.erase(shape.begin() + 1);
-  return std::all_of(weights.begin(), weights.end(), is_like_input) &&
-         std::all_of(state.begin(), state.end(), [&](const at::Tensor& part) {
-           return is_like_input(part) && part.sizes() == at::IntArrayRef(shape);
-         });
+  for (size_t part = 0; part < state.size(); ++part) {
+    at::DimVector shape = shape_of_state(part);
+    if (!batch_sizes_ && input_.dim() == 2) shape.erase(shape.begin() + 1);
+    if (!is_like_input(state[part]) || state[part].sizes() != at::IntArrayRef(shape)) return false;
+  }
+  return std::all_of(weights.begin(), weights.end(), is_like_input);
 }
 
 std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::TensorList state,
                                       const OptionalTensor& resets) const {
+  if (layer_.proj_size > 0) return std::nullopt;
   const bool is_batched = input_.dim() == 3, transposes = is_batched && layer_.batch_first;
   const auto time_major = [&](const at::Tensor& tensor) {
     return transposes ? tensor.transpose(0, 1) : is_batched ? tensor : tensor.unsqueeze(1);
@@ -177,7 +184,7 @@ Results PlainCall::run_on_torch(at::TensorList weights, std::vector<at::Tensor> 
     for (at::Tensor& part : state) part = part.unsqueeze(1);
   }
   while (state.size() < (layer_.is_gru ? 1U : 2U)) {
-    state.push_back(input_.new_zeros({directions(), batch_, layer_.hidden}));
+    state.push_back(input_.new_zeros(shape_of_state(state.size())));
   }
   const auto call = [&](const auto& op, const auto& hx) {
     const PlainLayer& own = layer_;

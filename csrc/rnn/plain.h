@@ -34,6 +34,7 @@ struct PlainLayer {
   bool is_gru;
   int64_t features;
   int64_t hidden;
+  int64_t proj_size;  // The kernels take only zero.
   int64_t layers;
   bool bidirectional;
   bool bias;
@@ -47,7 +48,7 @@ class PlainCall {
   // With `batch_sizes`, the input is a PackedSequence's data.
   PlainCall(const PlainLayer& layer, const at::Tensor& input, const OptionalTensor& batch_sizes);
 
-  // Returns whether the kernels could take the input, whatever their speed.
+  // Returns whether the input is a dense float tensor with tokens, on a device that has kernels.
   bool is_supported() const { return steps_ > 0; }
   bool is_faster() const;
 
@@ -55,7 +56,7 @@ class PlainCall {
   // errors are those that the caller knows. `state` is empty, or has the parts of hx.
   bool is_ordinary(at::TensorList weights, at::TensorList state) const;
 
-  // Runs an ordinary call that is not packed. Returns nothing if `resets` is amiss.
+  // Runs an ordinary call that is not packed. Returns nothing if the kernels cannot.
   std::optional<Results> run(std::vector<at::Tensor> weights, at::TensorList state,
                              const OptionalTensor& resets) const;
 
@@ -65,6 +66,7 @@ class PlainCall {
 
  private:
   int64_t directions() const { return layer_.layers * (layer_.bidirectional ? 2 : 1); }
+  at::DimVector shape_of_state(size_t part) const;
   at::ScalarType computed_dtype(const at::Tensor& tensor) const;
 
   const PlainLayer layer_;

@@ -23,7 +23,7 @@ _OVERRIDABLE = (
 
 def attributes_of(module: Any) -> tuple[Any, ...] | None:
     """The fields of the C++ PlainLayer, or None if this call must not go that way."""
-    if module.proj_size or torch.compiler.is_compiling() or _tracing.is_recorded():
+    if torch.compiler.is_compiling() or _tracing.is_recorded():
         return None  # Those tools know PyTorch's operator.
     if torch_private.are_transforms_active() or torch_private.is_forward_mode():
         return None
@@ -31,6 +31,7 @@ def attributes_of(module: Any) -> tuple[Any, ...] | None:
         module.mode == "GRU",
         module.input_size,
         module.hidden_size,
+        module.proj_size,
         module.num_layers,
         bool(module.bidirectional),
         bool(module.bias),
@@ -41,7 +42,7 @@ def attributes_of(module: Any) -> tuple[Any, ...] | None:
 
 
 def is_faster(attributes: tuple[Any, ...], input: Any) -> bool | None:
-    """Returns None if the kernels could not take the input at any size."""
+    """Returns None for an input that only PyTorch's `forward` takes."""
     return native._rnn_is_faster(attributes, *_data_of(input))
 
 

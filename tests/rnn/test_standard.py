@@ -77,11 +77,18 @@ def test_the_kernels_give_pytorchs_results_and_gradients(
 @pytest.mark.parametrize("form", ["time-major", "batch-first", "unbatched", "packed"])
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-@PAIRS
-def test_a_slower_size_gets_pytorchs_very_bits_without_its_python(
-    device, ours, theirs, form, has_state, training, kernel_calls, monkeypatch
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [(LSTM, nn.LSTM, {}), (LSTM, nn.LSTM, {"proj_size": 3}), (GRU, nn.GRU, {})],
+)
+def test_a_call_left_to_pytorch_gets_its_very_bits_without_its_python(
+    device, ours, theirs, options, form, has_state, training, kernel_calls, monkeypatch
 ):
-    options = {"batch_first": form != "time-major", "bidirectional": True, "device": device}
+    options = options | {
+        "batch_first": form != "time-major",
+        "bidirectional": True,
+        "device": device,
+    }
     options["dropout"] = 0.5 if device == "cpu" else 0  # cuDNN's has a generator of its own.
     layers, found = twins(ours, theirs, 4, 6, 2, dtype=torch.float64, **options), []
     input, *state = sources = make_arguments(layers[0])
