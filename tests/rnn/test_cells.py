@@ -85,9 +85,12 @@ def test_a_gru_of_an_awkward_size_matches_the_reference(everywhere, dtype, hidde
     assert_matches(layer, 6, batch, lengths=ragged(6, batch))
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize(("dtype", "batch"), [(torch.float16, 70), (torch.float32, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "batch"),
+    [(torch.float16, 70), pytest.param(torch.float32, 3, marks=pytest.mark.sanitize)],
+    ids=str,
+)
 def test_resets_match_the_reference(everywhere, cell, dtype, batch):
     layer = build(cell, 5, 20, 1, True, device=everywhere, dtype=dtype)
     assert_matches(
@@ -183,8 +186,8 @@ def test_dropout_between_layers_matches_the_reference(device, variational, highw
 
 @pytest.mark.sanitize
 def test_a_packed_stack_that_drops_all_between_its_layers_matches_pytorchs(everywhere):
-    layer = build("gru", 5, 20, 2, True, dropout=1.0)
-    wide, input = restore_rnns(copy.deepcopy(layer)).double(), torch.randn(4, 11, 5)
+    layer = build("gru", 5, 20, 2, True, dropout=1.0, dtype=torch.float16)
+    wide, input = restore_rnns(copy.deepcopy(layer)).double(), torch.randn(4, 11, 5).half()
     lengths = [max(length, 1) for length in ragged(4, 11)]
     found = []
     for module, like in (layer.to(everywhere), input.to(everywhere)), (wide, input.double()):

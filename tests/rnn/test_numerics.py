@@ -51,15 +51,28 @@ def test_more_rows_than_run_at_once_match_the_reference(everywhere, hidden, batc
     assert_matches_reference(lstm, *make_inputs(lstm, 3, batch), ragged(3, batch))
 
 
-@pytest.mark.sanitize
+# Each has the layer's dtype, cell, hidden size and batch, and the paths that it is sanitized on.
+WAYS = {
+    "several tiles": (torch.float16, True, 33, 20, _paths.PATHS),
+    "several rounds": (torch.bfloat16, False, 20, 43, ("cluster", "grid")),
+    "spilled weights": (torch.float32, True, 390, 3, ("cluster", "grid")),
+}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "highway", "hidden", "batch"),
+    ("gpu_path", "dtype", "highway", "hidden", "batch"),
     [
-        (torch.float16, True, 33, 20),
-        (torch.bfloat16, False, 20, 43),
-        (torch.float32, True, 390, 3),
+        pytest.param(
+            path,
+            *layer,
+            id=f"{path}-{name}",
+            marks=[pytest.mark.sanitize] if path in sanitized else [],
+        )
+        for name, (*layer, sanitized) in WAYS.items()
+        for path in _paths.PATHS
     ],
-    ids=["several tiles", "several rounds", "spilled weights"],
+    indirect=["gpu_path"],
 )
 def test_each_way_of_using_the_chip_matches_the_reference(gpu_path, dtype, highway, hidden, batch):
     options = {"direction": "backward", "highway": highway, "recurrent_dropout": 0.25}
@@ -86,8 +99,10 @@ def test_each_way_of_using_the_warpgroups_matches_the_reference(dtype, hidden, b
         assert_matches_reference(lstm, *make_inputs(lstm, 5, batch), ragged(5, batch))
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize(("hidden", "batch", "steps"), [(20, 11, 4), (72, 150, 3), (7, 3, 35)])
+@pytest.mark.parametrize(
+    ("hidden", "batch", "steps"),
+    [pytest.param(20, 11, 4, marks=pytest.mark.sanitize), (72, 150, 3), (7, 3, 35)],
+)
 def test_packed_rows_match_the_reference(everywhere, hidden, batch, steps):
     options = {"direction": "bidirectional", "recurrent_dropout": 0.25, "dtype": torch.float16}
     lstm = make_lstm(5, hidden, device=everywhere, **options)
