@@ -9,7 +9,8 @@ from functools import partial
 from threading import BrokenBarrierError
 from typing import Any
 
-_MOST_AT_ONCE = 8
+_BYTES_OF_A_PROCESS = 4 << 30
+_MOST_AT_ONCE = 32
 _shared: dict[str, Any] = {}
 
 
@@ -40,7 +41,9 @@ def _run(function: Callable[[Any], float], case: Any) -> float | None:
 def each_apart(function: Callable[[Any], float], cases: Sequence[Any]) -> list[Any]:
     context, cores = multiprocessing.get_context("spawn"), len(os.sched_getaffinity(0))
     results: list[Any] = []
-    while group := cases[len(results) :][: min(max(cores, 2), _MOST_AT_ONCE)]:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    most = max(min(2 * cores, memory // _BYTES_OF_A_PROCESS, _MOST_AT_ONCE), 2)
+    while group := cases[len(results) :][:most]:
         shared = context.Barrier(len(group)), context.Lock(), max(cores // len(group), 1)
         with ProcessPoolExecutor(len(group), context, _start, shared) as pool:
             results += pool.map(partial(_run, function), group)

@@ -1,135 +1,127 @@
-"""Whole models, quantized and in float16, with random weights. benchmarks.int8 runs these."""
+"""Whole models, quantized and in float16. benchmarks.int8 runs these."""
 
-import copy
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from statistics import geometric_mean
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch import Tensor
 
 from highway_ext import quantize_model
-from tests.quantize.models import UNet, settled
 
 from . import apart, measure
-from .tables import TIMES, Table, comparison
+from .int8_zoo import MODELS, PRETRAINED, Model, first_output, in_float16
+from .tables import MEAN, WORST, Table, figure, ratio
 
-
-def _timm(name: str) -> nn.Module:
-    import timm  # It is slow to import, and only these suites need it.
-
-    return timm.create_model(name)
-
-
-# How to build each, and its batch and image size.
-MODELS: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
-    "ResNet-18": (partial(_timm, "resnet18"), 64, 224),
-    "ResNet-50": (partial(_timm, "resnet50"), 64, 224),
-    "MobileNetV2": (partial(_timm, "mobilenetv2_100"), 64, 224),
-    "U-Net": (partial(UNet, width=64, depth=4), 8, 256),
-}
+BATCH = 32
 BATCHES = 1, 8, 64, 128, 256, 512, 1024
+_PACKAGES = "timm", "torchvision", "ultralytics"
+
+# By column, our milliseconds and the peer's.
+Times = dict[str, tuple[float, float]]
 
 
 def _cycled(rows: Tensor, count: int) -> Tensor:
     return rows[torch.arange(count) % len(rows)]
 
 
-def _batch_of(images: Tensor, batch: int) -> Tensor:
-    return _cycled(images, batch).contiguous(memory_format=torch.channels_last)
-
-
-def _folded(model: nn.Module) -> nn.Module:
-    """In these models a batch norm is declared right after its convolution."""
-    model = copy.deepcopy(model)
-    for parent in list(model.modules()):
-        children = list(parent.named_children())
-        for (name, conv), (next_name, norm) in pairwise(children):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, name, fuse_conv_bn_eval(conv, norm))
-                # timm's batch norm may hold the activation too.
-                setattr(parent, next_name, getattr(norm, "act", nn.Identity()))
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-    return model
-
-
-def _assert_alike(name: str, found: Tensor, expected: Tensor, least: float) -> None:
-    cosine = F.cosine_similarity(found.float().flatten(), expected.float().flatten(), dim=0)
+def _assert_alike(name: str, found: object, expected: object, least: float) -> None:
+    ours, theirs = (first_output(x).float().flatten() for x in (found, expected))
+    cosine = F.cosine_similarity(ours, theirs, dim=0)
     assert cosine > least, f"{name}'s outputs have a cosine of {cosine:.3f}"
 
 
-def _in_float16(name: str, device: str) -> tuple[nn.Module, nn.Module, Tensor]:
-    """A model, its folded copy, and the images that its statistics are from."""
-    torch.manual_seed(0)
-    build, _, size = MODELS[name]
-    images = torch.randn(8, size, size, 3, device=device).half().permute(0, 3, 1, 2)
-    with torch.backends.cudnn.flags(enabled=False):
-        model = settled(build().to(device), images.float())
-    peer = _folded(model).half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model.half(), peer, images
-
-
 class Case:
-    """A quantized model and its peer. Both take and give float16."""
+    """A quantized model, which is given plain images, and its peer, which has them channels-last."""
 
     def __init__(self, name: str, device: str) -> None:
-        _, self.batch, size = MODELS[name]
-        self.title = f"{name}, {self.batch} {TIMES} {size}²"
-        model, self.peer, self.images = _in_float16(name, device)
+        self.name = name
+        model, self.peer, self.images = in_float16((MODELS | PRETRAINED)[name], device)
         with torch.backends.cudnn.flags(enabled=False):
             self.model = quantize_model(model, [self.images], max_error=None, progress=False)
-            self.output = self.model(self.images)
-            # Random weights amplify rounding, so this catches a wrong model and no more.
-            _assert_alike(name, self.output, self.peer(self.images), 0.9)
+            self.output = first_output(self.model(self.images))
+        # Random weights amplify rounding, so this catches a wrong model and no more.
+        _assert_alike(name, self.output, self.theirs(len(self.images))(), 0.8)
 
-    def ours_ms(self, batch: int) -> float:
-        work = partial(self.model, _batch_of(self.images, batch))
-        _assert_alike(self.title, work(), _cycled(self.output, batch), 0.99)
-        return measure.graph_ms(work)
+    def ours(self, batch: int) -> measure.Work:
+        work = partial(self.model, _cycled(self.images, batch))
+        for _ in range(2):  # The first call of a shape takes another path than the later ones.
+            _assert_alike(self.name, work(), _cycled(self.output, batch), 0.99)
+        return work
 
-
-_case = cache(Case)
-
-
-@torch.no_grad()
-def against_float16(device: str) -> Iterator[Table]:
-    times = {}
-    for case in (_case(name, device) for name in MODELS):
-        ours = case.ours_ms(case.batch)
-        with measure.cudnn_at_its_best(tf32=True):
-            peer = measure.graph_ms(partial(case.peer, _batch_of(case.images, case.batch)))
-        times[case.title] = {"ours": ours, "float16": peer}
-    yield Table("int8.models", "Whole models, in CUDA graphs", *comparison("ms", times), ["timm"])
+    def theirs(self, batch: int) -> measure.Work:
+        images = _cycled(self.images, batch).contiguous(memory_format=torch.channels_last)
+        return partial(self.peer, images)
 
 
 @torch.no_grad()
-def _compiled_ms(name: str, device: str) -> float:
-    _, peer, images = _in_float16(name, device)
-    images = _batch_of(images, MODELS[name][1])
+def _against_float16(name: str, device: str) -> Times:
+    case, times = Case(name, device), {}
+    with apart.turn(), measure.cudnn_at_its_best(tf32=True):
+        for batch in BATCH, 1:
+            works = case.ours(batch), case.theirs(batch)
+            ours, peer = map(measure.graph_ms, works)
+            times[f"graph, batch {batch}"] = ours, peer
+            ours, peer = measure.eager_ms(*works)
+            times[f"eager, batch {batch}"] = ours, peer
+        torch.cuda.empty_cache()
+    return times
+
+
+@torch.no_grad()
+def _against_compiled(name: str, device: str) -> Times:
+    case = Case(name, device)
     with measure.cudnn_at_its_best(tf32=True):
         with apart.turn():  # cuDNN times its engines.
-            expected = peer(images).cpu()
-        work = partial(torch.compile(peer, dynamic=False), images)
-        _assert_alike(name, work().cpu(), expected, 0.9)
+            expected = first_output(case.theirs(BATCH)()).clone()
+            torch.cuda.empty_cache()
+        case.peer = torch.compile(case.peer, dynamic=False)  # type: ignore[assignment]
+        _assert_alike(name, case.theirs(BATCH)(), expected, 0.9)
+        torch.cuda.empty_cache()
         with apart.turn():
-            return measure.graph_ms(work)
+            ours, peer = map(measure.graph_ms, (case.ours(BATCH), case.theirs(BATCH)))
+            torch.cuda.empty_cache()
+    return {f"graph, batch {BATCH}": (ours, peer)}
 
 
-@torch.no_grad()
+def _measured(
+    function: Callable[..., Times], models: Mapping[str, Model], device: str
+) -> dict[str, Times]:
+    times = apart.each_apart(partial(function, device=device), [*models])
+    return dict(zip(models, times, strict=True))
+
+
+def _table(name: str, title: str, times: Mapping[str, Times]) -> Table:
+    """A cell has our milliseconds, and the peer's time over ours. The worst model comes first."""
+    columns = [*next(iter(times.values()))]
+    ratios = {model: [row[c][1] / row[c][0] for c in columns] for model, row in times.items()}
+    rows = [
+        [model, *(f"{figure(ours)} ({ratio(peer / ours)})" for ours, peer in times[model].values())]
+        for model in sorted(times, key=ratios.__getitem__)
+    ]
+    for label, summary in (MEAN, geometric_mean), (WORST, min):
+        rows.append(
+            [label, *(f"**{ratio(summary(each))}**" for each in zip(*ratios.values(), strict=True))]
+        )
+    return Table(name, title, ["ms", *columns], rows, _PACKAGES)
+
+
+def against_float16(device: str) -> Iterator[Table]:
+    times = _measured(_against_float16, MODELS | PRETRAINED, device)
+    yield _table("int8.models", "Whole models", {name: times[name] for name in MODELS})
+    title = "The architectures whose accuracy is reported"
+    yield _table("int8.models-accurate", title, {name: times[name] for name in PRETRAINED})
+
+
 def against_compiled(device: str) -> Iterator[Table]:
-    cases = [_case(name, device) for name in MODELS]
-    times = {case.title: {"ours": case.ours_ms(case.batch)} for case in cases}
-    peers = apart.each_apart(partial(_compiled_ms, device=device), [*MODELS])
-    for row, peer in zip(times.values(), peers, strict=True):
-        row["float16, compiled"] = peer
-    title = "Whole models, in CUDA graphs, with the peer under torch.compile"
-    yield Table("int8.compiled", title, *comparison("ms", times), ["timm"])
+    times = _measured(_against_compiled, MODELS, device)
+    yield _table("int8.compiled", "Whole models, with the peer under torch.compile", times)
 
 
 @torch.no_grad()
 def throughput(device: str) -> Iterator[Table]:
-    rates = [1000 * batch / _case("ResNet-50", device).ours_ms(batch) for batch in BATCHES]
+    case = Case("resnet50", device)
+    rates = [1000 * batch / measure.graph_ms(case.ours(batch)) for batch in BATCHES]
     header, row = ["batch", *map(str, BATCHES)], ["images a second", *(f"{r:,.0f}" for r in rates)]
-    yield Table("int8.throughput", "ResNet-50, in a CUDA graph", header, [row], ["timm"])
+    yield Table("int8.throughput", "ResNet-50, in a CUDA graph", header, [row], ["torchvision"])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-MEAN = "geometric mean"
+MEAN, WORST = "geometric mean", "the worst"
 
 Figures = Mapping[str, Mapping[str, float]]  # by row, then by column
 

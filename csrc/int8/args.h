@@ -6,13 +6,15 @@
 // block to an input.
 #pragma once
 
+#include <memory>
+
 #include "common/images.h"
 #include "common/kernel.h"
+#include "int8/activations.h"
 
 namespace highway_ext::int8 {
 
 enum class Element : uint8_t { kInt8, kUInt8, kInt32, kFloat16, kBFloat16, kFloat32 };
-enum class Activation : uint8_t { kNone, kRelu, kRelu6 };
 
 HIGHWAY_INLINE constexpr bool is_byte(Element type) { return type <= Element::kUInt8; }
 HIGHWAY_INLINE constexpr bool is_float(Element type) { return type >= Element::kFloat16; }
@@ -27,7 +29,15 @@ HIGHWAY_INLINE constexpr int highest(Element type) { return lowest(type) + 255; 
 
 struct TypedImages : Images {
   Element type;
+  // So many elements past each pixel's last channel may be read, and in an output overwritten. That
+  // lets a kernel work in whole vectors.
+  int spare = 0;
 };
+
+// Returns the distance between the pixels of an 8-bit tensor that goes from layer to layer.
+constexpr int64_t padded_channels(int64_t channels) {
+  return channels <= 2 ? channels : round_up(channels, channels <= 4 ? 4 : 16);
+}
 
 // The layout of a prepared block depends on nothing but these fields.
 struct Filter {
@@ -38,6 +48,7 @@ struct Filter {
   // Whether weight - zero point is known to fit int8: the zero point is on the host, and is 0 for
   // int8 weights or 128 for uint8 ones.
   bool symmetric;
+  bool curved = false;  // as Quantization says
 
   HIGHWAY_INLINE int taps() const { return size.y * size.x; }
   // Returns the size of the input window that one output's taps span.
@@ -83,12 +94,19 @@ struct ZeroPoints {
   }
 };
 
-// A scale that is absent is 1, and a zero point 0. Only the weight's may differ by channel.
+// A scale that is absent is 1, and a zero point 0. Only the weight's, the slope and the gain may
+// differ by channel.
 struct Quantization {
   Element input_type, weight_type, output_type, residual_type;
   Activation activation;
   Parameter<float> input_scale, weight_scale, output_scale, residual_scale;
   ZeroPoints input_zero_point, weight_zero_point, output_zero_point, residual_zero_point;
+  Parameter<float> negative_slope;
+  Parameter<float> curve_gain;  // multiplies a curve's result
+  bool residual_last;           // whether the residual is added after the activation
+
+  // Whether the activation is applied as a curve, to real values, and not as the output's bounds.
+  HIGHWAY_INLINE bool curved() const { return activation > Activation::kRelu6 || residual_last; }
 };
 
 // These return the size of a prepared block. A GPU's block suits every card, so neither needs one.
@@ -125,5 +143,13 @@ struct ConvolveArgs {
   bool checks_sums;
 };
 HIGHWAY_DECLARE_KERNEL(convolve, ConvolveArgs);
+
+namespace cuda {
+struct KeptPlan;
+// For calls that differ in nothing but their addresses, which are all aligned alike. It keeps the
+// plan and the tensor map in `kept`. The output is not int32.
+void convolve(const ConvolveArgs& args, const CudaContext& context,
+              std::shared_ptr<KeptPlan>& kept);
+}  // namespace cuda
 
 }  // namespace highway_ext::int8

@@ -1,5 +1,7 @@
 #include "int8/checks.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -27,6 +29,17 @@ std::optional<Element> element_of(at::ScalarType dtype) {
 }
 
 }  // namespace
+
+TypedImages typed_images_of(const at::Tensor& tensor, Element type) {
+  TypedImages images{images_of(tensor), type};
+  const int64_t wanted = padded_channels(images.channels) - images.channels;
+  if (wanted > 0 && is_byte(type) && images.channel_stride == 1) {
+    const size_t end = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1,
+                                                        tensor.storage_offset());
+    images.spare = static_cast<int>(std::min<size_t>(wanted, tensor.storage().nbytes() - end));
+  }
+  return images;
+}
 
 Checks::Checks(const char* caller, const char* anchor_name, const at::Tensor& anchor)
     : Checks(caller, anchor_name, anchor.device()) {

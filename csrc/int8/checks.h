@@ -54,8 +54,6 @@ class Checks {
 };
 
 // The tensor must have been checked, and have three or four dimensions.
-inline TypedImages typed_images_of(const at::Tensor& tensor, Element type) {
-  return {images_of(tensor), type};
-}
+TypedImages typed_images_of(const at::Tensor& tensor, Element type);
 
 }  // namespace highway_ext::int8

@@ -137,7 +137,7 @@ OptionalTensor KeptBlock::find(const at::Tensor& weight, const OptionalTensor& b
   for (const Value* value :
        {&given.input_scale, &given.weight_scale, &given.output_scale, &given.residual_scale,
         &given.input_zero_point, &given.weight_zero_point, &given.output_zero_point,
-        &given.residual_zero_point}) {
+        &given.residual_zero_point, &given.negative_slope, &given.curve_gain}) {
     if (value->number && !value->tensor) return std::nullopt;
     sources.push_back(value->tensor ? &*value->tensor : nullptr);
   }
@@ -148,7 +148,7 @@ OptionalTensor KeptBlock::find(const at::Tensor& weight, const OptionalTensor& b
            window.dilation.equals(own.dilation) && window.groups == own.groups &&
            input_dtype == own.input_dtype && residual_dtype == own.residual_dtype &&
            given.out_dtype == own.out_dtype && given.activation == own.activation &&
-           kept.all_pass(sources, &Watch::is_unchanged);
+           given.residual_last == own.residual_last && kept.all_pass(sources, &Watch::is_unchanged);
   };
 
   const std::lock_guard lock(registry().mutex);

@@ -23,6 +23,7 @@ struct Settings {
   at::ScalarType input_dtype;
   std::optional<at::ScalarType> residual_dtype, out_dtype;
   std::optional<std::string> activation;
+  bool residual_last;
 };
 
 // Any thread may use it, in any stream. Nothing here makes the host wait.

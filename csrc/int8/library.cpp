@@ -15,16 +15,17 @@ using OptionalDtype = std::optional<at::ScalarType>;
 using OptionalString = std::optional<std::string_view>;
 
 // A schema has no argument that is either a number or a tensor. So the scales and zero points come
-// as three lists, each in the order of Requantization's fields.
+// as three lists, each in the order of Requantization's fields. The slope and the gain, which only
+// a curve has, may follow them.
 Requantization gather(const OptionalTensors& tensors, at::ArrayRef<double> numbers,
                       const c10::List<bool>& given, OptionalDtype out_dtype,
-                      OptionalString activation) {
-  constexpr size_t kCount = 8;
-  TORCH_CHECK_VALUE(tensors.size() == kCount && numbers.size() == kCount && given.size() == kCount,
+                      OptionalString activation, bool residual_last = false) {
+  const size_t count = tensors.size();
+  TORCH_CHECK_VALUE((count == 8 || count == 10) && numbers.size() == count && given.size() == count,
                     "tensors, numbers and given have ", tensors.size(), ", ", numbers.size(),
-                    " and ", given.size(), " entries, but ", kCount, " each are expected");
+                    " and ", given.size(), " entries, but 8 or 10 each are expected");
   const auto at = [&](size_t i) {
-    return given.get(i) ? Value{tensors.get(i), numbers[i]} : Value{};
+    return i < count && given.get(i) ? Value{tensors.get(i), numbers[i]} : Value{};
   };
   return {.input_scale = at(0),
           .weight_scale = at(1),
@@ -35,7 +36,10 @@ Requantization gather(const OptionalTensors& tensors, at::ArrayRef<double> numbe
           .output_zero_point = at(6),
           .residual_zero_point = at(7),
           .out_dtype = out_dtype,
-          .activation = activation};
+          .activation = activation,
+          .negative_slope = at(8),
+          .curve_gain = at(9),
+          .residual_last = residual_last};
 }
 
 at::Tensor conv2d_operator(const std::string& caller, const at::Tensor& input,
@@ -53,9 +57,11 @@ at::Tensor prepare_operator(const std::string& caller, const at::Tensor& weight,
                             at::IntArrayRef dilation, int64_t groups, at::ScalarType input_dtype,
                             OptionalDtype residual_dtype, const OptionalTensors& tensors,
                             at::ArrayRef<double> numbers, const c10::List<bool>& given,
-                            at::ScalarType out_dtype, OptionalString activation) {
+                            at::ScalarType out_dtype, OptionalString activation,
+                            bool residual_last) {
   const Window window{stride, dilation, groups};
-  const Requantization requantization = gather(tensors, numbers, given, out_dtype, activation);
+  const Requantization requantization =
+      gather(tensors, numbers, given, out_dtype, activation, residual_last);
   const OptionalTensor kept =
       KeptBlock::find(weight, bias, window, input_dtype, residual_dtype, requantization);
   return kept ? *kept
@@ -65,8 +71,8 @@ at::Tensor prepare_operator(const std::string& caller, const at::Tensor& weight,
 
 int64_t prepared_bytes_operator(const std::string& caller, at::Device device,
                                 at::IntArrayRef weight_shape, at::IntArrayRef stride,
-                                at::IntArrayRef dilation, int64_t groups) {
-  return prepared_bytes(caller.c_str(), device, weight_shape, {stride, dilation, groups});
+                                at::IntArrayRef dilation, int64_t groups, bool curved) {
+  return prepared_bytes(caller.c_str(), device, weight_shape, {stride, dilation, groups}, curved);
 }
 
 at::Tensor convolve_operator(const std::string& caller, const at::Tensor& input,
@@ -105,11 +111,11 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
                   .c_str());
   library.def(("int8_prepare(str caller, Tensor weight, Tensor? bias, int[] stride, "
                "int[] dilation, int groups, int input_dtype, int? residual_dtype, " +
-               values + "int out_dtype, str? activation) -> Tensor")
+               values + "int out_dtype, str? activation, bool residual_last=False) -> Tensor")
                   .c_str());
   library.def(
       "int8_prepared_bytes(str caller, Device device, int[] weight_shape, int[] stride, "
-      "int[] dilation, int groups) -> int",
+      "int[] dilation, int groups, bool curved) -> int",
       &prepared_bytes_operator);
   const std::string convolving =
       "str caller, Tensor input, Tensor prepared, Tensor? residual, Tensor? gain, Tensor? shift, "

@@ -7,6 +7,7 @@
 
 #include "common/dispatch.h"
 #include "int8/checks.h"
+#include "int8/outputs.h"
 #include "int8/parameters.h"
 
 namespace highway_ext::int8 {
@@ -39,6 +40,7 @@ at::Tensor new_prepared(at::Device device, const Parameters& parameters) {
 at::Tensor new_output(const at::Tensor& input, at::IntArrayRef shape, at::ScalarType dtype,
                       std::optional<bool> channels_last) {
   const at::TensorOptions options = input.options().dtype(dtype);
+  if (channels_last == true && shape.size() == 4) return new_channels_last(shape, options);
   if (!channels_last.value_or(input.suggest_memory_format() == at::MemoryFormat::ChannelsLast)) {
     return at::empty(shape, options);
   }
@@ -102,9 +104,10 @@ at::Tensor prepare(const char* caller, const at::Tensor& weight, const OptionalT
 }
 
 int64_t prepared_bytes(const char* caller, at::Device device, at::IntArrayRef weight_shape,
-                       const Window& window) {
-  return block_bytes(device,
-                     symmetric_filter(Checks(caller, "weight", device), weight_shape, window));
+                       const Window& window, bool curved) {
+  Filter filter = symmetric_filter(Checks(caller, "weight", device), weight_shape, window);
+  filter.curved = curved;
+  return block_bytes(device, filter);
 }
 
 at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tensor& prepared,
@@ -114,7 +117,8 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
   const Checks check(caller, "input", input);
   const Element input_type = check.byte_type("input's dtype", input.scalar_type());
   const Element output_type = check.byte_or_float_type("out_dtype", out_dtype);
-  const Filter filter = symmetric_filter(check, weight_shape, window);
+  Filter filter = symmetric_filter(check, weight_shape, window);
+  filter.curved = prepared.numel() > block_bytes(input.device(), filter);
   const Placement placement = check.placement(input, filter, padding);
   const TypedImages added = check.residual(residual, placement.output_shape);
   check.prepared(prepared, block_bytes(input.device(), filter));
@@ -131,15 +135,17 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
   if (output.numel() == 0) return output;
 
   const at::Tensor shifts = shift ? shift->contiguous() : at::Tensor();
-  run_kernel(input.device(), ConvolveArgs{.filter = filter,
-                                          .prepared = bytes_of(prepared),
-                                          .padding = placement.padding,
-                                          .input = typed_images_of(input, input_type),
-                                          .output = typed_images_of(output, output_type),
-                                          .residual = added,
-                                          .gain = gain ? gain->const_data_ptr<float>() : nullptr,
-                                          .shift = shift ? shifts.const_data_ptr<float>() : nullptr,
-                                          .checks_sums = false});
+  const ConvolveArgs args{.filter = filter,
+                          .prepared = bytes_of(prepared),
+                          .padding = placement.padding,
+                          .input = typed_images_of(input, input_type),
+                          .output = typed_images_of(output, output_type),
+                          .residual = added,
+                          .gain = gain ? gain->const_data_ptr<float>() : nullptr,
+                          .shift = shift ? shifts.const_data_ptr<float>() : nullptr,
+                          .checks_sums = false};
+  Recorder::note_constant(prepared);
+  Recorder::run(input.device(), args);
   return output;
 }
 

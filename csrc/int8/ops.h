@@ -19,12 +19,16 @@ struct Value {
   bool given() const { return tensor || number; }
 };
 
-// How sums become outputs. Only the weight's values may be one for each output channel.
+// How sums become outputs. Only the weight's values, the slope and the gain may be one for each
+// output channel.
 struct Requantization {
   Value input_scale, weight_scale, output_scale, residual_scale;
   Value input_zero_point, weight_zero_point, output_zero_point, residual_zero_point;
   std::optional<at::ScalarType> out_dtype;     // absent for the int32 sums, which take no scale
-  std::optional<std::string_view> activation;  // "relu" or "relu6"
+  std::optional<std::string_view> activation;  // one of kActivationNames
+  Value negative_slope;                        // 0.01 by default for "leaky_relu"
+  Value curve_gain;                            // only for a curve, whose result it multiplies
+  bool residual_last = false;
 };
 
 // Pairs are (y, x).
@@ -47,12 +51,13 @@ at::Tensor prepare(const char* caller, const at::Tensor& weight, const OptionalT
                    std::optional<at::ScalarType> residual_dtype,
                    const Requantization& requantization);
 
-// Returns the size of that block.
+// Returns the size of that block, which is larger if it is for a curve.
 int64_t prepared_bytes(const char* caller, at::Device device, at::IntArrayRef weight_shape,
-                       const Window& window);
+                       const Window& window, bool curved);
 
 // The dtypes must be those that the block was prepared for, except that one float type may stand
 // for another. args.h describes `gain` and `shift`. Without `channels_last`, the input decides.
+// With it, the pixels of an 8-bit output are `padded_channels` apart.
 at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tensor& prepared,
                     const OptionalTensor& residual, const OptionalTensor& gain,
                     const OptionalTensor& shift, at::IntArrayRef weight_shape, const Window& window,

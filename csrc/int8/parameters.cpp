@@ -23,9 +23,11 @@ std::ostream& operator<<(std::ostream& stream, const Place& place) {
 
 Activation activation_of(const char* caller, std::optional<std::string_view> name) {
   if (!name) return Activation::kNone;
-  TORCH_CHECK_VALUE(*name == "relu" || *name == "relu6", caller, ": activation is '", *name,
-                    "', but 'relu', 'relu6' or None is expected");
-  return *name == "relu" ? Activation::kRelu : Activation::kRelu6;
+  const auto* found = std::find(std::begin(kActivationNames), std::end(kActivationNames), *name);
+  TORCH_CHECK_VALUE(found != std::end(kActivationNames), caller, ": activation is '", *name,
+                    "', but None or one of '", c10::Join("', '", c10::ArrayRef(kActivationNames)),
+                    "' is expected");
+  return static_cast<Activation>(found - kActivationNames + 1);
 }
 
 }  // namespace
@@ -89,6 +91,18 @@ Parameter<float> Parameters::scale(const char* name, const Value& value, int cha
   });
 }
 
+Parameter<float> Parameters::slope(const Value& value, int channels, Activation activation) {
+  TORCH_CHECK_VALUE(value.given() || activation != Activation::kPrelu, check_.caller(),
+                    ": negative_slope is None, but 'prelu' expects one");
+  TORCH_CHECK_VALUE(!value.given() || has_slope(activation), check_.caller(),
+                    ": negative_slope is given, but None is expected unless the activation is "
+                    "'leaky_relu' or 'prelu'");
+  return read("negative_slope", value, channels, 0.01F, [&](const Place& place, double number) {
+    TORCH_CHECK_VALUE(std::isfinite(static_cast<float>(number)), check_.caller(), ": ", place,
+                      " is ", number, ", but a value that is finite in float32 is expected");
+  });
+}
+
 Parameters::ZeroPoint Parameters::zero_point(const char* name, const Value& value, int channels,
                                              Element type, const char* owner) {
   const int low = lowest(type), high = highest(type);
@@ -144,6 +158,11 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   q.residual_scale = scale("residual_scale", given.residual_scale, 1, residual_need,
                            residual_type ? "for an 8-bit residual" : "without a residual");
 
+  q.residual_last = given.residual_last && residual_type && given.activation;
+  q.negative_slope = slope(given.negative_slope, filter.outputs, q.activation);
+  q.curve_gain = scale("curve_gain", given.curve_gain, filter.outputs,
+                       q.curved() ? Need::kOptional : Need::kRefused, "for this activation");
+
   const ZeroPoint of_input =
       zero_point("input_zero_point", given.input_zero_point, 1, q.input_type, "input");
   const ZeroPoint of_weight = zero_point("weight_zero_point", given.weight_zero_point,
@@ -159,6 +178,7 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   args_.safe_bias = check.depth(filter, of_input.distance, of_weight.distance);
 
   args_.filter = filter;
+  args_.filter.curved = q.curved();
   args_.filter.symmetric = q.weight_zero_point.values == nullptr &&
                            q.weight_zero_point.value == lowest(q.weight_type) + 128;
 }

@@ -17,7 +17,7 @@ class Parameters {
              const OptionalTensor& bias, Element input_type, std::optional<Element> residual_type,
              const Requantization& requantization);
 
-  // In this filter, `symmetric` has been set.
+  // In this filter, `symmetric` and `curved` have been set.
   const Filter& filter() const { return args_.filter; }
   Element output_type() const { return args_.quantization.output_type; }
   PrepareArgs args(const at::Tensor& prepared) const;
@@ -33,6 +33,7 @@ class Parameters {
   // `when` ends the sentence that says why the scale is required or refused.
   Parameter<float> scale(const char* name, const Value& value, int channels, Need need,
                          const char* when);
+  Parameter<float> slope(const Value& value, int channels, Activation activation);
   ZeroPoint zero_point(const char* name, const Value& value, int channels, Element type,
                        const char* owner);
   template <typename T, typename CheckOne>

@@ -69,8 +69,13 @@ at::Tensor quantized_conv2d(const at::Tensor& input, const at::Tensor& weight,
   given.output_zero_point = value_of(check, "output_zero_point", options.output_zero_point());
   given.residual_zero_point = value_of(check, "residual_zero_point", options.residual_zero_point());
   given.out_dtype = options.out_dtype().value_or(default_dtype(input, given));
-  if (const auto& activation = options.activation()) {
-    given.activation = checked_choice(check.caller, "activation", *activation, {"relu", "relu6"});
+  given.negative_slope = value_of(check, "negative_slope", options.negative_slope());
+  std::optional<std::string> activation = options.activation();
+  if (activation) {
+    for (char& letter : *activation) {
+      letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    }
+    given.activation = *activation;
   }
   return convolve(check, input, weight, options, options.residual(), given);
 }

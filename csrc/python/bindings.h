@@ -16,6 +16,7 @@ namespace highway_ext {
 [[gnu::weak]] void bind_histogram(pybind11::module_& module);
 [[gnu::weak]] void bind_histogram_paths(pybind11::module_& module);
 [[gnu::weak]] void bind_int8(pybind11::module_& module);
+void bind_int8_tape(pybind11::module_& module);
 [[gnu::weak]] void bind_int8_paths(pybind11::module_& module);
 [[gnu::weak]] void bind_rnn(pybind11::module_& module);
 [[gnu::weak]] void bind_rnn_paths(pybind11::module_& module);

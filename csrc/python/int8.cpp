@@ -40,6 +40,14 @@ std::unique_ptr<KeptBlock> watch_sources(const py::dict& buffers, const py::tupl
   return std::make_unique<KeptBlock>(sources, lent, std::move(settings));
 }
 
+// Does what `serves` does for several layers, given a KeptBlock and the buffers of each.
+bool all_serve(const py::list& blocks, const py::list& buffers, const py::tuple& names) {
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    if (!blocks[i].cast<KeptBlock&>().serves(sources_in(buffers[i], names))) return false;
+  }
+  return true;
+}
+
 // Calls an operator that takes `Leading` and then the arguments of int8_convolve, with no autograd.
 template <typename... Leading>
 void bind_convolving(py::module_& module, const char* name, const char* operator_name) {
@@ -73,9 +81,10 @@ void bind_int8(py::module_& module) {
       module, "_int8_straight_through", "highway_ext::int8_straight_through");
   py::class_<int8::Settings>(module, "_Int8Settings", py::module_local())
       .def(py::init<std::vector<int64_t>, std::vector<int64_t>, int64_t, at::ScalarType,
-                    OptionalDtype, OptionalDtype, std::optional<std::string>>(),
+                    OptionalDtype, OptionalDtype, std::optional<std::string>, bool>(),
            py::arg("stride"), py::arg("dilation"), py::arg("groups"), py::arg("input_dtype"),
-           py::arg("residual_dtype"), py::arg("out_dtype"), py::arg("activation"));
+           py::arg("residual_dtype"), py::arg("out_dtype"), py::arg("activation"),
+           py::arg("residual_last"));
   py::class_<KeptBlock>(module, "_Int8KeptBlock", py::module_local())
       .def("fill", &KeptBlock::fill)
       .def("serves", [](KeptBlock& kept, const py::dict& buffers,
@@ -84,6 +93,8 @@ void bind_int8(py::module_& module) {
                        const py::tuple& names) { return kept.is_of(sources_in(buffers, names)); })
       .def("is_in_a_graph", &KeptBlock::is_in_a_graph)
       .def("has_settled", &KeptBlock::has_settled);
+  module.def("_int8_all_serve", &all_serve);
+  bind_int8_tape(module);
   module.def("_int8_is_plain", &int8::is_plain);
   module.def("_int8_watch", &watch_sources);
 }

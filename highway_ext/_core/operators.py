@@ -36,15 +36,15 @@ def is_tracked(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def call_untracked(operator: Any, *inputs: Any) -> Any:
+def call_untracked(operator: Any, *inputs: Any, **options: Any) -> Any:
     """Calls an operator without its autograd kernel, when no derivative is wanted from that.
 
     The kernel would do nothing, but it is written in Python, and costs as much as a launch.
     """
     if torch.compiler.is_compiling():
-        return operator(*inputs)
+        return operator(*inputs, **options)
     with torch_private.below_autograd():
-        return operator(*inputs)
+        return operator(*inputs, **options)
 
 
 def untraced(function: _Function) -> _Function:

@@ -40,6 +40,8 @@ NAMES = {
     "transforms": Name("torch._C:_functorch.get_interpreter_stack", _LINEAR),
     "grad_transform": Name("torch._C:_functorch.TransformType.Grad", _LINEAR),
     "without_function_modes": Name("torch._C:DisableTorchFunction", _INT8_LAYERS),
+    "global_hooks": Name("torch.nn.modules.module:_global_forward_hooks", _INT8_LAYERS),
+    "global_pre_hooks": Name("torch.nn.modules.module:_global_forward_pre_hooks", _INT8_LAYERS),
     "assert_async": Name("torch:_assert_async", _INT8_LAYERS),
     "check_value": Name("torch:_check_value", _INT8_TRACING),
     "suggest_memory_format": Name("torch._prims_common:suggest_memory_format", _INT8_TRACING),

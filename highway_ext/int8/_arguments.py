@@ -27,6 +27,7 @@ VALUES = (
     "output_zero_point",
     "residual_zero_point",
 )
+CURVE_VALUES = ("negative_slope", "curve_gain")  # These follow, if either is given.
 _SEQUENCES = (tuple, list)
 _PADDINGS = "an integer, (height, width), (top, left, bottom, right), 'same' or 'valid'"
 
@@ -59,7 +60,7 @@ def sides(check: Checks, padding: Padding) -> list[int] | None:
 
 def activation(check: Checks, value: object) -> str | None:
     if value is not None and not isinstance(value, str):
-        raise TypeError(check.complaint("activation", value, "'relu', 'relu6' or None"))
+        raise TypeError(check.complaint("activation", value, "a name such as 'relu', or None"))
     return value if value is None else value.lower()
 
 
@@ -98,12 +99,14 @@ def values(
     weight_zero_point: Value | None = None,
     output_zero_point: Value | None = None,
     residual_zero_point: Value | None = None,
+    negative_slope: Value | None = None,
+    curve_gain: Value | None = None,
 ) -> tuple[list[Tensor | None], list[float], list[bool]]:
     """Returns the operators' arguments `tensors`, `numbers` and `given`, in the order of VALUES.
 
     Each scale or zero point goes into `tensors` or into `numbers`, according to its type.
     """
-    given = (
+    given: tuple[Value | None, ...] = (
         input_scale,
         weight_scale,
         output_scale,
@@ -113,13 +116,15 @@ def values(
         output_zero_point,
         residual_zero_point,
     )
-    tensors: list[Tensor | None] = [None] * len(VALUES)
-    plain = [0.0] * len(VALUES)
+    if negative_slope is not None or curve_gain is not None:
+        given += negative_slope, curve_gain
+    tensors: list[Tensor | None] = [None] * len(given)
+    plain = [0.0] * len(given)
     for i, value in enumerate(given):
         if value is None:
             continue
         if isinstance(value, (float, int, np.integer, np.floating)) and not isinstance(value, bool):
             plain[i] = float(value)
         else:
-            tensors[i] = value_tensor(check, VALUES[i], value)
+            tensors[i] = value_tensor(check, (VALUES + CURVE_VALUES)[i], value)
     return tensors, plain, [value is not None for value in given]

@@ -1,6 +1,7 @@
 """The prepared blocks that a layer keeps between calls. csrc/int8/kept_block.h has more."""
 
 from collections.abc import Callable
+from itertools import count
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -13,12 +14,15 @@ from .._core.loader import native
 Buffers = dict[str, Any]
 Names = tuple[str | None, ...]
 
+_serials = count(1)
+
 
 class Block(NamedTuple):
     bytes: Tensor
     watch: Any = None  # It notices changes to the buffers. A block for a single call has none.
     format: list[int] | None = None  # the layer's `format` buffer, if the host has read it
     late_format: Tensor | None = None  # or else a copy that arrives once `watch` has settled
+    serial: int = 0  # No two blocks that are kept have the same.
 
     def known_format(self) -> list[int] | None:
         if self.late_format is None:
@@ -65,7 +69,9 @@ class Blocks:
             filled = watch.fill(prepared, earlier and earlier.watch)
             if filled is None:
                 return Block(prepared)
-            block = Block(filled, watch, format.tolist() if late is None else None, late)
+            block = Block(
+                filled, watch, format.tolist() if late is None else None, late, next(_serials)
+            )
             others = (b for b in self._kept if b is not earlier and b.watch.is_in_a_graph())
             self.latest, self._kept = block, [block, *others]
             return block

@@ -35,6 +35,7 @@ def convolve(
     residual_zero_point: Value | None = None,
     out_dtype: torch.dtype | None = None,
     activation: str | None = None,
+    negative_slope: Value | None = None,
 ) -> Tensor:
     """Runs `quantized_conv2d` for `check`'s caller. Without `out_dtype`, returns the int32 sums."""
     input = check.array("input", input)
@@ -59,6 +60,7 @@ def convolve(
             weight_zero_point,
             output_zero_point,
             residual_zero_point,
+            negative_slope,
         ),
         out_dtype,
         activation,
@@ -143,6 +145,7 @@ def quantized_conv2d(
     output_zero_point: Value = 0,
     out_dtype: torch.dtype | None = None,
     activation: str | None = None,
+    negative_slope: Value | None = None,
     residual: Array | None = None,
     residual_scale: Value | None = None,
     residual_zero_point: Value = 0,
@@ -168,7 +171,10 @@ def quantized_conv2d(
         out_dtype: int8, uint8, float16, bfloat16 or float32. By default it is float32 without
             `output_scale`. With it, it is the dtype of `output_zero_point` if that has 8 bits, and
             otherwise the input's.
-        activation: `"relu"`, `"relu6"` or None.
+        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"prelu"`, `"hardsigmoid"`, `"hardswish"`,
+            `"sigmoid"`, `"tanh"`, `"silu"`, `"mish"`, `"gelu"`, `"gelu_tanh"` or None.
+        negative_slope: one slope, or one for each output channel. `"prelu"` needs it, and
+            `"leaky_relu"` has 0.01 without it.
         residual: shaped like the output, and added before the activation. An 8-bit one needs
             `residual_scale`; it may also be float16, bfloat16 or float32.
         residual_scale: the scale of an 8-bit residual.
@@ -207,4 +213,5 @@ def quantized_conv2d(
         residual_zero_point=residual_zero_point,
         out_dtype=check.dtype("out_dtype", out_dtype),
         activation=_arguments.activation(check, activation),
+        negative_slope=negative_slope,
     )

@@ -1,6 +1,7 @@
 """The layers between int8 convolutions, and their fake kernels. csrc/int8/layers/ops.h has more.
 
-Tensors are [batch, channels, height, width] in any layout, and results are channels-last.
+Tensors are [batch, channels, height, width] in any layout, and results are channels-last. The pixels
+of an 8-bit result are padded to whole vectors.
 """
 
 from collections.abc import Sequence
@@ -9,10 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.loader import native
 from .._core.operators import as_dtype, call_untracked, operators, require_one_device
 from .._core.stored import stored_as
+from ._activations import NAMES
+from ._arguments import BYTES, FLOATS
 
 _quantize = operators.int8_quantize.default
+_quantize_finding_nan = operators.int8_quantize_finding_nan.default
+_restore_nan = operators.int8_restore_nan.default
 _dequantize = operators.int8_dequantize.default
 _requantize = operators.int8_requantize.default
 _cat = operators.int8_cat.default
@@ -20,8 +26,8 @@ _max_pool = operators.int8_max_pool2d.default
 _avg_pool = operators.int8_avg_pool2d.default
 _adaptive_avg_pool = operators.int8_adaptive_avg_pool2d.default
 _upsample = operators.int8_upsample_nearest2d.default
-
-_ACTIVATIONS = (None, "relu", "relu6")  # Activation in csrc/int8/args.h
+_bilinear = operators.int8_upsample_bilinear2d.default
+_rearrange = operators.int8_rearrange.default
 
 Pair = Sequence[int]
 
@@ -42,6 +48,14 @@ def quantize(x: Tensor, scale: float | Tensor, zero_point: int, dtype: torch.dty
     return call_untracked(_quantize, x, scale, None, zero_point, dtype)
 
 
+def quantize_finding_nan(
+    x: Tensor, scale: float | Tensor, zero_point: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The same, and a bool for each image that says whether it holds NaN."""
+    scales = (1.0, scale) if isinstance(scale, Tensor) else (scale, None)
+    return call_untracked(_quantize_finding_nan, x, *scales, zero_point, dtype)
+
+
 def dequantize(
     x: Tensor, scale: float, zero_point: int, dtype: torch.dtype, channels_last: bool = True
 ) -> Tensor:
@@ -54,8 +68,12 @@ def requantize(
     encodings: Sequence[Encoding],
     output: Encoding,
     activation: str | None = None,
+    **options: Any,
 ) -> Tensor:
-    """Applies the activation to one tensor, or to the sum of two, and rounds once."""
+    """Applies the activation to one tensor, or to the sum of two, and rounds once.
+
+    The options are a float `gate` that multiplies the first tensor, and a `negative_slope`.
+    """
     first, last = encodings[0], encodings[-1]
     has_residual = len(tensors) > 1
     return call_untracked(
@@ -66,15 +84,27 @@ def requantize(
         tensors[1] if has_residual else None,
         last.scale if has_residual else 1.0,
         last.zero_point if has_residual else 0,
-        _ACTIVATIONS.index(activation),
+        NAMES.index(activation),
         *output,
+        **options,
     )
 
 
-def cat(tensors: Sequence[Tensor], encodings: Sequence[Encoding], output: Encoding) -> Tensor:
-    """Joins tensors along their channels. Those that are encoded as the output is are copied."""
+def cat(
+    tensors: Sequence[Tensor],
+    encodings: Sequence[Encoding],
+    output: Encoding,
+    activation: str | None = None,
+    **options: Any,
+) -> Tensor:
+    """Joins tensors along their channels, and rounds once.
+
+    The options are a batch norm's tensors and `eps`, a `negative_slope`, and a shuffle's `groups`.
+    """
+    if activation:
+        options["activation"] = NAMES.index(activation)
     scales, zero_points = [e.scale for e in encodings], [e.zero_point for e in encodings]
-    return call_untracked(_cat, list(tensors), scales, zero_points, *output)
+    return call_untracked(_cat, list(tensors), scales, zero_points, *output, **options)
 
 
 def max_pool2d(
@@ -120,6 +150,17 @@ def upsample_nearest2d(
     return call_untracked(_upsample, x, size, scale_factor, exact)
 
 
+def upsample_bilinear2d(
+    x: Tensor, size: Pair, scale_factor: Sequence[float] | None, align_corners: bool
+) -> Tensor:
+    return call_untracked(_bilinear, x, size, scale_factor, align_corners)
+
+
+def rearrange(x: Tensor, phases: Pair, sides: Sequence[int], fill: int) -> Tensor:
+    """Spreads each pixel's channels over a block of `phases` pixels, and then pads or crops."""
+    return call_untracked(_rearrange, x, phases, sides, fill)
+
+
 def holds_nan(x: Tensor) -> Tensor:
     """Returns a bool for each image."""
     if 0 in x.shape[1:]:
@@ -132,14 +173,21 @@ def with_nan(x: Tensor, rows: Tensor) -> Tensor:
     mask = rows.reshape([*rows.shape] + [1] * (x.dim() - rows.dim()))
     if x.requires_grad or torch.compiler.is_compiling() or 0 in x.stride():
         return torch.where(mask, torch.nan, x)
-    return x.masked_fill_(mask, torch.nan)
+    is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    if not (rows.dim() and is_dense and x.dtype in FLOATS and native._int8_is_plain(x)):
+        return x.masked_fill_(mask, torch.nan)
+    call_untracked(_restore_nan, x, rows)
+    return x
 
 
-def _images(
-    beside: Tensor, shape: Sequence[int], dtype: torch.dtype | int, channels_last: bool = True
-) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=as_dtype(dtype), device=beside.device, memory_format=layout)
+def new_images(beside: Tensor, shape: Sequence[int], dtype: torch.dtype | int) -> Tensor:
+    """Does what `new_channels_last` in csrc/int8/outputs.h does."""
+    batch, channels, height, width = shape
+    pitch = channels
+    if as_dtype(dtype) in BYTES and channels > 2:
+        pitch = 4 if channels <= 4 else (channels + 15) // 16 * 16
+    whole = beside.new_empty([batch, height, width, pitch], dtype=as_dtype(dtype))
+    return whole.permute(0, 3, 1, 2)[:, :channels]
 
 
 def _pooled_shape(
@@ -161,14 +209,28 @@ def _fake_quantize(
     x: Tensor, scale: float, scales: Tensor | None, zero_point: int, dtype: int
 ) -> Tensor:
     require_one_device("quantize", "x", x, scale=scales)
-    return _images(x, x.shape, dtype)
+    return new_images(x, x.shape, dtype)
+
+
+@torch.library.register_fake(_quantize_finding_nan)
+def _fake_quantize_finding_nan(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return _fake_quantize(x, *others), x.new_empty(x.shape[:1], dtype=torch.bool)
+
+
+@torch.library.register_fake(_restore_nan)
+def _fake_restore_nan(x: Tensor, found: Tensor) -> None:
+    require_one_device("restore_nan", "x", x, found=found)
 
 
 @torch.library.register_fake(_dequantize)
 def _fake_dequantize(
     x: Tensor, scale: float, zero_point: int, dtype: int, channels_last: bool
 ) -> Tensor:
-    return _images(x, x.shape, dtype, channels_last)
+    return (
+        new_images(x, x.shape, dtype)
+        if channels_last
+        else x.new_empty(x.shape, dtype=as_dtype(dtype))
+    )
 
 
 @torch.library.register_fake(_requantize)
@@ -183,9 +245,11 @@ def _fake_requantize(
     output_scale: float,
     output_zero_point: int,
     dtype: int,
+    gate: Tensor | None = None,
+    negative_slope: float = 0,
 ) -> Tensor:
-    require_one_device("requantize", "x", x, residual=residual)
-    return _images(x, x.shape, dtype)
+    require_one_device("requantize", "x", x, residual=residual, gate=gate)
+    return new_images(x, x.shape, dtype)
 
 
 @torch.library.register_fake(_cat)
@@ -196,19 +260,37 @@ def _fake_cat(
     output_scale: float,
     output_zero_point: int,
     dtype: int,
+    groups: int = 1,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *unused: Any,
+    **more: Any,
 ) -> Tensor:
     first = tensors[0]
     named = {f"tensors[{i}]": tensor for i, tensor in enumerate(tensors)}
-    require_one_device("cat", "tensors[0]", first, **named)
+    require_one_device(
+        "cat",
+        "tensors[0]",
+        first,
+        **named,
+        running_mean=running_mean,
+        running_var=running_var,
+        weight=weight,
+        bias=bias,
+    )
     channels = sum(tensor.shape[1] for tensor in tensors)
-    return _images(first, [first.shape[0], channels, *first.shape[2:]], dtype)
+    return new_images(first, [first.shape[0], channels, *first.shape[2:]], dtype)
 
 
 @torch.library.register_fake(_max_pool)
 def _fake_max_pool(
     x: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool
 ) -> Tensor:
-    return _images(x, _pooled_shape(x, kernel_size, stride, padding, dilation, ceil_mode), x.dtype)
+    return new_images(
+        x, _pooled_shape(x, kernel_size, stride, padding, dilation, ceil_mode), x.dtype
+    )
 
 
 @torch.library.register_fake(_avg_pool)
@@ -226,7 +308,7 @@ def _fake_avg_pool(
     output_zero_point: int,
     dtype: int,
 ) -> Tensor:
-    return _images(x, _pooled_shape(x, kernel_size, stride, padding, (1, 1), ceil_mode), dtype)
+    return new_images(x, _pooled_shape(x, kernel_size, stride, padding, (1, 1), ceil_mode), dtype)
 
 
 @torch.library.register_fake(_adaptive_avg_pool)
@@ -239,11 +321,18 @@ def _fake_adaptive_avg_pool(
     output_zero_point: int,
     dtype: int,
 ) -> Tensor:
-    return _images(x, [*x.shape[:2], *size], dtype)
+    return new_images(x, [*x.shape[:2], *size], dtype)
 
 
 @torch.library.register_fake(_upsample)
+@torch.library.register_fake(_bilinear)
 def _fake_upsample(
-    x: Tensor, size: Pair, scale_factor: Sequence[float] | None, exact: bool
+    x: Tensor, size: Pair, scale_factor: Sequence[float] | None, flag: bool
 ) -> Tensor:
-    return _images(x, [*x.shape[:2], *size], x.dtype)
+    return new_images(x, [*x.shape[:2], *size], x.dtype)
+
+
+@torch.library.register_fake(_rearrange)
+def _fake_rearrange(x: Tensor, phases: Pair, sides: Sequence[int], fill: int) -> Tensor:
+    size = [x.shape[2 + i] * phases[i] + sides[i] + sides[i + 2] for i in (0, 1)]
+    return new_images(x, [x.shape[0], x.shape[1] // (phases[0] * phases[1]), *size], x.dtype)

@@ -224,7 +224,7 @@ class Int8Conv2d(PreparedLayer):
         block = self._block()
         calibrated = self._is_calibrated(block)
         scale, gain = self._scale_and_gain(x, calibrated)
-        quantized = _layers.quantize(x.detach(), scale, 0, self.input_dtype)
+        quantized, found = _layers.quantize_finding_nan(x.detach(), scale, 0, self.input_dtype)
         if self._must_offer_call():
             operands = self._with_operands(Operands, quantized, None, gain, x.dtype, layout, block)
             output = self._offer_call(Call(operands, weight, weight_scale, source=x))
@@ -232,7 +232,7 @@ class Int8Conv2d(PreparedLayer):
             convolve = _operators.straight_through(x, weight, weight_scale)
             output = self._with_operands(convolve, quantized, None, gain, x.dtype, layout, block)
         if calibrated is not False:  # Otherwise the gain carries a NaN.
-            output = _layers.with_nan(output, _layers.holds_nan(x))
+            output = _layers.with_nan(output, found)
         return output if input.dim() == 4 else output[0]
 
     def _is_calibrated(self, block: Block) -> bool | None:

@@ -11,6 +11,8 @@ from torch.overrides import has_torch_function
 from .._core import torch_private
 from .._core.loader import native
 from .._core.operators import as_dtype, call_untracked, is_tracked, operators, require_one_device
+from ._activations import is_curve
+from ._layers import new_images
 
 conv2d = operators.int8_conv2d.default
 prepare = operators.int8_prepare.default
@@ -157,6 +159,8 @@ def fake_output(
         )
         sizes.append((padded - span) // stride[axis] + 1)
     batch = input.shape[:-3]
+    if channels_last and batch:
+        return new_images(input, [*batch, weight_shape[0], *sizes], dtype)
     if is_channels_last(input) if channels_last is None else channels_last:
         return input.new_empty([*batch, *sizes, weight_shape[0]], dtype=dtype).movedim(-1, -3)
     return input.new_empty([*batch, weight_shape[0], *sizes], dtype=dtype)
@@ -195,12 +199,24 @@ def _fake_prepare(
     stride: Sequence[int],
     dilation: Sequence[int],
     groups: int,
-    *unused: Any,
+    input_dtype: int,
+    residual_dtype: int | None,
+    tensors: Sequence[Tensor | None],
+    numbers: Sequence[float],
+    given: Sequence[bool],
+    out_dtype: int,
+    activation: str | None,
+    residual_last: bool = False,
 ) -> Tensor:
     require_one_device(caller, "weight", weight, bias=bias)
     shape = [int(size) for size in weight.shape]
+    curved = is_curve(activation) or bool(
+        residual_last and activation and residual_dtype is not None
+    )
     with torch_private.without_dispatch_modes():
-        size = operators.int8_prepared_bytes(caller, weight.device, shape, stride, dilation, groups)
+        size = operators.int8_prepared_bytes(
+            caller, weight.device, shape, stride, dilation, groups, curved
+        )
     return weight.new_empty(size, dtype=torch.uint8)
 
 

@@ -26,8 +26,9 @@ from ._state import (
 
 _Result = TypeVar("_Result")
 
+_ALL_VALUES = _arguments.VALUES + _arguments.CURVE_VALUES
 # Besides the buffers, a block depends on these attributes.
-_SETTINGS = ("stride", "dilation", "groups", "activation")
+_SETTINGS = ("stride", "dilation", "groups", "activation", "residual_last")
 
 
 class PreparedLayer(OffersSites, FixedDtypes):
@@ -39,6 +40,10 @@ class PreparedLayer(OffersSites, FixedDtypes):
     The weight is int8 with zero point 0, `bias` is int32 in the sums' units, and `float_bias` is in
     the units of a float output. As in ONNX, a zero point is stored in the dtype of the tensor that
     it describes, so a state dict also says which of int8 and uint8 each tensor is.
+
+    An activation other than ReLU and ReLU6 may have a `negative_slope`, and a `curve_gain` that
+    multiplies its result, each with a value for every output channel. So may any activation if
+    `residual_last`, which adds the residual after it.
 
     A call prepares the block again if the buffers may have changed. Building, moving and loading
     check every value on the host, and so wait for the GPU.
@@ -56,12 +61,13 @@ class PreparedLayer(OffersSites, FixedDtypes):
     residual_zero_point: Tensor | None
     format: Tensor  # the stored format's version, and then whatever a subclass adds
     # These are the buffers that `prepare` takes, in its order. None marks an argument left out.
-    _sources: Names = ("weight", "bias", *_arguments.VALUES)
+    _sources: Names = ("weight", "bias", *_ALL_VALUES)
     _format_size = 1
     # The operator pads only with zeros. For another mode, F.pad first adds this border, which is
     # left, right, top and bottom.
     _border: tuple[int, int, int, int] | None = None
     padding_mode: Any = "zeros"
+    residual_last = False
 
     def __init__(
         self,
@@ -85,6 +91,9 @@ class PreparedLayer(OffersSites, FixedDtypes):
         residual_zero_point: Value = 0,
         float_bias: Tensor | None = None,
         channels_last: bool = True,
+        residual_last: bool = False,
+        negative_slope: Value | None = None,
+        curve_gain: Value | None = None,
     ) -> None:
         super().__init__()
         self._caller = type(self).__name__
@@ -95,6 +104,8 @@ class PreparedLayer(OffersSites, FixedDtypes):
         self.groups = check.integer("groups", groups)
         self.activation = _arguments.activation(check, activation)
         self.channels_last = check.flag("channels_last", channels_last)
+        if check.flag("residual_last", residual_last):
+            self.residual_last = True
         check.dtype("input_dtype", input_dtype)
         self._out_dtype = check.dtype("out_dtype", out_dtype)
         if residual_dtype is not None:
@@ -112,6 +123,8 @@ class PreparedLayer(OffersSites, FixedDtypes):
             "residual_scale": residual_scale,
             "residual_zero_point": residual_zero_point,
         }
+        curve = {"negative_slope": negative_slope, "curve_gain": curve_gain}
+        given |= {name: value for name, value in curve.items() if value is not None}
         dtypes = {
             "input_zero_point": input_dtype,
             "output_zero_point": out_dtype,
@@ -128,7 +141,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         self._settle(prepared)
 
     def _new_blocks(self) -> Blocks:
-        return Blocks((*self._sources, "input_zero_point", "format"))
+        return Blocks((*self._sources, "input_zero_point", "format", "float_bias"))
 
     @property
     def input_dtype(self) -> torch.dtype:
@@ -167,7 +180,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         if value is None or (name in dtypes and dtypes[name] not in BYTES):
             return None
         tensor = _arguments.value_tensor(Checks(self._caller), name, value).detach()
-        if name == "weight_scale":
+        if name in ("weight_scale", *_arguments.CURVE_VALUES):
             tensor = tensor.flatten().expand(self._weight_shape[0])
         elif name in _arguments.VALUES:
             tensor = tensor.reshape(())
@@ -178,7 +191,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         """Returns the block for `state`. The operator checks each value on that value's device."""
         check = Checks(self._caller)
         # The layer has no weight_zero_point, since its weights' zero point is 0.
-        values = {n: state.get(n) for n in _arguments.VALUES if n in self._sources}
+        values = {n: state.get(n) for n in _ALL_VALUES if n in self._sources}
         require_support(f"{check.caller}: weight", state["weight"])
         return _operators.prepare(
             check.caller,
@@ -192,6 +205,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
             *_arguments.values(check, **values),
             dtypes["output_zero_point"],
             self.activation,
+            self.residual_last,
         )
 
     def _prepare_on_host(self, state: State, dtypes: State) -> Tensor:
@@ -200,7 +214,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         values = {
             name: value.detach().cpu()
             for name, value in state.items()
-            if name in _arguments.VALUES and isinstance(value, Tensor)
+            if name in _ALL_VALUES and isinstance(value, Tensor)
         }
         prepared = self._prepare(state | values, dtypes)
         if (float_bias := state["float_bias"]) is not None:
@@ -306,7 +320,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         if name in ("stride", "dilation"):
             value = tuple(_arguments.pair(Checks(self._caller), name, value))
         super().__setattr__(name, value)
-        if name in _SETTINGS and "_blocks" in vars(self):
+        if name in (*_SETTINGS, "channels_last") and "_blocks" in vars(self):
             self._blocks.forget()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

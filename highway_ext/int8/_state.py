@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import Checks
 from .._core.stored import require_version
-from ._arguments import BYTES, VALUES
+from ._arguments import BYTES, CURVE_VALUES, VALUES
 
 FORMAT_VERSION = 1
 
@@ -21,7 +21,7 @@ def check_forms(
     check: Checks, state: State, weight_shape: list[int], format_size: int, prefix: str
 ) -> None:
     shapes: dict[str, list[int]] = {name: [] for name in VALUES}
-    shapes |= dict.fromkeys(("bias", "float_bias", "weight_scale"), weight_shape[:1])
+    shapes |= dict.fromkeys(("bias", "float_bias", "weight_scale", *CURVE_VALUES), weight_shape[:1])
     shapes |= {"weight": weight_shape, "format": [format_size]}
     for name, shape in shapes.items():
         if (tensor := state.get(name)) is None:

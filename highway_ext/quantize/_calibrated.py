@@ -100,9 +100,10 @@ class Calibrated:
 
         observed = []
         for plan in plans:
-            numbers = {n for step in plan.steps for n in (*step.inputs, step.output)}
             own = self.statistics[plan.graph.scope.path] = {
-                n: Statistics(self._method) for n in numbers
+                n: Statistics(self._method, step.has_tokens)
+                for step in plan.steps
+                for n in (*step.inputs, *step.outputs)
             }
             for step in weighted_steps(plan):
                 if math.prod(filters := step.options["filters"]) <= MOST_WEIGHTS * filters[0]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._layers import as_images
 from ._rounding import Covariance
 
 METHODS = ("minmax", "percentile")
@@ -16,7 +17,8 @@ _BINS = 1 << 15  # one for each bfloat16 magnitude
 class Statistics:
     """The range and the mean of each channel of one tensor, over every batch."""
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, tokens: bool = False) -> None:
+        self._tokens = tokens
         self._clips = method == "percentile"
         self._extremes: Tensor | None = None  # of -x and of x, [2, channels]
         self._magnitudes: Any = 0
@@ -27,7 +29,7 @@ class Statistics:
     def add(self, x: Tensor) -> None:
         if not x.numel():
             return
-        others = [0, *range(2, x.dim())]
+        x, others = as_images(x, self._tokens), [0, 2, 3]
         extremes = torch.stack([-x.amin(others), x.amax(others)]).float()
         self._extremes = extremes if self._extremes is None else self._extremes.maximum(extremes)
         if self._clips:

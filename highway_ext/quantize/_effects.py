@@ -57,7 +57,7 @@ class _Probe:
         self._attempts = {step.output: self._attempt(calibrated, step) for step in steps}
         self._reads = {step.inputs[0] for step in steps}
         for step in reversed(region.steps):
-            if RULES[step.kind].keeps_encoding and step.output in self._reads:
+            if RULES[step.kind].keeps_encoding and self._reads.intersection(step.outputs):
                 self._reads.add(step.inputs[0])
         self._inputs = {number for step in steps for number in step.inputs}
         self._values: dict[int, Tensor] = {}

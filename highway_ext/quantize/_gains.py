@@ -31,12 +31,19 @@ def _groups(plan: RegionPlan) -> list[list[int]]:
         rule = RULES[step.kind]
         is_weighted = isinstance(rule, WeightedRule)
         groups.setdefault(step.inputs[0], [step.inputs[0]])
-        joined = [step.output]
-        for number in step.inputs if not is_weighted else written.intersection(step.inputs[1:]):
+        joined = step.outputs
+        operands = written.intersection(step.inputs[1:]) if is_weighted else rule.step_inputs(step)
+        for number in operands:
             joined += [n for n in groups.get(number, [number]) if n not in joined]
         groups |= dict.fromkeys(joined, joined)
-        if step.activation == "relu6" or not (is_weighted or rule.keeps_gains):
-            barred.add(step.output)
+        # A layer with weights multiplies by the gains after a curve, but adds a residual before it.
+        adds_first = len(step.inputs) > 1 and "residual_last" not in step.options
+        loses_gains = (
+            (adds_first or not is_weighted) if step.is_curved else step.activation == "relu6"
+        )
+        if loses_gains or not (is_weighted or rule.keeps_gains):
+            barred.update(step.outputs)
+    barred |= plan.tokens()
     barred |= {number for number in groups if len(plan.graph.forms[number].shape) != 4}
     distinct = {id(group): group for group in groups.values()}.values()
     return [group for group in distinct if barred.isdisjoint(group)]
@@ -53,7 +60,8 @@ def choose_gains(plan: RegionPlan, statistics: dict[int, Statistics]) -> dict[in
     gains: dict[int, Tensor] = {}
     taken = {number for step in plan.steps for number in step.nodes}
     # These need no multiplication: only steps read them, and no float tensor is added to them.
-    free = {step.output for step in plan.steps if written.issuperset(step.inputs[1:])} & written
+    operands = {step.output: RULES[step.kind].step_inputs(step) for step in plan.steps}
+    free = {output for output, own in operands.items() if written.issuperset(own[1:])} & written
     free = {n for n in free if all(each and each.number in taken for each in all_readers[n])}
     for numbers in _groups(plan):
         readers = [step for step in weighted if step.inputs[0] in numbers]

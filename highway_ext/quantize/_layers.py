@@ -1,7 +1,7 @@
 """The base of the 8-bit layers that have no weights, and the crossings between float and 8 bits.
 
-A layer's sizes and options arrive with each call, as those of the float function did. A tensor of
-two dimensions is a batch of images of one pixel.
+A layer's sizes and options arrive with each call, as those of the float function did. A tensor that
+is not one of images is seen as images of one row.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from .._core.loader import require_support
 from .._core.stored import Versioned, stored_as
 from .._graph.marks import Leaf
 from ..int8 import _layers
+from ..int8._activations import activated
 from ..int8._layers import Encoding
 from . import _onnx
 
@@ -22,8 +23,18 @@ def pair(value: Any) -> list[Any]:
     return list(value) * (2 // len(value)) if isinstance(value, (list, tuple)) else [value, value]
 
 
-def activated(x: Tensor, activation: str | None) -> Tensor:
-    return x if activation is None else x.relu() if activation == "relu" else x.clamp(0, 6)
+def as_images(x: Tensor, tokens: bool = False) -> Tensor:
+    """With `tokens` the channels are the last dimension, and otherwise the second."""
+    if tokens:
+        return x.flatten(1, -2)[:, None].permute(0, 3, 1, 2)
+    return x if x.dim() == 4 else x[:, :, None] if x.dim() == 3 else x[:, :, None, None]
+
+
+def shaped_like(images: Tensor, x: Tensor, tokens: bool = False) -> Tensor:
+    """Undoes `as_images(x)`, for images that may have other channels or another width."""
+    if tokens:
+        return images.permute(0, 2, 3, 1).reshape(*x.shape[:-1], images.shape[1])
+    return images if x.dim() == 4 else images.flatten(x.dim() - 1)
 
 
 class Layer(Versioned, Leaf):
@@ -43,10 +54,11 @@ class Layer(Versioned, Leaf):
         only: Tensor = tensors[0]
         return only
 
-    def in_onnx(self, *tensors: Tensor, out_dtype: Any = None, **options: Any) -> Tensor:
+    def in_onnx(self, *tensors: Tensor, out_dtype: Any = None, **options: Any) -> Any:
+        slope = options.pop("negative_slope", None)
         pairs = zip(tensors, self.inputs, strict=False)
         floats = [_onnx.dequantized(x, *_onnx.operands_of(encoding)) for x, encoding in pairs]
-        result = activated(self.in_floats(*(floats or tensors), **options), self.activation)
+        result = activated(self.in_floats(*(floats or tensors), **options), self.activation, slope)
         if self.output is None:
             return result.to(out_dtype)
         return _onnx.quantized(result, *_onnx.operands_of(self.output))
@@ -59,20 +71,40 @@ class Layer(Versioned, Leaf):
 
 @stored_as("Quantize")
 class Quantize(Layer):
-    def forward(self, x: Tensor) -> Tensor:
+    """With `finds_nan` it also says which images hold NaN, as `FindNan` would."""
+
+    def forward(self, x: Tensor, tokens: bool = False, finds_nan: bool = False) -> Any:
         require_support("the model's input", x)
-        if x.dim() == 2:
-            return _layers.quantize(x[:, :, None, None], *self._written(None)).flatten(1)
-        return _layers.quantize(x, *self._written(None))
+        images, encoding = as_images(x, tokens), self._written(None)
+        if not finds_nan:
+            return shaped_like(_layers.quantize(images, *encoding), x, tokens)
+        images, found = _layers.quantize_finding_nan(images, *encoding)
+        return shaped_like(images, x, tokens), found
+
+    def in_onnx(self, *tensors: Tensor, out_dtype: Any = None, **options: Any) -> Any:
+        result = super().in_onnx(*tensors)
+        return (result, None) if options.get("finds_nan") else result
 
 
 @stored_as("Dequantize")
 class Dequantize(Layer):
-    def forward(self, x: Tensor, *, out_dtype: torch.dtype, channels_last: bool) -> Tensor:
+    def forward(
+        self, x: Tensor, *, out_dtype: torch.dtype, channels_last: bool, tokens: bool = False
+    ) -> Tensor:
         scale, zero_point, _ = self.inputs[0]
-        if x.dim() == 2:
-            return _layers.dequantize(x[:, :, None, None], scale, zero_point, out_dtype).flatten(1)
-        return _layers.dequantize(x, scale, zero_point, out_dtype, channels_last)
+        last = channels_last or tokens or x.dim() == 2
+        images = _layers.dequantize(as_images(x, tokens), scale, zero_point, out_dtype, last)
+        return shaped_like(images, x, tokens)
+
+
+@stored_as("AsImages")
+class AsImages(Versioned, Leaf):
+    """Calls `as_images`, or with `like` undoes it."""
+
+    def forward(self, x: Tensor, tokens: bool, like: Tensor | None = None) -> Tensor:
+        return as_images(x, tokens) if like is None else shaped_like(x, like, tokens)
+
+    in_onnx = forward
 
 
 @stored_as("FindNan")

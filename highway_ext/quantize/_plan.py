@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .._core.stored import require_version
+from ..int8._activations import is_curve
 from ..int8._layers import Encoding
 from ._graphs.graph import Graph
 from ._graphs.templates import from_plain, to_plain
@@ -21,7 +22,10 @@ KEY = "_quantization"  # in the state dict
 
 @dataclass
 class Step:
-    """The float `nodes` that one 8-bit layer replaces. It runs at the place of the first."""
+    """The float `nodes` that one 8-bit layer replaces. It runs at the place of the first.
+
+    With the option "tokens", its tensors have their channels last, whatever their rank.
+    """
 
     kind: str  # that of its rule
     nodes: list[int]
@@ -35,6 +39,20 @@ class Step:
     @property
     def output(self) -> int:
         return self.nodes[-1]
+
+    @property
+    def outputs(self) -> list[int]:
+        """A split has several, which are not nodes."""
+        return [*self.options.get("parts", self.nodes[-1:])]
+
+    @property
+    def has_tokens(self) -> bool:
+        return "tokens" in self.options
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether its activation is applied to real values, and not as the output's bounds."""
+        return is_curve(self.activation) or "residual_last" in self.options
 
 
 @dataclass
@@ -51,7 +69,11 @@ class RegionPlan:
     gains: dict[int, int] = field(default_factory=dict)
 
     def byte_outputs(self) -> set[int]:
-        return {step.output for step in self.steps if not step.writes_float}
+        return {n for step in self.steps if not step.writes_float for n in step.outputs}
+
+    def tokens(self) -> set[int]:
+        """Returns the steps' tensors whose channels are their last dimension."""
+        return {n for s in self.steps if s.has_tokens for n in (*s.inputs, s.output)}
 
 
 @dataclass

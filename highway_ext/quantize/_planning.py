@@ -14,6 +14,7 @@ from ._plan import RegionPlan, Step
 from ._recording.recorder import Recording
 from ._weights import MAX_DEPTH
 from .rules import RULES, Operation, Unsupported, WeightedRule
+from .rules.shuffle import spelled_shuffle
 
 # Given the node of a layer with weights, it returns the reason to leave that in float, or None.
 Objection = Callable[[Node], str | None]
@@ -37,7 +38,7 @@ class Recogniser:
     """Says which operation each node of a recording is. The answers serve every plan."""
 
     def __init__(self, recording: Recording) -> None:
-        self.graph, self.constants, self._entangled = recording
+        self.graph, self.constants, self.entangled = recording
         self.nodes = {node.number: node for node in self.graph.nodes}
         self._found: dict[int, Operation | str] = {}
         # Calibration on one image at a time would hide that any other tensor broadcasts.
@@ -74,24 +75,28 @@ class Recogniser:
         raise failure
 
     def _checked(self, node: Node, kind: str, operation: Operation) -> Operation:
-        forms, rank = self.graph.forms, RULES[kind].rank
-        if node.number in self._entangled:
+        forms, ranks, results = self.graph.forms, RULES[kind].ranks, refs_in(node.result)
+        if not self.entangled.isdisjoint([node.number, *results]):
             raise Unsupported("its input or output is changed in place under another name")
         if not all(isinstance(x, Ref) and x.number in self._batched for x in operation.inputs):
             raise Unsupported("an operand is a constant")
         operation.kind, operation.inputs = kind, refs_in(operation.inputs)
         for form in map(forms.get, operation.inputs):
-            if form is None or len(form.shape) != rank:
-                raise Unsupported(f"its input does not have {rank} dimensions")
+            if form is None or len(form.shape) not in ranks:
+                raise Unsupported(
+                    f"its input does not have {' or '.join(map(str, ranks))} dimensions"
+                )
             if form.dtype not in FLOATS:
                 raise Unsupported(f"its input is {form.dtype}")
             if 0 in form.shape:
                 raise Unsupported("its input is empty in the first batch")
-        if node.number not in forms or forms[node.number].dtype != forms[operation.inputs[0]].dtype:
+        dtypes = {forms[n].dtype if n in forms else None for n in results}
+        if dtypes != {forms[operation.inputs[0]].dtype}:
             raise Unsupported("it changes the dtype")
         if forms.keys() & refs_in(operation.options) or tensors_in(operation.options):
             raise Unsupported("one of its options is a tensor")
-        RULES[kind].check([forms[number] for number in operation.inputs], operation)
+        operation.results = results
+        RULES[kind].check(forms, operation)
         return operation
 
 
@@ -102,10 +107,30 @@ class Planner:
         self.graph, self._recogniser, self._objection = recogniser.graph, recogniser, objection
         self._readers = self.graph.readers()
         self._steps: dict[int, Step] = {}  # by the value that each gives
+        self._tokens: dict[int, bool] = {}  # whether each of the steps' tensors is one of tokens
+        self._dropped: set[int] = set()
         self.reasons: dict[int, str] = {}
 
     def plan(self) -> RegionPlan:
+        """A step that is worth having only for the sake of other steps is dropped if it has none."""
+        while True:
+            steps = self._tried()
+            read = {n for step in steps for n in RULES[step.kind].step_inputs(step)}
+            idle = [
+                s for s in steps if RULES[s.kind].needs_a_reader(s) and read.isdisjoint(s.outputs)
+            ]
+            if not idle:
+                break
+            self._dropped.update(step.nodes[0] for step in idle)
+        for step in steps:
+            if step.output not in read and not RULES[step.kind].keeps_encoding:
+                step.writes_float = True
+        return RegionPlan(self.graph, steps)
+
+    def _tried(self) -> list[Step]:
+        steps: list[Step] = []
         taken: set[int] = set()
+        self._steps, self._tokens, self.reasons = {}, {}, {}
         for node in self.graph.nodes:
             if node.number in taken or node.is_pure or node.op == "guard":
                 continue
@@ -114,35 +139,82 @@ class Planner:
             except Unsupported as reason:
                 self.reasons[node.number] = str(reason)
             else:
-                self._steps[step.output] = step
+                steps.append(step)
                 taken.update(step.nodes)
-        steps = list(self._steps.values())
-        read_by_steps = {number for step in steps for number in step.inputs}
-        for step in steps:
-            if step.output not in read_by_steps and not RULES[step.kind].keeps_encoding:
-                step.writes_float = True
-        return RegionPlan(self.graph, steps)
+                self._steps |= dict.fromkeys(step.outputs, step)
+                self._tokens |= dict.fromkeys([*step.inputs, *step.outputs], step.has_tokens)
+        return steps
 
     def is_bytes(self, number: int) -> bool:
         return number in self._steps and not self._steps[number].writes_float
 
+    def is_quantized(self, number: int) -> bool:
+        """Whether the value is 8-bit already, or an earlier step reads it as such."""
+        steps = self._steps.values()
+        return self.is_bytes(number) or any(number in RULES[s.kind].byte_inputs(s) for s in steps)
+
     def kinds_of_readers(self, number: int) -> set[str | None]:
         return {getattr(self._peek(reader), "kind", None) for reader in self._readers[number]}
 
-    def fuse(self, step: Step, kind: str) -> bool:
-        """Adds the only reader of the step's output to the step, if it is of that kind."""
-        readers = self._readers[step.output]
-        operation = self._peek(readers[0]) if len(readers) == 1 else None
-        if readers == [] or readers[0] is None or operation is None or operation.kind != kind:
-            return False
+    def only_reader(self, number: int) -> Node | None:
+        readers = self._readers[number]
+        return readers[0] if len(readers) == 1 else None
+
+    def following(self, number: int, kind: str) -> tuple[list[int], Operation] | None:
+        """Returns the nodes that alone read the value and their operation, if it is of that kind."""
+        if kind == "activation" and (nodes := self._spelled_silu(number)):
+            return nodes, Operation([number], activation="silu")
+        reader = self.only_reader(number)
+        if kind == "shuffle" and reader and (shuffle := spelled_shuffle(self, reader)):
+            return shuffle
+        operation = self._peek(reader)
+        return (
+            ([reader.number], operation)
+            if reader and operation and operation.kind == kind
+            else None
+        )
+
+    def are_fusable(self, chain: list[Node]) -> bool:
+        """Whether nothing changes the nodes' results in place, or asks about any but the last's."""
+        asked = {node.reads[0] for node in self.graph.nodes if node.is_query}
+        numbers = [node.number for node in chain]
+        return asked.isdisjoint(numbers[:-1]) and self._recogniser.entangled.isdisjoint(numbers)
+
+    def _spelled_silu(self, number: int) -> list[int] | None:
+        """Finds `x * x.sigmoid()`."""
+        if len(self._readers[number]) != 2:
+            return None
+        gate, product = self._readers[number]
+        first, second = self._peek(gate), self._peek(product)
+        if not (gate and product and first and second) or gate.changes:
+            return None
+        is_product = second.kind == "gate" and {*second.inputs} == {number, gate.number}
+        is_silu = is_product and first.activation == "sigmoid" and self.only_reader(gate.number)
+        return [gate.number, product.number] if is_silu else None
+
+    def fuse(
+        self, step: Step, kind: str, suits: Callable[[Operation], Any] = bool
+    ) -> Operation | None:
+        """Adds the only reader of the step's output to the step, if it is of that kind and `suits`."""
+        nodes, operation = self.following(step.output, kind) or ([], None)
+        if operation is None or not suits(operation):
+            return None
         others = [number for number in operation.inputs if number != step.output]
         # If the other operand comes later, its own producer may take the sum.
         if len(others) != len(operation.inputs) - 1 or any(n > step.nodes[0] for n in others):
-            return False
+            return None
+        if not self._agree(others, step.has_tokens):
+            return None
         step.inputs += others
-        step.activation = operation.activation
-        step.nodes.append(readers[0].number)
-        return True
+        step.nodes += nodes
+        if operation.activation:
+            step.activation = operation.activation
+            step.options |= operation.options
+        return operation
+
+    def _agree(self, numbers: list[int], has_tokens: bool) -> bool:
+        """Whether other steps find the channels of these tensors in the same dimension."""
+        return all(self._tokens.get(number, has_tokens) == has_tokens for number in numbers)
 
     def _operation(self, node: Node) -> Operation:
         operation = self._recogniser.operation(node)
@@ -167,16 +239,18 @@ class Planner:
         return False
 
     def _step_from(self, node: Node) -> Step:
-        operation = self._operation(node)
+        nodes, operation = spelled_shuffle(self, node) or ([node.number], self._operation(node))
+        if node.number in self._dropped:
+            raise Unsupported("only float code reads it")
         rule, options = RULES[operation.kind], dict(operation.options)
-        step = Step(
-            operation.kind, [node.number], [*operation.inputs], options, operation.activation
-        )
+        step = Step(operation.kind, nodes, [*operation.inputs], options, operation.activation)
         if isinstance(rule, WeightedRule):
             shape = tuple(rule.filters(options, operation.constants["weight"]).shape)
             if math.prod(shape[1:]) > MAX_DEPTH:
                 raise Unsupported("its filters are too deep for int32 sums")
             options["filters"] = shape
-        rule.plan(self, step)
+        if not self._agree(step.inputs, step.has_tokens):
+            raise Unsupported("another layer finds the channels of its input in another dimension")
+        rule.plan(self, step, operation)
         step.writes_float |= not rule.keeps_encoding and self._is_wanted_exact(step.output)
         return step

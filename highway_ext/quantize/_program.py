@@ -11,9 +11,10 @@ from torch import fx, nn
 
 from .._core import torch_private
 from .._core.stored import Versioned, stored_as
-from ._graphs.code import Miss, Parameters, Purpose, compiled
+from ._graphs.code import Miss, Parameters, compiled
 from ._graphs.graph import Graph
 from ._onnx import is_writing_onnx
+from ._taping import Taped
 from ._watch import Watch
 
 _CHANGED = Miss(-1)
@@ -31,6 +32,7 @@ class Program(Versioned):
     """Gives a block's output, or a Miss if the call or the block is unlike the recorded one."""
 
     watch: Watch
+    _taped: Callable[..., Any] | None = None  # It is made for the first eager call.
 
     def __init__(self, graph: Graph, parameters: Parameters) -> None:
         self.graph, self.parameters = graph, parameters
@@ -44,12 +46,13 @@ class Program(Versioned):
         return run(module, self.parameters.bind(args, kwargs))
 
     def _function(self, args: Any) -> Callable[..., Any]:
-        purpose: Purpose = "run"
         if args and isinstance(args[0], fx.Proxy):
-            purpose = "fx"
-        elif is_writing_onnx():
-            purpose = "onnx"
-        return self._run if purpose == "run" else compiled(self.graph, self.parameters, (), purpose)
+            return compiled(self.graph, self.parameters, (), "fx")
+        if is_writing_onnx():
+            return compiled(self.graph, self.parameters, (), "onnx")
+        if self._taped is None:
+            self._taped = compiled(self.graph, self.parameters, wrap=Taped)
+        return self._taped
 
     def __getstate__(self) -> dict[str, Any]:
         """The graph is pickled as JSON, and the 8-bit layers that it calls beside it."""
@@ -57,7 +60,7 @@ class Program(Versioned):
         calls = [node for node in graph.nodes if node.op == "call"]
         layers = {node.number: node.target for node in calls if not isinstance(node.target, str)}
         nodes = [replace(n, target=None) if n.number in layers else n for n in graph.nodes]
-        del state["_run"]
+        state = {name: value for name, value in state.items() if name not in ("_run", "_taped")}
         text = json.dumps(replace(graph, nodes=nodes).to_plain())
         return state | {"graph": text, "layers": layers, "parameters": tuple(self.parameters)}
 

@@ -36,7 +36,7 @@ class Covariance:
     def add(self, x: Tensor) -> None:
         if self._count >= _ENOUGH_PATCHES or not x.numel():
             return
-        patches = self._patches(x if x.dim() == 4 else x[:, :, None, None]).float()
+        patches = self._patches(x).float()
         if self._shift is None:
             self._shift = patches.mean(1, keepdim=True)
         patches = patches - self._shift

@@ -30,8 +30,21 @@ def _work_name(calibrated: Calibrated, region: RegionPlan, step: Step) -> str:
     recogniser = calibrated.recognisers[region.graph.scope.path]
     names = []
     for node in (recogniser.nodes[number] for number in step.nodes):
-        operation, is_norm = recogniser.operation(node), label_of(node.target) == "batch_norm"
-        names.append("batch_norm" if is_norm else operation.activation or operation.kind)
+        label = label_of(node.target)
+        if "groups" in step.options and "filters" not in step.options and label != "cat":
+            names.append("shuffle")
+            continue
+        operation = recogniser.operation(node)
+        is_activation = operation.activation or (
+            operation.kind == "gate" and node.number != step.nodes[0]
+        )
+        names.append(
+            label
+            if label == "batch_norm"
+            else str(step.activation)
+            if is_activation
+            else operation.kind
+        )
     return " + ".join(dict.fromkeys(names))
 
 
@@ -86,7 +99,9 @@ def summarise(
             own = work_of(calibrated, path, step)
             work += own
             convolutions += own * (step.kind != "linear")
-        for step in (step for step in region.steps if step.kind != "flatten"):
+        for step in (
+            step for step in region.steps if step.kind not in ("flatten", "split", "contiguous")
+        ):
             output = "float" if step.writes_float else region.encodings[step.output].dtype
             row = [
                 step.name,

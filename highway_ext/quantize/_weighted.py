@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.stored import stored_as
+from ..int8._activations import activated
 from ..int8._operators import same_sides
 from ..int8._prepared import PreparedConv2d
 from . import _onnx
 from ._calibration import Statistics
 from ._graphs.code import Miss
-from ._layers import activated
 from ._plan import RegionPlan, Step
 from ._planning import Recogniser
 from ._weights import Weights, for_each_filter, for_each_input, rounded
@@ -76,7 +76,13 @@ class QuantizedLayer(PreparedConv2d):
         if residual is not None and state["residual_scale"] is not None:
             encoding = state["residual_scale"], state["residual_zero_point"]
             residual = _onnx.dequantized(residual, *encoding)
-        output = activated(output if residual is None else output + residual, self.activation)
+        if residual is not None and not self.residual_last:
+            output = output + residual
+        output = activated(output, self.activation, state.get("negative_slope"))
+        if "curve_gain" in state:
+            output = output * state["curve_gain"].view(-1, 1, 1)
+        if residual is not None and self.residual_last:
+            output = output + residual
         if state["output_scale"] is None:
             return output.to(out_dtype)
         return _onnx.quantized(output, state["output_scale"], state["output_zero_point"])
@@ -114,6 +120,8 @@ def blank_tensors(plan: RegionPlan, step: Step, device: torch.device) -> Any:
     extras = {name: torch.ones(shape, device=device) for name, shape in shapes.items()}
     if step.replaces:
         extras["unfolding"] = torch.ones(2, len(weights.weight), device=device)
+    if step.activation == "prelu":
+        extras["negative_slope"] = torch.ones(len(weights.weight), device=device)
     return weights, extras
 
 
@@ -132,8 +140,13 @@ def rounded_tensors(
     scalings = [each.constants for each in fused if each.kind == "scaling"]
     extras = {}
     if step.output in gains:
-        scalings.append({"gain": gains[step.output], "shift": 0})
+        scalings += [] if step.is_curved else [{"gain": gains[step.output], "shift": 0}]
         extras["output_gain"] = gains[step.output].view(-1, 1, 1)
+    for each in fused:
+        if each.activation == "prelu":
+            extras["negative_slope"] = for_each_filter(
+                each.constants["negative_slope"], filters
+            ).float()
     folded, shifted = for_each_filter(1, filters), for_each_filter(0, filters)
     for scaling in scalings:
         gain, shift = (for_each_filter(scaling[name], filters) for name in ("gain", "shift"))
@@ -164,6 +177,10 @@ def layer_of(
         if residual in plan.byte_outputs():
             names = "residual_scale", "residual_zero_point", "residual_dtype"
             options |= zip(names, plan.encodings[residual], strict=True)
+    extras = dict(extras)
+    options["negative_slope"] = extras.pop("negative_slope", step.options.get("negative_slope"))
+    if step.is_curved and "output_gain" in extras:
+        options["curve_gain"] = for_each_filter(extras["output_gain"], weights.weight).float()
     layer = QuantizedLayer(
         weights.weight,
         weights.bias,
@@ -172,6 +189,7 @@ def layer_of(
         input_zero_point=source.zero_point,
         weight_scale=weights.scale,
         activation=step.activation,
+        residual_last="residual_last" in step.options,
         **options,
     )
     for name, tensor in extras.items():

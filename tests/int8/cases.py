@@ -5,10 +5,10 @@ import random
 
 import torch
 
-from . import reference
+from . import curves, reference
 from .reference import BYTES, FLOATS
 
-CHANNELS = 1, 3, 4, 16, 24, 64, 144, 272
+CHANNELS = 1, 3, 4, 16, 22, 24, 64, 144, 272
 KINDS = "dense", "stem", "grouped", "depthwise"
 # The int64 reference is slow, so a case has no more products than this.
 _MOST_PRODUCTS = 20_000_000
@@ -91,6 +91,15 @@ def _any_layout(pick, tensor):
     )
 
 
+def padded(images):
+    """Lays the images out as a quantized model does, with garbage in the spare channels."""
+    batch, channels, height, width = images.shape
+    whole = draw(
+        images.dtype, batch, height, width, 4 if channels <= 4 else -(-channels // 16) * 16
+    )
+    return whole.to(images.device).permute(0, 3, 1, 2)[:, :channels].copy_(images)
+
+
 def _requantization(rng, sums):
     """Scales that spread the outputs over the range of a byte, and across ReLU6's limit."""
     pick = rng.choice
@@ -100,8 +109,10 @@ def _requantization(rng, sums):
         "input_scale": input_scale,
         "weight_scale": pick([unit, *[unit * (torch.rand(sums.shape[1]) + 0.5)] * 2]),
         "out_dtype": out_dtype,
-        "activation": pick([None, "relu", "relu6"]),
+        "activation": pick([None, "relu", "relu6", pick(curves.NAMES), pick(curves.NAMES)]),
     }
+    if options["activation"] == "prelu":
+        options["negative_slope"] = torch.randn(sums.shape[1]) / 2
     if out_dtype in BYTES:
         options["output_scale"] = rng.uniform(0.03, 0.1)
         options["output_zero_point"] = pick([0, middle(out_dtype) + rng.randrange(-60, 60)])

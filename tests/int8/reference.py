@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from . import curves
+
 BYTES = (torch.int8, torch.uint8)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -54,23 +56,34 @@ def quantized_conv2d(
     residual_zero_point=0,
     gain=1,
     float_bias=None,
+    negative_slope=0.01,
+    curve_gain=1,
+    residual_last=False,
     **options,
 ):
     input_scale, weight_scale, output_scale, residual_scale, gain = (
         by_channel(scale, torch.float32, 3)
         for scale in (input_scale, weight_scale, output_scale, residual_scale, gain)
     )
-    multiplier = input_scale * weight_scale / output_scale
+    is_curved = activation in curves.NAMES or residual_last
+    unit = 1 if is_curved else output_scale  # of what the activation is applied to
+    multiplier = input_scale * weight_scale / unit
     value = int8_conv2d(*arguments, **options, dtype=torch.int64).float() * (gain * multiplier)
     if float_bias is not None:
         value = value + by_channel(float_bias, torch.float32, 3)
-    if residual is not None:
-        centered = residual.cpu().float() - int(residual_zero_point)
-        value = value + centered * (residual_scale / output_scale)
-    if activation:
+    centered = None if residual is None else residual.cpu().float() - int(residual_zero_point)
+    if residual is not None and not residual_last:
+        value = value + centered * (residual_scale / unit)
+    if is_curved:
+        value = curves.curve(activation, value, by_channel(negative_slope, torch.float32, 3))
+        to_output = by_channel(curve_gain, torch.float32, 3) / output_scale
+        value, output_zero_point = curves.fma(value, to_output, int(output_zero_point)), 0
+    elif activation:
         value = value.clamp(min=0)
-    if activation == "relu6":
-        value = value.minimum(torch.tensor(6.0) / output_scale)
+        if activation == "relu6":
+            value = value.minimum(torch.tensor(6.0) / output_scale)
+    if residual_last:
+        value = value + centered * (residual_scale / output_scale)
     if out_dtype in BYTES:
         limits = torch.iinfo(out_dtype)
         value = (value.round() + int(output_zero_point)).clamp(limits.min, limits.max)

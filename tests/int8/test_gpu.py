@@ -117,6 +117,10 @@ def test_rings_wrap_with_resident_and_with_streamed_weights(hopper, columns, dty
             arguments = layer(*shape, residual=residual, dtype=dtype)
             assert_gpu_equals_cpu(arguments)
             assert_gpu_equals_cpu(arguments | {"output_zero_point": 9, "activation": "relu"})
+            shifted = arguments | {"input_zero_point": 5}
+            assert_gpu_equals_cpu(shifted)
+            assert_gpu_equals_cpu(shifted | {"weight_zero_point": -7})
+            assert_gpu_equals_cpu(shifted | {"activation": "silu", "output_zero_point": 9})
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,12 @@ def test_rings_wrap_with_resident_and_with_streamed_weights(hopper, columns, dty
     ],
 )
 def test_layers_that_fill_the_card_equal_the_cpus(gpu, shape):
-    assert_gpu_equals_cpu(layer(*shape))
+    arguments = layer(*shape)
+    assert_gpu_equals_cpu(arguments)
+    assert_gpu_equals_cpu(arguments | {"input_zero_point": 99, "activation": "gelu"})
+    assert_gpu_equals_cpu(
+        arguments | {"input": arguments["input"].contiguous(), "weight_zero_point": 3}
+    )
 
 
 def test_a_chain_of_overlapping_launches_waits_for_each_result():

@@ -90,5 +90,7 @@ def converted(model, device, shape=(4, 8, 12, 12), within=0.03, **options):
         name for name, step in steps(quantized).items() if "filters" in step.options
     }
     assert error(found, model(x.clone())) < within
-    assert torch.equal(load_quantized(model, quantized.state_dict())(x.clone()), found)
+    restored = load_quantized(model, quantized.state_dict())
+    for _ in range(2):  # The first call records tapes, and the second runs them.
+        assert torch.equal(restored(x.clone()), found)
     return quantized

@@ -39,6 +39,9 @@ def layouts(x, device):
         yield dense
         yield x.new_empty(x.numel() + 1)[1:].as_strided(x.shape, dense.stride()).copy_(x)
         yield F.pad(x, (0, 16, 0, 1, 0, 1)).contiguous(memory_format=layout)[:, :-1, :-1, :-16]
+    if x.dtype in BYTES:
+        yield cases.padded(x)
+        yield cases.padded(F.pad(x, (0, 0, 0, 0, 16, 16)))[:, 16:-16]
 
 
 def ratio(source, output):
@@ -57,7 +60,14 @@ def stored(values, output):
 
 
 def assert_same(found, expected, layout=torch.channels_last):
-    assert found.is_contiguous(memory_format=layout)
+    if found.dtype in BYTES:
+        assert (
+            found.stride() == cases.padded(expected).stride()
+            or found.shape[1] < 3
+            or 0 in found.shape
+        )
+    else:
+        assert found.is_contiguous(memory_format=layout)
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=0)
 
 

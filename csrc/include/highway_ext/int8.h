@@ -71,7 +71,11 @@ struct QuantizedConv2dOptions {
   // By default float32 without `output_scale`. With it, the dtype of `output_zero_point` if that
   // has 8 bits, and otherwise the input's.
   TORCH_ARG(std::optional<at::ScalarType>, out_dtype);
-  TORCH_ARG(std::optional<std::string>, activation);  // "relu" or "relu6"
+  // "relu", "relu6", "leaky_relu", "prelu", "hardsigmoid", "hardswish", "sigmoid", "tanh", "silu",
+  // "mish", "gelu" or "gelu_tanh"
+  TORCH_ARG(std::optional<std::string>, activation);
+  // One, or one for each output channel. "prelu" needs it, and "leaky_relu" has 0.01 without it.
+  TORCH_ARG(NumberOrTensor, negative_slope) = at::Tensor();
   TORCH_ARG(at::Tensor, residual);  // shaped like the output, and added before the activation
   TORCH_ARG(NumberOrTensor, residual_scale) = at::Tensor();  // for an 8-bit residual alone
   TORCH_ARG(NumberOrTensor, residual_zero_point) = 0;

@@ -11,6 +11,7 @@
 #include "int8/cpu/epilogue.h"
 #include "int8/cpu/staging.h"
 #include "int8/cpu/sums.h"
+#include "int8/cpu/widest.h"
 
 namespace highway_ext::int8::cpu {
 namespace {
@@ -18,17 +19,11 @@ namespace {
 // Fewer steps than this, summed over pixels and panels, are not worth waking a thread for.
 constexpr int64_t kStepsForAThread = 1 << 14;
 
-// There is no AVX-512 kernel.
-#ifdef __x86_64__
-using Widest = Avx2;
-#else
-using Widest = Baseline;
-#endif
-
 // This is not a lambda, so that dense and depthwise layers share one instance of it.
 struct Finish {
-  HIGHWAY_INLINE void operator()(Epilogue& epilogue, const PanelHead& panel, Range channels) const {
-    epilogue.finish(panel, channels);
+  HIGHWAY_INLINE void operator()(Epilogue& epilogue, const PanelHead& panel,
+                                 const PanelCurve* curve, Range channels) const {
+    epilogue.finish(panel, curve, channels);
   }
 };
 
@@ -38,6 +33,7 @@ class Worker {
  public:
   Worker(const ConvolveArgs& args, const Layout& layout, const Tiling& tiling)
       : prepared_(args.prepared),
+        curved_(args.filter.curved),
         layout_(layout),
         tiling_(tiling),
         stage_(args, layout, tiling, constants().input_zero_point),
@@ -68,7 +64,9 @@ class Worker {
         sum_tile<Target>(operands, origins_, task.pixels(), epilogue_.sums());
       });
       const Range channels{layout_.first_output(panel), layout_.output_count(panel)};
-      Target::run(Finish{}, epilogue_, *operands.panel, channels);
+      const auto* curve = reinterpret_cast<const PanelCurve*>(
+          curved_ ? prepared_ + layout_.offset_of_curve(panel) : nullptr);
+      Target::run(Finish{}, epilogue_, *operands.panel, curve, channels);
     }
   }
 
@@ -89,6 +87,7 @@ class Worker {
   }
 
   const std::byte* prepared_;
+  bool curved_;
   const Layout& layout_;
   const Tiling& tiling_;
   Stage<Staged> stage_;

@@ -29,19 +29,16 @@ class Epilogue {
     if (args_.residual.data) residual_.find(task);
   }
 
-  HIGHWAY_INLINE void finish(const PanelHead& panel, Range channels) {
+  // `curve` is null unless the filter is curved.
+  HIGHWAY_INLINE void finish(const PanelHead& panel, const PanelCurve* curve, Range channels) {
     if (args_.output.type == Element::kInt32) {
       if (constants_.sums_may_wrap != 0) check_sums(panel, channels);
       return output_.write(channels, sums_);
     }
     scale(panel, channels);
-    if (args_.residual.data) {
-      const Element type = args_.residual.type;
-      if (is_byte(type)) add(channels, bytes_, Centering(type, constants_.residual_zero_point));
-      if (type == Element::kFloat16) add(channels, halves_, AsFloat{});
-      if (type == Element::kBFloat16) add(channels, bfloats_, AsFloat{});
-      if (type == Element::kFloat32) add(channels, floats_, AsFloat{});
-    }
+    if (!constants_.residual_last) add_residuals(channels);
+    if (curve != nullptr) apply(*curve);
+    if (constants_.residual_last) add_residuals(channels);
     if (is_byte(args_.output.type)) return write_bytes(channels);
     activate_all();
     if (args_.output.type == Element::kFloat16) return write_rounded(channels, halves_);
@@ -99,6 +96,31 @@ class Epilogue {
     for (int64_t i = 0, size = size_; i < size; ++i) {
       values_[i] = add_residual(values_[i], center(tile[i]), constants);
     }
+  }
+
+  HIGHWAY_INLINE void add_residuals(Range channels) {
+    if (!args_.residual.data) return;
+    const Element type = args_.residual.type;
+    if (is_byte(type)) add(channels, bytes_, Centering(type, constants_.residual_zero_point));
+    if (type == Element::kFloat16) add(channels, halves_, AsFloat{});
+    if (type == Element::kBFloat16) add(channels, bfloats_, AsFloat{});
+    if (type == Element::kFloat32) add(channels, floats_, AsFloat{});
+  }
+
+  HIGHWAY_INLINE void apply(const PanelCurve& given) {
+    const Constants constants = constants_;
+    const PanelCurve panel = given;
+    const int64_t size = size_;
+    with_curve(
+        constants.curve, [&](auto curve) __attribute__((always_inline)) {
+          for (float* pixel = values_; pixel < values_ + size; pixel += kPanel) {
+#pragma omp simd
+            for (int lane = 0; lane < kPanel; ++lane) {
+              pixel[lane] = to_output_units(curve(pixel[lane], panel.slope[lane]), panel.gain[lane],
+                                            constants);
+            }
+          }
+        });
   }
 
   HIGHWAY_INLINE void activate_all() {

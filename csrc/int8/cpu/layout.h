@@ -1,4 +1,5 @@
-// The layout of the CPU's prepared block, which holds the constants and then the panels.
+// The layout of the CPU's prepared block, which holds the constants, the panels, and for a curve a
+// PanelCurve for each panel.
 //
 // A panel holds 16 output channels: their biases, their multipliers, and one 32-bit word of weights
 // for each channel at each step of the sum. Weights have their zero point subtracted, so they need
@@ -21,6 +22,10 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a word's first half mu
 struct alignas(16) PanelHead {
   int32_t bias[kPanel];
   float multiplier[kPanel];
+};
+
+struct PanelCurve {
+  float gain[kPanel], slope[kPanel];
 };
 
 struct Step {
@@ -57,6 +62,10 @@ class Layout {
   // Returns a panel's offset in bytes from the start of the block.
   int64_t offset_of(int panel) const {
     return kConstantsBytes + panel * (int64_t{sizeof(PanelHead)} + steps * int64_t{sizeof(Step)});
+  }
+
+  int64_t offset_of_curve(int panel) const {
+    return offset_of(panels()) + panel * int64_t{sizeof(PanelCurve)};
   }
 
   bool depthwise;

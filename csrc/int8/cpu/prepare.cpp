@@ -26,6 +26,15 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
     first_inputs[lane] = layout.depthwise ? 0 : group * filter.inputs;
   }
 
+  if (filter.curved) {
+    PanelCurve curve{};
+    for (int lane = 0; lane < count; ++lane) {
+      curve.gain[lane] = gain_of(q, first + lane);
+      curve.slope[lane] = q.negative_slope.at(first + lane);
+    }
+    std::memcpy(args.prepared + layout.offset_of_curve(panel), &curve, sizeof(curve));
+  }
+
   const int64_t stride = args.weight.channel_stride;
   auto* steps = reinterpret_cast<Step*>(head + 1);
   for (int y = 0; y < filter.size.y; ++y) {
@@ -46,7 +55,7 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
 
 int64_t prepared_bytes(const Filter& filter) {
   const Layout layout(filter);
-  return layout.offset_of(layout.panels());
+  return layout.offset_of_curve(filter.curved ? layout.panels() : 0);
 }
 
 void prepare(const PrepareArgs& args) {

@@ -5,5 +5,6 @@
 #ifdef __clang__
 #pragma clang fp contract(off)
 #else
-#pragma GCC optimize("fp-contract=off")
+// Nothing here traps, and saying so lets it turn a comparison into a vector selection.
+#pragma GCC optimize("fp-contract=off", "no-trapping-math")
 #endif

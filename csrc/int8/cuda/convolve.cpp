@@ -1,12 +1,21 @@
 // Picks the kernel, and brings the input into a layout that the kernel can read.
 //
 // An input in another layout is copied one *slab* at a time, which is some images or some rows of
-// one image. So the copy is smaller than the input, even when its channels are padded.
+// one image. So the copy is smaller than the input, even when its channels are padded. A depthwise
+// layer's output goes through a copy too, since that kernel's lanes run along the channels.
 #include <algorithm>
 
 #include "int8/cuda/launchers.h"
 
 namespace highway_ext::int8::cuda {
+
+struct KeptPlan {
+  CUtensorMap strips{};
+  const std::byte* mapped = nullptr;  // the input that `strips` describes
+  std::optional<HopperPlan> plan;
+  bool is_planned = false;
+};
+
 namespace {
 
 // A smaller slab would not be worth its launches.
@@ -32,19 +41,26 @@ bool is_readable(const TypedImages& input, const Layout& layout) {
          input.batch_stride >= input.height * input.row_stride;
 }
 
-Kernel launch(const ConvolveArgs& args, const Layout& layout, const Context& context) {
+Kernel launch(const ConvolveArgs& args, const Layout& layout, const Context& context,
+              KeptPlan& kept) {
   if (layout.kind == Kind::kDepthwise) {
     convolve_depthwise(args, layout, context);
     return {layout.kind, Tier::kBasic};
   }
+  const auto memory = layout.centres() ? sum_windows(args, layout, context) : nullptr;
+  const auto* window_sums = static_cast<const int32_t*>(memory.get());
   if (context.device.tier == Tier::kHopper) {
-    if (const auto plan = plan_hopper(args, layout, context.device, context.columns)) {
-      convolve_hopper(args, layout, *plan, context);
+    if (!kept.is_planned) kept.plan = plan_hopper(args, layout, context.device, context.columns);
+    kept.is_planned = true;
+    if (kept.plan) {
+      if (kept.mapped != args.input.data) kept.strips = map_strips(args, layout, *kept.plan);
+      kept.mapped = args.input.data;
+      convolve_hopper(args, layout, *kept.plan, kept.strips, window_sums, context);
       return {layout.kind, Tier::kHopper};
     }
   }
   const Tier tier = std::min(context.device.tier, Tier::kAmpere);
-  convolve_gathered(args, layout, tier, context);
+  convolve_gathered(args, layout, tier, window_sums, context);
   return {layout.kind, tier};
 }
 
@@ -79,43 +95,55 @@ int equal_part(int total, int64_t most) {
   return ceil_div(total, ceil_div(total, static_cast<int>(std::clamp<int64_t>(most, 1, total))));
 }
 
+// Describes a channels-last copy, whose pixels are whole vectors.
+TypedImages packed_like(TypedImages images, std::byte* data) {
+  images.data = data;
+  images.channel_stride = 1;
+  images.column_stride = round_up(images.channels, kVectorBytes);
+  images.spare = static_cast<int>(images.column_stride) - images.channels;
+  images.row_stride = images.column_stride * images.width;
+  images.batch_stride = images.row_stride * images.height;
+  return images;
+}
+
 Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Context& context) {
   const TypedImages &input = args.input, &output = args.output;
-  const int channels = round_up(input.channels, kVectorBytes);
-  const int64_t row_bytes = int64_t{input.width} * channels;
+  const bool copies_output =
+      layout.kind == Kind::kDepthwise && is_byte(output.type) && !lies_in_runs(output, 4);
+  const int64_t input_row = packed_like(input, nullptr).row_stride;
+  const int64_t output_row = copies_output ? packed_like(output, nullptr).row_stride : 0;
   const int64_t input_bytes = int64_t{input.batch} * input.height * input.width * input.channels;
-  const int64_t input_rows =
-      std::max(input_bytes / 4 * 3, context.cramped ? 0 : kSmallestSlab) / row_bytes;
+  const int64_t room = std::max(input_bytes / 4 * 3, context.cramped ? 0 : kSmallestSlab);
+  const int64_t image_bytes = input_row * input.height + output_row * output.height;
   const int span = args.filter.span().y, stride = args.filter.stride.y;
-  const int images = equal_part(input.batch, input_rows / input.height);
-  const int rows = input_rows >= input.height
+  const int images = equal_part(input.batch, room / image_bytes);
+  const int rows = room >= image_bytes
                        ? output.height
-                       : equal_part(output.height, (input_rows - span) / stride + 1);
-  const auto scratch =
-      context.allocate(row_bytes * images * std::min((rows - 1) * stride + span, input.height));
+                       : equal_part(output.height, (room - (span - stride) * input_row) /
+                                                       (stride * input_row + output_row));
+  const int64_t copied = input_row * images * std::min((rows - 1) * stride + span, input.height);
+  const auto scratch = context.allocate(copied + output_row * images * rows);
+  auto* const memory = static_cast<std::byte*>(scratch.get());
 
   Kernel kernel{};
   for (int image = 0; image < output.batch; image += images) {
     for (int row = 0; row < output.height; row += rows) {
-      ConvolveArgs slab = slab_of(args, {image, std::min(images, output.batch - image)},
-                                  {row, std::min(rows, output.height - row)});
-      TypedImages copy = slab.input;
-      copy.data = static_cast<std::byte*>(scratch.get());
-      copy.channels = channels;
-      copy.channel_stride = 1;
-      copy.column_stride = channels;
-      copy.row_stride = row_bytes;
-      copy.batch_stride = row_bytes * copy.height;
-      to_channels_last(slab.input, copy, context);
-      slab.input = copy;
-      kernel = launch(slab, layout, context);
+      const ConvolveArgs slab = slab_of(args, {image, std::min(images, output.batch - image)},
+                                        {row, std::min(rows, output.height - row)});
+      ConvolveArgs copies = slab;
+      copies.input = packed_like(slab.input, memory);
+      if (copies_output) copies.output = packed_like(slab.output, memory + copied);
+      to_channels_last(slab.input, copies.input, context);
+      KeptPlan own;
+      kernel = launch(copies, layout, context, own);
+      if (copies_output) from_channels_last(copies.output, slab.output, context);
     }
   }
   return kernel;
 }
 
 // Returns the kernel that ran.
-Kernel choose_and_launch(const ConvolveArgs& given, const Context& context) {
+Kernel choose_and_launch(const ConvolveArgs& given, const Context& context, KeptPlan& kept) {
   ConvolveArgs args = given;
   for (TypedImages* images : {&args.input, &args.output, &args.residual})
     *images = with_usual_strides(*images);
@@ -124,7 +152,7 @@ Kernel choose_and_launch(const ConvolveArgs& given, const Context& context) {
     convolve_stem(args, layout, context);
     return {layout.kind, context.device.tier};
   }
-  return is_readable(args.input, layout) ? launch(args, layout, context)
+  return is_readable(args.input, layout) ? launch(args, layout, context, kept)
                                          : launch_in_slabs(args, layout, context);
 }
 
@@ -132,8 +160,17 @@ Kernel choose_and_launch(const ConvolveArgs& given, const Context& context) {
 
 void convolve(const ConvolveArgs& args, const CudaContext& cuda_context) {
   const Context context(cuda_context);
-  record_kernel(choose_and_launch(args, context));
+  KeptPlan plan;
+  record_kernel(choose_and_launch(args, context, plan));
   if (args.checks_sums) check_sums(args.prepared, context);
+}
+
+void convolve(const ConvolveArgs& args, const CudaContext& cuda_context,
+              std::shared_ptr<KeptPlan>& kept) {
+  const Context context(cuda_context);
+  if (context.columns || context.cramped) return convolve(args, cuda_context);
+  if (!kept) kept = std::make_shared<KeptPlan>();
+  record_kernel(choose_and_launch(args, context, *kept));
 }
 
 }  // namespace highway_ext::int8::cuda

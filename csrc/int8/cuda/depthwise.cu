@@ -5,7 +5,7 @@
 // channel, ready for dp4a, and adds it to every output row that it belongs to. Lanes run along the
 // channels, and share nothing.
 #include "common/cuda/launch.cuh"
-#include "int8/cuda/epilogue.cuh"
+#include "int8/cuda/general_epilogue.cuh"
 #include "int8/cuda/launchers.h"
 
 namespace highway_ext::int8::cuda {
@@ -28,7 +28,12 @@ struct Params {
   Problem problem;
   Divisor row_blocks, row_tiles, runs;
   int tile_rows;
+  bool is_general;
 };
+
+__device__ Entries entries_of(const Problem& problem, int channel) {
+  return {problem.tables() + channel, problem.layout.rows};
+}
 
 // Packs four taps of one channel into a word, starting at `pixels`. Bytes past kTaps are garbage.
 template <int kTaps>
@@ -111,7 +116,7 @@ template <typename C>
 class Window {
  public:
   int sums[C::kOpenRows][C::kColumns][kRun]{};  // the last row is the finished one
-  float multipliers[kRun];
+  Vector<float, kRun> multipliers;
 
   __device__ Window(const Problem& problem, int channel)
       : flip_(problem.has_signed_input() ? 0 : in_every_byte(128)) {
@@ -123,12 +128,8 @@ class Window {
           *reinterpret_cast<const Vector<uint32_t, kRun>*>(weights + step * problem.layout.rows +
                                                            channel);
     }
-    const auto requants =
-        *reinterpret_cast<const Vector<Requant, kRun>*>(problem.requants() + channel);
-#pragma unroll
-    for (int c = 0; c < kRun; ++c) {
-      offsets_[c] = requants[c].offset, multipliers[c] = requants[c].multiplier;
-    }
+    offsets_ = entries_of(problem, channel).word<int>(kOffsets, 0);
+    multipliers = entries_of(problem, channel).word<float>(kMultipliers, 0);
   }
 
   // Each unfinished output row moves up one place and adds its taps of `rows`. A new row starts.
@@ -164,7 +165,7 @@ class Window {
  private:
   uint32_t flip_;
   Vector<uint32_t, kRun> weights_[C::kSize][C::kWords];
-  int offsets_[kRun];
+  Vector<int, kRun> offsets_;
 };
 
 // Calls `store(y)` as each of `count` output rows is finished. Loads run two rows ahead.
@@ -185,14 +186,44 @@ __device__ __forceinline__ void walk(Reader<C>& reader, Window<C>& window, int c
   }
 }
 
-__device__ __noinline__ void finish_generally(const Problem& problem, int4 sums, float4 multipliers,
-                                              Pixel pixel, int channel) {
+__device__ __noinline__ void finish_generally(const Problem& problem, int4 sums, Pixel pixel,
+                                              int channel) {
   int run[]{sums.x, sums.y, sums.z, sums.w};
-  finish_run(problem, problem.constants(), run,
-             {multipliers.x, multipliers.y, multipliers.z, multipliers.w}, pixel, channel, kRun);
+  finish_run(problem, problem.constants(), run, entries_of(problem, channel),
+             RunPlace::at(problem, pixel, channel, problem.output.channels - channel));
 }
 
+// Finishes a row of a thread's outputs at once, which may be floats or have a curve. `row` is the
+// first one's address.
 template <typename C>
+__device__ __forceinline__ void finish_row(const Problem& problem, const Constants& constants,
+                                           const Window<C>& window, int channel, std::byte* row,
+                                           int columns) {
+  float values[C::kColumns * kRun];
+#pragma unroll
+  for (int i = 0; i < C::kColumns * kRun; ++i) {
+    values[i] =
+        scale_sum(window.sums[C::kOpenRows - 1][i / kRun][i % kRun], window.multipliers[i % kRun]);
+  }
+  if (problem.filter.curved) {
+    apply_curve(constants, values, [&](Table table, int) {
+      return entries_of(problem, channel).word<float>(table, 0);
+    });
+  }
+  round_values(problem.output.type, constants, values, [&](auto integer, const auto& words) {
+    using Words = Vector<uint32_t, sizeof(integer)>;
+#pragma unroll
+    for (int x = 0; x < C::kColumns; ++x) {
+      if (x >= columns) break;
+      *reinterpret_cast<Words*>(row + x * sizeof(integer) * problem.output.column_stride) =
+          reinterpret_cast<const Words&>(words[x * sizeof(integer)]);
+    }
+  });
+}
+
+// Unless kPacked, it finishes whole rows with `finish_row`. Either falls back on the general
+// epilogue.
+template <typename C, bool kPacked>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     depthwise_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   const Problem& problem = params.problem;
@@ -211,18 +242,24 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
   Reader<C> reader(problem, first, rows, channel);
   const auto& finished = window.sums[C::kOpenRows - 1];
   const auto& multipliers = window.multipliers;
-  if (!problem.packs(constants) || problem.residual.data) {
+  if (params.is_general || constants.sums_may_wrap) {
     return walk(reader, window, rows, [&](int y) {
 #pragma unroll
       for (int x = 0; x < C::kColumns; ++x) {
         if (x >= columns) break;
         finish_generally(problem, {finished[x][0], finished[x][1], finished[x][2], finished[x][3]},
-                         {multipliers[0], multipliers[1], multipliers[2], multipliers[3]},
                          {first.image, first.y + y, first.x + x}, channel);
       }
     });
   }
-  std::byte* row = output.data + output.index(first.image, 0, first.y, first.x) + channel;
+  const int size = kPacked ? 1 : size_of(output.type);
+  std::byte* row = output.data + (output.index(first.image, 0, first.y, first.x) + channel) * size;
+  if constexpr (!kPacked) {
+    return walk(reader, window, rows, [&](int) {
+      finish_row(problem, constants, window, channel, row, columns);
+      row += output.row_stride * size;
+    });
+  }
   dispatch_rounding<Residual::kNone>(rounding_for(constants), [&](auto config) {
     walk(reader, window, rows, [&](int) {
       std::byte* pixel = row;
@@ -242,7 +279,7 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
 template <typename C>
 void launch(const ConvolveArgs& args, const Layout& layout, const Context& context) {
   const TypedImages& output = args.output;
-  const int runs = output.channels / kRun;
+  const int runs = ceil_div(output.channels, kRun);
   const int row_blocks = ceil_div(ceil_div(output.width, C::kColumns) * runs, kThreads);
   // A tile first reads rows that finish no output, so take the tallest that keeps the card busy.
   const int64_t resident = context.device.multiprocessors * C::kBlocksPerMultiprocessor;
@@ -255,10 +292,14 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
     if (cost(taller) < cost(rows)) rows = taller;
   }
   const int row_tiles = ceil_div(output.height, rows);
+  const Problem problem(args, layout, kRun);
+  const bool is_general = !problem.stores_runs || args.residual.data || args.gain || args.shift ||
+                          output.type == Element::kInt32;
   Launch(output.batch * row_tiles * row_blocks, kThreads, context.stream)
       .with_dependent_launch()
-      .run(depthwise_kernel<C>, Params{Problem(args, layout, kRun, kRun), Divisor(row_blocks),
-                                       Divisor(row_tiles), Divisor(runs), rows});
+      .run(problem.packed ? depthwise_kernel<C, true> : depthwise_kernel<C, false>,
+           Params{problem, Divisor(row_blocks), Divisor(row_tiles), Divisor(runs), rows,
+                  is_general});
 }
 
 template <int kSize>

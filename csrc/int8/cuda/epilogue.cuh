@@ -1,8 +1,8 @@
 // The two epilogues, which turn a thread's sums for a run of adjacent channels into outputs.
 //
 // The *packed* epilogue is for 8-bit channels-last tensors. It takes a few instructions for each
-// output, with every choice made at compile time. The *general* epilogue takes any type, layout and
-// bias.
+// output, with every choice made at compile time. The *general* epilogue, which is in
+// general_epilogue.cuh, takes any type, layout, bias and activation.
 #pragma once
 
 #include "common/divisor.h"
@@ -11,34 +11,58 @@
 
 namespace highway_ext::int8::cuda {
 
-// What every convolution kernel is given.
+// What every convolution kernel is given. `run` is the channels of a pixel that a thread finishes.
 struct Problem : ConvolveArgs {
   Layout layout;
-  Divisor width, height;  // the output's
+  Divisor width, height;       // the output's
+  const int32_t* window_sums;  // for each output pixel, if the layout centres
   bool packed;
-  bool stores_runs;  // whether the general epilogue may store a run as a vector
+  bool stores_runs, loads_runs;  // whether the general epilogue may move a run in pieces
+  bool even;  // whether the output and the residual both lie in runs, with evenly spaced pixels
+  int64_t output_channel_bytes, residual_channel_bytes;  // from one channel to the next
 
-  Problem(const ConvolveArgs& args, const Layout& layout, int packed_run, int general_run)
+  Problem(const ConvolveArgs& args, const Layout& layout, int run,
+          const int32_t* window_sums = nullptr)
       : ConvolveArgs(args),
         layout(layout),
         width(args.output.width),
         height(args.output.height),
-        packed(is_packed(args, layout, packed_run)),
-        stores_runs(lies_in_runs(args.output, general_run) &&
-                    layout.merged_outputs % general_run == 0) {}
+        window_sums(window_sums),
+        packed(is_packed(args, layout, run)),
+        stores_runs(lies_in_runs(output, layout, piece_of(run, size_of(output.type)))),
+        loads_runs(lies_in_runs(residual, layout, piece_of(run, size_of(residual.type)))),
+        even(stores_runs && has_even_pixels(output) &&
+             (!residual.data || (loads_runs && has_even_pixels(residual)))),
+        output_channel_bytes(output.channel_stride * size_of(output.type)),
+        residual_channel_bytes(residual.channel_stride * size_of(residual.type)) {}
+
+  // Returns how many of a run's elements are moved at once.
+  HIGHWAY_INLINE static constexpr int piece_of(int run, int element_bytes) {
+    return run * element_bytes <= kVectorBytes ? run : kVectorBytes / element_bytes;
+  }
 
   __device__ bool has_signed_input() const { return input.type == Element::kInt8; }
   __device__ const Header& header() const { return *reinterpret_cast<const Header*>(prepared); }
   __device__ Constants constants() const { return header().constants; }
-  __device__ const Requant* requants() const {
-    return reinterpret_cast<const Requant*>(prepared + layout.requants_at);
+  __device__ const uint32_t* tables() const {
+    return reinterpret_cast<const uint32_t*>(prepared + layout.tables_at);
   }
   __device__ const int32_t* biases() const {
     return reinterpret_cast<const int32_t*>(prepared + layout.biases_at);
   }
-  __device__ bool packs(const Constants& constants) const {
-    return packed && !constants.sums_may_wrap;
+};
+
+// A thread's entries in the tables, which may be the block's own or a copy. A *word* is four
+// adjacent channels.
+struct Entries {
+  const uint32_t* first;
+  int table_step;
+
+  template <typename T>
+  __device__ Vector<T, 4> word(Table table, int number) const {
+    return *reinterpret_cast<const Vector<T, 4>*>(first + table * table_step + number * kTableStep);
   }
+  __device__ Entries operator+(int entries) const { return {first + entries, table_step}; }
 };
 
 struct Pixel {
@@ -154,109 +178,6 @@ __device__ inline Residual residual_for(const Problem& problem, const Constants&
 // Returns the address of a channel of the pixel with this index, in a packed tensor.
 __device__ inline std::byte* packed_address(const TypedImages& images, int pixel, int channel) {
   return ptx::mad_wide(images.data + channel, pixel, static_cast<uint32_t>(images.column_stride));
-}
-
-// The general epilogue
-
-// Calls `use` with each element of a run, less the zero point. Elements past `count` read as 0.
-template <int kRun, typename Use>
-__device__ void read_run(const TypedImages& images, Pixel pixel, int channel, int count,
-                         int zero_point, Use use) {
-  const auto read = [&](auto element) {
-    const auto* source = reinterpret_cast<const decltype(element)*>(images.data) +
-                         images.index(pixel.image, channel, pixel.y, pixel.x);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i, source += images.channel_stride) {
-      use(i, (i < count ? to_acc(*source) : 0) - zero_point);
-    }
-  };
-  switch (images.type) {
-    case Element::kInt8:
-      return read(int8_t{});
-    case Element::kUInt8:
-      return read(uint8_t{});
-    case Element::kFloat16:
-      return read(__half{});
-    case Element::kBFloat16:
-      return read(__nv_bfloat16{});
-    default:
-      return read(float{});
-  }
-}
-
-template <int kRun, typename Value>
-__device__ void write_run(const Problem& problem, Pixel pixel, int channel, int count,
-                          Value value) {
-  using T = decltype(value(0));
-  const TypedImages& output = problem.output;
-  T* target =
-      reinterpret_cast<T*>(output.data) + output.index(pixel.image, channel, pixel.y, pixel.x);
-  Vector<T, kRun> run;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) run[i] = value(i);
-  if (problem.stores_runs) {
-    *reinterpret_cast<Vector<T, kRun>*>(target) = run;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i, target += output.channel_stride) {
-    if (i < count) *target = run[i];
-  }
-}
-
-// `sums` already include their offsets. Only the first `count` channels exist, and `count` is >= 1.
-template <int kRun>
-__device__ void finish_run(const Problem& problem, const Constants& constants, int (&sums)[kRun],
-                           const float (&multipliers)[kRun], Pixel pixel, int channel, int count) {
-  const auto write = [&](auto value) { write_run<kRun>(problem, pixel, channel, count, value); };
-  if (problem.layout.limbs == 2) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (signbit(multipliers[i])) sums[i] = wrapping_sum(~sums[i], 1);
-    }
-  }
-  const auto whole_sum = [&](int i) {
-    return unwrapped(sums[i], i < count ? problem.biases()[channel + i] : 0);
-  };
-  if (problem.output.type == Element::kInt32) {
-    if (constants.sums_may_wrap) {
-      // An assertion here would serialize wgmma, so `check_sums` makes it afterwards.
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (whole_sum(i) != sums[i]) const_cast<Header&>(problem.header()).overflowed = channel + i;
-      }
-    }
-    return write([&](int i) { return sums[i]; });
-  }
-
-  const float gain = problem.gain ? *problem.gain : 1;
-  float values[kRun];
-  const auto scale = [&](auto sum) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      values[i] = scale_sum(sum(i), unfused_product(gain, fabsf(multipliers[i])));
-    }
-  };
-  constants.sums_may_wrap ? scale(whole_sum) : scale([&](int i) { return sums[i]; });
-  if (problem.shift) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] += i < count ? problem.shift[channel + i] : 0;
-  }
-  if (problem.residual.data) {
-    read_run<kRun>(
-        problem.residual, pixel, channel, count, constants.residual_zero_point,
-        [&](int i, float centered) { values[i] = add_residual(values[i], centered, constants); });
-  }
-  switch (problem.output.type) {
-    case Element::kFloat16:
-      return write([&](int i) { return __float2half_rn(activate(values[i], constants)); });
-    case Element::kBFloat16:
-      return write([&](int i) { return __float2bfloat16_rn(activate(values[i], constants)); });
-    case Element::kFloat32:
-      return write([&](int i) { return activate(values[i], constants); });
-    default:
-      return write([&](int i) { return static_cast<uint8_t>(to_byte(values[i], constants)); });
-  }
 }
 
 }  // namespace highway_ext::int8::cuda

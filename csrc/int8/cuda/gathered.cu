@@ -139,7 +139,7 @@ __device__ void multiply(const Params& params, const Loader<C>& loader, int warp
   }
 }
 
-template <typename C>
+template <typename C, bool kPacked>
 __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
     gathered_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   const Problem& problem = params.problem;
@@ -164,36 +164,38 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
     const int pixel = first_pixel + warp_pixel + 8 * line + lane_pixel();
     pixels[line] = pixel < output.batch * output.height * output.width ? pixel : kNoPixel;
   }
-  store_fragments<kWarpFragments>(
-      problem, problem.constants(), sums, pixels,
-      {problem, merged_group, row, problem.requants() + merged_group * problem.layout.rows + row});
+  store_fragments<kPacked, kWarpFragments>(problem, problem.constants(), sums, pixels,
+                                           {problem, merged_group, row});
 }
 
 template <typename C>
-void launch(const ConvolveArgs& args, const Layout& layout, cudaStream_t stream) {
+void launch(const ConvolveArgs& args, const Layout& layout, const int32_t* window_sums,
+            cudaStream_t stream) {
   const int merged_tiles = ceil_div(layout.rows, C::kColumns);
   const int tiles = layout.merged_groups * merged_tiles;
   const int groups = ceil_div(args.output.batch * args.output.height * args.output.width, kPixels);
+  const Problem problem(args, layout, kLaneChannels, window_sums);
   Launch(groups * tiles, C::kThreads, stream)
       .with_shared(C::kStages * C::kStageBytes)
-      .run(gathered_kernel<C>,
-           Params{Problem(args, layout, kLaneChannels, kGeneralRun), Divisor(tiles),
-                  Divisor(merged_tiles), Divisor(args.filter.size.x), Divisor(layout.passes),
+      .run(problem.packed && !window_sums ? gathered_kernel<C, true> : gathered_kernel<C, false>,
+           Params{problem, Divisor(tiles), Divisor(merged_tiles), Divisor(args.filter.size.x),
+                  Divisor(layout.passes),
                   static_cast<int>(ceil_div(layout.steps * layout.chunk, kDepth))});
 }
 
 }  // namespace
 
 void convolve_gathered(const ConvolveArgs& args, const Layout& layout, Tier tier,
-                       const Context& context) {
-  if (tier == Tier::kBasic) return launch<Config<Tier::kBasic, 1>>(args, layout, context.stream);
+                       const int32_t* window_sums, const Context& context) {
+  if (tier == Tier::kBasic)
+    return launch<Config<Tier::kBasic, 1>>(args, layout, window_sums, context.stream);
   // Two panels share their input, if there are still blocks enough to fill the card.
   const int64_t pixels = int64_t{args.output.batch} * args.output.height * args.output.width;
   const int64_t wide_blocks = pixels / kPixels * layout.all_rows() / (2 * kPanel);
   if (layout.rows % (2 * kPanel) == 0 && wide_blocks >= context.device.multiprocessors) {
-    return launch<Config<Tier::kAmpere, 2>>(args, layout, context.stream);
+    return launch<Config<Tier::kAmpere, 2>>(args, layout, window_sums, context.stream);
   }
-  launch<Config<Tier::kAmpere, 1>>(args, layout, context.stream);
+  launch<Config<Tier::kAmpere, 1>>(args, layout, window_sums, context.stream);
 }
 
 }  // namespace highway_ext::int8::cuda

@@ -13,7 +13,6 @@
 #include "int8/cuda/hopper_outputs.cuh"
 #include "int8/cuda/hopper_products.cuh"
 #include "int8/cuda/launchers.h"
-#include "int8/cuda/tensor_map.h"
 
 namespace highway_ext::int8::cuda {
 namespace {
@@ -78,12 +77,44 @@ __device__ void prefetch_weights(const Problem& problem) {
   }
 }
 
+// Each thread copies one word of one table.
+template <typename C>
+__device__ void copy_tables(const Problem& problem, int first_entry, int rows, uint32_t* tables) {
+  constexpr int kWords = C::kColumns / 4;
+#pragma unroll
+  for (int first = 0; first < kTables * kWords; first += C::kConsumers * kWarpgroupThreads) {
+    const int table = (first + threadIdx.x) / kWords, column = threadIdx.x % kWords * 4;
+    if (table >= problem.layout.tables || column >= rows) continue;
+    *reinterpret_cast<uint4*>(tables + table * C::kColumns + column) =
+        *reinterpret_cast<const uint4*>(problem.tables() + table * problem.layout.all_rows() +
+                                        first_entry + column);
+  }
+}
+
+// Brings near what the epilogue will load from global memory, while the products run.
+template <typename C>
+__device__ void prefetch_operands(const Params& params, int position,
+                                  const LaneChannels& channels) {
+  const Problem& problem = params.problem;
+  const int number = LanePixels(params, position + threadIdx.x % 2 * 8).numbers[0];
+  if (number == kNoPixel) return;
+  if (problem.window_sums) ptx::prefetch_l1(problem.window_sums + number);
+  if (!problem.residual.data || !problem.even) return;
+  const std::byte* residual = place_of(problem, number, channels).residual;
+#pragma unroll
+  for (int panel = 0; panel < C::kPanels; ++panel) {
+    if (panel * kPanel >= channels.count) break;
+    ptx::prefetch_l2(residual + panel * kPanel * problem.residual_channel_bytes);
+  }
+}
+
 template <typename C>
 __device__ void consume(const Params& params, const Work<C>& work, Rings rings, int warpgroup,
                         Shared& shared) {
   const Problem& problem = params.problem;
   const Layout& layout = problem.layout;
-  const LaneChannels channels(problem, work.merged_group, work.first_row, shared.requants);
+  const LaneChannels channels(problem, work.merged_group, work.first_row,
+                              {shared.tables(), C::kColumns});
   const ResidualQueue<C> residuals(rings.residual);
   const int rounds = ptx::warp_uniform(work.rounds.busy_for(warpgroup));
   int position =
@@ -91,31 +122,42 @@ __device__ void consume(const Params& params, const Work<C>& work, Rings rings, 
   prefetch_weights<C>(problem);
   ptx::griddepcontrol_launch_and_wait();
 
+  const int first_entry = work.merged_group * layout.rows + work.first_row;
+  BorderOffsets<C>::prefetch(params, first_entry, work.rows);
   const Constants constants = problem.constants();
-  if (params.plan.residual_bytes > 0 && rounds > 0) {
+  if (C::kPacked && params.plan.residual_bytes > 0 && rounds > 0) {
     const LaneVectors first(problem.residual, LanePixels(params, position).numbers, channels);
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) residuals.request(first, panel);
   }
-  if (threadIdx.x < work.rows) {
-    shared.requants[threadIdx.x] =
-        problem.requants()[work.merged_group * layout.rows + work.first_row + threadIdx.x];
-  }
+  copy_tables<C>(problem, first_entry, work.rows, shared.tables());
   if (threadIdx.x == 0) shared.constants = constants;
   const EpilogueChoice epilogue(params, constants);
+  const BorderOffsets<C> borders{params, epilogue.corrects()};
+  borders.tabulate(first_entry, work.rows, shared.tables());
   ptx::bar_sync(1, C::kConsumers * kWarpgroupThreads);
 
   for (int round = 0; round < rounds; ++round) {
+    if (params.prefetches) prefetch_operands<C>(params, position, channels);
     Sums<C> sums;
     multiply<C>(params, rings, params.plan.resident && round > 0, sums);
 
     const int here = position;
     position = round + 1 < rounds ? here + work.rounds.m_tiles_in(round) * kTileM
                                   : params.plan.m_tiles * kTileM;
-    const auto store_packed = [&](auto config, auto corrects) {
+    const auto store_packed = [&](auto config, auto source) {
       using R = decltype(config);
+      constexpr Offsets kSource = decltype(source)::value;
       const Constants held = shared.constants;
       const LanePixels pixels(params, here), next(params, position);
+      Entries own[2]{channels.entries, channels.entries};
+      uint32_t window_sums[2]{};
+#pragma unroll
+      for (int half = 0; half < 2 && kSource != Offsets::kShared; ++half) {
+        const int number = max(pixels.numbers[half], 0);
+        own[half].first = borders.of_pixel(number, channels);
+        if constexpr (kSource == Offsets::kCentred) window_sums[half] = problem.window_sums[number];
+      }
 #pragma unroll
       for (int panel = 0; panel < C::kPanels; ++panel) {
         Vector128 vectors[2];
@@ -123,19 +165,19 @@ __device__ void consume(const Params& params, const Work<C>& work, Rings rings, 
           residuals.take(panel, vectors);
           residuals.request({problem.residual, next.numbers, channels}, panel);
         }
-        const int* fragment = sums + panel * kFragmentSums;
-        int corrected[kFragmentSums];
-        if constexpr (decltype(corrects)::value) {
-          correct_fragment(problem, pixels, channels, panel, fragment, corrected);
-          fragment = corrected;
-        }
-        pack_lines<R>(problem, held, fragment, channels, panel, vectors);
+        const Entries entries = channels.of_panel(panel);
+        const auto offsets_of = [&](int half, int word) {
+          const auto offsets = (own[half] + panel * kPanel).template word<int>(kOffsets, word);
+          return kSource == Offsets::kCentred ? centred(offsets, entries, word, window_sums[half])
+                                              : offsets;
+        };
+        pack_lines<R>(problem, held, sums + panel * kFragmentSums, entries, offsets_of, vectors);
         LaneVectors(problem.output, pixels.numbers, channels).store(panel, vectors);
       }
     };
-    epilogue.take(store_packed, [&](bool corrects) {
-      store_generally<1, C::kPanels>(problem, shared.constants, sums,
-                                     LanePixels(params, here).numbers, channels, corrects);
+    epilogue.take<C::kPacked>(store_packed, [&] {
+      store_generally<C::kPacked, 1, C::kPanels>(
+          problem, shared.constants, sums, LanePixels(params, here).numbers, channels, borders);
     });
   }
   if (!params.plan.resident) skip_steps(rings.weights, (work.rounds.count - rounds) * layout.steps);
@@ -187,41 +229,35 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 #endif
 }
 
-bool pads(const ConvolveArgs& args) {
-  const Filter& filter = args.filter;
-  return args.padding.y > 0 || args.padding.x > 0 ||
-         (args.output.height - 1) * filter.stride.y + filter.span().y - args.padding.y >
-             args.input.height ||
-         (args.output.width - 1) * filter.stride.x + filter.span().x - args.padding.x >
-             args.input.width;
-}
-
-template <typename C>
+template <int kColumns>
 void launch(const Params& params, cudaStream_t stream) {
+  using C = Config<kColumns, true>;
   Launch(params.plan.n_tiles * params.plan.parts, C::kThreads, stream)
       .with_shared(params.plan.shared_bytes)
       .with_dependent_launch()
-      .run(hopper_kernel<C>, params);
+      .run(params.plan.packed ? hopper_kernel<C> : hopper_kernel<Config<kColumns, false>>, params);
 }
 
 }  // namespace
 
 void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan,
+                     const CUtensorMap& strips, const int32_t* window_sums,
                      const Context& context) {
   const int warpgroups = consumers_for(plan.columns);
-  const Params params{map_strips(args, layout, plan),
-                      Problem(args, layout, kLaneChannels, kGeneralRun),
+  const Params params{strips,
+                      Problem(args, layout, kLaneChannels, window_sums),
                       plan,
                       Divisor(plan.pitch),
                       Divisor(plan.n_tiles),
                       Divisor(plan.n_tiles / layout.merged_groups),
+                      Divisor(plan.across.classes),
                       {{plan.part_m_tiles, warpgroups},
                        {plan.m_tiles - (plan.parts - 1) * plan.part_m_tiles, warpgroups}},
                       args.output.batch * args.output.height,
-                      pads(args)};
-  if (plan.columns == 64) return launch<Config<64>>(params, context.stream);
-  if (plan.columns == 128) return launch<Config<128>>(params, context.stream);
-  launch<Config<256>>(params, context.stream);
+                      window_sums || (args.residual.data && plan.residual_bytes == 0)};
+  if (plan.columns == 64) return launch<64>(params, context.stream);
+  if (plan.columns == 128) return launch<128>(params, context.stream);
+  launch<256>(params, context.stream);
 }
 
 }  // namespace highway_ext::int8::cuda

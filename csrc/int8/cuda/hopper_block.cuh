@@ -6,8 +6,9 @@
 
 namespace highway_ext::int8::cuda::hopper {
 
-template <int kColumnsOfTile>
+template <int kColumnsOfTile, bool kIsPacked>
 struct Config {
+  static constexpr bool kPacked = kIsPacked;  // whether it has the packed epilogue
   static constexpr int kColumns = kColumnsOfTile;
   static constexpr int kPanels = kColumns / kPanel;
   static constexpr int kConsumers = consumers_for(kColumns);
@@ -33,10 +34,10 @@ struct Params {
   CUtensorMap strips;
   Problem problem;
   HopperPlan plan;
-  Divisor pitch, n_tiles, merged_tiles;
+  Divisor pitch, n_tiles, merged_tiles, classes_across;
   Rounds rounds[2];  // of every part but the last, and of the last
   int output_rows;   // of all images
-  bool pads;         // whether any tap falls outside the input
+  bool prefetches;   // whether the epilogue loads from global memory
 };
 
 template <typename C>
@@ -48,15 +49,18 @@ struct Slot {
   ptx::Mbarrier full, empty;
 };
 
-// Dynamic shared memory holds this struct, the weights' slots, and then each consumer's strips and
-// residual.
+// Dynamic shared memory holds this struct, the N tile's tables, the offsets of each border class,
+// the weights' slots, and then each consumer's strips and residual.
 struct Shared {
   Slot weights[kMaxWeightSlots];
   Slot strips[kMaxConsumers][kMaxStripSlots];
-  Requant requants[kMaxColumns];
   Constants constants;
+
+  __device__ uint32_t* tables() {
+    return reinterpret_cast<uint32_t*>(this) + kBarrierBytes / sizeof(uint32_t);
+  }
 };
-static_assert(sizeof(Shared) <= kFixedBytes);
+static_assert(sizeof(Shared) <= kBarrierBytes);
 
 __device__ inline Slot& slot_at(uint32_t address) { return *ptx::cvta_from_shared<Slot>(address); }
 
@@ -119,7 +123,7 @@ struct Rings {
 template <typename C>
 __device__ Rings rings_of(const Params& params, Shared& shared, int warpgroup) {
   const HopperPlan& plan = params.plan;
-  const uint32_t start = ptx::cvta_to_shared(&shared) + kFixedBytes;
+  const uint32_t start = ptx::cvta_to_shared(&shared) + plan.fixed_bytes;
   const int step_bytes = C::kColumns * params.problem.layout.chunk;
   const int strips_bytes = plan.strip_slots * plan.strip_bytes;
   const uint32_t own =

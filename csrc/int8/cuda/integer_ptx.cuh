@@ -5,6 +5,12 @@
 
 namespace highway_ext::ptx {
 
+// Returns the value, but the compiler can move nothing that depends on it out of a loop.
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Returns sum plus the dot product of four bytes. It runs on any card.
 template <bool kSigned>
 __device__ int dp4a(uint32_t input, uint32_t weights, int sum) {

@@ -11,7 +11,7 @@ constexpr int kAlignment = 128;
 bool is_depthwise(const Filter& filter) {
   const auto [size, stride] = Pair{filter.size.x, filter.stride.x};
   return filter.symmetric && filter.inputs == 1 && filter.outputs == filter.groups &&
-         filter.groups % 4 == 0 && filter.size.y == size && (size == 3 || size == 5 || size == 7) &&
+         filter.groups >= 4 && filter.size.y == size && (size == 3 || size == 5 || size == 7) &&
          filter.stride.y == stride && stride <= 2 && filter.dilation.y == 1 &&
          filter.dilation.x == 1;
 }
@@ -70,7 +70,9 @@ Layout layout_of(const Filter& filter) {
   layout.merged_inputs = merged * filter.inputs;
   layout.merged_outputs = merged * (filter.outputs / filter.groups);
   layout.rows = round_up(layout.merged_outputs, kPanel);
-  layout.limbs = limbs_of(filter);
+  const bool centres = !filter.symmetric && layout.kind == Kind::kDense && filter.groups == 1;
+  layout.limbs = centres ? 1 : limbs_of(filter);
+  layout.tables = centres ? kTables : filter.curved ? kWeightZeroPoints : kGains;
   switch (layout.kind) {
     case Kind::kDense:
       layout.chunk = chunk_for(layout.merged_inputs);
@@ -88,8 +90,8 @@ Layout layout_of(const Filter& filter) {
   }
   const int64_t rows = layout.all_rows();
   const int64_t corrections = layout.kind == Kind::kDense ? rows * filter.taps() : 0;
-  layout.requants_at = round_up<int64_t>(sizeof(Header), kAlignment);
-  layout.corrections_at = layout.requants_at + rows * int{sizeof(Requant)};
+  layout.tables_at = round_up<int64_t>(sizeof(Header), kAlignment);
+  layout.corrections_at = layout.tables_at + layout.tables * rows * int{sizeof(int32_t)};
   layout.weights_at = layout.corrections_at + corrections * int{sizeof(int32_t)};
   layout.biases_at = layout.step_at(layout.merged_groups, 0);
   layout.bytes = layout.biases_at + rows * int{sizeof(int32_t)};

@@ -1,4 +1,4 @@
-// The layout of the prepared block on a GPU. It holds a Header, a Requant for each output channel,
+// The layout of the prepared block on a GPU. It holds a Header, the Tables of the output channels,
 // each tap's correction for the input zero point, the weights, and the biases. The layout depends
 // only on the filter, so every tier can read it.
 //
@@ -6,6 +6,8 @@
 //   merged group  groups that form one block-diagonal matrix, so that small ones fill a tile
 //   chunk         the bytes of a row that are multiplied in one step
 //   limb          weight - zero point can need nine bits, and is then the sum of two int8 limbs
+//   centring      a dense layer without groups has one limb all the same: it multiplies by the
+//                 weights as they are, and subtracts their zero point times the window's sum
 //   pass          one chunk of one limb
 //   quad          four taps along a filter row
 // The matrix is stored as [merged group][step][row][chunk], already swizzled, so one plain copy
@@ -30,17 +32,24 @@ struct Header {
   int32_t overflowed;  // a channel that has had an int32 output out of range, or else -1
 };
 
-// output = (sum + offset) * multiplier. Two limbs can make every centred weight except 255. So a
+// A table has a 32-bit entry for each row, and a layer has only as many tables as it needs.
+//
+// value = (sum + offset) * multiplier. Two limbs can make every centred weight except 255. So a
 // channel that may hold 255 is stored negated, which the multiplier's sign records.
-struct alignas(8) Requant {
-  int32_t offset;
-  float multiplier;
-};
+enum Table { kOffsets, kMultipliers, kGains, kSlopes, kWeightZeroPoints, kTables };
 
 // A tensor core gives a thread rows 8j + 2q and 8j + 2q + 1 of a panel, where q is its lane % 4.
 // This permutation makes those rows 16 adjacent channels, which it can store without a shuffle.
 HIGHWAY_INLINE constexpr int channel_of_row(int row) {
   return row / kPanel * kPanel + row % 8 / 2 * 16 + row % kPanel / 8 * 2 + row % 2;
+}
+
+// Returns where a channel lies in the tables and the corrections of a dense layer or a stem. The
+// four values of q then read adjacent vectors, which shared memory serves at once.
+inline constexpr int kTableStep = 16;  // from one of a thread's vectors to its next
+HIGHWAY_INLINE constexpr int entry_of_channel(int channel) {
+  return channel / kPanel * kPanel + channel % 16 / 4 * kTableStep + channel % kPanel / 16 * 4 +
+         channel % 4;
 }
 
 // Returns the swizzled offset, which keeps a matrix with rows of `pitch` bytes free of conflicts.
@@ -53,11 +62,12 @@ struct Layout {
   Kind kind;
   int merged_groups, merged_inputs, merged_outputs;  // the last may have fewer channels
   int rows;  // a merged group's outputs, rounded up to panels
-  int chunk, limbs, passes;
+  int chunk, limbs, passes, tables;
   int64_t steps;
-  int64_t requants_at, corrections_at, weights_at, biases_at, bytes;
+  int64_t tables_at, corrections_at, weights_at, biases_at, bytes;
 
   HIGHWAY_INLINE int all_rows() const { return merged_groups * rows; }
+  HIGHWAY_INLINE bool centres() const { return tables > kWeightZeroPoints; }
   HIGHWAY_INLINE int chunk_of(int pass) const { return pass >> (limbs - 1); }
   HIGHWAY_INLINE int64_t step_at(int merged_group, int64_t step) const {
     return weights_at + (merged_group * steps + step) * rows * chunk;

@@ -11,11 +11,8 @@ namespace {
 constexpr int kMaxStride = 8;
 constexpr int kMaxCorner = 127;
 
-bool has_even_pixels(const TypedImages& images) {
-  return images.row_stride == images.width * images.column_stride &&
-         images.batch_stride == images.height * images.row_stride &&
-         images.column_stride <= kMaxExtent;
-}
+// A larger table of border classes would take too much from the ring buffers.
+constexpr int kMaxBorderBytes = 13 << 10;
 
 bool suits_tma(int input, int output, int stride, int span, int padding) {
   const int last_corner = (output - 1) * stride - padding - (input - 1);
@@ -41,6 +38,28 @@ void lay_out_strips(HopperPlan& plan, const ConvolveArgs& args, const Layout& la
   plan.m_tiles = ceil_div(args.output.batch * args.output.height * plan.pitch, kTileM);
 }
 
+BorderAxis border_axis(int input, int output, int stride, int span, int padding) {
+  const int leading = std::min(ceil_div(std::max(padding, 0), stride), output - 1);
+  const int inside = ceil_div(std::max(input + padding - span + 1, 0), stride);
+  const int trailing = std::clamp(inside, leading + 1, output);
+  return {leading, trailing, leading + 1 + output - trailing};
+}
+
+void lay_out_tables(HopperPlan& plan, const ConvolveArgs& args, const Layout& layout) {
+  const Pair stride = args.filter.stride, span = args.filter.span(), padding = args.padding;
+  const TypedImages &input = args.input, &output = args.output;
+  plan.pads = padding.y > 0 || padding.x > 0 ||
+              (output.height - 1) * stride.y + span.y - padding.y > input.height ||
+              (output.width - 1) * stride.x + span.x - padding.x > input.width;
+  plan.down = border_axis(input.height, output.height, stride.y, span.y, padding.y);
+  plan.across = border_axis(input.width, output.width, stride.x, span.x, padding.x);
+  const int table_bytes = plan.columns * int{sizeof(int32_t)};
+  const int classes = plan.down.classes * plan.across.classes;
+  plan.tabulates_borders = plan.pads && classes <= kMaxBorderBytes / table_bytes;
+  const int tables = layout.tables + (plan.tabulates_borders ? classes : 0);
+  plan.fixed_bytes = round_up(kBarrierBytes + tables * table_bytes, kSwizzleBytes);
+}
+
 void share_out_work(HopperPlan& plan, const Layout& layout, const Device& device) {
   plan.n_tiles = layout.merged_groups * ceil_div(layout.rows, plan.columns);
   plan.part_m_tiles = ceil_div(plan.m_tiles, std::max(device.multiprocessors / plan.n_tiles, 1));
@@ -51,7 +70,7 @@ void share_out_work(HopperPlan& plan, const Layout& layout, const Device& device
 // divided so that both ring buffers look equally far ahead.
 bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& device) {
   const int warpgroups = std::min(consumers_for(plan.columns), plan.part_m_tiles);
-  const int room = device.shared_bytes - kFixedBytes - warpgroups * plan.residual_bytes;
+  const int room = device.shared_bytes - plan.fixed_bytes - warpgroups * plan.residual_bytes;
   const int step_bytes = plan.columns * layout.chunk;
   const int round_bytes = warpgroups * plan.strip_bytes;
   plan.resident = layout.steps <= kMaxWeightSlots &&
@@ -67,14 +86,14 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
   }
   const int weight_bytes = plan.weight_slots * step_bytes;
   plan.strip_slots = std::min((room - weight_bytes) / round_bytes, kMaxStripSlots);
-  plan.shared_bytes = kFixedBytes + weight_bytes + plan.strip_slots * round_bytes +
+  plan.shared_bytes = plan.fixed_bytes + weight_bytes + plan.strip_slots * round_bytes +
                       warpgroups * plan.residual_bytes;
   return true;
 }
 
 // Estimates a multiprocessor's cycles. Its products, loads and epilogues mostly overlap, except for
 // the last round's epilogues. The rates were fitted on an H200, to layers of many shapes.
-double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device, bool packed) {
+double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device, bool curved) {
   constexpr double kProductsPerCycle = 4096;
   constexpr double kBytesPerCycle = 64;
   constexpr double kCyclesPerTile = 100;
@@ -82,7 +101,7 @@ double cost_of(const HopperPlan& plan, const Layout& layout, const Device& devic
   const double m_tiles = plan.part_m_tiles;
   const double depth = static_cast<double>(layout.steps) * layout.chunk;
   const double weight_loads = plan.resident ? 1 : ceil_div(plan.part_m_tiles, warpgroups);
-  const double cycles_per_column = !packed ? 12 : plan.residual_bytes > 0 ? 4 : 2;
+  const double cycles_per_column = curved ? 11 : !plan.packed ? 6 : plan.residual_bytes > 0 ? 4 : 2;
 
   const double products = m_tiles * kTileM * plan.columns * depth / kProductsPerCycle;
   const double loads =
@@ -90,8 +109,9 @@ double cost_of(const HopperPlan& plan, const Layout& layout, const Device& devic
       kBytesPerCycle;
   const double epilogues = m_tiles * (kCyclesPerTile + cycles_per_column * plan.columns);
   // Two consumers are too few to hide the general epilogue's latency.
-  const double starved = !packed && warpgroups < kMaxConsumers ? epilogues : 0;
-  const double last_round = 8.0 * std::min(plan.part_m_tiles, warpgroups) * plan.columns;
+  const double starved = !plan.packed && warpgroups < kMaxConsumers ? epilogues / 2 : 0;
+  const double last_round =
+      (curved ? 20.0 : 8.0) * std::min(plan.part_m_tiles, warpgroups) * plan.columns;
   const double overlapped =
       std::cbrt(std::pow(products, 3) + std::pow(loads, 3) + std::pow(epilogues, 3));
   return ceil_div(plan.n_tiles * plan.parts, device.multiprocessors) *
@@ -103,15 +123,26 @@ double cost_of(const HopperPlan& plan, const Layout& layout, const Device& devic
 bool lies_in_runs(const TypedImages& images, int run) {
   const int bytes = std::min(run * size_of(images.type), kVectorBytes);
   return images.channel_stride == 1 && reinterpret_cast<uintptr_t>(images.data) % bytes == 0 &&
-         (images.channels | images.column_stride | images.row_stride | images.batch_stride) % run ==
-             0;
+         round_up(images.channels, run) <= images.channels + images.spare &&
+         (images.column_stride | images.row_stride | images.batch_stride) % run == 0;
+}
+
+bool lies_in_runs(const TypedImages& images, const Layout& layout, int run) {
+  return lies_in_runs(images, run) &&
+         (layout.merged_groups == 1 || layout.merged_outputs % run == 0);
+}
+
+bool has_even_pixels(const TypedImages& images) {
+  return images.row_stride == images.width * images.column_stride &&
+         images.batch_stride == images.height * images.row_stride &&
+         images.column_stride <= kMaxExtent;
 }
 
 bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
   const auto suits = [&](const TypedImages& images) {
-    return is_byte(images.type) && lies_in_runs(images, run) && has_even_pixels(images);
+    return is_byte(images.type) && lies_in_runs(images, layout, run) && has_even_pixels(images);
   };
-  return layout.limbs == 1 && layout.merged_outputs % run == 0 && suits(args.output) &&
+  return layout.limbs == 1 && !args.filter.curved && suits(args.output) &&
          (args.residual.data == nullptr || suits(args.residual));
 }
 
@@ -124,18 +155,21 @@ std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& la
                  args.padding.x)) {
     return std::nullopt;
   }
-  const bool packed = is_packed(args, layout, kVectorBytes);
+  const bool packed =
+      is_packed(args, layout, kVectorBytes) && !(layout.centres() && args.residual.data);
   std::optional<HopperPlan> best;
   double least = INFINITY;
   for (const int width : {64, 128, 256}) {
     if (columns && width != *columns) continue;
     HopperPlan plan{};
     plan.columns = width;
+    plan.packed = packed;
     plan.residual_bytes = packed && args.residual.data ? kTileM * width : 0;
     lay_out_strips(plan, args, layout);
+    lay_out_tables(plan, args, layout);
     share_out_work(plan, layout, device);
     if (!share_out_memory(plan, layout, device)) continue;
-    const double cost = cost_of(plan, layout, device, packed);
+    const double cost = cost_of(plan, layout, device, filter.curved);
     if (cost < least) best = plan, least = cost;
   }
   return best;

@@ -1,6 +1,6 @@
 // Fills the prepared block that layout.h describes. A thread block does one row, which is one
-// output channel: its weights, its Requant and its corrections for the input zero point. One more
-// thread block writes the Header. Each asserts that its own scales and zero points are valid.
+// output channel: its weights, its table entries and its corrections for the input zero point. One
+// more thread block writes the Header. Each asserts that its own scales and zero points are valid.
 #include "common/cuda/assert.cuh"
 #include "common/cuda/launch.cuh"
 #include "int8/cuda/epilogue.cuh"
@@ -19,7 +19,7 @@ struct Params : PrepareArgs {
 // One output channel's weights, less their zero point. A spare row's are zero.
 class Row {
  public:
-  __device__ Row(const Params& params, int number) : params_(params), number_(number) {
+  __device__ Row(const Params& params, int number) : params_(params) {
     const Layout& layout = params.layout;
     const Quantization& q = params.quantization;
     const auto [merged_group, row] = params.rows.divide(number);
@@ -27,11 +27,13 @@ class Row {
     row_ = row;
     place_ = layout.kind == Kind::kDepthwise ? row : channel_of_row(row);
     channel_ = merged_group * layout.merged_outputs + place_;
+    entry_ = merged_group * layout.rows +
+             (layout.kind == Kind::kDepthwise ? place_ : entry_of_channel(place_));
     exists_ = place_ < layout.merged_outputs && channel_ < params.filter.outputs;
     if (!exists_) return;
     // Flipping the top bit makes either type an int8.
     flip_ = q.weight_type == Element::kUInt8 ? 128 : 0;
-    zero_point_ = q.weight_zero_point.at(channel_) - flip_;
+    zero_point_ = layout.centres() ? 0 : q.weight_zero_point.at(channel_) - flip_;
     sign_ = zero_point_ == -128 ? -1 : 1;
   }
 
@@ -51,7 +53,7 @@ class Row {
 
   // The kernels multiply the input as it is, so the offset subtracts the zero point times the sum
   // of the weights. `total` is in shared memory.
-  __device__ void write_requant(uint32_t& total) const {
+  __device__ void write_entries(uint32_t& total) const {
     const Layout& layout = params_.layout;
     const Quantization& q = params_.quantization;
     int zero_point = q.input_zero_point.at();
@@ -61,9 +63,16 @@ class Row {
     // The last warp has the fewest weights to write.
     if (threadIdx.x != blockDim.x - 1) return;
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
-    reinterpret_cast<Requant*>(params_.prepared + layout.requants_at)[number_] = {
-        static_cast<int32_t>(sign_ * bias - corrections),
-        copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_)};
+    const auto set = [&](Table table, auto value) {
+      if (table >= layout.tables) return;
+      auto* tables = reinterpret_cast<decltype(value)*>(params_.prepared + layout.tables_at);
+      tables[table * layout.all_rows() + entry_] = value;
+    };
+    set(kOffsets, sign_ * bias - corrections);
+    set(kMultipliers, copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_));
+    set(kGains, exists_ ? gain_of(q, channel_) : 0);
+    set(kSlopes, exists_ ? q.negative_slope.at(channel_) : 0);
+    set(kWeightZeroPoints, exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0);
     if (exists_) reinterpret_cast<uint32_t*>(params_.prepared + layout.biases_at)[channel_] = bias;
   }
 
@@ -152,8 +161,8 @@ class Row {
   __device__ uint32_t write_corrections(uint32_t zero_point, uint32_t& total) const {
     const Layout& layout = params_.layout;
     const int lane = threadIdx.x % kWarpSize;
-    auto* corrections = reinterpret_cast<uint32_t*>(params_.prepared + layout.corrections_at) +
-                        merged_group_ * layout.rows + place_;
+    auto* corrections =
+        reinterpret_cast<uint32_t*>(params_.prepared + layout.corrections_at) + entry_;
     if (threadIdx.x == 0) total = 0;
     __syncthreads();
     for (int tap = threadIdx.x / kWarpSize; tap < params_.filter.taps();
@@ -173,7 +182,7 @@ class Row {
   }
 
   const Params& params_;
-  int number_, merged_group_, row_;
+  int merged_group_, row_, entry_;
   int place_, channel_;  // in its merged group, and among all
   bool exists_;
   int flip_ = 0, zero_point_ = 0, sign_ = 1;
@@ -223,7 +232,10 @@ __device__ void write_header(const Params& params) {
 
 __device__ void check_channel(const Quantization& q, int channel) {
   HIGHWAY_CHECK_SCALE(weight_scale, channel);
+  HIGHWAY_CHECK_SCALE(curve_gain, channel);
   HIGHWAY_CHECK_ZERO_POINT(weight, channel);
+  HIGHWAY_DEVICE_CHECK(isfinite(q.negative_slope.at(channel)), "negative_slope must be finite",
+                       "negative_slope[%d] is %g\n", channel, q.negative_slope.at(channel));
 }
 
 #undef HIGHWAY_CHECK_SCALE
@@ -236,7 +248,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   if (blockIdx.x == 0) return write_header(params);
   const Row row(params, blockIdx.x - 1);
   row.write_weights();
-  row.write_requant(total);
+  row.write_entries(total);
   if (threadIdx.x == blockDim.x - 1 && row.exists()) {
     check_channel(params.quantization, row.channel());
   }

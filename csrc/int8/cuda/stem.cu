@@ -171,7 +171,7 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
   }
 }
 
-template <Tier kTier>
+template <Tier kTier, bool kPacked>
 __device__ void compute_tile(const Params& params, const Constants& constants,
                              const LaneChannels& channels, const uint4* weights,
                              const uint4* halo_tile, Pixel corner) {
@@ -192,17 +192,17 @@ __device__ void compute_tile(const Params& params, const Constants& constants,
       const bool exists = y < output.height && x < output.width;
       pixels[line] = exists ? (corner.image * output.height + y) * output.width + x : kNoPixel;
     }
-    store_fragments<kWarpFragments>(problem, constants, sums, pixels, channels);
+    store_fragments<kPacked, kWarpFragments>(problem, constants, sums, pixels, channels);
     halo_tile += kStemTile.y * problem.filter.stride.y * params.halo_tile.x;
   }
 }
 
-template <Tier kTier>
+template <Tier kTier, bool kPacked>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     stem_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   if constexpr (kTier <= static_cast<Tier>(HIGHWAY_HAS_AMPERE + HIGHWAY_HAS_HOPPER)) {
     extern __shared__ __align__(256) uint4 stem_memory[];
-    __shared__ __align__(16) Requant requants[kPanel];
+    __shared__ __align__(16) uint32_t tables[kWeightZeroPoints * kPanel];
     const Problem& problem = params.problem;
     uint4* const weights =
         ptx::cvta_from_shared<uint4>(ptx::warp_uniform(ptx::cvta_to_shared(stem_memory)));
@@ -211,12 +211,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
              (iteration & params.halo_tiles - 1) * params.halo_tile.y * params.halo_tile.x;
     };
     const auto [first_tile, panel] = params.panels.divide(blockIdx.x);
-    const LaneChannels channels(problem, 0, panel * kPanel, requants);
+    const LaneChannels channels(problem, 0, panel * kPanel, {tables, kPanel});
 
     const Constants constants = problem.constants();
     const uint32_t padding = problem.header().padding;
-    if (threadIdx.x < kPanel)
-      requants[threadIdx.x] = problem.requants()[panel * kPanel + threadIdx.x];
+    for (int i = threadIdx.x; i < problem.layout.tables * kPanel; i += kThreads) {
+      tables[i] = problem.tables()[i / kPanel * problem.layout.rows + panel * kPanel + i % kPanel];
+    }
     static_assert(kStepEntries == kThreads);
 #pragma unroll 4
     for (int step = 0; step < params.steps; ++step) {
@@ -242,12 +243,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       };
       if (ahead == 0) wait_for_loads();
       if (iteration >= 0) {
-        compute_tile<kTier>(params, constants, channels, weights, halo_tile(iteration),
-                            corner_of(params, tile));
+        compute_tile<kTier, kPacked>(params, constants, channels, weights, halo_tile(iteration),
+                                     corner_of(params, tile));
       }
       wait_for_loads();
     }
   }
+}
+
+template <bool kPacked>
+auto kernel_for(Tier tier) {
+  return tier == Tier::kHopper   ? stem_kernel<Tier::kHopper, kPacked>
+         : tier == Tier::kAmpere ? stem_kernel<Tier::kAmpere, kPacked>
+                                 : stem_kernel<Tier::kBasic, kPacked>;
 }
 
 void place_quads(Params& params) {
@@ -282,7 +290,7 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
   const int halo_tiles = fits(stack, 2) ? 2 : 1;
   const int tiles = output.batch * down(stack) * across;
   const int blocks = std::min(most_blocks, tiles);
-  Params params{Problem(args, layout, kLaneChannels, kGeneralRun)};
+  Params params{Problem(args, layout, kLaneChannels)};
   params.panels = Divisor(panels);
   params.tiles_across = Divisor(across);
   params.tiles_down = Divisor(down(stack));
@@ -299,10 +307,7 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
   // between L1 and shared memory.
   Launch(blocks * panels, kThreads, context.stream)
       .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, halo_tiles)))
-      .run(tier == Tier::kHopper   ? stem_kernel<Tier::kHopper>
-           : tier == Tier::kAmpere ? stem_kernel<Tier::kAmpere>
-                                   : stem_kernel<Tier::kBasic>,
-           params);
+      .run(params.problem.packed ? kernel_for<true>(tier) : kernel_for<false>(tier), params);
 }
 
 }  // namespace highway_ext::int8::cuda

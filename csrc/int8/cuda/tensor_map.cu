@@ -43,8 +43,8 @@ CUtensorMap map_strips(const ConvolveArgs& args, const Layout& layout, const Hop
   const TypedImages& input = args.input;
   const Pair stride = args.filter.stride;
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[]{wide(input.channels), wide(input.width), wide(input.height),
-                           wide(input.batch)};
+  const cuuint64_t sizes[]{wide(round_up(input.channels, kVectorBytes)), wide(input.width),
+                           wide(input.height), wide(input.batch)};
   const cuuint64_t strides[]{wide(input.column_stride), wide(input.row_stride),
                              wide(input.batch_stride)};
   // TMA's bounding box: where the first tap lies for the first and the last position, relative to

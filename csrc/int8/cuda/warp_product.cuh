@@ -73,8 +73,7 @@ __device__ void multiply_in_warp(WarpSums& sums, const WarpInput& input, const s
       }
 #pragma unroll
       for (int i = 0; i < kLaneChannels; ++i) {
-        const Vector128 weights =
-            *reinterpret_cast<const Vector128*>(vector_at(requant_index(i), vector));
+        const Vector128 weights = *reinterpret_cast<const Vector128*>(vector_at(row_of(i), vector));
 #pragma unroll
         for (int line = 0; line < 2 * kWarpFragments; ++line) {
           int& sum = sums[line / 2 * kFragmentSums + sum_index(line % 2, i)];

@@ -1,7 +1,8 @@
 // The arguments of the kernels for the layers between convolutions. Every value has been checked.
 //
-// No tensor is empty or has more than kMaxElements. Unless a comment says otherwise, a tensor is
-// channels-last with no gaps, and an input is 8-bit.
+// No tensor is empty or spans more than kMaxElements. Unless a comment says otherwise, an input is
+// 8-bit, and a tensor is channels-last with evenly spaced pixels: it may be some of the channels of
+// a wider one.
 #pragma once
 
 #include <variant>
@@ -21,6 +22,21 @@ struct QuantizeArgs {
   TypedImages output;
   Parameter<float> scale;
   int zero_point;
+  std::byte* found;  // A bool for each image, which is set if that holds NaN. It may be null.
+};
+
+struct ClearArgs {
+  std::byte* data;
+  uint32_t bytes;
+};
+
+// Fills each row that is marked with NaN. A row is `row_elements` adjacent floats.
+struct RestoreNanArgs {
+  std::byte* data;
+  Element type;
+  const std::byte* found;  // [rows]
+  uint32_t rows;
+  int64_t row_elements;
 };
 
 // How an 8-bit input is brought to the output's units.
@@ -35,11 +51,47 @@ struct DequantizeArgs {
   Rescaling rescaling;
 };
 
-struct RequantizeArgs {
-  TypedImages input;
+// A float for each channel, or none if `data` is null.
+struct ChannelFloats {
+  const std::byte* data;
+  Element type;
+};
+
+struct BatchNorm {
+  ChannelFloats mean, variance, weight, bias;
+  float epsilon;
+};
+
+struct Piece {
+  TypedImages images;
+  int first;  // among the joined channels
+  int zero_point;
+  float multiplier;
+};
+
+inline constexpr int kMaxPieces = 32;
+
+// Puts the pieces' channels side by side, and does to each value whichever of these apply: a gate,
+// a batch norm, a residual, the activation. That makes it every pointwise layer.
+struct JoinArgs {
+  Piece pieces[kMaxPieces];
+  int count;
+  TypedImages gate;  // float, [batch, channels, 1, 1] in any layout, or absent
+  BatchNorm norm;
   TypedImages residual;  // 8-bit, or absent
-  TypedImages output;    // 8-bit or float; it may be some of the channels of a wider tensor
-  Rescaling rescaling;
+  TypedImages output;    // 8-bit or float
+  int groups;            // of a channel shuffle, or 1
+  Constants constants;
+  float unit;         // the real value of one unit of what the activation is applied to
+  float slope, gain;  // a curve's
+
+  // Whether the piece's bytes are merely copied.
+  bool copies(const Piece& piece) const {
+    return !gate.data && !norm.mean.data && !residual.data && groups == 1 &&
+           constants.curve == Activation::kNone && constants.high - constants.low == 255 &&
+           piece.images.type == output.type && piece.multiplier == 1 &&
+           piece.zero_point == constants.output_zero_point;
+  }
 };
 
 struct Window {
@@ -67,8 +119,22 @@ struct UpsampleArgs {
   float row_step, column_step, offset;
 };
 
-using Layer = std::variant<QuantizeArgs, DequantizeArgs, RequantizeArgs, MaxPoolArgs,
-                           AveragePoolArgs, UpsampleArgs>;
+// Output row y lies at (y + offset) * row_step - offset in the input, and columns likewise.
+struct BilinearArgs {
+  TypedImages input, output;
+  float row_step, column_step, offset;
+};
+
+// Spreads each input pixel over a block of `phases` pixels, which take its channels in turn, and
+// then pads or crops.
+struct RearrangeArgs {
+  TypedImages input, output;
+  Pair phases, padding;
+  int fill;
+};
+
+using Layer = std::variant<QuantizeArgs, ClearArgs, RestoreNanArgs, DequantizeArgs, JoinArgs,
+                           MaxPoolArgs, AveragePoolArgs, UpsampleArgs, BilinearArgs, RearrangeArgs>;
 HIGHWAY_DECLARE_KERNEL(run, Layer);
 
 }  // namespace highway_ext::int8::layers

@@ -22,7 +22,9 @@ class LayerChecks : public Checks {
 
   Element byte_images(const char* name, const at::Tensor& tensor) const {
     images(name, tensor);
-    return byte_type(c10::str(name, "'s dtype").c_str(), tensor.scalar_type());
+    const at::ScalarType dtype = tensor.scalar_type();
+    const bool is_right = dtype == at::kChar || dtype == at::kByte;  // Then no message is built.
+    return byte_type(is_right ? name : c10::str(name, "'s dtype").c_str(), dtype);
   }
 
   Element float_type(const char* what, at::ScalarType dtype) const {
@@ -33,9 +35,10 @@ class LayerChecks : public Checks {
   }
 
   void shape(const char* name, at::IntArrayRef sizes) const {
-    TORCH_CHECK_VALUE(product_of(sizes[1], sizes[2], sizes[3]) <= kMaxElements, caller(), ": ",
-                      name, " has shape ", sizes, ", but at most ", kMaxElements,
-                      " elements an image are expected");
+    TORCH_CHECK_VALUE(product_of(padded_channels(std::min(sizes[1], kMaxElements + 1)), sizes[2],
+                                 sizes[3]) <= kMaxElements,
+                      caller(), ": ", name, " has shape ", sizes, ", but at most ", kMaxElements,
+                      " elements an image are expected, with its channels padded");
   }
 
   void has_pixels(const at::Tensor& x) const {

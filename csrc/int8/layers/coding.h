@@ -27,6 +27,7 @@ HIGHWAY_INLINE uint32_t sign_bits(Element type) { return type == Element::kInt8 
 // Reads 8-bit values as floats, less their zero point.
 class Decoder {
  public:
+  Decoder() = default;
   Decoder(Element type, int zero_point)
       : signs_(sign_bits(type)), origin_(0x1p23f + static_cast<float>(zero_point - lowest(type))) {}
 
@@ -42,8 +43,8 @@ class Decoder {
   }
 
  private:
-  uint32_t signs_;
-  float origin_;
+  uint32_t signs_ = 0;
+  float origin_ = 0;
 };
 
 // Applies the activation to values that are in the output's units, and stores them in its type.
@@ -53,29 +54,45 @@ class Writer {
       : data_(output.data), type_(output.type), constants_(constants) {}
 
   template <int kSize>
-  HIGHWAY_INLINE void operator()(const float (&values)[kSize], size_t index) const {
-    float bounded[kSize];
-    HIGHWAY_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      bounded[i] = clamp_or_low(values[i], constants_.low, constants_.high);
-    }
-    if (is_byte(type_)) {
-      Run<kSize> run{};
-      HIGHWAY_UNROLL
-      for (int i = 0; i < kSize; ++i) {
-        run.set_byte(i, rounded_byte(bounded[i], constants_.output_zero_point));
-      }
-      run.store(data_ + index);
-    } else if (type_ == Element::kFloat16) {
-      store_floats<Element::kFloat16>(bounded, data_ + 2 * index);
-    } else if (type_ == Element::kBFloat16) {
-      store_floats<Element::kBFloat16>(bounded, data_ + 2 * index);
-    } else {
-      store_floats<Element::kFloat32>(bounded, data_ + 4 * index);
-    }
+  HIGHWAY_INLINE void operator()(const float (&values)[kSize], uint32_t index) const {
+    write_all(
+        reinterpret_cast<const float(&)[1][kSize]>(values), [](int) { return true; },
+        [&](int) { return index; });
+  }
+
+  // Stores run i at `index_of(i)`, if it `exists`.
+  template <int kRuns, int kSize, typename Exists, typename IndexOf>
+  HIGHWAY_INLINE void write_all(const float (&values)[kRuns][kSize], const Exists& exists,
+                                const IndexOf& index_of) const {
+    if (is_byte(type_)) return write_as<Element::kUInt8>(values, exists, index_of);
+    if (type_ == Element::kFloat16) return write_as<Element::kFloat16>(values, exists, index_of);
+    if (type_ == Element::kBFloat16) return write_as<Element::kBFloat16>(values, exists, index_of);
+    write_as<Element::kFloat32>(values, exists, index_of);
   }
 
  private:
+  template <Element kType, int kRuns, int kSize, typename Exists, typename IndexOf>
+  HIGHWAY_INLINE void write_as(const float (&values)[kRuns][kSize], const Exists& exists,
+                               const IndexOf& index_of) const {
+    HIGHWAY_UNROLL
+    for (int number = 0; number < kRuns; ++number) {
+      float bounded[kSize];
+      Run<kSize> run{};
+      HIGHWAY_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        bounded[i] = clamp_or_low(values[number][i], constants_.low, constants_.high);
+        run.set_byte(i, rounded_byte(bounded[i], constants_.output_zero_point));
+      }
+      if (!exists(number)) continue;
+      std::byte* place = data_ + size_t{index_of(number)} * size_of(kType);
+      if constexpr (is_byte(kType)) {
+        run.store(place);
+      } else {
+        store_floats<kType>(bounded, place);
+      }
+    }
+  }
+
   std::byte* data_;
   Element type_;
   Constants constants_;

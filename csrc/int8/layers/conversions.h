@@ -6,11 +6,12 @@
 
 namespace highway_ext::int8::layers {
 
-// Both tensors are in the same order, so an item is 32 bytes of floats, whatever their channels.
-template <Element kType>
+// Both tensors are in the same order, so an item is some adjacent floats, whatever their channels.
+// With kSkips the pixels have three channels, and the output has a spare byte after each.
+template <Element kType, bool kSkips>
 struct QuantizeInOrder {
   static constexpr int kSize = size_of(kType);
-  static constexpr int kRun = 32 / kSize;
+  static constexpr int kRun = kSkips ? 48 / kSize : 32 / kSize;
 
   QuantizeArgs args;
   uint32_t elements = elements_of(args.input);
@@ -18,19 +19,41 @@ struct QuantizeInOrder {
 
   HIGHWAY_INLINE void operator()(uint32_t item) const {
     const uint32_t first = item * kRun;
-    if (first + kRun <= elements) return convert<kRun>(first);
+    bool is_number = true;
+    if (first + kRun <= elements) is_number = convert(first);
+    if (first + kRun <= elements && (is_number || !args.found)) return;
+    // This is the last item, or one that has to find out which images hold NaN.
     HIGHWAY_NO_UNROLL
-    for (uint32_t i = first; i < elements; ++i) convert<1>(i);
+    for (uint32_t i = first; i < first + kRun && i < elements; ++i) {
+      const float value = float_at<kType>(Run<kSize>::load(args.input.data + size_t{i} * kSize), 0);
+      Run<1>{{encoder()(value)}}.store(args.output.data + spread(i));
+      if (value != value && args.found)
+        args.found[i / (elements / args.input.batch)] = std::byte{1};
+    }
   }
 
-  template <int kCount>
-  HIGHWAY_INLINE void convert(size_t first) const {
-    const auto floats = Run<kCount * kSize>::load(args.input.data + first * kSize);
-    const Encoder encode(args.scale.at(), args.zero_point, args.output.type);
-    Run<kCount> bytes{};
+  HIGHWAY_INLINE static constexpr uint32_t spread(uint32_t index) {
+    return kSkips ? index + index / 3 : index;
+  }
+
+  HIGHWAY_INLINE Encoder encoder() const {
+    return {args.scale.at(), args.zero_point, args.output.type};
+  }
+
+  // Returns whether no value is NaN.
+  HIGHWAY_INLINE bool convert(uint32_t first) const {
+    const auto floats = Run<kRun * kSize>::load(args.input.data + size_t{first} * kSize);
+    const Encoder encode = encoder();
+    Run<spread(kRun)> bytes{};
+    bool is_number = true;
     HIGHWAY_UNROLL
-    for (int i = 0; i < kCount; ++i) bytes.set_byte(i, encode(float_at<kType>(floats, i)));
-    bytes.store(args.output.data + first);
+    for (int i = 0; i < kRun; ++i) {
+      const float value = float_at<kType>(floats, i);
+      bytes.set_byte(static_cast<int>(spread(i)), encode(value));
+      is_number &= value == value;
+    }
+    bytes.store(args.output.data + spread(first));
+    return is_number;
   }
 };
 
@@ -42,11 +65,12 @@ class Tiling {
  public:
   struct Tile {
     int64_t floats;  // its first element in each tensor
-    uint32_t bytes;
+    uint32_t bytes, image;
   };
 
-  explicit Tiling(const TypedImages& floats)
+  Tiling(const TypedImages& floats, const TypedImages& bytes)
       : floats_(floats),
+        pitch_(pitch_of(bytes)),
         across_(tiles_together(floats.channels / kChannels)),
         columns_(floats.width / kPixels),
         rows_(floats.height),
@@ -61,25 +85,25 @@ class Tiling {
     const uint32_t channel = (channel_sets_.split(item) * across_.value() + within) * kChannels;
     return {item * floats_.batch_stride + channel * floats_.channel_stride +
                 y * floats_.row_stride + x * floats_.column_stride,
-            ((item * floats_.height + y) * floats_.width + x) * floats_.channels + channel};
+            ((item * floats_.height + y) * floats_.width + x) * pitch_ + channel, item};
   }
 
  private:
   static int tiles_together(int tiles) { return kChannels > 1 && tiles % 4 == 0 ? 4 : tiles; }
 
   TypedImages floats_;
+  uint32_t pitch_;
   Divisor across_, columns_, rows_, channel_sets_;
 };
 
-// A tile has 16 channels, one, or all that there are.
+// A tile of 16 pixels has all the channels, and the output has four bytes for each pixel.
 template <Element kType, int kChannels, int kPixels>
 struct QuantizeTiles {
   static constexpr int kSize = size_of(kType);
-  // A tile of whole pixels is one run of the output.
-  static constexpr int kRun = kChannels == 16 ? 16 : kChannels * kPixels;
+  static constexpr int kRunPixels = kPixels == 16 ? 16 : 1, kPitch = kPixels == 16 ? 4 : kChannels;
 
   QuantizeArgs args;
-  Tiling<kChannels, kPixels> tiles{args.input};
+  Tiling<kChannels, kPixels> tiles{args.input, args.output};
   uint32_t items = tiles.count();
 
   HIGHWAY_INLINE void operator()(uint32_t item) const {
@@ -91,15 +115,19 @@ struct QuantizeTiles {
       planes[channel] = Run<kPixels * kSize>::load(args.input.data + first * kSize);
     }
     const Encoder encode(args.scale.at(), args.zero_point, args.output.type);
+    bool is_number = true;
     HIGHWAY_UNROLL
-    for (int run = 0; run < kChannels * kPixels / kRun; ++run) {
-      Run<kRun> bytes{};
+    for (int first = 0; first < kPixels; first += kRunPixels) {
+      Run<kRunPixels * kPitch> bytes{};
       HIGHWAY_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        bytes.set_byte(i, encode(float_at<kType>(planes[i % kChannels], run + i / kChannels)));
+      for (int i = 0; i < kRunPixels * kChannels; ++i) {
+        const float value = float_at<kType>(planes[i % kChannels], first + i / kChannels);
+        bytes.set_byte(i / kChannels * kPitch + i % kChannels, encode(value));
+        is_number &= value == value;
       }
-      bytes.store(args.output.data + (tile.bytes + run * args.output.channels));
+      bytes.store(args.output.data + (tile.bytes + first * args.output.column_stride));
     }
+    if (!is_number && args.found) args.found[tile.image] = std::byte{1};
   }
 };
 
@@ -107,7 +135,7 @@ template <Element kType, int kChannels, int kPixels>
 struct DequantizeTiles {
   DequantizeArgs args;
   Decoder decode{args.input.type, args.rescaling.constants.input_zero_point};
-  Tiling<kChannels, kPixels> tiles{args.output};
+  Tiling<kChannels, kPixels> tiles{args.output, args.input};
   uint32_t items = tiles.count();
 
   HIGHWAY_INLINE void operator()(uint32_t item) const {
@@ -115,7 +143,8 @@ struct DequantizeTiles {
     Run<kChannels> pixels[kPixels];
     HIGHWAY_UNROLL
     for (int i = 0; i < kPixels; ++i) {
-      pixels[i] = Run<kChannels>::load(args.input.data + (tile.bytes + i * args.input.channels));
+      pixels[i] =
+          Run<kChannels>::load(args.input.data + (tile.bytes + i * args.input.column_stride));
     }
     HIGHWAY_UNROLL
     for (int channel = 0; channel < kChannels; ++channel) {
@@ -126,6 +155,33 @@ struct DequantizeTiles {
       }
       const int64_t first = tile.floats + channel * args.output.channel_stride;
       store_floats<kType>(values, args.output.data + first * size_of(kType));
+    }
+  }
+};
+
+struct Clear {
+  ClearArgs args;
+  uint32_t items = args.bytes;
+
+  HIGHWAY_INLINE void operator()(uint32_t item) const { args.data[item] = std::byte{0}; }
+};
+
+// A row is seldom marked, so few items share it.
+struct RestoreNan {
+  static constexpr uint32_t kShares = 128;
+
+  RestoreNanArgs args;
+  uint32_t items = args.rows * kShares;
+
+  HIGHWAY_INLINE void operator()(uint32_t item) const {
+    if (args.found[item / kShares] == std::byte{0}) return;
+    const int size = size_of(args.type);
+    std::byte* row = args.data + item / kShares * args.row_elements * size;
+    for (int64_t i = item % kShares; i < args.row_elements; i += kShares) {
+      // These are the bits of torch's NaN.
+      if (size == 4) Run<4>{{0x7fc00000}}.store(row + 4 * i);
+      if (size == 2)
+        Run<2>{{args.type == Element::kFloat16 ? 0x7e00U : 0x7fc0U}}.store(row + 2 * i);
     }
   }
 };

@@ -4,11 +4,13 @@
 // passed to `execute`, which is the only part that differs between the CPU and the GPU.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "int8/layers/conversions.h"
-#include "int8/layers/copies.h"
+#include "int8/layers/join.h"
 #include "int8/layers/pooling.h"
+#include "int8/layers/resampling.h"
 
 namespace highway_ext::int8::layers {
 
@@ -20,19 +22,20 @@ inline bool starts_run(const TypedImages& images, int elements) {
          0;
 }
 
-// Whether each pixel of these channels-last tensors is whole, aligned runs of this length.
+// Whether each pixel of these channels-last tensors is whole, aligned runs of this length. The
+// last may end in spare channels.
 template <typename... Tensors>
 bool splits_into(int run, const Tensors&... tensors) {
   const auto splits = [run](const TypedImages& images) {
-    return !images.data || (images.channels % run == 0 && images.column_stride % run == 0 &&
-                            starts_run(images, run));
+    return !images.data || (round_up(images.channels, run) <= images.channels + images.spare &&
+                            images.column_stride % run == 0 && starts_run(images, run));
   };
   return (splits(tensors) && ...);
 }
 
 template <typename Function, typename... Tensors>
-void with_run(int most, Function function, const Tensors&... tensors) {
-  if (most >= 16 && splits_into(16, tensors...)) return function(Constant<16>{});
+void with_run(Function function, const Tensors&... tensors) {
+  if (splits_into(16, tensors...)) return function(Constant<16>{});
   if (splits_into(4, tensors...)) return function(Constant<4>{});
   function(Constant<1>{});
 }
@@ -76,16 +79,21 @@ void plan_layer(QuantizeArgs args, const Execute& execute) {
   with_float_type(args.input.type, [&](auto type) {
     constexpr Element kType = decltype(type)::value;
     const int channels = args.input.channels;
+    const int64_t pitch = args.output.column_stride;
     if (starts_run(args.output, 16)) {
-      if (in_order) return execute(QuantizeInOrder<kType>{args});
-      if (rows_split_into(16, args.input)) {
+      if (in_order && pitch == channels) return execute(QuantizeInOrder<kType, false>{args});
+      if (in_order && pitch == 4) return execute(QuantizeInOrder<kType, true>{args});
+      if (pitch == 4 && rows_split_into(16, args.input)) {
         if (channels == 3) return execute(QuantizeTiles<kType, 3, 16>{args});
-        if (channels == 4) return execute(QuantizeTiles<kType, 4, 16>{args});
+        return execute(QuantizeTiles<kType, 4, 16>{args});
       }
-      if (channels % 16 == 0) {
-        if (rows_split_into(4, args.input)) return execute(QuantizeTiles<kType, 16, 4>{args});
+      if (channels % 16 == 0 && rows_split_into(4, args.input)) {
+        return execute(QuantizeTiles<kType, 16, 4>{args});
+      }
+      if (channels % 16 == 0 && args.input.channel_stride > 1) {
         return execute(QuantizeTiles<kType, 16, 1>{args});
       }
+      if (channels % 4 == 0) return execute(QuantizeTiles<kType, 4, 1>{args});
     }
     execute(QuantizeTiles<kType, 1, 1>{args});
   });
@@ -96,38 +104,35 @@ void plan_layer(DequantizeArgs args, const Execute& execute) {
   args.output = with_rows_joined(args.output);
   with_float_type(args.output.type, [&](auto type) {
     constexpr Element kType = decltype(type)::value;
-    if (!splits_into(16, args.input)) return execute(DequantizeTiles<kType, 1, 1>{args});
+    if (args.input.channels % 16 != 0 || !splits_into(16, args.input))
+      return execute(DequantizeTiles<kType, 1, 1>{args});
     if (rows_split_into(4, args.output)) return execute(DequantizeTiles<kType, 16, 4>{args});
     execute(DequantizeTiles<kType, 16, 1>{args});
   });
 }
 
-inline bool changes_nothing(const RequantizeArgs& args) {
-  const Constants& constants = args.rescaling.constants;
-  return args.residual.data == nullptr && args.input.type == args.output.type &&
-         args.rescaling.multiplier == 1 &&
-         constants.input_zero_point == constants.output_zero_point &&
-         constants.high - constants.low == 255;
+template <typename Execute>
+void plan_layer(const ClearArgs& args, const Execute& execute) {
+  execute(Clear{args});
 }
 
 template <typename Execute>
-void plan_layer(RequantizeArgs args, const Execute& execute) {
-  if (args.output.column_stride == args.output.channels) {
-    // With no gaps in the output, a run may cross from one pixel to the next.
-    const auto elements = static_cast<int>(elements_of(args.input));
-    for (TypedImages* images : {&args.input, &args.residual, &args.output}) {
-      *images = {{images->data, 1, elements, 1, 1, elements, 1, elements, elements}, images->type};
-    }
-  }
-  const auto choose = [&](auto run) {
-    constexpr int kRun = decltype(run)::value;
-    constexpr int kUnroll = kRun == 16 ? 2 : 4;
-    if (changes_nothing(args)) return execute(Unrolled<Copy<kRun>, 4>{{args}});
-    if (args.residual.data) return execute(Unrolled<Requantize<kRun, true>, kUnroll>{{args}});
-    execute(Unrolled<Requantize<kRun, false>, kUnroll>{{args}});
+void plan_layer(const RestoreNanArgs& args, const Execute& execute) {
+  execute(RestoreNan{args});
+}
+
+template <typename Execute>
+void plan_layer(const JoinArgs& args, const Execute& execute) {
+  const auto is_in_words = [&](const Piece& piece) {
+    const int end = piece.first + piece.images.channels;
+    return splits_into(4, piece.images) && piece.first % 4 == 0 &&
+           (end % 4 == 0 || end == args.output.channels);
   };
-  // Sixteen floats would be several stores a thread, each of half a sector.
-  with_run(is_byte(args.output.type) ? 16 : 4, choose, args.input, args.residual, args.output);
+  if (args.groups == 1 && splits_into(4, args.residual, args.output) &&
+      std::all_of(args.pieces, args.pieces + args.count, is_in_words)) {
+    return execute(Join<4>(args));
+  }
+  execute(Join<1>(args));
 }
 
 template <bool kSigned, typename Execute>
@@ -139,7 +144,7 @@ void plan_max_pool(const MaxPoolArgs& args, const Execute& execute) {
     if (window.size.y == 3) return execute(MaxPool<16, kSigned, 3>{args});
   }
   const auto choose = [&](auto run) { execute(MaxPool<decltype(run)::value, kSigned, 0>{args}); };
-  with_run(16, choose, args.input, args.output);
+  with_run(choose, args.input, args.output);
 }
 
 template <typename Execute>
@@ -157,15 +162,27 @@ void plan_layer(AveragePoolArgs args, const Execute& execute) {
     return execute(AveragePool<1, 32>{args});
   }
   const auto choose = [&](auto run) { execute(AveragePool<decltype(run)::value, 2>{args}); };
-  with_run(16, choose, args.input, args.output);
+  with_run(choose, args.input, args.output);
 }
 
 template <typename Execute>
 void plan_layer(const UpsampleArgs& args, const Execute& execute) {
-  const auto choose = [&](auto run) {
-    execute(Unrolled<Upsample<decltype(run)::value>, 4>{{args}});
-  };
-  with_run(16, choose, args.input, args.output);
+  const auto choose = [&](auto run) { execute(Gather<decltype(run)::value, Nearest>{{args}}); };
+  with_run(choose, args.input, args.output);
+}
+
+template <typename Execute>
+void plan_layer(const BilinearArgs& args, const Execute& execute) {
+  with_run([&](auto run) { execute(Bilinear<decltype(run)::value>{args}); }, args.input,
+           args.output);
+}
+
+template <typename Execute>
+void plan_layer(const RearrangeArgs& args, const Execute& execute) {
+  TypedImages phase = args.output;  // Each phase must start a run of the input.
+  if (args.input.channels > phase.channels) phase.spare = 0;
+  const auto choose = [&](auto run) { execute(Gather<decltype(run)::value, Rearranged>{{args}}); };
+  with_run(choose, args.input, phase);
 }
 
 template <typename Execute>

@@ -67,7 +67,7 @@ template <int kRun, bool kSigned, int kSize>
 struct MaxPool {
   MaxPoolArgs args;
   Grid<kRun> grid{args.input, args.output};
-  uint32_t items = elements_of(args.output) / kRun;
+  uint32_t items = runs_of(args.output, kRun);
 
   HIGHWAY_INLINE void operator()(uint32_t item) const {
     const Window& window = args.window;
@@ -93,7 +93,7 @@ struct MaxPool {
         }
       }
     }
-    maxima.result().store(args.output.data + size_t{item} * kRun);
+    maxima.result().store(args.output.data + place.target);
   }
 };
 
@@ -109,7 +109,7 @@ struct AveragePool {
   AveragePoolArgs args;
   Grid<kRun> grid{args.input, args.output};
   Writer writer{args.output, args.rescaling.constants};
-  uint32_t items = elements_of(args.output) / kRun;
+  uint32_t items = runs_of(args.output, kRun);
 
   HIGHWAY_INLINE void operator()(uint32_t item) const {
     const auto place = grid.place_of(item);
@@ -122,6 +122,11 @@ struct AveragePool {
         add_pixels(sums, grid.offset_of(place, y, x), columns.end - x);
       }
     }
+    finish(sums, rows, columns, place.target);
+  }
+
+  HIGHWAY_INLINE void finish(const int (&sums)[kRun], Extent rows, Extent columns,
+                             uint32_t target) const {
     // The sums are of uint8 values, so int8 ones have each gained 128.
     const int origin = args.rescaling.constants.input_zero_point - lowest(args.input.type);
     const int excess = origin * (rows.end - rows.begin) * (columns.end - columns.begin);
@@ -130,7 +135,7 @@ struct AveragePool {
     float values[kRun];
     HIGHWAY_UNROLL
     for (int i = 0; i < kRun; ++i) values[i] = scale_sum(sums[i] - excess, multiplier);
-    writer(values, size_t{item} * kRun);
+    writer(values, target);
   }
 
   HIGHWAY_INLINE Extent extent(int position, int Pair::*axis, int inputs, int outputs) const {
@@ -153,7 +158,7 @@ struct AveragePool {
     for (int i = 0; i < kLoads; ++i) {
       HIGHWAY_UNROLL
       for (uint32_t& word : pixels[i].words) word = signs;  // These add nothing.
-      if (i < left) pixels[i] = Run<kRun>::load(args.input.data + (offset + i * grid.channels));
+      if (i < left) pixels[i] = Run<kRun>::load(args.input.data + (offset + i * grid.pitch));
     }
     HIGHWAY_UNROLL
     for (const Run<kRun>& pixel : pixels) {

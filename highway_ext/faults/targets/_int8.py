@@ -78,10 +78,12 @@ class _Redo:
         self.layer, self.input, self.residual = layer, input, residual
         self.gain, self.out_dtype = gain, out_dtype
 
-    def prepare(self, weight: Tensor, bias: Tensor | None, scale: Tensor, groups: int) -> Tensor:
-        """Prepares a block as the layer does, but without reading any value on the host."""
+    def prepare(self, weight: Tensor, bias: Tensor | None, channels: Any, groups: int) -> Tensor:
+        """Prepares a block for those of the layer's channels, but reads no value on the host."""
         layer = self.layer
-        values = layer._buffers | {"weight_scale": scale, "input_zero_point": layer._input_origin()}
+        values = {name: layer._buffers.get(name) for name in _arguments.VALUES}
+        for name in "weight_scale", *_arguments.CURVE_VALUES:
+            values[name] = _picked(layer._buffers.get(name), channels)
         return _operators.prepare(
             _check.caller,
             weight,
@@ -91,9 +93,10 @@ class _Redo:
             groups,
             layer.input_dtype,
             layer.residual_dtype,
-            *_arguments.values(_check, **{name: values.get(name) for name in _arguments.VALUES}),
+            *_arguments.values(_check, **values | {"input_zero_point": layer._input_origin()}),
             layer.out_dtype,
             layer.activation,
+            layer.residual_last,
         )
 
     def outputs(
@@ -111,7 +114,7 @@ class _Redo:
         operands = Operands(
             caller=_check.caller,
             input=input,
-            prepared=self.prepare(weight, bias, layer.weight_scale[channels], groups),
+            prepared=self.prepare(weight, bias, channels, groups),
             residual=residual,
             gain=self.gain,
             float_bias=_picked(layer.float_bias, channels),
@@ -229,7 +232,7 @@ def _run(layer: PreparedLayer, call: Call, source: Source) -> Tensor:
     weight = corrupt(_check.caller, call.weight, at[Site.WEIGHT][shared])
     prepared = operands.prepared
     if shared.any():
-        prepared = redo.prepare(weight, layer.bias, call.weight_scale, layer.groups)
+        prepared = redo.prepare(weight, layer.bias, slice(None), layer.groups)
     operands = operands._replace(input=input, prepared=prepared)
     output = Call(operands, weight, call.weight_scale, call.source).run()
 

@@ -7,7 +7,7 @@ have been checked. Every other object reaches it as a global.
 import inspect
 import keyword
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from .functions import PROPERTIES, function_named, is_method
 from .graph import Graph, Node, is_within, without_unread
+from .stretches import Stretch, with_stretches
 from .templates import PRIMITIVES, Instance, Ref, class_at, refs_in
 
 Purpose = Literal["run", "fx", "onnx"]
@@ -193,39 +194,71 @@ class _Writer:
             self.match("result", node.result, node.number)
             self.lines.append("del result")
 
+    def write_stretch(self, stretch: Stretch, wrap: Callable[..., Any]) -> None:
+        inner = _Writer(self.graph, "run")
+        inner.bound.update(stretch.inputs)
+        inner.write_all(stretch.nodes, stretch.outputs)
+        inputs, outputs = ("".join(f"v{n:d}, " for n in each) for each in stretch[1:])
+        function = wrap(inner.function(f"self, {inputs}", f"({outputs})"))
+        layers = "".join(f"{self.module_at(n.target)}, " for n in stretch.nodes if n.op == "module")
+        self.lines.append(f"result = {self.shared(function)}(self, ({layers}), {inputs})")
+        self.lines.append(f"if type(result) is {self.shared(Miss)}: return result")
+        self.lines += [f"({outputs}) = result", "del result"]
+        self.bound.update(stretch.outputs)
+
+    def observe(self, template: Any, observed: Container[int]) -> None:
+        for number in filter(observed.__contains__, dict.fromkeys(refs_in(template))):
+            self.lines.append(f"v{number:d} = observe({number:d}, v{number:d})")
+
+    def write_all(
+        self,
+        parts: Sequence[Node | Stretch],
+        kept: list[int],
+        observed: Container[int] = (),
+        wrap: Any = None,
+    ) -> None:
+        """Each value that is not `kept` is deleted after its last use."""
+        reads = [part.inputs if isinstance(part, Stretch) else part.reads for part in parts]
+        last_reads = {n: place for place, numbers in enumerate(reads) for n in numbers}
+        last_reads |= dict.fromkeys(kept, -1)
+        for place, part in enumerate(parts):
+            if isinstance(part, Stretch):
+                self.write_stretch(part, wrap)
+            else:
+                self.write(part)
+                self.observe(part.result, observed)
+            if done := {f"v{n:d}" for n in reads[place] if last_reads[n] == place}:
+                self.lines.append(f"del {', '.join(sorted(done))}")
+
+    def function(self, parameters: str, result: str) -> Callable[..., Any]:
+        source = "\n    ".join([f"def run({parameters}):", *self.lines, f"return {result}"])
+        exec(compile(source, "<quantized model>", "exec"), self.names)
+        run: Callable[..., Any] = self.names["run"]
+        return run
+
 
 def compiled(
-    graph: Graph, parameters: Parameters, observed: Container[int] = (), purpose: Purpose = "run"
+    graph: Graph,
+    parameters: Parameters,
+    observed: Container[int] = (),
+    purpose: Purpose = "run",
+    wrap: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Returns `run(module, arguments, observe=None)`, which gives the output or a Miss.
 
     `arguments` come from `parameters.bind`. Each of the `observed` values is replaced by
     `observe(number, value)`. For "fx" the arguments are proxies, and a guard is an assertion.
-    For "onnx" each 8-bit layer runs its `in_onnx`.
+    For "onnx" each 8-bit layer runs its `in_onnx`. With `wrap`, each stretch of 8-bit layers becomes
+    a function of its own, which is called as `wrap(function)(module, its layers, *its inputs)`.
     """
     writer, scope = _Writer(graph, purpose), graph.scope
-    nodes = without_unread(graph.nodes, scope.output)
-    last_reads = {number: node.number for node in nodes for number in node.reads}
-    last_reads |= dict.fromkeys(refs_in(scope.output), -1)
-
-    def observe(template: Any) -> None:
-        for number in filter(observed.__contains__, dict.fromkeys(refs_in(template))):
-            writer.lines.append(f"v{number:d} = observe({number:d}, v{number:d})")
-
+    nodes, results = without_unread(graph.nodes, scope.output), refs_in(scope.output)
     arguments = parameters.bind(scope.args, scope.kwargs)
     fits = [f"len(arguments) == {len(arguments)}"]
     fits += [f"{writer.shown(name)} in arguments" for name in arguments]
     writer.guard(" and ".join(fits), scope.first)
     for name, template in arguments.items():
         writer.match(f"arguments[{writer.shown(name)}]", template, scope.first)
-    observe(arguments)
-    for node in nodes:
-        writer.write(node)
-        observe(node.result)
-        if done := {f"v{n:d}" for n in node.reads if last_reads[n] == node.number}:
-            writer.lines.append(f"del {', '.join(sorted(done))}")
-    writer.lines.append(f"return {writer.shown(scope.output)}")
-    source = "\n    ".join(["def run(self, arguments, observe=None):", *writer.lines])
-    exec(compile(source, "<quantized model>", "exec"), writer.names)
-    run: Callable[..., Any] = writer.names["run"]
-    return run
+    writer.observe(arguments, observed)
+    writer.write_all(with_stretches(nodes, results) if wrap else nodes, results, observed, wrap)
+    return writer.function("self, arguments, observe=None", writer.shown(scope.output))

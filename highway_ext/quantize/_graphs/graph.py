@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .functions import QUERIES
+from .layouts import layout_use_of
 from .templates import Ref, from_plain, mapped, refs_in, to_plain
 
 
@@ -40,6 +41,8 @@ class Node:
     is_pure: bool = False  # It may be left out if nothing reads it.
     changes: tuple[int, ...] = ()  # the nodes that allocated the memory that it writes to
     is_opaque: bool = False  # It calls a module whose forward was not recorded.
+    layout_use: str | None = None  # of a module whose forward was recorded: see `layouts`
+    is_ours: bool = False  # In a program: it runs no kernel but those of the int8 operators.
 
     @property
     def reads(self) -> list[int]:
@@ -132,6 +135,7 @@ class Graph:
             call.result, end = scope.output, scope.end
             call.changes = tuple(c for node in part.nodes for c in node.changes if c not in scope)
             call.is_opaque = any(node.is_opaque for node in part.nodes)
+            call.layout_use = layout_use_of(part.nodes, outputs)
             call.is_pure = all(node.is_pure for node in part.nodes)
             nodes = [*(node for node in nodes if node.number not in scope), call]
         return Graph(sorted(nodes, key=lambda node: node.number), scopes, self.forms).trimmed()

@@ -6,12 +6,17 @@ from .adaptive_pool import AdaptivePoolRule
 from .add import AddRule
 from .avg_pool import AvgPoolRule
 from .cat import CatRule
+from .contiguous import ContiguousRule
+from .conv1d import Conv1dRule
 from .convolution import ConvolutionRule
 from .flatten import FlattenRule
+from .gate import GateRule
 from .linear import LinearRule
 from .max_pool import MaxPoolRule
 from .pad import PadRule
 from .scaling import ScalingRule
+from .shuffle import ShuffleRule
+from .split import SplitRule
 from .transposed import TransposedRule
 from .upsample import UpsampleRule
 
@@ -23,6 +28,7 @@ RULES: dict[str, Rule] = {
     for rule in (
         *(ConvolutionRule(), TransposedRule(), LinearRule(), ScalingRule(), ActivationRule()),
         *(AddRule(), CatRule(), MaxPoolRule(), AvgPoolRule(), AdaptivePoolRule()),
-        *(UpsampleRule(), PadRule(), FlattenRule()),
+        *(UpsampleRule(), PadRule(), FlattenRule(), Conv1dRule(), GateRule(), SplitRule()),
+        *(ShuffleRule(), ContiguousRule()),
     )
 }

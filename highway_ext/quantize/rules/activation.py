@@ -1,9 +1,16 @@
-"""ReLU and ReLU6."""
+"""The pointwise activations."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from ._rule import Operation, Rule, require
+from torch import Tensor
+
+from .._plan import Step
+from ._rule import Operation, Rule, require, require_known
 from .add import Requantize
+
+if TYPE_CHECKING:
+    from .._planning import Planner
 
 
 def _clamp(input: Any, min: Any = None, max: Any = None) -> Operation:
@@ -16,13 +23,45 @@ def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = F
     return _clamp(input, min_val, max_val)
 
 
+def _plain(name: str) -> Callable[..., Operation]:
+    return lambda input, inplace=False: Operation([input], activation=name)
+
+
+def _gelu(input: Any, approximate: str = "none") -> Operation:
+    return Operation([input], activation="gelu" if approximate == "none" else "gelu_tanh")
+
+
+def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Operation:
+    is_number = isinstance(negative_slope, (int, float)) and abs(negative_slope) < 1e38
+    require(is_number, "its slope is not a finite number")
+    return Operation([input], {"negative_slope": float(negative_slope)}, activation="leaky_relu")
+
+
+def _prelu(input: Any, weight: Any) -> Operation:
+    require_known("its slopes are computed per call", weight)
+    require(isinstance(weight, Tensor) and weight.isfinite().all(), "its slopes are not finite")
+    return Operation([input], constants={"negative_slope": weight}, activation="prelu")
+
+
 class ActivationRule(Rule):
     kind = "activation"
     readers: ClassVar = {
-        "relu": lambda input, inplace=False: _clamp(input, 0),
-        "relu6": lambda input, inplace=False: _clamp(input, 0, 6),
         "hardtanh": _hardtanh,
         "clamp clip clamp_min": _clamp,
+        "gelu": _gelu,
+        "leaky_relu": _leaky_relu,
+        "prelu": _prelu,
+    } | {
+        name: _plain(name)
+        for name in ("relu", "relu6", "hardsigmoid", "hardswish", "sigmoid", "tanh", "silu", "mish")
     }
     layer = Requantize
+    ranks = 2, 3, 4, 5
     keeps_gains = True
+
+    def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:
+        super().plan(planner, step, operation)
+        require(not operation.constants, "it is not the only reader of an int8 convolution")
+
+    def needs_a_reader(self, step: Step) -> bool:
+        return step.is_curved

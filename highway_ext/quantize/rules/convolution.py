@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .._planning import Planner
 
 
-def _read(
+def read_convolution(
     input: Any,
     weight: Any,
     bias: Any = None,
@@ -29,13 +29,11 @@ def _read(
 
 class ConvolutionRule(WeightedRule):
     kind = "conv"
-    readers: ClassVar = {"conv2d": _read}
+    readers: ClassVar = {"conv2d": read_convolution}
 
-    def plan(self, planner: "Planner", step: Step) -> None:
-        while planner.fuse(step, "scaling"):
-            pass
-        planner.fuse(step, "add")
-        planner.fuse(step, "activation")
+    def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:
+        self.fuse_scalings(planner, step)
+        self.fuse_ending(planner, step)
 
     def geometry(self, step: Step) -> dict[str, Any]:
         return {name: step.options[name] for name in ("stride", "padding", "dilation", "groups")}

@@ -18,8 +18,8 @@ class FlattenRule(Rule):
     }
     keeps_encoding = True
 
-    def plan(self, planner: "Planner", step: Step) -> None:
-        super().plan(planner, step)
+    def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:
+        super().plan(planner, step, operation)
         before, after = (planner.graph.forms[number] for number in (step.inputs[0], step.output))
         leads = before.shape[2:] == (1, 1) and planner.kinds_of_readers(step.output) == {"linear"}
         require(leads, "it does not lead from global pooling to Linear layers alone")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.stored import stored_as
+from ...int8 import _layers
 from .._layers import Layer
 from ._rule import Operation, Rule, require
 
@@ -16,7 +17,8 @@ class Pad(Layer):
     def forward(self, x: Tensor, sides: Sequence[int]) -> Tensor:
         if all(isinstance(side, int) and side == 0 for side in sides):
             return x
-        return F.pad(x, sides, value=self.inputs[0].zero_point)
+        left, right, top, bottom = *sides, *[0] * (4 - len(sides))
+        return _layers.rearrange(x, (1, 1), (top, left, bottom, right), self.inputs[0].zero_point)
 
     def in_floats(self, *tensors: Tensor, **options: Any) -> Tensor:
         return F.pad(tensors[0], options["sides"])

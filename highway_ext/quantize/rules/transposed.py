@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._core.stored import Versioned, stored_as
 from ..._graph.marks import Leaf
+from ...int8 import _layers
 from .._graphs.templates import Ref
 from .._layers import pair
 from .._plan import Step
@@ -75,6 +76,11 @@ class Interleave(Versioned, Leaf):
     """Turns [batch, phases * channels, height, width] into the transposed convolution's output."""
 
     def forward(self, x: Tensor, strides: Any, rows: Any, columns: Any) -> Tensor:
+        if x.is_floating_point():
+            return self.in_onnx(x, strides, rows, columns)
+        return _layers.rearrange(x, strides, [-rows[0], -columns[0], -rows[1], -columns[1]], 0)
+
+    def in_onnx(self, x: Tensor, strides: Any, rows: Any, columns: Any) -> Tensor:
         batch, channels, height, width = x.shape
         channels //= strides[0] * strides[1]
         phases = x.permute(0, 2, 3, 1).reshape(batch, height, width, *strides, channels)
@@ -83,17 +89,14 @@ class Interleave(Versioned, Leaf):
         cut = whole[:, :, rows[0] : height - rows[1], columns[0] : width - columns[1]]
         return cut.contiguous(memory_format=torch.channels_last)
 
-    in_onnx = forward
-
 
 class TransposedRule(WeightedRule):
     kind = "transposed"
     readers: ClassVar = {"conv_transpose2d": _read}
 
-    def plan(self, planner: "Planner", step: Step) -> None:
-        while planner.fuse(step, "scaling"):
-            pass
-        planner.fuse(step, "activation")
+    def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:
+        self.fuse_scalings(planner, step)
+        self.fuse_activation(planner, step)
 
     def geometry(self, step: Step) -> dict[str, Any]:
         (top, bottom), (left, right) = (axis.sides for axis in _axes(step.options))
@@ -116,4 +119,5 @@ class TransposedRule(WeightedRule):
     def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
         y, x = _axes(step.options)
         phases = super().wire(wiring, step, inputs, **output)
-        return wiring.call(Interleave(), phases, (y.stride, x.stride), y.cuts, x.cuts)
+        arguments = Interleave(), phases, (y.stride, x.stride), y.cuts, x.cuts
+        return wiring.call(*arguments, is_ours=not step.writes_float)
