@@ -84,7 +84,14 @@ MODELS = {
 # The architectures of the pretrained models whose accuracy is reported.
 PRETRAINED = {
     f"timm {name}": Model(partial(_timm, name))
-    for name in ["resnet18", "resnet50", "mobilenetv2_100", "convnext_atto", "mobilenetv3_large_100", "efficientnet_b0"]
+    for name in [
+        "resnet18",
+        "resnet50",
+        "mobilenetv2_100",
+        "convnext_atto",
+        "mobilenetv3_large_100",
+        "efficientnet_b0",
+    ]
 }
 
 

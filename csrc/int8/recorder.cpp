@@ -25,6 +25,11 @@ void see_pointers(const layers::QuantizeArgs& args, const See& see) {
 }
 
 template <typename See>
+void see_pointers(const layers::LayerNormArgs& args, const See& see) {
+  see(args.input, args.output, args.weight, args.bias);
+}
+
+template <typename See>
 void see_pointers(const layers::ClearArgs& args, const See& see) {
   see(args.data);
 }
@@ -38,7 +43,7 @@ template <typename See>
 void see_pointers(const layers::JoinArgs& args, const See& see) {
   const layers::BatchNorm& norm = args.norm;
   see(args.output, args.residual, args.gate.data);
-  see(norm.mean.data, norm.variance.data, norm.weight.data, norm.bias.data);
+  see(norm.mean, norm.variance, norm.weight, norm.bias);
   for (int i = 0; i < args.count; ++i) see(args.pieces[i].images);
 }
 

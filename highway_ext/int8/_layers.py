@@ -19,6 +19,7 @@ from ._arguments import BYTES, FLOATS
 _quantize = operators.int8_quantize.default
 _quantize_finding_nan = operators.int8_quantize_finding_nan.default
 _restore_nan = operators.int8_restore_nan.default
+_layer_norm = operators.int8_layer_norm.default
 _dequantize = operators.int8_dequantize.default
 _requantize = operators.int8_requantize.default
 _cat = operators.int8_cat.default
@@ -54,6 +55,13 @@ def quantize_finding_nan(
     """The same, and a bool for each image that says whether it holds NaN."""
     scales = (1.0, scale) if isinstance(scale, Tensor) else (scale, None)
     return call_untracked(_quantize_finding_nan, x, *scales, zero_point, dtype)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, output: Encoding
+) -> Tensor:
+    """Normalises each pixel of a float tensor over its channels, which are a multiple of 8."""
+    return call_untracked(_layer_norm, x, weight, bias, eps, *output)
 
 
 def dequantize(
@@ -220,6 +228,20 @@ def _fake_quantize_finding_nan(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]
 @torch.library.register_fake(_restore_nan)
 def _fake_restore_nan(x: Tensor, found: Tensor) -> None:
     require_one_device("restore_nan", "x", x, found=found)
+
+
+@torch.library.register_fake(_layer_norm)
+def _fake_layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    output_scale: float,
+    output_zero_point: int,
+    dtype: int,
+) -> Tensor:
+    require_one_device("layer_norm", "x", x, weight=weight, bias=bias)
+    return new_images(x, x.shape, dtype)
 
 
 @torch.library.register_fake(_dequantize)

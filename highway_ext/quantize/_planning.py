@@ -14,7 +14,6 @@ from ._plan import RegionPlan, Step
 from ._recording.recorder import Recording
 from ._weights import MAX_DEPTH
 from .rules import RULES, Operation, Unsupported, WeightedRule
-from .rules.shuffle import spelled_shuffle
 
 # Given the node of a layer with weights, it returns the reason to leave that in float, or None.
 Objection = Callable[[Node], str | None]
@@ -154,43 +153,27 @@ class Planner:
         return self.is_bytes(number) or any(number in RULES[s.kind].byte_inputs(s) for s in steps)
 
     def kinds_of_readers(self, number: int) -> set[str | None]:
-        return {getattr(self._peek(reader), "kind", None) for reader in self._readers[number]}
+        return {getattr(self.peek(reader), "kind", None) for reader in self._readers[number]}
 
     def only_reader(self, number: int) -> Node | None:
         readers = self._readers[number]
         return readers[0] if len(readers) == 1 else None
 
     def following(self, number: int, kind: str) -> tuple[list[int], Operation] | None:
-        """Returns the nodes that alone read the value and their operation, if it is of that kind."""
-        if kind == "activation" and (nodes := self._spelled_silu(number)):
-            return nodes, Operation([number], activation="silu")
-        reader = self.only_reader(number)
-        if kind == "shuffle" and reader and (shuffle := spelled_shuffle(self, reader)):
-            return shuffle
-        operation = self._peek(reader)
-        return (
-            ([reader.number], operation)
-            if reader and operation and operation.kind == kind
-            else None
-        )
+        """Returns the only calls that read the value and their operation, if it is of that kind."""
+        readers = self._readers[number]
+        if not readers or readers[0] is None:
+            return None
+        found = RULES[kind].spelled(self, readers[0])
+        if not found and (operation := self.peek(readers[0])) and operation.kind == kind:
+            found = [readers[0].number], operation
+        is_alone = found and all(reader and reader.number in found[0] for reader in readers)
+        return found if is_alone else None
 
-    def are_fusable(self, chain: list[Node]) -> bool:
+    def are_fusable(self, numbers: list[int]) -> bool:
         """Whether nothing changes the nodes' results in place, or asks about any but the last's."""
         asked = {node.reads[0] for node in self.graph.nodes if node.is_query}
-        numbers = [node.number for node in chain]
         return asked.isdisjoint(numbers[:-1]) and self._recogniser.entangled.isdisjoint(numbers)
-
-    def _spelled_silu(self, number: int) -> list[int] | None:
-        """Finds `x * x.sigmoid()`."""
-        if len(self._readers[number]) != 2:
-            return None
-        gate, product = self._readers[number]
-        first, second = self._peek(gate), self._peek(product)
-        if not (gate and product and first and second) or gate.changes:
-            return None
-        is_product = second.kind == "gate" and {*second.inputs} == {number, gate.number}
-        is_silu = is_product and first.activation == "sigmoid" and self.only_reader(gate.number)
-        return [gate.number, product.number] if is_silu else None
 
     def fuse(
         self, step: Step, kind: str, suits: Callable[[Operation], Any] = bool
@@ -222,7 +205,7 @@ class Planner:
             raise Unsupported(reason)
         return operation
 
-    def _peek(self, node: Node | None) -> Operation | None:
+    def peek(self, node: Node | None) -> Operation | None:
         with suppress(Unsupported):
             return None if node is None else self._operation(node)
         return None
@@ -238,8 +221,15 @@ class Planner:
                     return True
         return False
 
+    def _starting_at(self, node: Node) -> tuple[list[int], Operation]:
+        for kind, rule in RULES.items():
+            if found := rule.spelled(self, node):
+                found[1].kind = kind
+                return found
+        return [node.number], self._operation(node)
+
     def _step_from(self, node: Node) -> Step:
-        nodes, operation = spelled_shuffle(self, node) or ([node.number], self._operation(node))
+        nodes, operation = self._starting_at(node)
         if node.number in self._dropped:
             raise Unsupported("only float code reads it")
         rule, options = RULES[operation.kind], dict(operation.options)

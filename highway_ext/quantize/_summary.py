@@ -1,6 +1,7 @@
 """Gathers what the report says."""
 
 from collections import Counter
+from contextlib import suppress
 
 from torch import nn
 
@@ -12,6 +13,7 @@ from ._graphs.templates import refs_in
 from ._measuring import multiply_adds
 from ._plan import Plan, RegionPlan, Step, Summary
 from ._wiring import Wiring
+from .rules import Unsupported
 
 _WEIGHTED_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear)
 
@@ -28,24 +30,18 @@ def work_of(calibrated: Calibrated, path: str, step: Step) -> int:
 
 def _work_name(calibrated: Calibrated, region: RegionPlan, step: Step) -> str:
     recogniser = calibrated.recognisers[region.graph.scope.path]
-    names = []
+    names = [step.kind]
     for node in (recogniser.nodes[number] for number in step.nodes):
-        label = label_of(node.target)
-        if "groups" in step.options and "filters" not in step.options and label != "cat":
-            names.append("shuffle")
-            continue
-        operation = recogniser.operation(node)
-        is_activation = operation.activation or (
-            operation.kind == "gate" and node.number != step.nodes[0]
-        )
-        names.append(
-            label
-            if label == "batch_norm"
-            else str(step.activation)
-            if is_activation
-            else operation.kind
-        )
-    return " + ".join(dict.fromkeys(names))
+        with suppress(Unsupported):  # It is one of several calls that spell a layer.
+            operation = recogniser.operation(node)
+            if label_of(node.target) == "batch_norm":
+                names.append("batch_norm")
+            elif operation.kind != "gate":
+                names.append(step.activation if operation.activation else operation.kind)  # type: ignore[arg-type]
+    if "groups" in step.options and "filters" not in step.options:
+        names.append("shuffle")
+    is_general = names[0] == "activation" or (names[0] == "scaling" and "norm" in step.options)
+    return " + ".join(dict.fromkeys(name for name in names[is_general:] if name != "contiguous"))
 
 
 def _float_rows(

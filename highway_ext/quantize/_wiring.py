@@ -227,7 +227,9 @@ class Wiring:
 
     def _add_step(self, step: Step) -> None:
         inputs = [self._input_of(step, place) for place in range(len(step.inputs))]
-        dtype = self._dtypes[step.inputs[0]]
+        dtype = self._dtypes.get(step.inputs[0]) or self._add(
+            "call", ".dtype", (inputs[0],), {}, is_pure=True
+        )
         output = {"out_dtype": dtype} if step.writes_float else {}
         result = RULES[step.kind].wire(self, step, inputs, **output)
         if step.writes_float:

@@ -184,7 +184,7 @@ def test_bad_requantization(device):
         (TypeError, "out_dtype is torch.float64, but int8,", {"out_dtype": torch.float64}),
         (TypeError, "out_dtype is torch.int32", {"out_dtype": torch.int32}),
         (TypeError, "out_dtype is 'int8', but a torch.dtype", {"out_dtype": "int8"}),
-        (ValueError, "activation is 'gelu', but 'relu', 'relu6' or None", {"activation": "gelu"}),
+        (ValueError, "activation is 'elu', but None or one of 'relu'", {"activation": "elu"}),
         (TypeError, "activation is ReLU()", {"activation": torch.nn.ReLU()}),
         (ValueError, "residual_scale is None", {**added, "residual_scale": None}),
         (

@@ -81,6 +81,17 @@ def test_a_layer_takes_its_own_kernel_on_the_forced_tier(shape, kind, tier):
     assert _paths.last_taken() == (kind, "basic" if kind == "depthwise" else tier)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("inputs", "patch"), [(3, 16), (3, 14), (1, 32), (9, 5)])
+@pytest.mark.parametrize("cramped", [False, True])
+def test_a_patch_embedding_is_folded_whatever_its_padding(tier, inputs, patch, cramped):
+    arguments = layer(3, inputs, 70, 40, patch, patch) | {"input_zero_point": 77}
+    with _paths.force(tier, cramped=cramped):
+        assert_gpu_equals_cpu(arguments | {"padding": 0, "input": arguments["input"].contiguous()})
+        assert_gpu_equals_cpu(arguments | {"padding": (1, 3, 0, 20), "stride": (2, patch)})
+        assert_gpu_equals_cpu(arguments | {"weight_zero_point": 5})
+
+
 @pytest.mark.parametrize("changes", [{"stride": 9}, {"padding": 128}, {"dilation": 64}])
 def test_what_the_copy_engine_cannot_walk_goes_to_the_next_tier(hopper, changes):
     assert_gpu_equals_cpu(layer(1, 16, 130, 16, 3) | changes)

@@ -47,7 +47,7 @@ def test_it_matches_the_reference(everywhere, kind):
         dtypes = {"input_dtype": x.dtype, "residual_dtype": getattr(residual, "dtype", None)}
         found = PreparedConv2d(**options, **dtypes)(x, residual, gain)
         assert_same(found, reference.quantized_conv2d(**case), describe(case))
-        assert found.is_contiguous(memory_format=torch.channels_last)
+        assert found.stride(1) == 1 or found.shape[1] == 1
 
 
 def test_a_call_may_choose_among_the_float_types(everywhere, x):

@@ -152,8 +152,8 @@ def with_call(**fields):
         (lambda region: region["graph"]["nodes"].pop(), "damaged"),
         (lambda region: region["encodings"].pop(), "damaged"),
         (
-            lambda region: step_of(region, "cat").append(["kind", "shuffle"]),
-            r"\['shuffle'\].*Upgrade",
+            lambda region: step_of(region, "cat").append(["kind", "rotate"]),
+            r"\['rotate'\].*Upgrade",
         ),
     ],
 )

@@ -132,7 +132,7 @@ def test_an_output_with_two_readers_is_not_fused_into_either(device):
 
     model = Net(forward, a=conv(), b=conv(), c=conv(), norm=nn.BatchNorm2d(8))
     quantized = converted(model, device)
-    assert steps(quantized)["a"].activation is None and "norm" in float_layers(quantized)
+    assert steps(quantized)["a"].activation is None and steps(quantized)["norm"].kind == "scaling"
 
 
 def unnamed_relu(m, x):
@@ -250,7 +250,7 @@ def test_a_concatenation_quantizes_a_float_input_for_its_convolution(device):
         skip = m.a(x)
         return m.b(torch.concat((m.up(F.max_pool2d(skip, 2)), skip), dim=1))
 
-    model = Net(forward, a=conv(), up=nn.Upsample(None, 2, "bilinear"), b=conv(16))
+    model = Net(forward, a=conv(), up=nn.Upsample(None, 2, "bicubic"), b=conv(16))
     assert list(float_layers(converted(model, device))) == ["up"]
 
 
@@ -316,15 +316,15 @@ def test_a_transposed_convolution_of_any_geometry_is_converted(device, seed):
         (lambda: hooked(conv()), "it has forward hooks"),
         (lambda: Modulated(8, 8, 1), "its weights are computed per call"),
         (lambda: nn.BatchNorm2d(8, track_running_stats=False), "each batch's own statistics"),
-        (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), "its mode is 'bilinear'"),
+        (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), "its mode is 'bicubic'"),
         (lambda: nn.Hardtanh(), "its bounds are not those of ReLU"),
-        (lambda: nn.GELU(), "it has no 8-bit form"),
-        (lambda: nn.Linear(12, 12), "its input does not have 2 dimensions"),
+        (lambda: nn.ELU(), "it has no 8-bit form"),
+        (lambda: nn.Linear(12, 12), "it is too small to pay for its crossings"),
         (lambda: lambda x: x + x.mean((2, 3), keepdim=True), "it broadcasts"),
         (lambda: lambda x: torch.cat([x, x], 2), "it does not join channels"),
         (lambda: lambda x: x.add(x, alpha=2), "it scales its second operand"),
         (lambda: lambda x: x + torch.ones(12, 12, device=x.device), "an operand is a constant"),
-        (lambda: lambda x: x.relu() * 2, "it is not the only reader of an int8 convolution"),
+        (lambda: lambda x: x.relu() * -2, "it is not the only reader of an int8 convolution"),
         (lambda: lambda x: torch.cat([x, x[:, :0]], 1), "its input is empty"),
     ],
 )

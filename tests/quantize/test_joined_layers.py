@@ -139,3 +139,19 @@ def test_quantizing_finds_the_images_that_hold_nan(device, shape, dtype):
             assert found.tolist() == [i == image for i in range(shape[0])]
         restored = _layers.with_nan(torch.ones(shape, dtype=dtype, device=device), found).flatten(1)
         assert torch.equal(restored.isnan().all(1), found) and (restored[~found] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("channels", [8, 24, 96, 520, 1536])
+def test_a_layer_norm_rounds_pytorchs_values(device, channels, dtype):
+    x, output = (3 + 2 * torch.randn(3, channels, 3, 5)).to(dtype), encoding(torch.int8, 0.03)
+    for weights in torch.randn(2, channels).to(dtype).unbind(), (None, None):
+        doubles = [each if each is None else each.double() for each in weights]
+        exact = F.layer_norm(x.double().movedim(1, -1), [channels], *doubles, 1e-3).movedim(-1, 1)
+        on_cpu = _layers.layer_norm(x, *weights, 1e-3, output)
+        assert (
+            on_cpu - (exact / output.scale + output.zero_point).clamp(-128, 127)
+        ).abs().max() < 0.501
+        moved = [each if each is None else each.to(device) for each in weights]
+        for view in layouts(x, device):
+            assert_same(_layers.layer_norm(view, *moved, 1e-3, output), on_cpu)

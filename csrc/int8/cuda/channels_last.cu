@@ -75,6 +75,35 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+struct FoldParams {
+  ConvolveArgs args;
+  TypedImages folded;
+  Divisor words, width, height, channels;
+};
+
+// A thread gathers one word of a folded pixel.
+__global__ void __launch_bounds__(kThreads)
+    fold_kernel(const HIGHWAY_GRID_CONSTANT FoldParams params) {
+  const TypedImages &input = params.args.input, &folded = params.folded;
+  const auto [pixel, word] = params.words.divide(blockIdx.x * kThreads + threadIdx.x);
+  const auto [row, column] = params.width.divide(pixel);
+  const auto [image, y] = params.height.divide(row);
+  ptx::griddepcontrol_launch_and_wait();
+  if (image >= folded.batch) return;
+  const uint32_t padding = reinterpret_cast<const Header*>(params.args.prepared)->padding & 255;
+  uint32_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto [tap, channel] = params.channels.divide(4 * word + i);
+    const int x = column * params.args.filter.stride.x - params.args.padding.x + tap;
+    const bool inside = x >= 0 && x < input.width;
+    bytes |=
+        (inside ? static_cast<uint32_t>(input.data[input.index(image, channel, y, x)]) : padding)
+        << 8 * i;
+  }
+  *reinterpret_cast<uint32_t*>(folded.data + folded.index(image, 4 * word, y, column)) = bytes;
+}
+
 bool has_words_of_pixels(const TypedImages& planar) {
   const int64_t rows = planar.height > 1 ? planar.row_stride : 0;
   const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(planar.data) % 4);
@@ -102,6 +131,14 @@ void launch(TypedImages planar, TypedImages packed, cudaStream_t stream) {
 
 void to_channels_last(const TypedImages& from, const TypedImages& to, const Context& context) {
   launch<true>(from, to, context.stream);
+}
+
+void fold_columns(const ConvolveArgs& args, const TypedImages& to, const Context& context) {
+  const int words = ceil_div(to.channels, 4);
+  Launch(ceil_div(to.batch * to.height * to.width * words, kThreads), kThreads, context.stream)
+      .with_dependent_launch()
+      .run(fold_kernel, FoldParams{args, to, Divisor(words), Divisor(to.width), Divisor(to.height),
+                                   Divisor(args.input.channels)});
 }
 
 void from_channels_last(const TypedImages& from, const TypedImages& to, const Context& context) {

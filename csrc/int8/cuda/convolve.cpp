@@ -20,6 +20,8 @@ namespace {
 
 // A smaller slab would not be worth its launches.
 constexpr int64_t kSmallestSlab = 1 << 20;
+// The copying kernels count a slab's words in 32 bits.
+constexpr int64_t kLargestSlab = int64_t{1} << 32;
 
 // A dimension of size one may have any stride. This gives it the one that channels-last would.
 TypedImages with_usual_strides(TypedImages images) {
@@ -27,7 +29,7 @@ TypedImages with_usual_strides(TypedImages images) {
   if (images.width == 1) {
     images.column_stride = images.height > 1  ? images.row_stride
                            : images.batch > 1 ? images.batch_stride
-                                              : images.channels;
+                                              : images.channels + images.spare;
   }
   if (images.height == 1) images.row_stride = images.width * images.column_stride;
   if (images.batch == 1) images.batch_stride = images.height * images.row_stride;
@@ -110,10 +112,17 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
   const TypedImages &input = args.input, &output = args.output;
   const bool copies_output =
       layout.kind == Kind::kDepthwise && is_byte(output.type) && !lies_in_runs(output, 4);
-  const int64_t input_row = packed_like(input, nullptr).row_stride;
+  const Filter filter = folded(args.filter);
+  const bool folds = filter.inputs != args.filter.inputs;
+  const auto copy_of = [&](TypedImages images, std::byte* data) {
+    if (folds) images.channels = filter.inputs, images.width = output.width;
+    return packed_like(images, data);
+  };
+  const int64_t input_row = copy_of(input, nullptr).row_stride;
   const int64_t output_row = copies_output ? packed_like(output, nullptr).row_stride : 0;
   const int64_t input_bytes = int64_t{input.batch} * input.height * input.width * input.channels;
-  const int64_t room = std::max(input_bytes / 4 * 3, context.cramped ? 0 : kSmallestSlab);
+  const int64_t room =
+      std::clamp(input_bytes / 4 * 3, context.cramped ? 0 : kSmallestSlab, kLargestSlab);
   const int64_t image_bytes = input_row * input.height + output_row * output.height;
   const int span = args.filter.span().y, stride = args.filter.stride.y;
   const int images = equal_part(input.batch, room / image_bytes);
@@ -131,9 +140,12 @@ Kernel launch_in_slabs(const ConvolveArgs& args, const Layout& layout, const Con
       const ConvolveArgs slab = slab_of(args, {image, std::min(images, output.batch - image)},
                                         {row, std::min(rows, output.height - row)});
       ConvolveArgs copies = slab;
-      copies.input = packed_like(slab.input, memory);
+      copies.filter = filter;
+      copies.input = copy_of(slab.input, memory);
       if (copies_output) copies.output = packed_like(slab.output, memory + copied);
-      to_channels_last(slab.input, copies.input, context);
+      if (folds) copies.padding.x = 0;
+      folds ? fold_columns(slab, copies.input, context)
+            : to_channels_last(slab.input, copies.input, context);
       KeptPlan own;
       kernel = launch(copies, layout, context, own);
       if (copies_output) from_channels_last(copies.output, slab.output, context);
@@ -147,13 +159,15 @@ Kernel choose_and_launch(const ConvolveArgs& given, const Context& context, Kept
   ConvolveArgs args = given;
   for (TypedImages* images : {&args.input, &args.output, &args.residual})
     *images = with_usual_strides(*images);
-  const Layout layout = layout_of(args.filter);
+  const Filter filter = folded(args.filter);
+  const Layout layout = layout_of(filter);
   if (layout.kind == Kind::kStem) {
     convolve_stem(args, layout, context);
     return {layout.kind, context.device.tier};
   }
-  return is_readable(args.input, layout) ? launch(args, layout, context, kept)
-                                         : launch_in_slabs(args, layout, context);
+  return filter.inputs == args.filter.inputs && is_readable(args.input, layout)
+             ? launch(args, layout, context, kept)
+             : launch_in_slabs(args, layout, context);
 }
 
 }  // namespace

@@ -206,7 +206,7 @@ __device__ __forceinline__ void finish_row(const Problem& problem, const Constan
         scale_sum(window.sums[C::kOpenRows - 1][i / kRun][i % kRun], window.multipliers[i % kRun]);
   }
   if (problem.filter.curved) {
-    apply_curve(constants, values, [&](Table table, int) {
+    apply_curve<C::kColumns * kRun>(constants, values, [&](Table table, int) {
       return entries_of(problem, channel).word<float>(table, 0);
     });
   }

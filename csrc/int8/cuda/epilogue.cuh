@@ -1,8 +1,7 @@
-// The two epilogues, which turn a thread's sums for a run of adjacent channels into outputs.
+// What the epilogues share, which turn a thread's sums for a run of adjacent channels into outputs.
 //
-// The *packed* epilogue is for 8-bit channels-last tensors. It takes a few instructions for each
-// output, with every choice made at compile time. The *general* epilogue, which is in
-// general_epilogue.cuh, takes any type, layout, bias and activation.
+// The *packed* epilogue is for 8-bit channels-last tensors and no curve. It takes a few
+// instructions for each output, with every choice made at compile time. stores.cuh has the others.
 #pragma once
 
 #include "common/divisor.h"
@@ -19,7 +18,7 @@ struct Problem : ConvolveArgs {
   bool packed;
   bool stores_runs, loads_runs;  // whether the general epilogue may move a run in pieces
   bool even;  // whether the output and the residual both lie in runs, with evenly spaced pixels
-  int64_t output_channel_bytes, residual_channel_bytes;  // from one channel to the next
+  bool scales_plainly;  // whether a value is the sum times the multiplier, and no more
 
   Problem(const ConvolveArgs& args, const Layout& layout, int run,
           const int32_t* window_sums = nullptr)
@@ -33,8 +32,8 @@ struct Problem : ConvolveArgs {
         loads_runs(lies_in_runs(residual, layout, piece_of(run, size_of(residual.type)))),
         even(stores_runs && has_even_pixels(output) &&
              (!residual.data || (loads_runs && has_even_pixels(residual)))),
-        output_channel_bytes(output.channel_stride * size_of(output.type)),
-        residual_channel_bytes(residual.channel_stride * size_of(residual.type)) {}
+        scales_plainly(layout.limbs == 1 && !window_sums && !gain && !shift &&
+                       output.type != Element::kInt32) {}
 
   // Returns how many of a run's elements are moved at once.
   HIGHWAY_INLINE static constexpr int piece_of(int run, int element_bytes) {

@@ -1,11 +1,11 @@
-// The layout of sums in tensor core accumulators, and the code that stores them to the output.
+// The layout of sums in tensor core accumulators, and their packed epilogue.
 //
 // A fragment is a warp's 16 pixels by one panel. Lane 4g + q holds pixels g and g + 8, which are
 // its two *halves*. Of each pixel it holds the 16 channels from 16q on. A *line* is one of the
 // pixels that a lane holds, numbered across its fragments.
 #pragma once
 
-#include "int8/cuda/general_epilogue.cuh"
+#include "int8/cuda/epilogue.cuh"
 
 namespace highway_ext::int8::cuda {
 
@@ -27,6 +27,7 @@ __device__ inline int row_of(int i) { return i / 2 * 8 + place_in_quad() * 2 + i
 struct LaneChannels {
   int first;  // among the output's
   int count;  // from there to the end of the merged group
+  int width;  // the same from the first panel's start, which all lanes share
   int entry;  // the first's, in the prepared block's tables
   Entries entries;
 
@@ -34,8 +35,10 @@ struct LaneChannels {
   __device__ LaneChannels(const Problem& problem, int merged_group, int first_row, Entries tables)
       : entries(tables + place_in_quad() * 4) {
     const Layout& layout = problem.layout;
-    first = merged_group * layout.merged_outputs + first_row + place_in_quad() * kLaneChannels;
-    count = min((merged_group + 1) * layout.merged_outputs, problem.output.channels) - first;
+    const int start = merged_group * layout.merged_outputs + first_row;
+    width = min((merged_group + 1) * layout.merged_outputs, problem.output.channels) - start;
+    first = start + place_in_quad() * kLaneChannels;
+    count = width - place_in_quad() * kLaneChannels;
     entry = merged_group * layout.rows + first_row + place_in_quad() * 4;
   }
 
@@ -112,137 +115,5 @@ class LaneVectors {
   std::byte* firsts_[kLines];
   int counts_[kLines];
 };
-
-// Adds the sums of run number `run`, which is among the kRuns from kFirst on. Runs are numbered
-// along a lane's channels, and then by half and by fragment. Registers cannot be indexed at run
-// time, so this is a binary search.
-template <int kFirst, int kRuns, int kRun>
-__device__ __forceinline__ void add_run(const int* sums, int run, int (&totals)[kRun]) {
-  if constexpr (kRuns == 1) {
-    constexpr int kLine = kFirst * kRun / kLaneChannels, kStart = kFirst * kRun % kLaneChannels;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      asm volatile("add.s32 %0, %0, %1;"
-                   : "+r"(totals[i])
-                   : "r"(sums[kLine / 2 * kFragmentSums + sum_index(kLine % 2, kStart + i)]));
-    }
-  } else if (run < kFirst + kRuns / 2) {
-    add_run<kFirst, kRuns / 2>(sums, run, totals);
-  } else {
-    add_run<kFirst + kRuns / 2, kRuns / 2>(sums, run, totals);
-  }
-}
-
-// Returns the place of a lane's first run, in the output pixel with this index.
-__device__ inline RunPlace place_of(const Problem& problem, int number,
-                                    const LaneChannels& channels) {
-  if (!problem.even) {
-    return RunPlace::at(problem, Pixel::numbered(number, problem), channels.first, channels.count);
-  }
-  const auto address = [&](const TypedImages& images) {
-    const int size = size_of(images.type);
-    return ptx::mad_wide(images.data + channels.first * size, number,
-                         static_cast<uint32_t>(images.column_stride) * size);
-  };
-  return {address(problem.output), address(problem.residual), channels.first, channels.count};
-}
-
-// Gives every pixel the same offsets, for the kernels that pad with the input's zero point.
-struct PlainOffsets {
-  __device__ const uint32_t* of_pixel(int, const LaneChannels& channels) const {
-    return channels.entries.first;
-  }
-  __device__ bool are_tabulated() const { return true; }
-  __device__ void correct(int, int, int (&)[kShortRun]) const {}
-};
-
-// The general epilogue for kFragments fragments down by kPanels across. Its loops are not unrolled,
-// to keep the code short.
-template <int kRun, int kFragments, int kPanels, typename Offsets>
-__device__ void store_in_runs(const Problem& problem, const Constants& constants,
-                              const int (&sums)[kFragments * kPanels * kFragmentSums],
-                              const int (&pixels)[2 * kFragments], const LaneChannels& channels,
-                              const Offsets& offsets) {
-  constexpr int kRuns = kLaneChannels / kRun, kWords = kRun / 4;
-#pragma unroll 1
-  for (int line = 0; line < 2 * kFragments; ++line) {
-    int number = pixels[0];
-#pragma unroll
-    for (int i = 1; i < 2 * kFragments; ++i) number = line == i ? pixels[i] : number;
-    if (number == kNoPixel) continue;
-    const RunPlace first = place_of(problem, number, channels);
-    const Entries own{offsets.of_pixel(number, channels), 0};
-#pragma unroll 1
-    for (int run = 0; run < kPanels * kRuns; ++run) {
-      const int panel = run / kRuns, start = run % kRuns * kRun;
-      // Or else the compiler would load every entry ahead of the loops, and run out of registers.
-      const int entry = ptx::opaque(panel * kPanel + start / 4 * kTableStep);
-      const RunPlace place = first.further(problem, ptx::opaque(panel * kPanel + start));
-      if (place.count <= 0) break;
-      const Entries entries = channels.entries + entry;
-      int totals[kRun];
-      auto* const words = reinterpret_cast<Vector<int, 4>*>(totals);
-#pragma unroll
-      for (int word = 0; word < kWords; ++word)
-        words[word] = (own + entry).word<int>(kOffsets, word);
-      if (problem.window_sums) {
-        const uint32_t window_sum = problem.window_sums[number];
-#pragma unroll
-        for (int word = 0; word < kWords; ++word) {
-          words[word] = centred(words[word], entries, word, window_sum);
-        }
-      }
-      if constexpr (kRun == kShortRun) offsets.correct(number, channels.entry + entry, totals);
-      const int half = 2 * (line / 2 * kPanels + panel) + line % 2;
-      add_run<0, 2 * kFragments * kPanels * kRuns>(sums, half * kRuns + run % kRuns, totals);
-      finish_run(problem, constants, totals, entries, place);
-    }
-  }
-}
-
-// A packed kernel comes here only in the rare cases.
-template <bool kPacked, int kFragments, int kPanels, typename Offsets>
-__device__ void store_generally(const Problem& problem, const Constants& constants,
-                                const int (&sums)[kFragments * kPanels * kFragmentSums],
-                                const int (&pixels)[2 * kFragments], const LaneChannels& channels,
-                                const Offsets& offsets) {
-  if (kPacked || constants.sums_may_wrap || !offsets.are_tabulated() ||
-      (problem.residual.data && !problem.loads_runs)) {
-    return store_in_runs<kShortRun, kFragments, kPanels>(problem, constants, sums, pixels, channels,
-                                                         offsets);
-  }
-  store_in_runs<kLaneChannels, kFragments, kPanels>(problem, constants, sums, pixels, channels,
-                                                    offsets);
-}
-
-// Runs either epilogue on kFragments fragments of one panel. The residual is read from global
-// memory. With kPacked, the problem must be packed and have no window sums.
-template <bool kPacked, int kFragments>
-__device__ void store_fragments(const Problem& problem, const Constants& constants,
-                                const int (&sums)[kFragments * kFragmentSums],
-                                const int (&pixels)[2 * kFragments], const LaneChannels& channels) {
-  if (!kPacked || constants.sums_may_wrap) {
-    return store_generally<kPacked, kFragments, 1>(problem, constants, sums, pixels, channels,
-                                                   PlainOffsets{});
-  }
-  const auto store = [&](auto config) {
-    using R = decltype(config);
-    Vector128 vectors[2 * kFragments]{};
-    if constexpr (R::kResidual != Residual::kNone) {
-      const LaneVectors residual(problem.residual, pixels, channels);
-#pragma unroll
-      for (int line = 0; line < 2 * kFragments; ++line) {
-        if (residual.has(line, 0)) vectors[line] = residual.at(line, 0);
-      }
-    }
-    const auto offsets_of = [&](int, int word) {
-      return channels.entries.word<int>(kOffsets, word);
-    };
-    pack_lines<R>(problem, constants, sums, channels.entries, offsets_of, vectors);
-    LaneVectors(problem.output, pixels, channels).store(0, vectors);
-  };
-  problem.residual.data ? dispatch_rounding<Residual::kAny>(rounding_for(constants), store)
-                        : dispatch_rounding<Residual::kNone>(rounding_for(constants), store);
-}
 
 }  // namespace highway_ext::int8::cuda

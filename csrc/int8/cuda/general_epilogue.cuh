@@ -1,21 +1,21 @@
-// The general epilogue. Its choices are branches that a whole warp takes alike, each around the
-// work for a whole run. So it costs a few instructions an output more than the packed one.
+// The general epilogue, which finishes one run of a pixel's channels at a time, and the parts of it
+// that stores.cuh and depthwise.cu use too.
 //
-// A run is 16 channels or one word. Long runs are quicker, but leave no registers for the rare
-// cases: a huge bias, a residual that does not lie in runs, and borders that have no table.
+// With runs of one word it takes anything. Longer runs are quicker, but leave no registers for a
+// huge bias or for a residual that does not lie in runs, and have no code for a curve.
 #pragma once
 
 #include "int8/cuda/epilogue.cuh"
 
 namespace highway_ext::int8::cuda {
 
-inline constexpr int kShortRun = 4;
+inline constexpr int kWordChannels = 4;
 
 // Where a run lies in the output and in the residual.
 struct RunPlace {
   std::byte *output, *residual;
   int channel;  // its first
-  int count;    // The channels from there on that exist. It is at least 1, and may be past the run.
+  int count;    // The channels from there on that exist. It may be past the run.
 
   __device__ static std::byte* address(const TypedImages& images, int size, Pixel pixel,
                                        int channel) {
@@ -27,12 +27,6 @@ struct RunPlace {
             address(problem.residual, size_of(problem.residual.type), pixel, channel), channel,
             count};
   }
-
-  __device__ RunPlace further(const Problem& problem, int channels) const {
-    return {output + channels * problem.output_channel_bytes,
-            residual + channels * problem.residual_channel_bytes, channel + channels,
-            count - channels};
-  }
 };
 
 template <typename T, int kRun>
@@ -41,12 +35,11 @@ __device__ Vector<T, kRun> load_run(const Problem& problem, const RunPlace& plac
   using Words = Vector<uint32_t, kPiece * sizeof(T) / 4>;
   const auto* source = reinterpret_cast<const T*>(place.residual);
   __builtin_assume(__isGlobal(source));
-  if (kRun > kShortRun || problem.loads_runs) {
+  if (kRun > kWordChannels || problem.loads_runs) {
     Words pieces[kRun / kPiece]{};
 #pragma unroll
     for (int i = 0; i < kRun; i += kPiece) {
-      if (i == 0 || i < place.count)
-        pieces[i / kPiece] = *reinterpret_cast<const Words*>(source + i);
+      if (i < place.count) pieces[i / kPiece] = *reinterpret_cast<const Words*>(source + i);
     }
     return reinterpret_cast<const Vector<T, kRun>&>(pieces);
   }
@@ -70,8 +63,8 @@ __device__ void store_run(const Problem& problem, const RunPlace& place,
   if (problem.stores_runs) {
 #pragma unroll
     for (int i = 0; i < kRun; i += kPiece) {
-      if (i > 0 && i >= place.count) break;
-      *reinterpret_cast<Words*>(target + i) = reinterpret_cast<const Words&>(words[i / kInWord]);
+      if (i < place.count)
+        *reinterpret_cast<Words*>(target + i) = reinterpret_cast<const Words&>(words[i / kInWord]);
     }
     return;
   }
@@ -83,18 +76,8 @@ __device__ void store_run(const Problem& problem, const RunPlace& place,
 }
 
 template <int kRun>
-__device__ void add_residual_run(const Problem& problem, const Constants& constants,
-                                 const RunPlace& place, float (&values)[kRun]) {
-  const auto add_floats = [&](auto element) {
-    const auto run = load_run<decltype(element), kRun>(problem, place);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = add_residual(values[i], to_acc(run[i]), constants);
-  };
-  const Element type = problem.residual.type;
-  if (type == Element::kFloat16) return add_floats(__half{});
-  if (type == Element::kBFloat16) return add_floats(__nv_bfloat16{});
-  if (type == Element::kFloat32) return add_floats(float{});
-  const auto run = load_run<uint8_t, kRun>(problem, place);
+__device__ void add_bytes(float* values, const Vector<uint8_t, kRun>& run, Element type,
+                          const Constants& constants) {
 #pragma unroll
   for (int i = 0; i < kRun; i += 4) {
     add_residuals<Residual::kAny>(reinterpret_cast<float(&)[4]>(values[i]),
@@ -102,24 +85,42 @@ __device__ void add_residual_run(const Problem& problem, const Constants& consta
   }
 }
 
-// `entry(table, word)` gives the entries for four of the values.
-template <int kCount, typename Entry>
-__device__ __forceinline__ void apply_curve(const Constants& constants, float (&values)[kCount],
-                                            Entry entry) {
-  with_curve(constants.curve, [&](auto curve) {
+// Adds a float residual to kRuns runs of values.
+template <int kRun, int kRuns>
+__device__ __forceinline__ void add_floats(const Problem& problem, const Constants& constants,
+                                           const RunPlace (&places)[kRuns], float* values) {
+  const auto add = [&](auto element) {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const Vector<float, 4> slopes = entry(kSlopes, i / 4);
+    for (int number = 0; number < kRuns; ++number) {
+      const auto run = load_run<decltype(element), kRun>(problem, places[number]);
+      float* own = values + number * kRun;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[i + j] = curve(values[i + j], slopes[j]);
+      for (int i = 0; i < kRun; ++i) own[i] = add_residual(own[i], to_acc(run[i]), constants);
     }
-  });
+  };
+  const Element type = problem.residual.type;
+  type == Element::kFloat16    ? add(__half{})
+  : type == Element::kBFloat16 ? add(__nv_bfloat16{})
+                               : add(float{});
+}
+
+// Applies the curve to `runs` of the kRuns runs. `entry(table, word)` gives the entries for four of
+// a run's values.
+template <int kRun, int kRuns = 1, typename Entry>
+__device__ __forceinline__ void apply_curve(const Constants& constants, float* values, Entry entry,
+                                            int runs = 1) {
+  const auto for_each = [&](Table table, auto function) {
 #pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-    const Vector<float, 4> gains = entry(kGains, i / 4);
+    for (int i = 0; i < kRuns * kRun; i += 4) {
+      if (i % kRun == 0 && i > 0 && i == runs * kRun) break;
+      const Vector<float, 4> own = entry(table, i % kRun / 4);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values[i + j] = to_output_units(values[i + j], gains[j], constants);
-  }
+      for (int j = 0; j < 4; ++j) values[i + j] = function(values[i + j], own[j]);
+    }
+  };
+  with_curve(constants.curve, [&](auto curve) { for_each(kSlopes, curve); });
+  for_each(kGains,
+           [&](float value, float gain) { return to_output_units(value, gain, constants); });
 }
 
 // Bounds the values and rounds them to the output's type. Calls `store(integer, words)`, with an
@@ -150,10 +151,22 @@ __device__ __forceinline__ void round_values(Element type, const Constants& cons
                                               : Packed<__nv_bfloat16, kCount>::from(floats).words);
 }
 
+// Calls `add()` for any residual and `curve()` for any curve, in their order.
+template <typename Add, typename Curve>
+__device__ __forceinline__ void add_and_curve(const Problem& problem, const Constants& constants,
+                                              Add add, Curve curve) {
+  if (problem.residual.data && !constants.residual_last) add();
+  if (!problem.filter.curved) return;
+  curve();
+  if (problem.residual.data && constants.residual_last) add();
+}
+
 // `sums` already include their offsets.
 template <int kRun>
-__device__ void finish_run(const Problem& problem, const Constants& constants, int (&sums)[kRun],
-                           const Entries& entries, const RunPlace& place) {
+__device__ __forceinline__ void finish_run(const Problem& problem, const Constants& constants,
+                                           int (&sums)[kRun], const Entries& entries,
+                                           const RunPlace& place) {
+  const bool may_wrap = kRun == kWordChannels && constants.sums_may_wrap;
   const auto for_each = [&](auto use) {
 #pragma unroll
     for (int i = 0; i < kRun; i += 4) {
@@ -167,7 +180,6 @@ __device__ void finish_run(const Problem& problem, const Constants& constants, i
       if (signbit(multiplier)) sums[i] = wrapping_sum(~sums[i], 1);
     });
   }
-  const bool may_wrap = kRun == kShortRun && constants.sums_may_wrap;
   const auto whole_sum = [&](int i) {
     return unwrapped(sums[i], i < place.count ? problem.biases()[place.channel + i] : 0);
   };
@@ -186,29 +198,27 @@ __device__ void finish_run(const Problem& problem, const Constants& constants, i
 
   float values[kRun];
   const float gain = problem.gain ? *problem.gain : 1;
-  const auto factor = [&](float multiplier) { return unfused_product(gain, fabsf(multiplier)); };
-  if (may_wrap) {
-    for_each(
-        [&](int i, float multiplier) { values[i] = scale_sum(whole_sum(i), factor(multiplier)); });
-  } else if (problem.gain) {
-    for_each([&](int i, float multiplier) { values[i] = scale_sum(sums[i], factor(multiplier)); });
-  } else {
-    for_each([&](int i, float multiplier) { values[i] = scale_sum(sums[i], fabsf(multiplier)); });
-  }
+  for_each([&](int i, float multiplier) {
+    const float factor = unfused_product(gain, fabsf(multiplier));
+    values[i] = may_wrap ? scale_sum(whole_sum(i), factor) : scale_sum(sums[i], factor);
+  });
   if (problem.shift) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kRun; ++i)
       values[i] += i < place.count ? problem.shift[place.channel + i] : 0;
-    }
   }
-  // As a loop, the residual's code exists once, whichever side of the curve it is on.
-  const int residual_turn = !problem.residual.data ? -1 : constants.residual_last;
-#pragma unroll 1
-  for (int turn = 0;; ++turn) {
-    if (turn == residual_turn) add_residual_run(problem, constants, place, values);
-    if (turn > 0 || !problem.filter.curved) break;
-    apply_curve(constants, values,
-                [&](Table table, int word) { return entries.word<float>(table, word); });
+  const auto add = [&] {
+    const Element type = problem.residual.type;
+    if (is_float(type)) return add_floats<kRun>(problem, constants, {place}, values);
+    add_bytes(values, load_run<uint8_t, kRun>(problem, place), type, constants);
+  };
+  if constexpr (kRun == kWordChannels) {
+    add_and_curve(problem, constants, add, [&] {
+      apply_curve<kRun>(constants, values,
+                        [&](Table table, int) { return entries.word<float>(table, 0); });
+    });
+  } else if (problem.residual.data) {
+    add();
   }
   round_values(problem.output.type, constants, values, [&](auto integer, const auto& words) {
     store_run<decltype(integer)>(problem, place, words);

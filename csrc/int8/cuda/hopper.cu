@@ -100,17 +100,17 @@ __device__ void prefetch_operands(const Params& params, int position,
   if (number == kNoPixel) return;
   if (problem.window_sums) ptx::prefetch_l1(problem.window_sums + number);
   if (!problem.residual.data || !problem.even) return;
-  const std::byte* residual = place_of(problem, number, channels).residual;
+  const std::byte* residual = place_of(problem, number, channels.first, channels.count).residual;
 #pragma unroll
   for (int panel = 0; panel < C::kPanels; ++panel) {
     if (panel * kPanel >= channels.count) break;
-    ptx::prefetch_l2(residual + panel * kPanel * problem.residual_channel_bytes);
+    ptx::prefetch_l2(residual + panel * kPanel * size_of(problem.residual.type));
   }
 }
 
 template <typename C>
-__device__ void consume(const Params& params, const Work<C>& work, Rings rings, int warpgroup,
-                        Shared& shared) {
+__device__ __forceinline__ void consume(const Params& params, const Work<C>& work, Rings rings,
+                                        int warpgroup, Shared& shared) {
   const Problem& problem = params.problem;
   const Layout& layout = problem.layout;
   const LaneChannels channels(problem, work.merged_group, work.first_row,
@@ -145,7 +145,7 @@ __device__ void consume(const Params& params, const Work<C>& work, Rings rings, 
     const int here = position;
     position = round + 1 < rounds ? here + work.rounds.m_tiles_in(round) * kTileM
                                   : params.plan.m_tiles * kTileM;
-    const auto store_packed = [&](auto config, auto source) {
+    const auto store_packed = [&](auto config, auto source) __attribute__((always_inline)) {
       using R = decltype(config);
       constexpr Offsets kSource = decltype(source)::value;
       const Constants held = shared.constants;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cuda/tma.cuh"
-#include "int8/cuda/fragments.cuh"
+#include "int8/cuda/stores.cuh"
 
 namespace highway_ext::int8::cuda::hopper {
 

@@ -1,4 +1,4 @@
-// The Hopper kernel's own parts of the epilogue. The rest is in fragments.cuh.
+// The Hopper kernel's own parts of the epilogue. The rest is in fragments.cuh and stores.cuh.
 #pragma once
 
 #include "int8/cuda/hopper_block.cuh"
@@ -131,7 +131,7 @@ struct BorderOffsets {
 
   __device__ bool are_tabulated() const { return !corrects || params.plan.tabulates_borders; }
 
-  __device__ void correct(int number, int entry, int (&sums)[kShortRun]) const {
+  __device__ void correct(int number, int entry, int (&sums)[kWordChannels]) const {
     if (are_tabulated()) return;
     const Pixel pixel = Pixel::numbered(number, params.problem);
     correct_border(params.problem, pixel.y, pixel.x, entry, sums);

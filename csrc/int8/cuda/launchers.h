@@ -14,6 +14,9 @@ void check_sums(const std::byte* prepared, const Context& context);
 void to_channels_last(const TypedImages& from, const TypedImages& to, const Context& context);
 void from_channels_last(const TypedImages& from, const TypedImages& to, const Context& context);
 
+// Copies the input for the folded filter, with the padding at its left and right.
+void fold_columns(const ConvolveArgs& args, const TypedImages& to, const Context& context);
+
 // Returns an int32 for each output pixel: the sum of its window, less the input's zero point. The
 // input must suit the dense kernels.
 std::shared_ptr<void> sum_windows(const ConvolveArgs& args, const Layout& layout,

@@ -60,6 +60,17 @@ int64_t stem_shared_bytes(const Filter& filter, int stack, int halo_tiles) {
          kVectorBytes;
 }
 
+Filter folded(const Filter& filter) {
+  if (filter.groups > 1 || filter.inputs >= kVectorBytes || filter.size.x <= 4 || is_stem(filter) ||
+      filter.stride.x != filter.size.x || filter.dilation.x > 1) {
+    return filter;
+  }
+  Filter result = filter;
+  result.inputs *= filter.size.x;
+  result.size.x = result.stride.x = 1;
+  return result;
+}
+
 Layout layout_of(const Filter& filter) {
   Layout layout{};
   layout.kind = is_depthwise(filter) ? Kind::kDepthwise
@@ -98,6 +109,6 @@ Layout layout_of(const Filter& filter) {
   return layout;
 }
 
-int64_t prepared_bytes(const Filter& filter) { return layout_of(filter).bytes; }
+int64_t prepared_bytes(const Filter& filter) { return layout_of(folded(filter)).bytes; }
 
 }  // namespace highway_ext::int8::cuda

@@ -74,6 +74,11 @@ struct Layout {
   }
 };
 
+// A patch embedding, as a ViT has, would fill few of a chunk's bytes. So each row of its taps is
+// *folded* into one pixel's channels, in the weights and in a copy of the input. Any other filter
+// is returned as it is. The kernels and `layout_of` are given folded filters.
+Filter folded(const Filter& filter);
+
 Layout layout_of(const Filter& filter);
 
 // A stem's block computes a tile of kStemTile outputs, or a stack of them, from a *halo tile*,

@@ -101,13 +101,15 @@ double cost_of(const HopperPlan& plan, const Layout& layout, const Device& devic
   const double m_tiles = plan.part_m_tiles;
   const double depth = static_cast<double>(layout.steps) * layout.chunk;
   const double weight_loads = plan.resident ? 1 : ceil_div(plan.part_m_tiles, warpgroups);
-  const double cycles_per_column = curved ? 11 : !plan.packed ? 6 : plan.residual_bytes > 0 ? 4 : 2;
+  // With 128 columns, the wide epilogue is short of registers.
+  const double spills = !plan.packed && plan.columns == 128 ? 3 : 0;
+  const double cycles_per_column = curved ? 12 : !plan.packed ? 4 : plan.residual_bytes > 0 ? 4 : 2;
 
   const double products = m_tiles * kTileM * plan.columns * depth / kProductsPerCycle;
   const double loads =
       depth * (weight_loads * plan.columns + m_tiles * plan.strip_pixels / plan.strip_taps) /
       kBytesPerCycle;
-  const double epilogues = m_tiles * (kCyclesPerTile + cycles_per_column * plan.columns);
+  const double epilogues = m_tiles * (kCyclesPerTile + (cycles_per_column + spills) * plan.columns);
   // Two consumers are too few to hide the general epilogue's latency.
   const double starved = !plan.packed && warpgroups < kMaxConsumers ? epilogues / 2 : 0;
   const double last_round =

@@ -10,10 +10,17 @@ namespace highway_ext::int8::cuda {
 namespace {
 
 constexpr int kMostThreads = 512;
+constexpr int kMostSummedTaps = 64;
+
+// A block's sums of its row's weights.
+struct WeightSums {
+  uint32_t total;
+  int taps[kMostSummedTaps];
+};
 
 struct Params : PrepareArgs {
   Layout layout;
-  Divisor rows, taps, width, group_outputs;
+  Divisor rows, taps, width, group_outputs, pixel_channels;
 };
 
 // One output channel's weights, less their zero point. A spare row's are zero.
@@ -40,10 +47,16 @@ class Row {
   __device__ bool exists() const { return exists_; }
   __device__ int channel() const { return channel_; }
 
-  __device__ void write_weights() const {
+  // Whether each tap's weights are summed as they are written, which saves reading them again.
+  __device__ bool sums_as_it_writes() const {
+    return params_.layout.kind == Kind::kDense && params_.filter.taps() <= kMostSummedTaps &&
+           input_origin() != 0;
+  }
+
+  __device__ void write_weights(WeightSums& sums) const {
     switch (params_.layout.kind) {
       case Kind::kDense:
-        return write_dense();
+        return write_dense(sums);
       case Kind::kStem:
         return write_stem();
       case Kind::kDepthwise:
@@ -52,42 +65,54 @@ class Row {
   }
 
   // The kernels multiply the input as it is, so the offset subtracts the zero point times the sum
-  // of the weights. `total` is in shared memory.
-  __device__ void write_entries(uint32_t& total) const {
+  // of the weights.
+  __device__ void write_entries(WeightSums& sums) const {
     const Layout& layout = params_.layout;
     const Quantization& q = params_.quantization;
-    int zero_point = q.input_zero_point.at();
-    // The depthwise kernel turns uint8 into int8.
-    if (layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8) zero_point -= 128;
-    const uint32_t corrections = zero_point == 0 ? 0 : write_corrections(zero_point, total);
+    const int zero_point = input_origin();
+    const uint32_t corrections = zero_point == 0 ? 0 : write_corrections(zero_point, sums);
     // The last warp has the fewest weights to write.
     if (threadIdx.x != blockDim.x - 1) return;
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
     const auto set = [&](Table table, auto value) {
-      if (table >= layout.tables) return;
       auto* tables = reinterpret_cast<decltype(value)*>(params_.prepared + layout.tables_at);
       tables[table * layout.all_rows() + entry_] = value;
     };
     set(kOffsets, sign_ * bias - corrections);
     set(kMultipliers, copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_));
-    set(kGains, exists_ ? gain_of(q, channel_) : 0);
-    set(kSlopes, exists_ ? q.negative_slope.at(channel_) : 0);
-    set(kWeightZeroPoints, exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0);
+    if (layout.tables > kGains) {
+      set(kGains, exists_ ? gain_of(q, channel_) : 0);
+      set(kSlopes, exists_ ? q.negative_slope.at(channel_) : 0);
+    }
+    if (layout.centres())
+      set(kWeightZeroPoints, exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0);
     if (exists_) reinterpret_cast<uint32_t*>(params_.prepared + layout.biases_at)[channel_] = bias;
   }
 
  private:
+  __device__ int input_origin() const {
+    const Quantization& q = params_.quantization;
+    // The depthwise kernel turns uint8 into int8.
+    const bool is_turned =
+        params_.layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8;
+    return q.input_zero_point.at() - (is_turned ? 128 : 0);
+  }
+
   __device__ int centered(int byte) const {
     return sign_ * (static_cast<int8_t>(byte ^ flip_) - zero_point_);
   }
 
-  __device__ int weight(int input, int y, int x) const {
+  // Returns a weight's byte. In a filter of folded columns, `input` counts the taps too.
+  __device__ int byte_at(int input, int y, int x) const {
     const TypedImages& weights = params_.weight;
-    const bool exists =
-        exists_ && input < weights.channels && y < weights.height && x < weights.width;
-    return centered(exists ? static_cast<int>(weights.data[weights.index(channel_, input, y, x)])
-                           : zero_point_ ^ flip_);
+    const Filter& filter = params_.filter;
+    if (!exists_ || input >= filter.inputs || y >= filter.size.y || x >= filter.size.x)
+      return zero_point_ ^ flip_;
+    const auto [tap, channel] = params_.pixel_channels.divide(input);
+    return static_cast<int>(weights.data[weights.index(channel_, channel, y, x + tap)]);
   }
+
+  __device__ int weight(int input, int y, int x) const { return centered(byte_at(input, y, x)); }
 
   template <int kWords, typename Value>
   __device__ void write(int64_t step, int byte, Value value) const {
@@ -113,7 +138,7 @@ class Row {
   }
 
   // Neighbouring threads take neighbouring taps, which the usual layout keeps together.
-  __device__ void write_dense() const {
+  __device__ void write_dense(WeightSums& sums) const {
     const Layout& layout = params_.layout;
     const Filter& filter = params_.filter;
     const TypedImages& weights = params_.weight;
@@ -126,9 +151,20 @@ class Row {
       const int first = vector * kVectorBytes - group_start;
       const std::byte* source = weights.data + weights.index(channel_, first, y, x);
       int bytes[kVectorBytes];
+      if (filter.inputs == weights.channels) {
 #pragma unroll
-      for (int i = 0; i < kVectorBytes; ++i, source += weights.channel_stride) {
-        bytes[i] = first + i < inputs ? static_cast<int>(*source) : zero_point_ ^ flip_;
+        for (int i = 0; i < kVectorBytes; ++i, source += weights.channel_stride) {
+          bytes[i] = first + i < inputs ? static_cast<int>(*source) : zero_point_ ^ flip_;
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kVectorBytes; ++i) bytes[i] = byte_at(first + i, y, x);
+      }
+      if (sums_as_it_writes()) {
+        int sum = 0;
+#pragma unroll
+        for (const int byte : bytes) sum += centered(byte);
+        atomicAdd(&sums.taps[tap], sum);
       }
       const int chunk = vector * kVectorBytes >> (__ffs(layout.chunk) - 1);
       const int byte = vector * kVectorBytes - chunk * layout.chunk;
@@ -158,27 +194,39 @@ class Row {
   }
 
   // A tap's correction is the zero point times the sum of its weights. Returns their total.
-  __device__ uint32_t write_corrections(uint32_t zero_point, uint32_t& total) const {
+  __device__ uint32_t write_corrections(uint32_t zero_point, WeightSums& sums) const {
     const Layout& layout = params_.layout;
-    const int lane = threadIdx.x % kWarpSize;
     auto* corrections =
         reinterpret_cast<uint32_t*>(params_.prepared + layout.corrections_at) + entry_;
-    if (threadIdx.x == 0) total = 0;
-    __syncthreads();
-    for (int tap = threadIdx.x / kWarpSize; tap < params_.filter.taps();
-         tap += blockDim.x / kWarpSize) {
-      const auto [y, x] = params_.width.divide(tap);
-      uint32_t sum = 0;
-#pragma unroll 4
-      for (int i = lane; i < params_.filter.inputs; i += kWarpSize) sum += weight(i, y, x);
-      for (int gap = kWarpSize / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
-      if (lane != 0) continue;
-      atomicAdd(&total, zero_point * sum);
+    const auto add = [&](int tap, uint32_t sum) {
+      atomicAdd(&sums.total, zero_point * sum);
       if (layout.kind == Kind::kDense)
         corrections[int64_t{tap} * layout.all_rows()] = zero_point * sum;
+    };
+    const int taps = params_.filter.taps(), lane = threadIdx.x % kWarpSize;
+    if (sums_as_it_writes()) {
+      __syncthreads();
+      if (threadIdx.x < taps) add(threadIdx.x, sums.taps[threadIdx.x]);
+    } else if (params_.filter.inputs <= kStemChannels) {
+      for (int tap = threadIdx.x; tap < taps; tap += blockDim.x) {
+        const auto [y, x] = params_.width.divide(tap);
+        uint32_t sum = 0;
+#pragma unroll
+        for (int i = 0; i < kStemChannels; ++i) sum += weight(i, y, x);
+        add(tap, sum);
+      }
+    } else {
+      for (int tap = threadIdx.x / kWarpSize; tap < taps; tap += blockDim.x / kWarpSize) {
+        const auto [y, x] = params_.width.divide(tap);
+        uint32_t sum = 0;
+#pragma unroll 4
+        for (int i = lane; i < params_.filter.inputs; i += kWarpSize) sum += weight(i, y, x);
+        for (int gap = kWarpSize / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+        if (lane == 0) add(tap, sum);
+      }
     }
     __syncthreads();
-    return total;
+    return sums.total;
   }
 
   const Params& params_;
@@ -232,8 +280,9 @@ __device__ void write_header(const Params& params) {
 
 __device__ void check_channel(const Quantization& q, int channel) {
   HIGHWAY_CHECK_SCALE(weight_scale, channel);
-  HIGHWAY_CHECK_SCALE(curve_gain, channel);
   HIGHWAY_CHECK_ZERO_POINT(weight, channel);
+  if (!q.curved()) return;
+  HIGHWAY_CHECK_SCALE(curve_gain, channel);
   HIGHWAY_DEVICE_CHECK(isfinite(q.negative_slope.at(channel)), "negative_slope must be finite",
                        "negative_slope[%d] is %g\n", channel, q.negative_slope.at(channel));
 }
@@ -243,12 +292,16 @@ __device__ void check_channel(const Quantization& q, int channel) {
 
 __global__ void __launch_bounds__(kMostThreads, 2)
     prepare_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
-  __shared__ uint32_t total;
+  __shared__ WeightSums sums;
+  static_assert(kMostSummedTaps <= 2 * kWarpSize, "a block has at least two warps");
+  if (threadIdx.x < kMostSummedTaps) sums.taps[threadIdx.x] = 0;
+  if (threadIdx.x == 0) sums.total = 0;
+  __syncthreads();
   ptx::griddepcontrol_launch_and_wait();
   if (blockIdx.x == 0) return write_header(params);
   const Row row(params, blockIdx.x - 1);
-  row.write_weights();
-  row.write_entries(total);
+  row.write_weights(sums);
+  row.write_entries(sums);
   if (threadIdx.x == blockDim.x - 1 && row.exists()) {
     check_channel(params.quantization, row.channel());
   }
@@ -262,8 +315,9 @@ __global__ void check_sums_kernel(const Header* header) {
 
 }  // namespace
 
-void prepare(const PrepareArgs& args, const CudaContext& context) {
-  const Filter& filter = args.filter;
+void prepare(const PrepareArgs& given, const CudaContext& context) {
+  PrepareArgs args = given;
+  const Filter& filter = args.filter = folded(given.filter);
   const Layout layout = layout_of(filter);
   const int64_t items =
       layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kVectorBytes * layout.limbs : 4);
@@ -272,7 +326,8 @@ void prepare(const PrepareArgs& args, const CudaContext& context) {
   Launch(1 + layout.all_rows(), threads, context.stream)
       .with_dependent_launch()
       .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
-                                  Divisor(filter.size.x), Divisor(filter.outputs / filter.groups)});
+                                  Divisor(filter.size.x), Divisor(filter.outputs / filter.groups),
+                                  Divisor(given.filter.inputs)});
 }
 
 void check_sums(const std::byte* prepared, const Context& context) {

@@ -172,9 +172,9 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
 }
 
 template <Tier kTier, bool kPacked>
-__device__ void compute_tile(const Params& params, const Constants& constants,
-                             const LaneChannels& channels, const uint4* weights,
-                             const uint4* halo_tile, Pixel corner) {
+__device__ __forceinline__ void compute_tile(const Params& params, const Constants& constants,
+                                             const LaneChannels& channels, const uint4* weights,
+                                             const uint4* halo_tile, Pixel corner) {
   const Problem& problem = params.problem;
   const TypedImages& output = problem.output;
   const int end = min(corner.y + params.stack * kStemTile.y, output.height);

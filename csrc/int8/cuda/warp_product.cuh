@@ -2,7 +2,7 @@
 // or by dp4a. Both take and give the same registers, so the kernels around them are the same.
 #pragma once
 
-#include "int8/cuda/fragments.cuh"
+#include "int8/cuda/stores.cuh"
 
 namespace highway_ext::int8::cuda {
 

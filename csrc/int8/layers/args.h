@@ -51,14 +51,10 @@ struct DequantizeArgs {
   Rescaling rescaling;
 };
 
-// A float for each channel, or none if `data` is null.
-struct ChannelFloats {
-  const std::byte* data;
-  Element type;
-};
-
+// Each has a float for every channel. The last two may be null, and without a norm all are.
 struct BatchNorm {
-  ChannelFloats mean, variance, weight, bias;
+  const std::byte *mean, *variance, *weight, *bias;
+  Element type;
   float epsilon;
 };
 
@@ -87,7 +83,7 @@ struct JoinArgs {
 
   // Whether the piece's bytes are merely copied.
   bool copies(const Piece& piece) const {
-    return !gate.data && !norm.mean.data && !residual.data && groups == 1 &&
+    return !gate.data && !norm.mean && !residual.data && groups == 1 &&
            constants.curve == Activation::kNone && constants.high - constants.low == 255 &&
            piece.images.type == output.type && piece.multiplier == 1 &&
            piece.zero_point == constants.output_zero_point;
@@ -133,8 +129,20 @@ struct RearrangeArgs {
   int fill;
 };
 
-using Layer = std::variant<QuantizeArgs, ClearArgs, RestoreNanArgs, DequantizeArgs, JoinArgs,
-                           MaxPoolArgs, AveragePoolArgs, UpsampleArgs, BilinearArgs, RearrangeArgs>;
+// Normalises each pixel over its channels, which are a multiple of kNormRun. The floats are all of
+// one type and aligned to 16 bytes. The weight and the bias may be null.
+inline constexpr int kNormRun = 8;
+
+struct LayerNormArgs {
+  TypedImages input, output;
+  const std::byte *weight, *bias;
+  float epsilon, multiplier;  // from real values to the output's units
+  Constants constants;
+};
+
+using Layer =
+    std::variant<QuantizeArgs, LayerNormArgs, ClearArgs, RestoreNanArgs, DequantizeArgs, JoinArgs,
+                 MaxPoolArgs, AveragePoolArgs, UpsampleArgs, BilinearArgs, RearrangeArgs>;
 HIGHWAY_DECLARE_KERNEL(run, Layer);
 
 }  // namespace highway_ext::int8::layers

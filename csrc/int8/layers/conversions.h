@@ -96,11 +96,12 @@ class Tiling {
   Divisor across_, columns_, rows_, channel_sets_;
 };
 
-// A tile of 16 pixels has all the channels, and the output has four bytes for each pixel.
+// A tile of several pixels and under five channels has them all, so it is one run of the output.
 template <Element kType, int kChannels, int kPixels>
 struct QuantizeTiles {
   static constexpr int kSize = size_of(kType);
-  static constexpr int kRunPixels = kPixels == 16 ? 16 : 1, kPitch = kPixels == 16 ? 4 : kChannels;
+  static constexpr int kRunPixels = kChannels <= 4 ? kPixels : 1,
+                       kPitch = kChannels == 3 ? 4 : kChannels;
 
   QuantizeArgs args;
   Tiling<kChannels, kPixels> tiles{args.input, args.output};

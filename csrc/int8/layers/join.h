@@ -9,13 +9,6 @@
 
 namespace highway_ext::int8::layers {
 
-HIGHWAY_INLINE float float_of(ChannelFloats floats, int64_t index) {
-  const std::byte* place = floats.data + index * size_of(floats.type);
-  if (floats.type == Element::kFloat32) return float_at<Element::kFloat32>(Run<4>::load(place), 0);
-  return floats.type == Element::kFloat16 ? float_at<Element::kFloat16>(Run<2>::load(place), 0)
-                                          : float_at<Element::kBFloat16>(Run<2>::load(place), 0);
-}
-
 // Only a run of one can be shuffled.
 template <int kRun>
 class Join {
@@ -40,7 +33,7 @@ class Join {
         groups_(args.groups),
         sets_(ceil_div(static_cast<int>(pixels_), kPixels)),
         group_channels_(channels_ / groups_),
-        unit_(args.unit),
+        per_unit_(finite_ratio(1, args.unit)),
         slope_(args.slope),
         gain_(args.gain) {
     int runs = 0;
@@ -75,13 +68,14 @@ class Join {
     Run<kRun> inputs[kPixels], residuals[kPixels];
     load(source, within, inputs);
     if (residual_.data) load(residual_, channel, residuals);
+    Line lines[kRun];
+    find_lines(source.multiplier, image, channel, lines);
     float values[kPixels][kRun];
     HIGHWAY_UNROLL
     for (int c = 0; c < kRun; ++c) {
-      const Line line = line_of(source.multiplier, image, smaller(channel + c, channels_ - 1));
       HIGHWAY_UNROLL
       for (int i = 0; i < kPixels; ++i) {
-        values[i][c] = fmaf(source.decode(inputs[i], c), line.factor, line.shift);
+        values[i][c] = fmaf(source.decode(inputs[i], c), lines[c].factor, lines[c].shift);
       }
     }
     if (residual_.data) {
@@ -117,17 +111,43 @@ class Join {
     float factor, shift;
   };
 
-  HIGHWAY_INLINE Line line_of(float multiplier, uint32_t image, int channel) const {
+  HIGHWAY_INLINE void find_lines(float multiplier, uint32_t image, int first,
+                                 Line (&lines)[kRun]) const {
+    HIGHWAY_UNROLL
+    for (Line& line : lines) line = {multiplier, -0.0F};  // Adding -0 changes no value.
+    if (!gate_.data && !norm_.mean) return;
+    // All the loads come first, so that they are in flight together.
+    float given[4][kRun];
+    with_float_type(
+        gate_.data ? gate_.type : norm_.type, [&](auto type) __attribute__((always_inline)) {
+          const auto read = [&](const std::byte* data, int64_t step, float absent,
+                                float(&floats)[kRun]) {
+            constexpr Element kType = decltype(type)::value;
+            HIGHWAY_UNROLL
+            for (int c = 0; c < kRun; ++c) {
+              const int64_t offset = smaller(first + c, channels_ - 1) * step * size_of(kType);
+              floats[c] =
+                  data ? float_at<kType>(Run<size_of(kType)>::load(data + offset), 0) : absent;
+            }
+          };
+          if (gate_.data) {
+            return read(gate_.data + image * gate_.batch_stride * size_of(gate_.type),
+                        gate_.channel_stride, 0, given[0]);
+          }
+          read(norm_.mean, 1, 0, given[0]), read(norm_.variance, 1, 0, given[1]);
+          read(norm_.weight, 1, 1, given[2]), read(norm_.bias, 1, 0, given[3]);
+        });
     if (gate_.data) {
-      const float gate = float_of({gate_.data, gate_.type}, gate_.index(image, channel, 0, 0));
-      return {unfused_product(multiplier, gate), -0.0F};
+      HIGHWAY_UNROLL
+      for (int c = 0; c < kRun; ++c) lines[c].factor = unfused_product(multiplier, given[0][c]);
+      return;
     }
-    if (!norm_.mean.data) return {multiplier, -0.0F};  // Adding -0 changes no value.
-    const float weight = norm_.weight.data ? float_of(norm_.weight, channel) : 1;
-    const float bias = norm_.bias.data ? float_of(norm_.bias, channel) : 0;
-    const float mean = float_of(norm_.mean, channel);
-    const float gain = weight / sqrtf(float_of(norm_.variance, channel) + norm_.epsilon);
-    return {unfused_product(multiplier, gain), fmaf(-mean, gain, bias) / unit_};
+    HIGHWAY_UNROLL
+    for (int c = 0; c < kRun; ++c) {
+      const float gain = given[2][c] / sqrtf(given[1][c] + norm_.epsilon);
+      lines[c] = {unfused_product(multiplier, gain),
+                  unfused_product(fmaf(-given[0][c], gain, given[3][c]), per_unit_)};
+    }
   }
 
   template <typename Function>
@@ -149,7 +169,7 @@ class Join {
   uint32_t pixels_, pitch_;
   int channels_, groups_;
   Divisor runs_, sets_, group_channels_;
-  float unit_, slope_, gain_;
+  float per_unit_, slope_, gain_;
 };
 
 }  // namespace highway_ext::int8::layers

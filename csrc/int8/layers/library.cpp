@@ -31,6 +31,7 @@ TORCH_LIBRARY_FRAGMENT(highway_ext, library) {
   define("int8_quantize" + floats);
   library.def(("int8_quantize_finding_nan" + floats + " -> (Tensor, Tensor)").c_str());
   library.def("int8_restore_nan(Tensor(a!) x, Tensor found) -> ()");
+  define("int8_layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, " + output + ")");
   define("int8_dequantize" + input + "int dtype, bool channels_last)");
   define("int8_requantize" + input +
          "Tensor? residual, float residual_scale, int residual_zero_point, int activation, " +
@@ -53,6 +54,7 @@ TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("int8_quantize", kWithNumberedDtypes<&quantize>);
   library.impl("int8_quantize_finding_nan", kWithNumberedDtypes<&quantize_finding_nan>);
   library.impl("int8_restore_nan", &restore_nan);
+  library.impl("int8_layer_norm", kWithNumberedDtypes<&layer_norm>);
   library.impl("int8_dequantize", kWithNumberedDtypes<&dequantize>);
   library.impl("int8_requantize", kWithNumberedDtypes<&requantize>);
   library.impl("int8_cat", kWithNumberedDtypes<&concatenate_operator>);

@@ -27,6 +27,12 @@ std::tuple<at::Tensor, at::Tensor> quantize_finding_nan(const at::Tensor& x, dou
 // Fills `x[i]` with NaN wherever `found[i]`. `x` may have any number of dimensions.
 void restore_nan(const at::Tensor& x, const at::Tensor& found);
 
+// Normalises each pixel of a float tensor over its channels, which are a multiple of 8, and writes
+// bytes. The weight and the bias have x's dtype.
+at::Tensor layer_norm(const at::Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
+                      double epsilon, double output_scale, int64_t output_zero_point,
+                      at::ScalarType dtype);
+
 // ONNX's DequantizeLinear. The result is contiguous unless `channels_last`.
 at::Tensor dequantize(const at::Tensor& x, double scale, int64_t zero_point, at::ScalarType dtype,
                       bool channels_last);

@@ -9,13 +9,11 @@
 
 #include "int8/layers/conversions.h"
 #include "int8/layers/join.h"
+#include "int8/layers/layer_norm.h"
 #include "int8/layers/pooling.h"
 #include "int8/layers/resampling.h"
 
 namespace highway_ext::int8::layers {
-
-template <auto kValue>
-using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 inline bool starts_run(const TypedImages& images, int elements) {
   return reinterpret_cast<uintptr_t>(images.data) % access_bytes(elements * size_of(images.type)) ==
@@ -38,13 +36,6 @@ void with_run(Function function, const Tensors&... tensors) {
   if (splits_into(16, tensors...)) return function(Constant<16>{});
   if (splits_into(4, tensors...)) return function(Constant<4>{});
   function(Constant<1>{});
-}
-
-template <typename Function>
-void with_float_type(Element type, Function function) {
-  if (type == Element::kFloat16) return function(Constant<Element::kFloat16>{});
-  if (type == Element::kBFloat16) return function(Constant<Element::kBFloat16>{});
-  function(Constant<Element::kFloat32>{});
 }
 
 inline bool is_channels_last(const TypedImages& images) {
@@ -83,10 +74,11 @@ void plan_layer(QuantizeArgs args, const Execute& execute) {
     if (starts_run(args.output, 16)) {
       if (in_order && pitch == channels) return execute(QuantizeInOrder<kType, false>{args});
       if (in_order && pitch == 4) return execute(QuantizeInOrder<kType, true>{args});
-      if (pitch == 4 && rows_split_into(16, args.input)) {
-        if (channels == 3) return execute(QuantizeTiles<kType, 3, 16>{args});
-        return execute(QuantizeTiles<kType, 4, 16>{args});
+      if (pitch == 4 && rows_split_into(4, args.input)) {
+        if (channels == 3) return execute(QuantizeTiles<kType, 3, 4>{args});
+        return execute(QuantizeTiles<kType, 4, 4>{args});
       }
+      if (channels == 3) return execute(QuantizeTiles<kType, 3, 1>{args});
       if (channels % 16 == 0 && rows_split_into(4, args.input)) {
         return execute(QuantizeTiles<kType, 16, 4>{args});
       }
@@ -109,6 +101,12 @@ void plan_layer(DequantizeArgs args, const Execute& execute) {
     if (rows_split_into(4, args.output)) return execute(DequantizeTiles<kType, 16, 4>{args});
     execute(DequantizeTiles<kType, 16, 1>{args});
   });
+}
+
+template <typename Execute>
+void plan_layer(const LayerNormArgs& args, const Execute& execute) {
+  with_float_type(args.input.type,
+                  [&](auto type) { execute(LayerNorm<decltype(type)::value>{args}); });
 }
 
 template <typename Execute>

@@ -1,9 +1,21 @@
-// The operators that compute each value from one value of each input.
+// The operators that compute each pixel from one pixel of each input.
 #include "int8/layers/calls.h"
 #include "int8/layers/ops.h"
 
 namespace highway_ext::int8::layers {
 namespace {
+
+using Owned = c10::SmallVector<at::Tensor, 4>;
+
+// Returns the contiguous, aligned floats of a tensor that has one for each channel, or null.
+const std::byte* floats_of(const LayerChecks& check, const char* name, const OptionalTensor& tensor,
+                           at::ScalarType dtype, int64_t channels, Owned& owned) {
+  if (!tensor) return nullptr;
+  check.exactly(name, *tensor, dtype, channels);
+  const bool suits = tensor->is_contiguous() && is_aligned(*tensor);
+  return bytes_of(
+      owned.emplace_back(suits ? *tensor : tensor->clone(at::MemoryFormat::Contiguous)));
+}
 
 struct Input {
   at::Tensor tensor;  // evenly spaced
@@ -54,8 +66,15 @@ class Joining {
   void add_norm(const BatchNormTensors& norm) {
     TORCH_CHECK_VALUE(norm.mean && norm.variance, check_.caller(),
                       ": running_mean or running_var is None, but a batch norm needs both");
-    args_.norm = {floats("running_mean", norm.mean), floats("running_var", norm.variance),
-                  floats("weight", norm.weight), floats("bias", norm.bias),
+    const at::ScalarType dtype = norm.mean->scalar_type();
+    const auto floats = [&](const char* name, const OptionalTensor& tensor) {
+      return floats_of(check_, name, tensor, dtype, sizes_[1], owned_);
+    };
+    args_.norm = {floats("running_mean", norm.mean),
+                  floats("running_var", norm.variance),
+                  floats("weight", norm.weight),
+                  floats("bias", norm.bias),
+                  check_.float_type("running_mean's dtype", dtype),
                   static_cast<float>(norm.epsilon)};
   }
 
@@ -89,13 +108,6 @@ class Joining {
   }
 
  private:
-  ChannelFloats floats(const char* name, const OptionalTensor& tensor) {
-    if (!tensor) return {};
-    check_.exactly(name, *tensor, tensor->scalar_type(), sizes_[1]);
-    const Element type = check_.float_type(name, tensor->scalar_type());
-    return {bytes_of(owned_.emplace_back(tensor->contiguous())), type};
-  }
-
   const JoinArgs& args_for(const Part& part, at::TensorList tensors) {
     args_.output = part.packed(tensors[0], q_.output_type);
     for (int i = 0; i < args_.count; ++i) {
@@ -111,7 +123,7 @@ class Joining {
   JoinArgs args_{};
   std::array<int64_t, 4> sizes_{};
   c10::SmallVector<Input, 4> inputs_;
-  c10::SmallVector<at::Tensor, 4> owned_;
+  Owned owned_;
   at::Tensor residual_, gate_;
 };
 
@@ -179,6 +191,36 @@ void restore_nan(const at::Tensor& x, const at::Tensor& found) {
     Recorder::run(x.device(),
                   Layer(RestoreNanArgs{data, type, bytes_of(flags) + first, rows, row}));
   }
+}
+
+at::Tensor layer_norm(const at::Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
+                      double epsilon, double output_scale, int64_t output_zero_point,
+                      at::ScalarType dtype) {
+  const LayerChecks check("layer_norm", "x", x);
+  check.images("x", x);
+  const Element type = check.float_type("x's dtype", x.scalar_type());
+  check.byte_type("dtype", dtype);
+  TORCH_CHECK_VALUE(x.size(1) % kNormRun == 0, "layer_norm: x has ", x.size(1),
+                    " channels, but a multiple of ", kNormRun, " is expected");
+  const Quantization q = checked_output(check, dtype, output_scale, output_zero_point);
+  Owned owned;
+  LayerNormArgs args{{},
+                     {},
+                     floats_of(check, "weight", weight, x.scalar_type(), x.size(1), owned),
+                     floats_of(check, "bias", bias, x.scalar_type(), x.size(1), owned),
+                     static_cast<float>(epsilon),
+                     gain_of(q, 0),
+                     constants_of(q)};
+  at::Tensor input = evenly_spaced(x);
+  if (!is_aligned(input) || pitch_of(input) % kNormRun != 0)
+    input = x.clone(at::MemoryFormat::ChannelsLast);
+  at::Tensor output = new_images(check, x, x.sizes(), dtype);
+  run_in_parts({output, input}, [&](const Part& part) {
+    args.input = part.packed(input, type);
+    args.output = part.packed(output, q.output_type);
+    return args;
+  });
+  return output;
 }
 
 at::Tensor dequantize(const at::Tensor& x, double scale, int64_t zero_point, at::ScalarType dtype,

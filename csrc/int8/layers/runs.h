@@ -61,6 +61,19 @@ struct alignas(kBytes < 4 ? 4 : access_bytes(kBytes)) Run {
   }
 };
 
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <typename Function>
+HIGHWAY_INLINE void with_float_type(Element type, const Function& function) {
+  if (type == Element::kFloat16) return function(Constant<Element::kFloat16>{});
+  if (type == Element::kBFloat16) return function(Constant<Element::kBFloat16>{});
+  function(Constant<Element::kFloat32>{});
+}
+
 // The `index`-th element of a run of floats.
 template <Element kType, int kBytes>
 HIGHWAY_INLINE float float_at(const Run<kBytes>& run, int index) {

@@ -11,6 +11,7 @@ from .conv1d import Conv1dRule
 from .convolution import ConvolutionRule
 from .flatten import FlattenRule
 from .gate import GateRule
+from .layer_norm import LayerNormRule
 from .linear import LinearRule
 from .max_pool import MaxPoolRule
 from .pad import PadRule
@@ -29,6 +30,6 @@ RULES: dict[str, Rule] = {
         *(ConvolutionRule(), TransposedRule(), LinearRule(), ScalingRule(), ActivationRule()),
         *(AddRule(), CatRule(), MaxPoolRule(), AvgPoolRule(), AdaptivePoolRule()),
         *(UpsampleRule(), PadRule(), FlattenRule(), Conv1dRule(), GateRule(), SplitRule()),
-        *(ShuffleRule(), ContiguousRule()),
+        *(ShuffleRule(), ContiguousRule(), LayerNormRule()),
     )
 }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
-from .._graphs.graph import Form
+from .._graphs.graph import Form, Node
 from .._graphs.templates import Ref, refs_in
 from .._layers import Layer
 from .._plan import Step
@@ -53,6 +53,13 @@ def require_images(planner: "Planner", numbers: list[int]) -> None:
     )
 
 
+def dims_given_to(node: Node) -> tuple[Any, ...]:
+    """Returns the arguments of `permute` or `transpose`, in a sequence or not."""
+    return tuple(
+        d for arg in node.args[1:] for d in (arg if isinstance(arg, (list, tuple)) else [arg])
+    )
+
+
 def has_no_constants(operation: Operation) -> bool:
     return not operation.constants
 
@@ -71,6 +78,10 @@ class Rule:
 
     def check(self, forms: dict[int, Form], operation: Operation) -> None:
         """Raises Unsupported if the call can be neither a step nor a part of one."""
+
+    def spelled(self, planner: "Planner", first: Node) -> tuple[list[int], Operation] | None:
+        """Finds the layer if it is spelled as several calls, from `first` on, and returns them."""
+        return None
 
     def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:
         """Fuses what it can into the step, or raises Unsupported."""
@@ -118,12 +129,15 @@ class WeightedRule(Rule):
         """Fuses a sum and an activation, in either order."""
         if planner.fuse(step, "add"):
             self.fuse_activation(planner, step)
-        elif self.fuse_activation(planner, step) and (
-            found := planner.following(step.output, "add")
+            return
+        found = self.fuse_activation(planner, step) and planner.following(step.output, "add")
+        # A sum that has an activation of its own is better as a step of its own.
+        if (
+            found
+            and not planner.following(found[0][-1], "activation")
+            and planner.fuse(step, "add")
         ):
-            # A sum that has an activation of its own is better as a step of its own.
-            if not planner.following(found[0][-1], "activation") and planner.fuse(step, "add"):
-                step.options["residual_last"] = True
+            step.options["residual_last"] = True
 
     def geometry(self, step: Step) -> dict[str, Any]:
         """Returns the convolution's stride, padding, dilation and groups, or none of them."""

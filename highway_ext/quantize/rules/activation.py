@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
+from .._graphs.graph import Node
 from .._plan import Step
 from ._rule import Operation, Rule, require, require_known
 from .add import Requantize
@@ -58,6 +59,18 @@ class ActivationRule(Rule):
     layer = Requantize
     ranks = 2, 3, 4, 5
     keeps_gains = True
+
+    def spelled(self, planner: "Planner", first: Node) -> tuple[list[int], Operation] | None:
+        """Finds `x * x.sigmoid()`."""
+        gate, found = planner.peek(first), planner.following(first.number, "gate")
+        if not (gate and found and gate.activation == "sigmoid") or first.changes:
+            return None
+        is_silu = {*found[1].inputs} == {*gate.inputs, first.number}
+        return (
+            ([first.number, *found[0]], Operation(gate.inputs, activation="silu"))
+            if is_silu
+            else None
+        )
 
     def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:
         super().plan(planner, step, operation)

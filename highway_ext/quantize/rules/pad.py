@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from ..._core.stored import stored_as
 from ...int8 import _layers
@@ -17,6 +18,8 @@ class Pad(Layer):
     def forward(self, x: Tensor, sides: Sequence[int]) -> Tensor:
         if all(isinstance(side, int) and side == 0 for side in sides):
             return x
+        if has_torch_function((x,)):  # A campaign's file knows its model by the calls that it saw.
+            return F.pad(x, sides, value=self.inputs[0].zero_point)
         left, right, top, bottom = *sides, *[0] * (4 - len(sides))
         return _layers.rearrange(x, (1, 1), (top, left, bottom, right), self.inputs[0].zero_point)
 

@@ -42,7 +42,9 @@ def _batch_norm(
     operation = _scaling(input, gain, (0 if bias is None else bias) - running_mean * gain)
     operation.constants["by_channel"] = True
     tensors = running_mean, running_var, weight, bias
-    if all(each is None or each.dtype in FLOATS for each in tensors):
+    if running_mean.dtype in FLOATS and {x.dtype for x in tensors if x is not None} == {
+        running_mean.dtype
+    }:
         operation.constants["is_norm"] = True
     return operation
 

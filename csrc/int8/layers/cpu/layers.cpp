@@ -19,6 +19,8 @@ template <int kRun>
 constexpr bool kFuses<Join<kRun>> = true;
 template <int kRun>
 constexpr bool kFuses<Bilinear<kRun>> = true;
+template <Element kType>
+constexpr bool kFuses<LayerNorm<kType>> = true;
 
 template <typename Operation>
 void do_items(const Operation& operation, int64_t begin, int64_t end) {

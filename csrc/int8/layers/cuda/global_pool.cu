@@ -10,7 +10,7 @@
 namespace highway_ext::int8::layers::cuda {
 namespace {
 
-constexpr int kVector = 16, kLoads = 4, kMostThreads = 1024;
+constexpr int kVector = 16, kLoads = 4, kMostThreads = 512;
 constexpr int kVectors = 2, kChannels = kVectors * kVector;  // of a block
 // Up to this many pixels, a thread for each word of channels is as quick.
 constexpr int kFewPixels = 32;
@@ -22,7 +22,7 @@ struct Params {
   int pixels;
 };
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 2)
     global_pool_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   __shared__ int totals[kChannels];
   const AveragePoolArgs& args = params.reader.args;
