@@ -48,7 +48,8 @@ struct Filter {
   // Whether weight - zero point is known to fit int8: the zero point is on the host, and is 0 for
   // int8 weights or 128 for uint8 ones.
   bool symmetric;
-  bool curved = false;  // as Quantization says
+  bool may_reach_255 = false;  // whether weight - zero point may, as far as the host knows
+  bool curved = false;         // as Quantization says
 
   HIGHWAY_INLINE int taps() const { return size.y * size.x; }
   // Returns the size of the input window that one output's taps span.

@@ -178,6 +178,7 @@ Parameters::Parameters(const Checks& check, const Filter& filter, const at::Tens
   args_.safe_bias = check.depth(filter, of_input.distance, of_weight.distance);
 
   args_.filter = filter;
+  args_.filter.may_reach_255 = of_weight.distance == 255;
   args_.filter.curved = q.curved();
   args_.filter.symmetric = q.weight_zero_point.values == nullptr &&
                            q.weight_zero_point.value == lowest(q.weight_type) + 128;

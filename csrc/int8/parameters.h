@@ -17,7 +17,7 @@ class Parameters {
              const OptionalTensor& bias, Element input_type, std::optional<Element> residual_type,
              const Requantization& requantization);
 
-  // In this filter, `symmetric` and `curved` have been set.
+  // In this filter, the flags have been set.
   const Filter& filter() const { return args_.filter; }
   Element output_type() const { return args_.quantization.output_type; }
   PrepareArgs args(const at::Tensor& prepared) const;

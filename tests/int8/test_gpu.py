@@ -92,6 +92,14 @@ def test_a_patch_embedding_is_folded_whatever_its_padding(tier, inputs, patch, c
         assert_gpu_equals_cpu(arguments | {"weight_zero_point": 5})
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shape", [(11, 16, 9, 70, 3), (9, 3, 12, 24, 3), (7, 22, 10, 22, 3, 1, 22)])
+def test_planes_are_transposed_by_way_of_the_unwritten_output(tier, shape):
+    arguments = layer(*shape)
+    with _paths.force(tier, cramped=True):
+        assert_gpu_equals_cpu(arguments | {"input": arguments["input"].contiguous()})
+
+
 @pytest.mark.parametrize("changes", [{"stride": 9}, {"padding": 128}, {"dilation": 64}])
 def test_what_the_copy_engine_cannot_walk_goes_to_the_next_tier(hopper, changes):
     assert_gpu_equals_cpu(layer(1, 16, 130, 16, 3) | changes)

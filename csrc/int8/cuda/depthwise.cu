@@ -14,8 +14,9 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kRun = 4;  // channels
 
-template <int kSizeOfFilter, int kStrideOfFilter>
+template <int kSizeOfFilter, int kStrideOfFilter, bool kCentresWeights>
 struct Config {
+  static constexpr bool kCentres = kCentresWeights;
   static constexpr int kSize = kSizeOfFilter, kStride = kStrideOfFilter;
   static constexpr int kColumns = kSize == 3 && kStride == 1 ? 4 : 2;
   static constexpr int kPixels = (kColumns - 1) * kStride + kSize;  // that a thread reads of a row
@@ -128,6 +129,8 @@ class Window {
           *reinterpret_cast<const Vector<uint32_t, kRun>*>(weights + step * problem.layout.rows +
                                                            channel);
     }
+    if constexpr (C::kCentres)
+      zero_points_ = entries_of(problem, channel).word<int>(kWeightZeroPoints, 0);
     offsets_ = entries_of(problem, channel).word<int>(kOffsets, 0);
     multipliers = entries_of(problem, channel).word<float>(kMultipliers, 0);
   }
@@ -149,11 +152,19 @@ class Window {
 #pragma unroll
           for (int row = 0; row < C::kStride && open * C::kStride + row < C::kSize; ++row) {
             const uint32_t* pixels = rows.pixels[row] + column * C::kStride;
+            const auto dot = [&](uint32_t first, uint32_t second, int start) {
+              start = ptx::dp4a<true>(taps_of<std::min(C::kSize, 4)>(pixels, c), first, start);
+              if constexpr (C::kWords == 1) return start;
+              return ptx::dp4a<true>(taps_of<std::max(C::kSize - 4, 1)>(pixels + 4, c), second,
+                                     start);
+            };
             const auto& weights = weights_[open * C::kStride + row];
-            sum =
-                ptx::dp4a<true>(taps_of < C::kSize == 3 ? 3 : 4 > (pixels, c), weights[0][c], sum);
-            if constexpr (C::kWords == 2) {
-              sum = ptx::dp4a<true>(taps_of<C::kSize - 4>(pixels + 4, c), weights[1][c], sum);
+            sum = dot(weights[0][c], weights[C::kWords - 1][c], sum);
+            if constexpr (C::kCentres) {
+              constexpr uint32_t kOnes = 0x01010101,
+                                 kLastOnes = kOnes >> 8 * (4 * C::kWords - C::kSize);
+              const uint32_t taps = dot(C::kWords == 1 ? kLastOnes : kOnes, kLastOnes, 0);
+              sum = static_cast<int>(sum - zero_points_[c] * taps);
             }
           }
           sums[open][column][c] = sum;
@@ -165,7 +176,7 @@ class Window {
  private:
   uint32_t flip_;
   Vector<uint32_t, kRun> weights_[C::kSize][C::kWords];
-  Vector<int, kRun> offsets_;
+  Vector<int, kRun> offsets_, zero_points_;
 };
 
 // Calls `store(y)` as each of `count` output rows is finished. Loads run two rows ahead.
@@ -302,10 +313,16 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
                   is_general});
 }
 
+template <int kSize, int kStride>
+void launch_stride(const ConvolveArgs& args, const Layout& layout, const Context& context) {
+  layout.centres() ? launch<Config<kSize, kStride, true>>(args, layout, context)
+                   : launch<Config<kSize, kStride, false>>(args, layout, context);
+}
+
 template <int kSize>
 void launch_size(const ConvolveArgs& args, const Layout& layout, const Context& context) {
-  args.filter.stride.x == 1 ? launch<Config<kSize, 1>>(args, layout, context)
-                            : launch<Config<kSize, 2>>(args, layout, context);
+  args.filter.stride.x == 1 ? launch_stride<kSize, 1>(args, layout, context)
+                            : launch_stride<kSize, 2>(args, layout, context);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ struct Problem : ConvolveArgs {
         loads_runs(lies_in_runs(residual, layout, piece_of(run, size_of(residual.type)))),
         even(stores_runs && has_even_pixels(output) &&
              (!residual.data || (loads_runs && has_even_pixels(residual)))),
-        scales_plainly(layout.limbs == 1 && !window_sums && !gain && !shift &&
+        scales_plainly(!layout.negates && !window_sums && !gain && !shift &&
                        output.type != Element::kInt32) {}
 
   // Returns how many of a run's elements are moved at once.

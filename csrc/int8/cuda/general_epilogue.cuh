@@ -175,7 +175,7 @@ __device__ __forceinline__ void finish_run(const Problem& problem, const Constan
       for (int j = 0; j < 4; ++j) use(i + j, multipliers[j]);
     }
   };
-  if (problem.layout.limbs == 2) {
+  if (problem.layout.negates) {
     for_each([&](int i, float multiplier) {
       if (signbit(multiplier)) sums[i] = wrapping_sum(~sums[i], 1);
     });

@@ -10,8 +10,8 @@ constexpr int kAlignment = 128;
 
 bool is_depthwise(const Filter& filter) {
   const auto [size, stride] = Pair{filter.size.x, filter.stride.x};
-  return filter.symmetric && filter.inputs == 1 && filter.outputs == filter.groups &&
-         filter.groups >= 4 && filter.size.y == size && (size == 3 || size == 5 || size == 7) &&
+  return filter.inputs == 1 && filter.outputs == filter.groups && filter.groups >= 4 &&
+         filter.size.y == size && (size == 3 || size == 5 || size == 7) &&
          filter.stride.y == stride && stride <= 2 && filter.dilation.y == 1 &&
          filter.dilation.x == 1;
 }
@@ -81,8 +81,10 @@ Layout layout_of(const Filter& filter) {
   layout.merged_inputs = merged * filter.inputs;
   layout.merged_outputs = merged * (filter.outputs / filter.groups);
   layout.rows = round_up(layout.merged_outputs, kPanel);
-  const bool centres = !filter.symmetric && layout.kind == Kind::kDense && filter.groups == 1;
+  const bool centres = !filter.symmetric && (layout.kind == Kind::kDepthwise ||
+                                             (layout.kind == Kind::kDense && filter.groups == 1));
   layout.limbs = centres ? 1 : limbs_of(filter);
+  layout.negates = layout.limbs == 2 && filter.may_reach_255;
   layout.tables = centres ? kTables : filter.curved ? kWeightZeroPoints : kGains;
   switch (layout.kind) {
     case Kind::kDense:

@@ -6,7 +6,8 @@
 //   merged group  groups that form one block-diagonal matrix, so that small ones fill a tile
 //   chunk         the bytes of a row that are multiplied in one step
 //   limb          weight - zero point can need nine bits, and is then the sum of two int8 limbs
-//   centring      a dense layer without groups has one limb all the same: it multiplies by the
+//   centring      a depthwise layer, or a dense one without groups, has one limb all the same. It
+//   multiplies by the
 //                 weights as they are, and subtracts their zero point times the window's sum
 //   pass          one chunk of one limb
 //   quad          four taps along a filter row
@@ -67,6 +68,8 @@ struct Layout {
   int64_t tables_at, corrections_at, weights_at, biases_at, bytes;
 
   HIGHWAY_INLINE int all_rows() const { return merged_groups * rows; }
+  bool negates;  // whether any channel may be stored negated
+
   HIGHWAY_INLINE bool centres() const { return tables > kWeightZeroPoints; }
   HIGHWAY_INLINE int chunk_of(int pass) const { return pass >> (limbs - 1); }
   HIGHWAY_INLINE int64_t step_at(int merged_group, int64_t step) const {

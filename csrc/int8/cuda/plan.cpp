@@ -144,7 +144,7 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
   const auto suits = [&](const TypedImages& images) {
     return is_byte(images.type) && lies_in_runs(images, layout, run) && has_even_pixels(images);
   };
-  return layout.limbs == 1 && !args.filter.curved && suits(args.output) &&
+  return !layout.negates && !args.filter.curved && suits(args.output) &&
          (args.residual.data == nullptr || suits(args.residual));
 }
 

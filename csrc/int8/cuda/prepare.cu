@@ -70,10 +70,13 @@ class Row {
     const Layout& layout = params_.layout;
     const Quantization& q = params_.quantization;
     const int zero_point = input_origin();
-    const uint32_t corrections = zero_point == 0 ? 0 : write_corrections(zero_point, sums);
+    uint32_t corrections = zero_point == 0 ? 0 : write_corrections(zero_point, sums);
     // The last warp has the fewest weights to write.
     if (threadIdx.x != blockDim.x - 1) return;
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
+    const int centre = layout.centres() && exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0;
+    // The depthwise kernel sums its windows as they are, with the input's zero point in them.
+    if (layout.kind == Kind::kDepthwise) corrections -= zero_point * centre * params_.filter.taps();
     const auto set = [&](Table table, auto value) {
       auto* tables = reinterpret_cast<decltype(value)*>(params_.prepared + layout.tables_at);
       tables[table * layout.all_rows() + entry_] = value;
@@ -84,8 +87,7 @@ class Row {
       set(kGains, exists_ ? gain_of(q, channel_) : 0);
       set(kSlopes, exists_ ? q.negative_slope.at(channel_) : 0);
     }
-    if (layout.centres())
-      set(kWeightZeroPoints, exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0);
+    if (layout.centres()) set(kWeightZeroPoints, centre);
     if (exists_) reinterpret_cast<uint32_t*>(params_.prepared + layout.biases_at)[channel_] = bias;
   }
 

@@ -154,15 +154,44 @@ class WideFragment {
     round_values(problem_.output.type, constants_, values_, [&](auto integer, const auto& words) {
       const auto* runs = reinterpret_cast<const Vector<uint32_t, 4 * sizeof(integer)>*>(&words);
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        store_run<decltype(integer)>(problem_, places[half], runs[half]);
+      for (int half = 0; half < 2; ++half) {
+        if (sizeof(integer) > 1 && problem_.stores_runs) {
+          store_in_sectors<decltype(integer)>(places[half], runs[half]);
+        } else {
+          store_run<decltype(integer)>(problem_, places[half], runs[half]);
+        }
+      }
     });
   }
 
  private:
   __device__ RunPlace place(int half) const {
     return place_of(problem_, max(numbers_[half], 0), channel_,
-                    numbers_[half] == kNoPixel ? 0 : count_);
+                    numbers_[half] == kNoPixel ? -kPanel : count_);
+  }
+
+  // A lane's own store would fill half a sector, which costs L2 as much as a whole one. So two
+  // lanes swap vectors, and store first the even lane's sector and then the odd one's.
+  template <typename T, int kWords>
+  __device__ __forceinline__ static void store_in_sectors(const RunPlace& place,
+                                                          const Vector<uint32_t, kWords>& words) {
+    constexpr int kPiece = kVectorBytes / sizeof(T);
+    const bool odd = threadIdx.x % 2;
+#pragma unroll
+    for (int sector = 0; sector < kWords / 8; ++sector) {
+      Vector128 evens, odds;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t low = words[8 * sector + i], high = words[8 * sector + 4 + i];
+        const uint32_t theirs = __shfl_xor_sync(~0u, odd ? low : high, 1);
+        evens[i] = odd ? theirs : low, odds[i] = odd ? high : theirs;
+      }
+      const int first = 2 * sector * kPiece + (odd ? kPiece - kLaneChannels : 0);
+      T* const target = reinterpret_cast<T*>(place.output) + first;
+      ptx::st_global_if(first < place.count, *reinterpret_cast<Vector128*>(target), evens);
+      ptx::st_global_if(first + kLaneChannels < place.count,
+                        *reinterpret_cast<Vector128*>(target + kLaneChannels), odds);
+    }
   }
 
   // In a narrow panel, the last two lanes of a quad have no channels. They take over the second
@@ -244,8 +273,9 @@ __device__ __forceinline__ void store_fragments(const Problem& problem, const Co
                                                 const int (&pixels)[2 * kFragments],
                                                 const LaneChannels& channels) {
   if (!kPacked || constants.sums_may_wrap) {
-    return store_generally<kPacked, kFragments, 1>(problem, constants, sums, pixels, channels,
-                                                   PlainOffsets{});
+    return store_generally<kPacked, kFragments, 1>(problem,
+                                                   kPacked ? problem.header().constants : constants,
+                                                   sums, pixels, channels, PlainOffsets{});
   }
   const auto store = [&](auto config) {
     using R = decltype(config);
