@@ -150,7 +150,6 @@ SUITES: dict[str, Suite] = {
     "layers": against_cudnn,
     "variations": variations,
     "models": lambda _, device: int8_models.against_float16(device),
-    "compiled": lambda _, device: int8_models.against_compiled(device),
     "throughput": lambda _, device: int8_models.throughput(device),
     "cpu": on_cpu,
 }

@@ -1,6 +1,6 @@
 """Whole models, quantized and in float16. benchmarks.int8 runs these."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from statistics import geometric_mean
 
@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from highway_ext import quantize_model
-
 from . import apart, measure
-from .int8_zoo import MODELS, PRETRAINED, Model, first_output, in_float16
+from .int8_zoo import MODELS, PRETRAINED, first_output, pair_of
 from .tables import MEAN, WORST, Table, figure, ratio
 
 BATCH = 32
+COMPILED = f"graph, batch {BATCH}, peer compiled"
 BATCHES = 1, 8, 64, 128, 256, 512, 1024
 _PACKAGES = "timm", "torchvision", "ultralytics"
 
@@ -33,14 +32,12 @@ def _assert_alike(name: str, found: object, expected: object, least: float) -> N
 
 
 class Case:
-    """A quantized model, which is given plain images, and its peer, which has them channels-last."""
+    """A quantized model, which is given plain images, and its peer, given channels-last ones."""
 
     def __init__(self, name: str, device: str) -> None:
         self.name = name
-        model, self.peer, self.images = in_float16((MODELS | PRETRAINED)[name], device)
-        with torch.backends.cudnn.flags(enabled=False):
-            self.model = quantize_model(model, [self.images], max_error=None, progress=False)
-            self.output = first_output(self.model(self.images))
+        self.model, self.peer, self.images = pair_of((MODELS | PRETRAINED)[name], device)
+        self.output = first_output(self.model(self.images))
         # Random weights amplify rounding, so this catches a wrong model and no more.
         _assert_alike(name, self.output, self.theirs(len(self.images))(), 0.8)
 
@@ -56,40 +53,28 @@ class Case:
 
 
 @torch.no_grad()
-def _against_float16(name: str, device: str) -> Times:
+def _times_of(name: str, device: str) -> Times:
     case, times = Case(name, device), {}
-    with apart.turn(), measure.cudnn_at_its_best(tf32=True):
-        for batch in BATCH, 1:
-            works = case.ours(batch), case.theirs(batch)
-            ours, peer = map(measure.graph_ms, works)
-            times[f"graph, batch {batch}"] = ours, peer
-            ours, peer = measure.eager_ms(*works)
-            times[f"eager, batch {batch}"] = ours, peer
-        torch.cuda.empty_cache()
-    return times
-
-
-@torch.no_grad()
-def _against_compiled(name: str, device: str) -> Times:
-    case = Case(name, device)
     with measure.cudnn_at_its_best(tf32=True):
-        with apart.turn():  # cuDNN times its engines.
-            expected = first_output(case.theirs(BATCH)()).clone()
+        case.theirs(2)()  # This loads cuDNN's engines. They are timed for each batch in its turn.
+        torch.cuda.empty_cache()
+        with apart.turn():
+            for batch in BATCH, 1:
+                works = case.ours(batch), case.theirs(batch)
+                ours, peer = map(measure.graph_ms, works)
+                times[f"graph, batch {batch}"] = ours, peer
+                ours, peer = measure.eager_ms(*works)
+                times[f"eager, batch {batch}"] = ours, peer
             torch.cuda.empty_cache()
+        expected = first_output(case.theirs(BATCH)())
         case.peer = torch.compile(case.peer, dynamic=False)  # type: ignore[assignment]
         _assert_alike(name, case.theirs(BATCH)(), expected, 0.9)
         torch.cuda.empty_cache()
         with apart.turn():
             ours, peer = map(measure.graph_ms, (case.ours(BATCH), case.theirs(BATCH)))
+            times[COMPILED] = ours, peer
             torch.cuda.empty_cache()
-    return {f"graph, batch {BATCH}": (ours, peer)}
-
-
-def _measured(
-    function: Callable[..., Times], models: Mapping[str, Model], device: str
-) -> dict[str, Times]:
-    times = apart.each_apart(partial(function, device=device), [*models])
-    return dict(zip(models, times, strict=True))
+    return times
 
 
 def _table(name: str, title: str, times: Mapping[str, Times]) -> Table:
@@ -108,15 +93,13 @@ def _table(name: str, title: str, times: Mapping[str, Times]) -> Table:
 
 
 def against_float16(device: str) -> Iterator[Table]:
-    times = _measured(_against_float16, MODELS | PRETRAINED, device)
+    names = [*MODELS, *PRETRAINED]
+    times = dict(
+        zip(names, apart.each_apart(partial(_times_of, device=device), names), strict=True)
+    )
     yield _table("int8.models", "Whole models", {name: times[name] for name in MODELS})
-    title = "The architectures whose accuracy is reported"
-    yield _table("int8.models-accurate", title, {name: times[name] for name in PRETRAINED})
-
-
-def against_compiled(device: str) -> Iterator[Table]:
-    times = _measured(_against_compiled, MODELS, device)
-    yield _table("int8.compiled", "Whole models, with the peer under torch.compile", times)
+    title = "Pretrained models, at the default settings"
+    yield _table("int8.models-pretrained", title, {name: times[name] for name in PRETRAINED})
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The models that the int8 benchmarks quantize, with random weights, and their float16 peers."""
+"""The models that the int8 benchmarks quantize, and their float16 peers."""
 
 import copy
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from highway_ext import quantize_model
 from highway_ext.quantize._measuring import tensors_of
 from tests.quantize.models import settled
 
@@ -18,15 +19,16 @@ class Model(NamedTuple):
     build: Callable[[], nn.Module]
     size: int = 224
     channels: int = 3
+    is_pretrained: bool = False
 
 
 # Each package is imported when it is needed, since all are slow to import.
 
 
-def _timm(name: str) -> Any:
+def _timm(name: str, **options: Any) -> Any:
     import timm
 
-    return timm.create_model(name)
+    return timm.create_model(name, **options)
 
 
 def _torchvision(name: str, **options: Any) -> Any:
@@ -64,6 +66,7 @@ def _from(source: Callable[..., nn.Module], *names: str) -> dict[str, Model]:
     return {name: Model(partial(source, name)) for name in names}
 
 
+# These have random weights.
 MODELS = {
     **_from(_torchvision, "efficientnet_v2_s", "mobilenet_v3_large", "densenet121"),
     **_from(_torchvision, "shufflenet_v2_x1_0", "resnet50", "regnet_x_800mf", "vgg16"),
@@ -81,17 +84,12 @@ MODELS = {
     "yolov8s": Model(partial(_yolo, "yolov8s"), 640),
     "esrgan_blocks": Model(lambda: nn.Sequential(*(_DenseBlock() for _ in range(6))), 128, 64),
 }
-# The architectures of the pretrained models whose accuracy is reported.
 PRETRAINED = {
-    f"timm {name}": Model(partial(_timm, name))
-    for name in [
-        "resnet18",
-        "resnet50",
-        "mobilenetv2_100",
-        "convnext_atto",
-        "mobilenetv3_large_100",
-        "efficientnet_b0",
-    ]
+    name: Model(partial(_timm, name, pretrained=True), is_pretrained=True)
+    for name in (
+        *("resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv2_100.ra_in1k"),
+        *("convnext_atto.d2_in1k", "mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k"),
+    )
 }
 
 
@@ -110,7 +108,7 @@ def folded(model: nn.Module, images: Tensor) -> nn.Module:
         if isinstance(module, nn.Conv2d):
             written.append((output, module))
         elif isinstance(module, nn.BatchNorm2d):
-            pairs.update({module: conv for x, conv in written if x is args[0]})
+            pairs.update((module, conv) for x, conv in written if x is args[0])
 
     hooks = [module.register_forward_hook(note) for module in names]
     expected = first_output(model(images))
@@ -124,12 +122,25 @@ def folded(model: nn.Module, images: Tensor) -> nn.Module:
     return model
 
 
+def _by_default(model: nn.Module, size: int, device: str) -> tuple[nn.Module, Tensor]:
+    """Quantizes as examples/quantize_resnet.py does. Returns some of its crops too."""
+    from examples.classifiers import CALIBRATION_PHOTOGRAPHS, crops
+
+    batches = [*crops(CALIBRATION_PHOTOGRAPHS, 80, size)]
+    return quantize_model(model, batches, progress=False).half(), batches[0][:4].to(device)
+
+
 @torch.no_grad()
-def in_float16(entry: Model, device: str, count: int = 4) -> tuple[nn.Module, nn.Module, Tensor]:
-    """Returns a model, its folded channels-last copy, and the images that its statistics are from."""
+def pair_of(entry: Model, device: str) -> tuple[nn.Module, nn.Module, Tensor]:
+    """Returns the quantized model, its folded channels-last peer, and four images, all float16."""
     torch.manual_seed(0)
-    images = torch.randn(count, entry.channels, entry.size, entry.size, device=device)
+    model = entry.build().to(device).eval()
     with torch.backends.cudnn.flags(enabled=False):
-        model = settled(entry.build().to(device), images)
+        if entry.is_pretrained:
+            quantized, images = _by_default(model, entry.size, device)
+        else:
+            images = torch.randn(4, entry.channels, entry.size, entry.size, device=device)
+            half = copy.deepcopy(settled(model, images)).half()
+            quantized = quantize_model(half, [images.half()], max_error=None, progress=False)
         peer = folded(model, images[:1]).half()
-    return model.half(), peer.to(memory_format=torch.channels_last), images.half()  # type: ignore[call-overload]
+    return quantized, peer.to(memory_format=torch.channels_last), images.half()  # type: ignore[call-overload]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import page
-from .tables import MEAN, TIMES, Table
+from .tables import MEAN, TIMES, WORST, Table
 
 
 class Headline(NamedTuple):
@@ -18,6 +18,7 @@ class Headline(NamedTuple):
 
 
 _CUDNN_LSTM = "cuDNN's plain LSTM, in a CUDA graph"
+_FLOAT16 = "float16, in a CUDA graph"
 HEADLINES = (
     Headline(
         "accelerate_rnns, training steps", "nn.LSTM", "rnn.models", "float32: before", MEAN, True
@@ -32,9 +33,12 @@ HEADLINES = (
     Headline(
         "Exact histogram matching", "torch.sort", "histogram.exact", "sort recipe", MEAN, True
     ),
-    Headline("int8 layers", "cuDNN's best int8 engine", "int8.layers", "packed once", MEAN, True),
-    Headline("Quantized models", "float16, in a CUDA graph", "int8.models", "float16"),
-    Headline("Quantized models", "float16, compiled", "int8.compiled", "float16, compiled"),
+    Headline("int8 layers", "cuDNN's best int8 engine", "int8.layers", "packed once"),
+    Headline("23 quantized models", _FLOAT16, "int8.models", "graph, batch 32", MEAN, True),
+    Headline("The worst of the 23", _FLOAT16, "int8.models", "graph, batch 32", WORST, True),
+    Headline(
+        "23 quantized models", "float16, compiled", "int8.models", "graph, batch 32, peer compiled"
+    ),
     Headline("Instrumentable conv2d", "cuDNN in float32", "conv.layers", "cuDNN", MEAN, True),
     Headline("Instrumentable conv2d", "cuDNN in float16", "conv.variations", "cuDNN", "float16"),
     Headline("Instrumented ResNet-50", "cuDNN with TF32", "conv.model", "with TF32", "inference"),

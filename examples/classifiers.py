@@ -18,6 +18,7 @@ Classifier = Callable[[Tensor], Tensor]
 
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
 BATCH = 8
+CALIBRATION_PHOTOGRAPHS = ["astronaut", "coffee", "rocket", "china.jpg", "brick"]
 
 
 def photograph(name: str) -> Tensor:

@@ -13,13 +13,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from classifiers import BATCH, Classifier, crops, milliseconds, model_for, parser_for, positive
+from classifiers import (
+    BATCH,
+    CALIBRATION_PHOTOGRAPHS,
+    Classifier,
+    crops,
+    milliseconds,
+    model_for,
+    parser_for,
+    positive,
+)
 from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
 from highway_ext import quantize_model
 
-CALIBRATION_PHOTOGRAPHS = ["astronaut", "coffee", "rocket", "china.jpg", "brick"]
 CHECKED_PHOTOGRAPHS = [
     "chelsea",
     "flower.jpg",

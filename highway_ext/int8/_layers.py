@@ -1,7 +1,7 @@
 """The layers between int8 convolutions, and their fake kernels. csrc/int8/layers/ops.h has more.
 
-Tensors are [batch, channels, height, width] in any layout, and results are channels-last. The pixels
-of an 8-bit result are padded to whole vectors.
+Tensors are [batch, channels, height, width] in any layout, and results are channels-last. The
+pixels of an 8-bit result are padded to whole vectors.
 """
 
 from collections.abc import Sequence

@@ -26,7 +26,7 @@ def pair(value: Any) -> list[Any]:
 def as_images(x: Tensor, tokens: bool = False) -> Tensor:
     """With `tokens` the channels are the last dimension, and otherwise the second."""
     if tokens:
-        return x.flatten(1, -2)[:, None].permute(0, 3, 1, 2)
+        return (x if x.dim() == 3 else x.flatten(1, -2))[:, None].permute(0, 3, 1, 2)
     return x if x.dim() == 4 else x[:, :, None] if x.dim() == 3 else x[:, :, None, None]
 
 

@@ -111,7 +111,7 @@ class Planner:
         self.reasons: dict[int, str] = {}
 
     def plan(self) -> RegionPlan:
-        """A step that is worth having only for the sake of other steps is dropped if it has none."""
+        """A step that pays only if another reads it is dropped if none does."""
         while True:
             steps = self._tried()
             read = {n for step in steps for n in RULES[step.kind].step_inputs(step)}
@@ -178,7 +178,7 @@ class Planner:
     def fuse(
         self, step: Step, kind: str, suits: Callable[[Operation], Any] = bool
     ) -> Operation | None:
-        """Adds the only reader of the step's output to the step, if it is of that kind and `suits`."""
+        """Adds the only reader of the step's output to it, if that is of the kind and `suits`."""
         nodes, operation = self.following(step.output, kind) or ([], None)
         if operation is None or not suits(operation):
             return None

@@ -43,7 +43,7 @@ def _current_blocks(layers: tuple[Any, ...]) -> list[Block] | None:
 class Taped:
     """Stands for `function(module, *inputs)`, which calls `layers` and returns a tuple or a Miss.
 
-    The first call with inputs of some form runs the function, and records a tape for the later ones.
+    The first call with inputs of some form runs the function, and records a tape for later ones.
     Any result that is not a tensor follows from that form.
     """
 

@@ -237,11 +237,11 @@ class Wiring:
             if gain := self._gain_of(step.output):
                 result = self.call(".div_", result, gain)
             result = self._laid_out(step.output, result)
+        results = result if isinstance(result, list) else [result]
         for number in step.nodes:
-            self._shapes[number], self._dtypes[number] = result, dtype
+            self._shapes[number], self._dtypes[number] = results[0], dtype
         lost = [self._lost.get(n, frozenset()) | ({n} & self._found.keys()) for n in step.inputs]
-        for place, number in enumerate(step.outputs):
-            own = self._part(result, place) if "parts" in step.options else result
+        for number, own in zip(step.outputs, results, strict=True):
             (self._floats if step.writes_float else self._bytes)[number] = own
             self._shapes[number], self._dtypes[number] = own, dtype
             self._lost[number] = frozenset[int]().union(*lost)

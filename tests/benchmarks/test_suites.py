@@ -19,6 +19,7 @@ from benchmarks import (
     histogram,
     int8,
     int8_models,
+    int8_zoo,
     lstm,
     measure,
     rnn,
@@ -65,8 +66,9 @@ def tiny(monkeypatch, fresh_compiler):
     change(histogram, _PHOTOGRAPH=(30, 700), _SCAN=(20, 30, 3), _VGG_FEATURES=[(2, 3, 8, 8)])
     change(histogram, _SCENES={"scan": (torch.int16, (1, 900)), "scene": (torch.uint16, (2, 900))})
     change(int8, _COPIED_FLOATS=100)
-    models = {"ResNet-50": (ResNet, 9, 32), "U-Net": (UNet, 2, 16)}
-    change(int8_models, MODELS=models, BATCHES=(1, 9))
+    models = {"resnet50": int8_zoo.Model(ResNet, 32), "unet": int8_zoo.Model(UNet, 16)}
+    pretrained = {"small": int8_zoo.Model(ResNet, 32, is_pretrained=True)}
+    change(int8_models, MODELS=models, PRETRAINED=pretrained, BATCHES=(1, 9))
     change(conv, USUAL=SMALL, DEPTHWISE=THIN, IMAGES=(2, 3, 32, 32))
     change(faults, IMAGE_SIZE=32, PEER_BATCHES=(16,), MAPS=2, DATA_SET=4, ERROR_RATE=1e-4)
     change(faults, MODELS={"ViT-S": "any"})
@@ -74,7 +76,7 @@ def tiny(monkeypatch, fresh_compiler):
     change(apart, each_apart=lambda run, cases: [*map(run, cases)], turn=contextlib.nullcontext)
     change(torch, compile=partial(torch.compile, backend="eager"))
     yield change
-    for cached in lstm._expected, int8_models._case, faults.network:
+    for cached in lstm._expected, faults.network:
         cached.cache_clear()
 
 
@@ -138,7 +140,7 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
     tiny(histogram, HistogramLoss=lambda _: torch.mean)
     tiny(int8.PreparedConv2d, forward=spoiled(int8.PreparedConv2d.forward))
     tiny(int8, quantized_conv2d=spoiled(int8.quantized_conv2d))
-    tiny(int8_models, quantize_model=lambda model, _, **__: lambda images: -model(images))
+    tiny(int8_zoo, quantize_model=lambda model, _, **__: lambda images: -model(images))
     tiny(conv, conv2d=spoiled(F.conv2d), conv_backward_weight=spoiled(conv.conv2d_weight))
     tiny(conv, instrument=lambda _: ResNet(8).eval())
     tiny(faults, instrument=spoiled, campaign_rate=no_timing)

@@ -42,6 +42,18 @@ LAYERS = {
         (torch.int8, -5),
         {"out_dtype": torch.float16, "residual_dtype": torch.float32},
     ),
+    "curved": (
+        (6, 4, 3, 3),
+        {"padding": 1},
+        (torch.uint8, 9),
+        BYTE_OUTPUT
+        | {
+            "activation": "silu",
+            "residual_dtype": torch.int8,
+            "residual_scale": 0.2,
+            "residual_last": True,
+        },
+    ),
     "pointwise": ((5, 32, 1, 1), {}, (torch.int8, 0), {"out_dtype": torch.float32}),
 }
 

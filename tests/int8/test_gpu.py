@@ -93,7 +93,9 @@ def test_a_patch_embedding_is_folded_whatever_its_padding(tier, inputs, patch, c
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("shape", [(11, 16, 9, 70, 3), (9, 3, 12, 24, 3), (7, 22, 10, 22, 3, 1, 22)])
+@pytest.mark.parametrize(
+    "shape", [(11, 16, 9, 70, 3), (9, 3, 12, 24, 3), (7, 22, 10, 22, 3, 1, 22)]
+)
 def test_planes_are_transposed_by_way_of_the_unwritten_output(tier, shape):
     arguments = layer(*shape)
     with _paths.force(tier, cramped=True):

@@ -92,6 +92,41 @@ def settled(model, images):
     return model.eval()
 
 
+def shuffled(x, groups):
+    batch, channels, height, width = x.size()
+    x = x.view(batch, groups, channels // groups, height, width).transpose(1, 2).contiguous()
+    return x.view(batch, channels, height, width)
+
+
+class Modern(nn.Module):
+    """Has curves, a gate, a split, a shuffle, a joined norm, layer norms, tokens and Conv1d."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = conv_block(3, 32, 3, 2, activation=nn.SiLU)
+        self.stem[0].weight.data[0] *= 10
+        self.depthwise = nn.Sequential(nn.Conv2d(32, 32, 3, 1, 1, groups=32), nn.Hardswish())
+        self.squeeze, self.excite = nn.Conv2d(32, 6, 1), nn.Conv2d(6, 32, 1)
+        self.inner = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.PReLU(16))
+        self.norm, self.mixer = nn.BatchNorm2d(48), nn.Conv2d(48, 16, 1)
+        self.side, self.channel_norm = nn.Conv2d(16, 16, 1), nn.LayerNorm(32)
+        self.embed, self.token_norm = nn.Conv2d(32, 16, 4, 4), nn.LayerNorm(16)
+        self.mlp = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        self.head = nn.Sequential(nn.Conv1d(16, 24, 3, 2, 1), nn.BatchNorm1d(24), nn.Tanh())
+
+    def forward(self, x):
+        x = self.depthwise(self.stem(x))
+        x = x * self.excite(F.silu(self.squeeze(x.mean((2, 3), keepdim=True)))).sigmoid()
+        first, second = x.chunk(2, 1)
+        x = torch.cat([first, second, second + self.inner(second)], 1)
+        x = F.interpolate(self.mixer(F.mish(self.norm(x))), scale_factor=2, mode="bilinear")
+        x = shuffled(torch.cat([x, F.leaky_relu(self.side(x), 0.2)], 1), 2)
+        x = self.channel_norm(F.max_pool2d(x, 2).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        x = self.embed(x).flatten(2).transpose(1, 2)
+        x = x + self.mlp(self.token_norm(x))
+        return self.head(x.transpose(1, 2)).mean(2)
+
+
 class Halving(nn.Module):
     """A layer of the user's own, which tracing enters."""
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from .harness import Net, conv, error, quantize_all
-from .models import ResNet, UNet, conv_block, settled
+from .models import Modern, ResNet, UNet, conv_block, settled
 
 
 def mobile():
@@ -28,7 +28,12 @@ def mobile():
     return Net(forward, stem=stem, **layers, up=nn.ConvTranspose2d(8, 4, 3, 2, 1, 1))
 
 
-MODELS = {"resnet": ResNet, "unet": lambda: UNet(width=8, depth=1), "mobile": mobile}
+MODELS = {
+    "resnet": ResNet,
+    "unet": lambda: UNet(width=8, depth=1),
+    "mobile": mobile,
+    "modern": Modern,
+}
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
@@ -55,7 +60,7 @@ def test_export_takes_the_float_models_dynamic_shapes(device, name, strict):
     assert any("int8_convolve" in str(node.target) for node in program.graph.nodes)
     found = program.module().to(device)(other.to(device))
     assert error(found.cpu(), quantized(other)) < (
-        0.01 if (name, device) == ("mobile", "cuda") else 1e-9
+        0.01 if name in ("mobile", "modern") and device == "cuda" else 1e-9
     )
 
 

@@ -231,6 +231,11 @@ def calls(x, y):
         (ops.int8_avg_pool2d, (y, 0.1, 0, *window, False, True, None, *output)),
         (ops.int8_adaptive_avg_pool2d, (y, 0.1, 0, (1, 1), 1.0, 0, torch.float32)),
         (ops.int8_upsample_nearest2d, (y, (9, 4), None, False)),
+        (ops.int8_upsample_bilinear2d, (y, (9, 4), None, True)),
+        (ops.int8_rearrange, (y, (1, 3), (1, 0, -1, 2), 5)),
+        (ops.int8_layer_norm, (x.repeat(1, 8, 1, 1), x.new_ones(24), None, 1e-5, *output)),
+        (ops.int8_requantize, (y, 0.1, 0, None, 1.0, 0, 9, *output, x[:, :, :1, :1])),
+        (ops.int8_cat, ([y], [0.1], [0], *output, 3, x.new_ones(3), x.new_ones(3))),
     ]
 
 
@@ -238,6 +243,8 @@ def test_operators_pass_opcheck(device):
     x = torch.randn(2, 3, 5, 6, device=device)
     for operator, arguments in calls(x, x.to(torch.int8)):
         torch.library.opcheck(operator, arguments)
+    torch.library.opcheck(ops.int8_quantize_finding_nan, (x, 0.1, None, 0, torch.int8))
+    torch.library.opcheck(ops.int8_restore_nan, (x, x.new_zeros(2, dtype=torch.bool)))
 
 
 def test_an_empty_batch_gives_an_empty_result(device):

@@ -10,7 +10,7 @@ from torch import nn
 from highway_ext import load_quantized, quantize_model
 
 from .harness import conv, error
-from .models import settled
+from .models import settled, shuffled
 
 # Each keeps the shape [batch, 8, height, width], so any earlier value can be any operand.
 MODULES = {
@@ -25,6 +25,13 @@ MODULES = {
     "dropout": nn.Dropout,
     "joined": lambda: conv(16),
     "gate": lambda: nn.Linear(8, 8),
+    "gelu": nn.GELU,
+    "prelu": lambda: nn.PReLU(8),
+    "excited": lambda: conv(kernel_size=1),
+    "tokens": lambda: nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.Mish(), nn.Linear(32, 8)),
+    "sequence": lambda: nn.Sequential(
+        nn.Conv1d(8, 16, 3, padding=1), nn.Tanh(), nn.Conv1d(16, 8, 1)
+    ),
 }
 
 
@@ -53,8 +60,16 @@ FUNCTIONS = {
     "broadcast": lambda m, a, b: a + b.mean((2, 3), keepdim=True),
     "joined": lambda m, a, b: m(torch.cat([a, b], 1)),
     "gate": gated,
+    "excited": lambda m, a, b: a * m(b.mean((2, 3), keepdim=True)).sigmoid(),
+    "halves": lambda m, a, b: torch.cat([a.chunk(2, 1)[1], b[:, :4]], 1),
+    "shuffled": lambda m, a, b: shuffled(a.contiguous(), 2),
+    "bilinear": lambda m, a, b: F.interpolate(F.max_pool2d(a, 2), scale_factor=2, mode="bilinear"),
+    "halved": lambda m, a, b: a * 0.5,
+    "swish": lambda m, a, b: a * a.sigmoid(),
+    "tokens": lambda m, a, b: m(a.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
+    "sequence": lambda m, a, b: m(a.flatten(2)).unflatten(2, a.shape[2:]),
 }
-KINDS = [*{**MODULES, **FUNCTIONS}, *["conv", "pointwise", "add"] * 3]
+KINDS = [*{**MODULES, **FUNCTIONS}, *["conv", "pointwise", "add"] * 5]
 
 
 class RandomGraph(nn.Module):
@@ -90,4 +105,5 @@ def test_a_random_graph_is_quantized_to_the_same_function(device, first):
         found, expected = [*quantized(ours), ours], [*model(theirs), theirs]
         assert max(map(error, found, expected)) < 0.1, (seed, model.program)
         restored = load_quantized(model, quantized.state_dict())
-        assert all(map(torch.equal, restored(x[:3].clone()), found)), (seed, model.program)
+        for _ in range(2):  # The second call runs tapes.
+            assert all(map(torch.equal, restored(x[:3].clone()), found)), (seed, model.program)

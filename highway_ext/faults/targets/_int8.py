@@ -245,7 +245,9 @@ def _run(layer: PreparedLayer, call: Call, source: Source) -> Tensor:
             redo.redo_planes(at[Site.WEIGHT], values, sums)
         if sums is not None:
             redo.redo_values(at[Site.ACCUMULATOR], values, sums)
-    return corrupt(_check.caller, output, at[Site.OUTPUT])
+    corrupted = corrupt(_check.caller, output, at[Site.OUTPUT])
+    # Bytes keep their padded pixels, which the next layer reads without a copy.
+    return output.copy_(corrupted) if out_dtype in _arguments.BYTES else corrupted
 
 
 KIND = LayerKind(PreparedLayer, _foresee, _run)

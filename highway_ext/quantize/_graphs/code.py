@@ -248,8 +248,8 @@ def compiled(
 
     `arguments` come from `parameters.bind`. Each of the `observed` values is replaced by
     `observe(number, value)`. For "fx" the arguments are proxies, and a guard is an assertion.
-    For "onnx" each 8-bit layer runs its `in_onnx`. With `wrap`, each stretch of 8-bit layers becomes
-    a function of its own, which is called as `wrap(function)(module, its layers, *its inputs)`.
+    For "onnx" each 8-bit layer runs its `in_onnx`. With `wrap`, each stretch of 8-bit layers is a
+    function of its own, which is called as `wrap(function)(module, its layers, *its inputs)`.
     """
     writer, scope = _Writer(graph, purpose), graph.scope
     nodes, results = without_unread(graph.nodes, scope.output), refs_in(scope.output)

@@ -99,8 +99,11 @@ class Rule:
         """Returns the inputs that must be 8-bit. Any later one may be either 8-bit or float."""
         return step.inputs
 
-    def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
-        """Adds the step's calls to a program. `output` has `out_dtype` if it writes float."""
+    def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Any:
+        """Adds the step's calls to a program, and returns the Ref of its result, or a list of them.
+
+        `output` has `out_dtype` if it writes float.
+        """
         encodings = [wiring.plan.encodings[number] for number in step.inputs]
         layer = self.layer(encodings, wiring.encoding_of(step), step.activation)
         return wiring.call(layer, *inputs, **step.options, **output)

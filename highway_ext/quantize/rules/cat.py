@@ -36,7 +36,12 @@ class Cat(Layer):
                 x, *(each if each is None else each.float() for each in norm), eps=options["eps"]
             )
         if "groups" in options:
-            x = x.unflatten(1, (options["groups"], -1)).transpose(1, 2).flatten(1, 2)
+            batch, channels, *size = x.shape
+            x = (
+                x.reshape(batch, options["groups"], channels // options["groups"], *size)
+                .transpose(1, 2)
+                .reshape(batch, channels, *size)
+            )
         return x
 
 

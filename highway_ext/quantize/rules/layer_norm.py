@@ -28,7 +28,10 @@ _RUN = 8  # The kernel takes this many channels at a time.
 @stored_as("LayerNorm")
 class LayerNorm(Layer):
     def forward(self, x: Tensor, weight: Any, bias: Any, eps: float, tokens: bool) -> Tensor:
-        weight, bias = (each if each is None else each.to(x.dtype) for each in (weight, bias))
+        weight, bias = (
+            each if each is None or each.dtype == x.dtype else each.to(x.dtype)
+            for each in (weight, bias)
+        )
         images = _layers.layer_norm(as_images(x, tokens), weight, bias, eps, self._written(None))
         return shaped_like(images, x, tokens)
 

@@ -1,5 +1,6 @@
 """Parts of a tensor's channels. They are views, so nothing is copied."""
 
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._graphs.graph import Form
@@ -52,5 +53,10 @@ class SplitRule(Rule):
     def needs_a_reader(self, step: Step) -> bool:
         return True
 
-    def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
-        return wiring.repeat(step.nodes[0], inputs[0])
+    def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Any:
+        if "parts" not in step.options:
+            return wiring.repeat(step.nodes[0], inputs[0])
+        # A convolution has fixed the number of channels.
+        sizes = [wiring.plan.graph.forms[number].shape[1] for number in step.outputs]
+        places = zip(accumulate(sizes, initial=0), sizes, strict=False)
+        return [wiring.call(".narrow", inputs[0], 1, *place, is_ours=True) for place in places]
