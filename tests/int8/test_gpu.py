@@ -94,7 +94,11 @@ def test_a_patch_embedding_is_folded_whatever_its_padding(tier, inputs, patch, c
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    "shape", [(11, 16, 9, 70, 3), (9, 3, 12, 24, 3), (7, 22, 10, 22, 3, 1, 22)]
+    "shape",
+    [
+        *((11, 16, 9, 70, 3), (9, 3, 12, 24, 3), (7, 22, 10, 22, 3, 1, 22)),
+        *((12, 16, 9, 16, 3), (10, 32, 8, 32, 3, 1, 32), (13, 32, 9, 33, 3)),
+    ],
 )
 def test_planes_are_transposed_by_way_of_the_unwritten_output(tier, shape):
     arguments = layer(*shape)
@@ -185,7 +189,14 @@ def test_a_chain_of_overlapping_launches_waits_for_each_result():
 
 
 @pytest.mark.parametrize(
-    "shape", [(8, 64, 112, 64, 3), (1, 64, 256, 64, 3), (5, 5, 512, 16, 3), (8, 3, 512, 16, 7)]
+    "shape",
+    [
+        (8, 64, 112, 64, 3),
+        (8, 64, 112, 48, 1),
+        (1, 64, 256, 64, 3),
+        (5, 5, 512, 16, 3),
+        (8, 3, 512, 16, 7),
+    ],
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_working_memory_is_less_than_the_input(shape, layout):

@@ -43,10 +43,9 @@ def test_an_activation_is_fused_with_a_sum_on_either_side(device, name):
         if isinstance(function, nn.PReLU):
             nn.init.normal_(function.weight)
         for form in forms:
-            quantized = converted(between(form, c=conv(), f=function), device)
-            assert [*steps(quantized)] == ["a", "c", "b"] and steps(quantized)[
-                "c"
-            ].activation == name
+            quantized = converted(between(form, c=conv(), f=copy.deepcopy(function)), device)
+            assert [*steps(quantized)] == ["a", "c", "b"]
+            assert steps(quantized)["c"].activation == name
             assert_stays_in_bytes(quantized)
 
 

@@ -77,15 +77,20 @@ class Row {
     const int centre = layout.centres() && exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0;
     // The depthwise kernel sums its windows as they are, with the input's zero point in them.
     if (layout.kind == Kind::kDepthwise) corrections -= zero_point * centre * params_.filter.taps();
+    // A load that followed a store could not start until the loads before it had ended.
+    const float multiplier = exists_ ? multiplier_of(q, channel_) : 0;
+    const bool is_curved = exists_ && layout.tables > kGains;
+    const float gain = is_curved ? gain_of(q, channel_) : 0;
+    const float slope = is_curved ? q.negative_slope.at(channel_) : 0;
     const auto set = [&](Table table, auto value) {
       auto* tables = reinterpret_cast<decltype(value)*>(params_.prepared + layout.tables_at);
       tables[table * layout.all_rows() + entry_] = value;
     };
     set(kOffsets, sign_ * bias - corrections);
-    set(kMultipliers, copysignf(exists_ ? multiplier_of(q, channel_) : 0, sign_));
+    set(kMultipliers, copysignf(multiplier, sign_));
     if (layout.tables > kGains) {
-      set(kGains, exists_ ? gain_of(q, channel_) : 0);
-      set(kSlopes, exists_ ? q.negative_slope.at(channel_) : 0);
+      set(kGains, gain);
+      set(kSlopes, slope);
     }
     if (layout.centres()) set(kWeightZeroPoints, centre);
     if (exists_) reinterpret_cast<uint32_t*>(params_.prepared + layout.biases_at)[channel_] = bias;

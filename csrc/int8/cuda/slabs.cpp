@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kSmallestSlab = 1 << 20;
 // The copying kernels count a slab's words in 32 bits.
 constexpr int64_t kLargestSlab = int64_t{1} << 32;
+// The dense kernels write the planes of a smaller output sooner than they launch over two slabs.
+constexpr int64_t kWorthManySlabs = 32 << 20;
 
 bool is_readable(const TypedImages& input, const Layout& layout) {
   return lies_in_runs(input, layout.kind == Kind::kDepthwise ? 4 : kVectorBytes) &&
@@ -99,21 +101,38 @@ class Slabs {
     const int64_t plain = int64_t{output.channels} * output.height * output.width;
     const int64_t input_image = input_row_ * args_.input.height,
                   output_image = output_row_ * output.height;
+    const int64_t staged = output.batch * output_image;
+    if (output_row_ == 0 || output.batch_stride != plain) return 0;
+    if (layout_.kind == Kind::kDense && !context_.cramped && staged > 2 * room_ &&
+        staged < kWorthManySlabs) {
+      return 0;
+    }
+    // Returns how far before the output's end a copy of this size starts.
+    std::byte* const end = output.data + output.batch * plain;
+    const auto reach = [&](int64_t bytes) {
+      return bytes + static_cast<int64_t>(reinterpret_cast<uintptr_t>(end) % kVectorBytes);
+    };
     int done = 0;
-    while (output_row_ > 0 && output.batch_stride == plain) {
+    while (true) {
       const int left = output.batch - done;
-      int64_t count = (left * plain - kVectorBytes) / (plain + output_image);
-      count =
-          std::min({count, room_ / std::max<int64_t>(input_image, 1), kLargestSlab / output_image});
-      if (count <= 0 || left * (input_image + output_image) <= room_) break;
-      std::byte* staging = output.data + output.batch * plain - count * output_image;
-      staging -= reinterpret_cast<uintptr_t>(staging) % kVectorBytes;
+      const auto next = [&](int64_t count) {
+        return slab_of(args_, {done, static_cast<int>(count)}, {0, output.height});
+      };
+      if (left * (input_image + output_image) <= room_) return done;
+      // The input's copy is spent by the time that the output takes its place.
+      if (left * output_image <= room_ && reach(left * input_image) <= std::min(left * plain, kLargestSlab)) {
+        const auto staging = context_.allocate(left * output_image);
+        run(next(left), end - reach(left * input_image), static_cast<std::byte*>(staging.get()));
+        return output.batch;
+      }
+      const int64_t count =
+          std::min({(left * plain - reach(0)) / (plain + output_image),
+                    room_ / std::max<int64_t>(input_image, 1), kLargestSlab / output_image});
+      if (count <= 0) return done;
       const auto scratch = input_image > 0 ? context_.allocate(count * input_image) : nullptr;
-      run(slab_of(args_, {done, static_cast<int>(count)}, {0, output.height}), scratch.get(),
-          staging);
+      run(next(count), scratch.get(), end - reach(count * output_image));
       done += static_cast<int>(count);
     }
-    return done;
   }
 
   void run_from(int first) const {
@@ -198,7 +217,8 @@ bool needs_copies(const ConvolveArgs& args, const Layout& layout) {
 void for_each_slab(const ConvolveArgs& args, const Layout& layout, const Context& context,
                    const std::function<void(const ConvolveArgs&)>& launch) {
   const Slabs slabs(args, layout, context, launch);
-  slabs.run_from(slabs.run_within_output());
+  const int done = slabs.run_within_output();
+  if (done < args.output.batch) slabs.run_from(done);
 }
 
 }  // namespace highway_ext::int8::cuda
