@@ -145,7 +145,7 @@ def test_a_layers_effect_is_the_error_that_it_alone_makes_in_the_output():
 
 
 def test_the_report_counts_work_and_crossings_and_warns_of_little_work():
-    model = nn.Sequential(conv(8, 8, 1), nn.GELU(), conv(8, 8, 1), nn.ReLU(), conv(8, 48, 1))
+    model = nn.Sequential(conv(8, 8, 1), nn.ELU(), conv(8, 8, 1), nn.ReLU(), conv(8, 48, 1))
     x = torch.randn(2, 8, 6, 6)
     report = quantize_model(model, [x]).report()
     assert "Multiply-adds in int8: 100.0%" in report and "int8: 4 (2 in, 2 out)" in report

@@ -319,7 +319,7 @@ def test_a_transposed_convolution_of_any_geometry_is_converted(device, seed):
         (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), "its mode is 'bicubic'"),
         (lambda: nn.Hardtanh(), "its bounds are not those of ReLU"),
         (lambda: nn.ELU(), "it has no 8-bit form"),
-        (lambda: nn.Linear(12, 12), "it is too small to pay for its crossings"),
+        (lambda: nn.Linear(12, 12), "the channels of its input in another dimension"),
         (lambda: lambda x: x + x.mean((2, 3), keepdim=True), "it broadcasts"),
         (lambda: lambda x: torch.cat([x, x], 2), "it does not join channels"),
         (lambda: lambda x: x.add(x, alpha=2), "it scales its second operand"),
