@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -124,9 +125,8 @@ def folded(model: nn.Module, images: Tensor) -> nn.Module:
 
 def _by_default(model: nn.Module, size: int, device: str) -> tuple[nn.Module, Tensor]:
     """Quantizes as examples/quantize_resnet.py does. Returns some of its crops too."""
-    from examples.classifiers import CALIBRATION_PHOTOGRAPHS, crops
-
-    batches = [*crops(CALIBRATION_PHOTOGRAPHS, 80, size)]
+    example = import_module("examples.classifiers")
+    batches = [*example.crops(example.CALIBRATION_PHOTOGRAPHS, 80, size)]
     return quantize_model(model, batches, progress=False).half(), batches[0][:4].to(device)
 
 

@@ -23,7 +23,10 @@ struct Params : PrepareArgs {
   Divisor rows, taps, width, group_outputs, pixel_channels;
 };
 
-// One output channel's weights, less their zero point. A spare row's are zero.
+// One output channel's weights, less their zero point. A spare row's are zero. The kernel is so
+// short that fetching its code takes much of its time, so each kind has its own, as does the usual
+// dense filter: one limb, no folded columns, and few enough taps to sum.
+template <Kind kKind, bool kIsUsual>
 class Row {
  public:
   __device__ Row(const Params& params, int number) : params_(params) {
@@ -32,10 +35,10 @@ class Row {
     const auto [merged_group, row] = params.rows.divide(number);
     merged_group_ = merged_group;
     row_ = row;
-    place_ = layout.kind == Kind::kDepthwise ? row : channel_of_row(row);
+    place_ = kKind == Kind::kDepthwise ? row : channel_of_row(row);
     channel_ = merged_group * layout.merged_outputs + place_;
     entry_ = merged_group * layout.rows +
-             (layout.kind == Kind::kDepthwise ? place_ : entry_of_channel(place_));
+             (kKind == Kind::kDepthwise ? place_ : entry_of_channel(place_));
     exists_ = place_ < layout.merged_outputs && channel_ < params.filter.outputs;
     if (!exists_) return;
     // Flipping the top bit makes either type an int8.
@@ -49,19 +52,13 @@ class Row {
 
   // Whether each tap's weights are summed as they are written, which saves reading them again.
   __device__ bool sums_as_it_writes() const {
-    return params_.layout.kind == Kind::kDense && params_.filter.taps() <= kMostSummedTaps &&
-           input_origin() != 0;
+    return kIsUsual || (kKind == Kind::kDense && params_.filter.taps() <= kMostSummedTaps);
   }
 
   __device__ void write_weights(WeightSums& sums) const {
-    switch (params_.layout.kind) {
-      case Kind::kDense:
-        return write_dense(sums);
-      case Kind::kStem:
-        return write_stem();
-      case Kind::kDepthwise:
-        return write_depthwise();
-    }
+    if constexpr (kKind == Kind::kDense) write_dense(sums);
+    if constexpr (kKind == Kind::kStem) write_stem();
+    if constexpr (kKind == Kind::kDepthwise) write_depthwise();
   }
 
   // The kernels multiply the input as it is, so the offset subtracts the zero point times the sum
@@ -76,7 +73,7 @@ class Row {
     const uint32_t bias = exists_ ? params_.bias.at(channel_) : 0;
     const int centre = layout.centres() && exists_ ? q.weight_zero_point.at(channel_) - flip_ : 0;
     // The depthwise kernel sums its windows as they are, with the input's zero point in them.
-    if (layout.kind == Kind::kDepthwise) corrections -= zero_point * centre * params_.filter.taps();
+    if (kKind == Kind::kDepthwise) corrections -= zero_point * centre * params_.filter.taps();
     // A load that followed a store could not start until the loads before it had ended.
     const float multiplier = exists_ ? multiplier_of(q, channel_) : 0;
     const bool is_curved = exists_ && layout.tables > kGains;
@@ -100,8 +97,7 @@ class Row {
   __device__ int input_origin() const {
     const Quantization& q = params_.quantization;
     // The depthwise kernel turns uint8 into int8.
-    const bool is_turned =
-        params_.layout.kind == Kind::kDepthwise && q.input_type == Element::kUInt8;
+    const bool is_turned = kKind == Kind::kDepthwise && q.input_type == Element::kUInt8;
     return q.input_zero_point.at() - (is_turned ? 128 : 0);
   }
 
@@ -132,7 +128,7 @@ class Row {
     const int offset = row_ * layout.chunk + byte;
     *reinterpret_cast<Vector<uint32_t, kWords>*>(
         params_.prepared + layout.step_at(merged_group_, step) +
-        (layout.kind == Kind::kDepthwise ? offset : swizzle(offset, layout.chunk))) = words;
+        (kKind == Kind::kDepthwise ? offset : swizzle(offset, layout.chunk))) = words;
   }
 
   // A second limb lies `gap` steps after the first.
@@ -152,13 +148,14 @@ class Row {
     const int group_start = params_.group_outputs.divide(place_).quotient * filter.inputs;
     const int vectors = layout.chunk_of(layout.passes) * layout.chunk / kVectorBytes;
     const unsigned inputs = exists_ ? filter.inputs : 0;
+    const bool has_origin = input_origin() != 0;
     for (int item = threadIdx.x; item < vectors * filter.taps(); item += blockDim.x) {
       const auto [vector, tap] = params_.taps.divide(item);
       const auto [y, x] = params_.width.divide(tap);
       const int first = vector * kVectorBytes - group_start;
       const std::byte* source = weights.data + weights.index(channel_, first, y, x);
       int bytes[kVectorBytes];
-      if (filter.inputs == weights.channels) {
+      if (kIsUsual || filter.inputs == weights.channels) {
 #pragma unroll
         for (int i = 0; i < kVectorBytes; ++i, source += weights.channel_stride) {
           bytes[i] = first + i < inputs ? static_cast<int>(*source) : zero_point_ ^ flip_;
@@ -167,7 +164,7 @@ class Row {
 #pragma unroll
         for (int i = 0; i < kVectorBytes; ++i) bytes[i] = byte_at(first + i, y, x);
       }
-      if (sums_as_it_writes()) {
+      if (sums_as_it_writes() && has_origin) {
         int sum = 0;
 #pragma unroll
         for (const int byte : bytes) sum += centered(byte);
@@ -176,7 +173,7 @@ class Row {
       const int chunk = vector * kVectorBytes >> (__ffs(layout.chunk) - 1);
       const int byte = vector * kVectorBytes - chunk * layout.chunk;
       const int step = (y * layout.passes + chunk * layout.limbs) * filter.size.x + x;
-      if (layout.limbs == 1) {
+      if (kIsUsual || layout.limbs == 1) {
         write<4>(step, byte, [&](int i) { return bytes[i] ^ flip_; });
         continue;
       }
@@ -207,8 +204,7 @@ class Row {
         reinterpret_cast<uint32_t*>(params_.prepared + layout.corrections_at) + entry_;
     const auto add = [&](int tap, uint32_t sum) {
       atomicAdd(&sums.total, zero_point * sum);
-      if (layout.kind == Kind::kDense)
-        corrections[int64_t{tap} * layout.all_rows()] = zero_point * sum;
+      if (kKind == Kind::kDense) corrections[int64_t{tap} * layout.all_rows()] = zero_point * sum;
     };
     const int taps = params_.filter.taps(), lane = threadIdx.x % kWarpSize;
     if (sums_as_it_writes()) {
@@ -297,6 +293,7 @@ __device__ void check_channel(const Quantization& q, int channel) {
 #undef HIGHWAY_CHECK_SCALE
 #undef HIGHWAY_CHECK_ZERO_POINT
 
+template <Kind kKind, bool kIsUsual = false>
 __global__ void __launch_bounds__(kMostThreads, 2)
     prepare_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
   __shared__ WeightSums sums;
@@ -306,7 +303,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   __syncthreads();
   ptx::griddepcontrol_launch_and_wait();
   if (blockIdx.x == 0) return write_header(params);
-  const Row row(params, blockIdx.x - 1);
+  const Row<kKind, kIsUsual> row(params, blockIdx.x - 1);
   row.write_weights(sums);
   row.write_entries(sums);
   if (threadIdx.x == blockDim.x - 1 && row.exists()) {
@@ -330,11 +327,17 @@ void prepare(const PrepareArgs& given, const CudaContext& context) {
       layout.steps * layout.chunk / (layout.kind == Kind::kDense ? kVectorBytes * layout.limbs : 4);
   const auto threads =
       static_cast<int>(std::min<int64_t>(round_up(items, kWarpSize) + kWarpSize, kMostThreads));
+  const bool is_usual =
+      layout.limbs == 1 && filter.inputs == given.filter.inputs && filter.taps() <= kMostSummedTaps;
+  const auto kernel = layout.kind == Kind::kStem        ? prepare_kernel<Kind::kStem>
+                      : layout.kind == Kind::kDepthwise ? prepare_kernel<Kind::kDepthwise>
+                      : is_usual                        ? prepare_kernel<Kind::kDense, true>
+                                                        : prepare_kernel<Kind::kDense>;
   Launch(1 + layout.all_rows(), threads, context.stream)
       .with_dependent_launch()
-      .run(prepare_kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
-                                  Divisor(filter.size.x), Divisor(filter.outputs / filter.groups),
-                                  Divisor(given.filter.inputs)});
+      .run(kernel, Params{args, layout, Divisor(layout.rows), Divisor(filter.taps()),
+                          Divisor(filter.size.x), Divisor(filter.outputs / filter.groups),
+                          Divisor(given.filter.inputs)});
 }
 
 void check_sums(const std::byte* prepared, const Context& context) {
