@@ -28,7 +28,7 @@ def _start(barrier: Any, lock: Any, threads: int) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
 
 
-def _run(function: Callable[[Any], float], case: Any) -> float | None:
+def _run(function: Callable[[Any], object], case: Any) -> object:
     try:
         return function(case)
     except BrokenBarrierError:
@@ -38,7 +38,7 @@ def _run(function: Callable[[Any], float], case: Any) -> float | None:
         raise
 
 
-def each_apart(function: Callable[[Any], float], cases: Sequence[Any]) -> list[Any]:
+def each_apart(function: Callable[[Any], object], cases: Sequence[Any]) -> list[Any]:
     context, cores = multiprocessing.get_context("spawn"), len(os.sched_getaffinity(0))
     results: list[Any] = []
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")

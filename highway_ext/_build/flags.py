@@ -61,7 +61,9 @@ def nvcc(version: str, architectures: list[str], share_ptx: bool = False) -> lis
         gencodes.append(f"-gencode=arch=compute_{ptx},code={kind}_{card if kind == 'sm' else ptx}")
     lines = [] if version == "12.0" else ["-lineinfo"]  # That assembler can crash on it.
     code = ["-std=c++17", "-O3", *lines, "-Xfatbin=-compress-all", "-Xcompiler=-fPIC"]
-    return [*code, *_AS_TORCH_DOES, *dict.fromkeys(gencodes)]
+    # Shared launch bounds may ask for more threads than a Turing card holds. It ignores them.
+    quiet = ["-Xptxas=--disable-warnings"] if share_ptx else []
+    return [*code, *quiet, *_AS_TORCH_DOES, *dict.fromkeys(gencodes)]
 
 
 def link(torch: Torch, with_cuda: bool) -> list[str]:

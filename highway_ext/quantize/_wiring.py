@@ -131,9 +131,8 @@ class Wiring:
         if number not in self._layouts.restored:
             return floats
         last = self._graph.forms[number].channels_last
-        return self.call(
-            ".contiguous", floats, **{"memory_format": torch.channels_last} if last else {}
-        )
+        options: dict[str, Any] = {"memory_format": torch.channels_last} if last else {}
+        return self.call(".contiguous", floats, **options)
 
     def _add_query(self, node: Node) -> None:
         subject = node.reads[0]
@@ -186,8 +185,13 @@ class Wiring:
         if number in self._shapes and number not in self._floats:
             layer, dtype = Dequantize([self.plan.encodings[number]], None), self._dtypes[number]
             last = self._graph.forms[number].channels_last or number not in self._layouts.restored
-            options = {"out_dtype": dtype, "channels_last": last, "tokens": number in self._tokens}
-            floats = self.call(layer, self._bytes[number], **options)
+            floats = self.call(
+                layer,
+                self._bytes[number],
+                out_dtype=dtype,
+                channels_last=last,
+                tokens=number in self._tokens,
+            )
             if gain := self._gain_of(number):
                 floats = self.call(".div_", floats, gain)
             self._floats[number] = floats

@@ -16,10 +16,10 @@
 namespace highway_ext::rnn::cuda {
 namespace {
 
-__device__ int split_of_block(const Plan& plan) {
+[[maybe_unused]] __device__ int split_of_block(const Plan& plan) {
   return blockIdx.x / plan.operand_exchange.senders;
 }
-__device__ int column_of_block(const Plan& plan) {
+[[maybe_unused]] __device__ int column_of_block(const Plan& plan) {
   return blockIdx.x % plan.operand_exchange.senders;
 }
 

@@ -24,6 +24,9 @@ def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = F
     return _clamp(input, min_val, max_val)
 
 
+_WITHOUT_OPTIONS = "relu", "relu6", "hardsigmoid", "hardswish", "sigmoid", "tanh", "silu", "mish"
+
+
 def _plain(name: str) -> Callable[..., Operation]:
     return lambda input, inplace=False: Operation([input], activation=name)
 
@@ -52,9 +55,7 @@ class ActivationRule(Rule):
         "gelu": _gelu,
         "leaky_relu": _leaky_relu,
         "prelu": _prelu,
-    } | {
-        name: _plain(name)
-        for name in ("relu", "relu6", "hardsigmoid", "hardswish", "sigmoid", "tanh", "silu", "mish")
+        **{name: _plain(name) for name in _WITHOUT_OPTIONS},
     }
     layer = Requantize
     ranks = 2, 3, 4, 5

@@ -1,5 +1,6 @@
 """Concatenation of channels, with the batch norm and the activation or the shuffle that follow."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -31,10 +32,9 @@ class Cat(Layer):
     def in_floats(self, *tensors: Tensor, **options: Any) -> Tensor:
         x = torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]
         if "eps" in options:
-            norm: Any = (options.get(name) for name in _NORM_TENSORS)
-            x = F.batch_norm(
-                x, *(each if each is None else each.float() for each in norm), eps=options["eps"]
-            )
+            norm = map(options.get, _NORM_TENSORS)
+            mean, variance, weight, bias = (each if each is None else each.float() for each in norm)
+            x = F.batch_norm(x, mean, variance, weight, bias, eps=options["eps"])
         if "groups" in options:
             batch, channels, *size = x.shape
             x = (
@@ -70,7 +70,7 @@ class CatRule(Rule):
     """
 
     kind = "cat"
-    readers: ClassVar = {"cat concat concatenate": _read}
+    readers: ClassVar[dict[str, Callable[..., Operation]]] = {"cat concat concatenate": _read}
     layer = Cat
 
     def plan(self, planner: "Planner", step: Step, operation: Operation) -> None:

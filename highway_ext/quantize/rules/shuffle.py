@@ -11,7 +11,7 @@ from .cat import Cat
 if TYPE_CHECKING:
     from .._planning import Planner
 
-_SWAPS = {"transpose": [(1, 2), (2, 1)], "permute": [(0, 2, 1, 3, 4)]}
+_SWAPS: dict[str, Any] = {"transpose": [(1, 2), (2, 1)], "permute": [(0, 2, 1, 3, 4)]}
 
 
 def _read(input: Any, groups: Any) -> Operation:

@@ -1,6 +1,7 @@
 """Nearest and bilinear upsampling."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
@@ -25,7 +26,8 @@ class Upsample(Layer):
         align_corners: bool | None = None,
     ) -> Tensor:
         """It is bilinear if `align_corners` is not None."""
-        resize, flag = _layers.upsample_nearest2d, exact
+        resize: Callable[..., Tensor] = _layers.upsample_nearest2d
+        flag = exact
         if align_corners is not None:
             resize, flag = _layers.upsample_bilinear2d, align_corners
         if size is not None:
