@@ -247,7 +247,7 @@ def test_the_jit_takes_the_families_asked_for_and_registers_nothing(tmp_path, mo
     one, every = jit_sources("Histogram"), jit_sources()
     assert {"histogram/ops.cpp", "python/histogram.cpp", "python/module.cpp"} <= one < every
     assert not [name for name in one if "rnn" in name or "conv" in name or "int8" in name]
-    assert {"rnn/forward.cpp", "conv/gradients.cpp", "int8/layers/ops.cpp"} <= every
+    assert {"rnn/forward.cpp", "conv/gradients.cpp", "int8/layers/pointwise_ops.cpp"} <= every
     assert not [name for name in every if name.endswith(("library.cpp", "autograd.cpp"))]
 
 

@@ -120,7 +120,8 @@ class Slabs {
       };
       if (left * (input_image + output_image) <= room_) return done;
       // The input's copy is spent by the time that the output takes its place.
-      if (left * output_image <= room_ && reach(left * input_image) <= std::min(left * plain, kLargestSlab)) {
+      if (left * output_image <= room_ &&
+          reach(left * input_image) <= std::min(left * plain, kLargestSlab)) {
         const auto staging = context_.allocate(left * output_image);
         run(next(left), end - reach(left * input_image), static_cast<std::byte*>(staging.get()));
         return output.batch;
