@@ -77,7 +77,8 @@ class Quantiles {
     uint32_t unknown = 0;
     HIGHWAY_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      const Real value = values[i] = i * kStep <= left ? own[i * kStep] : 0;
+      const int offset = i * kStep;
+      const Real value = values[i] = offset <= left ? own[offset] : 0;
       const Real next = i * kStep < followed && !split ? own[i * kStep + 1] : NAN;
       unknown |= next == value && value != lowest ? 1U << i : 0;
     }

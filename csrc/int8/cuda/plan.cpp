@@ -158,7 +158,7 @@ std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& la
     return std::nullopt;
   }
   const bool packed =
-      is_packed(args, layout, kVectorBytes) && !(layout.centres() && args.residual.data);
+      is_packed(args, layout, kVectorBytes) && !(layout.centres() && args.residual.data != nullptr);
   std::optional<HopperPlan> best;
   double least = INFINITY;
   for (const int width : {64, 128, 256}) {

@@ -83,10 +83,10 @@ struct JoinArgs {
 
   // Whether the piece's bytes are merely copied.
   bool copies(const Piece& piece) const {
-    return !gate.data && !norm.mean && !residual.data && groups == 1 &&
-           constants.curve == Activation::kNone && constants.high - constants.low == 255 &&
-           piece.images.type == output.type && piece.multiplier == 1 &&
-           piece.zero_point == constants.output_zero_point;
+    return gate.data == nullptr && norm.mean == nullptr && residual.data == nullptr &&
+           groups == 1 && constants.curve == Activation::kNone &&
+           constants.high - constants.low == 255 && piece.images.type == output.type &&
+           piece.multiplier == 1 && piece.zero_point == constants.output_zero_point;
   }
 };
 

@@ -100,8 +100,8 @@ class Tiling {
 template <Element kType, int kChannels, int kPixels>
 struct QuantizeTiles {
   static constexpr int kSize = size_of(kType);
-  static constexpr int kRunPixels = kChannels <= 4 ? kPixels : 1,
-                       kPitch = kChannels == 3 ? 4 : kChannels;
+  static constexpr int kRunPixels = kChannels <= 4 ? kPixels : 1;  // NOLINT(bugprone-branch-clone)
+  static constexpr int kPitch = kChannels + static_cast<int>(kChannels == 3);
 
   QuantizeArgs args;
   Tiling<kChannels, kPixels> tiles{args.input, args.output};

@@ -100,7 +100,7 @@ struct Bilinear {
     HIGHWAY_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint32_t offset =
-          grid.offset_of(place, i < 2 ? y.first : y.second, i % 2 ? x.second : x.first);
+          grid.offset_of(place, i < 2 ? y.first : y.second, i % 2 != 0 ? x.second : x.first);
       corners[i] = Run<kRun>::load(args.input.data + offset);
     }
     HIGHWAY_UNROLL
