@@ -28,6 +28,7 @@ VALUES = (
     "residual_zero_point",
 )
 CURVE_VALUES = ("negative_slope", "curve_gain")  # These follow, if either is given.
+ALL_VALUES = VALUES + CURVE_VALUES
 _SEQUENCES = (tuple, list)
 _PADDINGS = "an integer, (height, width), (top, left, bottom, right), 'same' or 'valid'"
 
@@ -126,5 +127,5 @@ def values(
         if isinstance(value, (float, int, np.integer, np.floating)) and not isinstance(value, bool):
             plain[i] = float(value)
         else:
-            tensors[i] = value_tensor(check, (VALUES + CURVE_VALUES)[i], value)
+            tensors[i] = value_tensor(check, ALL_VALUES[i], value)
     return tensors, plain, [value is not None for value in given]

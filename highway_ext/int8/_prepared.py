@@ -26,7 +26,6 @@ from ._state import (
 
 _Result = TypeVar("_Result")
 
-_ALL_VALUES = _arguments.VALUES + _arguments.CURVE_VALUES
 # Besides the buffers, a block depends on these attributes.
 _SETTINGS = ("stride", "dilation", "groups", "activation", "residual_last")
 
@@ -61,7 +60,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
     residual_zero_point: Tensor | None
     format: Tensor  # the stored format's version, and then whatever a subclass adds
     # These are the buffers that `prepare` takes, in its order. None marks an argument left out.
-    _sources: Names = ("weight", "bias", *_ALL_VALUES)
+    _sources: Names = ("weight", "bias", *_arguments.ALL_VALUES)
     _format_size = 1
     # The operator pads only with zeros. For another mode, F.pad first adds this border, which is
     # left, right, top and bottom.
@@ -191,7 +190,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         """Returns the block for `state`. The operator checks each value on that value's device."""
         check = Checks(self._caller)
         # The layer has no weight_zero_point, since its weights' zero point is 0.
-        values = {n: state.get(n) for n in _ALL_VALUES if n in self._sources}
+        values = {n: state.get(n) for n in _arguments.ALL_VALUES if n in self._sources}
         require_support(f"{check.caller}: weight", state["weight"])
         return _operators.prepare(
             check.caller,
@@ -214,7 +213,7 @@ class PreparedLayer(OffersSites, FixedDtypes):
         values = {
             name: value.detach().cpu()
             for name, value in state.items()
-            if name in _ALL_VALUES and isinstance(value, Tensor)
+            if name in _arguments.ALL_VALUES and isinstance(value, Tensor)
         }
         prepared = self._prepare(state | values, dtypes)
         if (float_bias := state["float_bias"]) is not None:

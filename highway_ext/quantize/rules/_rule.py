@@ -104,9 +104,11 @@ class Rule:
 
         `output` has `out_dtype` if it writes float.
         """
-        encodings = [wiring.plan.encodings[number] for number in step.inputs]
-        layer = self.layer(encodings, wiring.encoding_of(step), step.activation)
-        return wiring.call(layer, *inputs, **step.options, **output)
+        return wiring.call(self.layer_for(wiring, step), *inputs, **step.options, **output)
+
+    def layer_for(self, wiring: "Wiring", step: Step) -> Layer:
+        encodings = [wiring.plan.encodings[number] for number in self.step_inputs(step)]
+        return self.layer(encodings, wiring.encoding_of(step), step.activation)
 
 
 class WeightedRule(Rule):

@@ -87,9 +87,7 @@ class CatRule(Rule):
         options = dict(step.options)
         if "norm" in options:
             options |= wiring.arguments_of(step.nodes[options.pop("norm")], _norm_arguments)
-        encodings = [wiring.plan.encodings[number] for number in step.inputs]
-        layer = Cat(encodings, wiring.encoding_of(step), step.activation)
-        return wiring.call(layer, *inputs, **options, **output)
+        return wiring.call(self.layer_for(wiring, step), *inputs, **options, **output)
 
 
 def is_norm(operation: Operation) -> bool:

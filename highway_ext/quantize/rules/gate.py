@@ -18,6 +18,7 @@ class GateRule(Rule):
 
     kind = "gate"
     readers: ClassVar = {"mul rmul imul": lambda input, other: Operation([input, other])}
+    layer = Requantize
     ranks = 2, 3, 4, 5
     keeps_gains = True
 
@@ -44,6 +45,5 @@ class GateRule(Rule):
 
     def wire(self, wiring: "Wiring", step: Step, inputs: list[Ref], **output: Any) -> Ref:
         images, gate, *residual = inputs
-        encodings = [wiring.plan.encodings[number] for number in self.step_inputs(step)]
-        layer = Requantize(encodings, wiring.encoding_of(step), step.activation)
+        layer = self.layer_for(wiring, step)
         return wiring.call(layer, images, *residual, gate=gate, **step.options, **output)
