@@ -7,8 +7,8 @@
 //   chunk         the bytes of a row that are multiplied in one step
 //   limb          weight - zero point can need nine bits, and is then the sum of two int8 limbs
 //   centring      a depthwise layer, or a dense one without groups, has one limb all the same. It
-//   multiplies by the
-//                 weights as they are, and subtracts their zero point times the window's sum
+//                 multiplies by the weights as they are, and subtracts their zero point times the
+//                 window's sum
 //   pass          one chunk of one limb
 //   quad          four taps along a filter row
 // The matrix is stored as [merged group][step][row][chunk], already swizzled, so one plain copy
