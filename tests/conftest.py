@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -17,7 +20,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def _seed_global_generators():
+    """A test's parameter of the same name would replace this, so the name is none that it takes."""
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
 
 

@@ -9,6 +9,7 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -150,3 +151,9 @@ def test_a_copy_of_the_package_loads_its_own_libraries(copy):
     loaded = set(re.findall(r"/.*libhighway_\w+\.so", printed))
     assert loaded == {f"{copy}/lib/libhighway_ext.so", f"{copy}/{KERNELS}"}
     assert printed.endswith(f" {copy}/lib\n")
+
+
+@pytest.mark.parametrize("seed", [1])
+def test_a_test_with_a_seed_of_its_own_still_starts_from_seeded_generators(seed):
+    assert torch.equal(torch.rand(4), torch.rand(4, generator=torch.Generator().manual_seed(0)))
+    assert np.random.rand() == np.random.RandomState(0).rand()

@@ -303,7 +303,8 @@ def test_a_transposed_convolution_of_any_geometry_is_converted(device, seed):
     padding, extra = [draw.randint(0, 3) for _ in "hw"], [draw.randrange(step) for step in stride]
     up = nn.ConvTranspose2d(8, 6, size, stride, padding, extra, bias=seed % 2)
     model = nn.Sequential(up, nn.BatchNorm2d(6), nn.ReLU(), *[conv(6)] * (seed % 3 > 0))
-    quantized, x = converted(model, device, (4, 8, 9, 12)), torch.randn(2, 8, 8, 7, device=device)
+    # Calibration sees many more values than x has, so that none of x's saturates.
+    quantized, x = converted(model, device, (64, 8, 9, 12)), torch.randn(2, 8, 8, 7).to(device)
     assert not float_layers(quantized) and error(quantized(x), model(x)) < 0.03
     assert error(quantized[0](x), up(x)) < 0.03
 
