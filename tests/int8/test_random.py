@@ -26,9 +26,10 @@ def test_it_matches_the_reference(everywhere, kind, first):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_baseline_instructions_match_on_any_number_of_threads(
-    instructions, threads, kind, count
+@pytest.mark.parametrize("name", ["baseline", "avx2", "avx512"])
+def test_each_instruction_set_matches_on_any_number_of_threads(
+    instructions, threads, name, kind, count
 ):
-    instructions("baseline")
+    instructions(name)
     threads(count)
     assert_cases_match("cpu", kind, range(40))

@@ -1,11 +1,13 @@
 // The convolution on the CPU. A thread takes a task, stages the input that its tile reads, and then
-// for each panel sums over the tile and writes the outputs. No two tasks write the same output.
+// for a few panels at a time sums over the tile and writes the outputs. No two tasks write the same
+// output.
 #include "int8/cpu/unfused.h"
 
+#include <algorithm>
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
-#include "common/cpu/choice.h"
 #include "common/cpu/runtime.h"
 #include "int8/args.h"
 #include "int8/cpu/epilogue.h"
@@ -21,9 +23,9 @@ constexpr int64_t kStepsForAThread = 1 << 14;
 
 // This is not a lambda, so that dense and depthwise layers share one instance of it.
 struct Finish {
-  HIGHWAY_INLINE void operator()(Epilogue& epilogue, const PanelHead& panel,
+  HIGHWAY_INLINE void operator()(Epilogue& epilogue, int index, const PanelHead& panel,
                                  const PanelCurve* curve, Range channels) const {
-    epilogue.finish(panel, curve, channels);
+    epilogue.finish(index, panel, curve, channels);
   }
 };
 
@@ -43,8 +45,8 @@ class Worker {
       for (int x = 0; x < args.filter.size.x; ++x) {
         const int64_t tap = tiling.vertical.slot(0, y) * tiling.row_pitch +
                             tiling.horizontal.slot(0, x) * tiling.pixel_pitch;
-        for (int64_t pair = 0; pair < layout.tap_steps; ++pair) {
-          step_offsets_.push_back(tap + 2 * pair);
+        for (int64_t step = 0; step < layout.tap_steps; ++step) {
+          step_offsets_.push_back(tap + step * layout.step_inputs);
         }
       }
     }
@@ -54,24 +56,40 @@ class Worker {
     find_origins(task);
     epilogue_.begin(task);
     Target::run([&]() __attribute__((always_inline)) { stage_.fill(task); });
-    for (int panel = task.panels.first; panel < task.panels.end(); ++panel) {
-      const int64_t merged_group = layout_.merged_group_of(panel) - task.merged_groups.first;
-      const Operands<Staged> operands{
-          reinterpret_cast<const PanelHead*>(prepared_ + layout_.offset_of(panel)),
-          stage_.values() + merged_group * layout_.merged_inputs, step_offsets_.data(),
-          layout_.steps};
-      Target::run([&]() __attribute__((always_inline)) {
-        sum_tile<Target>(operands, origins_, task.pixels(), epilogue_.sums());
-      });
-      const Range channels{layout_.first_output(panel), layout_.output_count(panel)};
-      const auto* curve = reinterpret_cast<const PanelCurve*>(
-          curved_ ? prepared_ + layout_.offset_of_curve(panel) : nullptr);
-      Target::run(Finish{}, epilogue_, *operands.panel, curve, channels);
+    for (int panel = task.panels.first; panel < task.panels.end();) {
+      const int merged_end = (layout_.merged_group_of(panel) + 1) * layout_.merged_panels;
+      const int left = std::min(merged_end, task.panels.end()) - panel;
+      panel += run_panels<kPanelsTogether<Target, Staged>>(task, panel, left);
     }
   }
 
  private:
-  const Constants& constants() const { return *reinterpret_cast<const Constants*>(prepared_); }
+  const Constants& constants() const {
+    return reinterpret_cast<const Header*>(prepared_)->constants;
+  }
+
+  // Does as many of the `left` panels from `first` as fit one pass, and returns their number.
+  template <int kPanels>
+  int run_panels(const Task& task, int first, int left) {
+    if constexpr (kPanels > 1) {
+      if (left < kPanels) return run_panels<kPanels / 2>(task, first, left);
+    }
+    const int64_t merged_group = layout_.merged_group_of(first) - task.merged_groups.first;
+    const Operands<Staged> operands{prepared_ + layout_.offset_of(first), layout_.panel_bytes(),
+                                    stage_.values() + merged_group * layout_.merged_inputs,
+                                    step_offsets_.data(), layout_.steps};
+    Target::run([&]() __attribute__((always_inline)) {
+      sum_tile<Target, kPanels>(operands, origins_, task.pixels(), epilogue_.sums());
+    });
+    for (int index = 0; index < kPanels; ++index) {
+      const int panel = first + index;
+      const Range channels{layout_.first_output(panel), layout_.output_count(panel)};
+      const auto* curve = reinterpret_cast<const PanelCurve*>(
+          curved_ ? prepared_ + layout_.offset_of_curve(panel) : nullptr);
+      Target::run(Finish{}, epilogue_, index, *operands.head(index), curve, channels);
+    }
+    return kPanels;
+  }
 
   void find_origins(const Task& task) {
     int64_t* origin = origins_;
@@ -110,19 +128,21 @@ void run_tasks(const ConvolveArgs& args, const Layout& layout) {
   });
 }
 
-template <typename Target>
-void convolve_with(const ConvolveArgs& args) {
-  const Layout layout(args.filter);
-  layout.depthwise ? run_tasks<Target, int32_t>(args, layout)
-                   : run_tasks<Target, int16_t>(args, layout);
-}
-
 }  // namespace
 
 void convolve(const ConvolveArgs& args) {
-  with_instruction_set(instruction_set(), [&](auto set) {
-    std::is_same_v<decltype(set), Baseline> ? convolve_with<Baseline>(args)
-                                            : convolve_with<Widest>(args);
+  const Layout layout(args.filter, reinterpret_cast<const Header*>(args.prepared)->quads);
+  if (layout.quads) {
+#ifdef __x86_64__
+    if (Vnni::available()) return run_tasks<Vnni, uint8_t>(args, layout);
+#endif
+    throw std::invalid_argument(
+        "prepared was made for a processor with AVX-512 VNNI, but one that was made on this "
+        "processor is expected");
+  }
+  with_widest([&](auto set) {
+    layout.depthwise ? run_tasks<decltype(set), int32_t>(args, layout)
+                     : run_tasks<decltype(set), int16_t>(args, layout);
   });
 }
 

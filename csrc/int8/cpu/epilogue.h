@@ -21,7 +21,8 @@ class Epilogue {
   Epilogue(const ConvolveArgs& args, const Constants& constants)
       : args_(args), constants_(constants), output_(args.output), residual_(args.residual) {}
 
-  int32_t* sums() { return sums_; }
+  // Returns the sums of up to kMaxPanels panels, kTileSums apart.
+  int32_t* sums() { return all_sums_; }
 
   HIGHWAY_INLINE void begin(const Task& task) {
     size_ = task.pixels() * kPanel;
@@ -29,8 +30,10 @@ class Epilogue {
     if (args_.residual.data) residual_.find(task);
   }
 
-  // `curve` is null unless the filter is curved.
-  HIGHWAY_INLINE void finish(const PanelHead& panel, const PanelCurve* curve, Range channels) {
+  // Finishes the `index`th panel of the sums. `curve` is null unless the filter is curved.
+  HIGHWAY_INLINE void finish(int64_t index, const PanelHead& panel, const PanelCurve* curve,
+                             Range channels) {
+    sums_ = all_sums_ + index * kTileSums;
     if (args_.output.type == Element::kInt32) {
       if (constants_.sums_may_wrap != 0) check_sums(panel, channels);
       return output_.write(channels, sums_);
@@ -47,8 +50,6 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kSize = kMaxTilePixels * kPanel;
-
   struct AsFloat {
     HIGHWAY_INLINE float operator()(float value) const { return value; }
   };
@@ -81,10 +82,11 @@ class Epilogue {
       }
       return;
     }
-    for (int64_t first = 0; first < size_; first += kPanel) {
+    const int32_t* sums = sums_;
+    for (int64_t first = 0, size = size_; first < size; first += kPanel) {
 #pragma omp simd
       for (int lane = 0; lane < kPanel; ++lane) {
-        values_[first + lane] = scale_sum(sums_[first + lane], multipliers[lane]) + shifts[lane];
+        values_[first + lane] = scale_sum(sums[first + lane], multipliers[lane]) + shifts[lane];
       }
     }
   }
@@ -152,14 +154,15 @@ class Epilogue {
   Constants constants_;
   Places output_, residual_;
   int size_ = 0;
-  alignas(64) int32_t sums_[kSize];
-  float values_[kSize];
+  int32_t* sums_ = nullptr;
+  alignas(64) int32_t all_sums_[kMaxPanels * kTileSums];
+  float values_[kTileSums];
   // Holds a residual or an output, in its own type. Lanes past a panel's channels are computed too.
   union {
-    float floats_[kSize] = {};
-    std::byte bytes_[kSize];
-    c10::Half halves_[kSize];
-    c10::BFloat16 bfloats_[kSize];
+    float floats_[kTileSums] = {};
+    std::byte bytes_[kTileSums];
+    c10::Half halves_[kTileSums];
+    c10::BFloat16 bfloats_[kTileSums];
   };
 };
 

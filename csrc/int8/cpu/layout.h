@@ -1,10 +1,14 @@
-// The layout of the CPU's prepared block, which holds the constants, the panels, and for a curve a
+// The layout of the CPU's prepared block, which holds a header, the panels, and for a curve a
 // PanelCurve for each panel.
 //
 // A panel holds 16 output channels: their biases, their multipliers, and one 32-bit word of weights
 // for each channel at each step of the sum. Weights have their zero point subtracted, so they need
 // 16 bits. In a dense layer a step is one tap of two neighbouring input channels. In a depthwise
 // layer it is one tap, and the word's upper half is zero.
+//
+// With VNNI, a dense layer whose weights fit int8 has *quads* instead: a step is one tap of four
+// input channels, and the input stays in bytes, with its zero point. Quads fill about half of the
+// block, whose size is the same on every processor.
 //
 // The panels of a *merged group* read the same input channels. A merged group is one group, or as
 // many small groups as fill a panel, with zeros where an output does not read an input.
@@ -19,8 +23,14 @@ namespace highway_ext::int8::cpu {
 inline constexpr int kPanel = 16;
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a word's first half must be its lower");
 
+struct Header {
+  Constants constants;
+  bool quads;
+};
+
 struct alignas(16) PanelHead {
   int32_t bias[kPanel];
+  uint32_t start[kPanel];  // of the sum: the bias, less what the zero point adds to quads
   float multiplier[kPanel];
 };
 
@@ -28,13 +38,14 @@ struct PanelCurve {
   float gain[kPanel], slope[kPanel];
 };
 
-struct Step {
-  int16_t weights[kPanel][2];
+union Step {
+  int16_t pairs[kPanel][2];
+  int8_t quads[kPanel][4];
 };
 
 class Layout {
  public:
-  explicit Layout(const Filter& filter) : outputs_(filter.outputs) {
+  Layout(const Filter& filter, bool may_use_quads) : outputs_(filter.outputs) {
     group_outputs = filter.outputs / filter.groups;
     // With eight or more outputs in a group, the dense kernel does as much work in a step.
     depthwise = filter.inputs == 1 && filter.groups > 1 && group_outputs < kPanel / 2;
@@ -43,7 +54,9 @@ class Layout {
     merged_inputs = depthwise ? kPanel : groups * filter.inputs;
     merged_groups = ceil_div(filter.outputs, merged_outputs);
     merged_panels = ceil_div(merged_outputs, kPanel);
-    tap_steps = depthwise ? 1 : ceil_div(merged_inputs, 2);
+    quads = may_use_quads && filter.symmetric && !depthwise;
+    step_inputs = quads ? 4 : 2;
+    tap_steps = depthwise ? 1 : ceil_div(merged_inputs, step_inputs);
     steps = tap_steps * filter.taps();
   }
 
@@ -59,24 +72,24 @@ class Layout {
     return std::min(end - first_output(panel), kPanel);
   }
 
+  int64_t panel_bytes() const { return int64_t{sizeof(PanelHead)} + steps * int64_t{sizeof(Step)}; }
+
   // Returns a panel's offset in bytes from the start of the block.
-  int64_t offset_of(int panel) const {
-    return kConstantsBytes + panel * (int64_t{sizeof(PanelHead)} + steps * int64_t{sizeof(Step)});
-  }
+  int64_t offset_of(int panel) const { return kHeaderBytes + panel * panel_bytes(); }
 
   int64_t offset_of_curve(int panel) const {
     return offset_of(panels()) + panel * int64_t{sizeof(PanelCurve)};
   }
 
-  bool depthwise;
+  bool depthwise, quads;
   int group_outputs;
   // A depthwise layer counts an input channel once for each output that reads it.
   int merged_groups, merged_inputs, merged_outputs, merged_panels;
-  int tap_steps, steps;
+  int step_inputs, tap_steps, steps;
 
  private:
-  static constexpr int kConstantsBytes = 64;  // so that a step is one cache line
-  static_assert(sizeof(Constants) <= kConstantsBytes);
+  static constexpr int kHeaderBytes = 64;  // so that a step is one cache line
+  static_assert(sizeof(Header) <= kHeaderBytes);
 
   int outputs_;
 };

@@ -5,6 +5,7 @@
 #include "common/cpu/runtime.h"
 #include "int8/args.h"
 #include "int8/cpu/layout.h"
+#include "int8/cpu/widest.h"
 
 namespace highway_ext::int8::cpu {
 namespace {
@@ -15,12 +16,12 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
   const Filter& filter = args.filter;
   const Quantization& q = args.quantization;
   auto* head = reinterpret_cast<PanelHead*>(args.prepared + layout.offset_of(panel));
-  std::memset(head, 0, layout.offset_of(1) - layout.offset_of(0));
+  std::memset(head, 0, layout.panel_bytes());
   const int first = layout.first_output(panel), count = layout.output_count(panel);
   int first_inputs[kPanel];
   for (int lane = 0; lane < count; ++lane) {
     const int output = first + lane;
-    head->bias[lane] = args.bias.at(output);
+    head->start[lane] = head->bias[lane] = args.bias.at(output);
     head->multiplier[lane] = multiplier_of(q, output);
     const int group = output % layout.merged_outputs / layout.group_outputs;
     first_inputs[lane] = layout.depthwise ? 0 : group * filter.inputs;
@@ -36,6 +37,7 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
   }
 
   const int64_t stride = args.weight.channel_stride;
+  const int staged_zero = q.input_zero_point.at() - lowest(q.input_type);
   auto* steps = reinterpret_cast<Step*>(head + 1);
   for (int y = 0; y < filter.size.y; ++y) {
     for (int x = 0; x < filter.size.x; ++x, steps += layout.tap_steps) {
@@ -43,8 +45,18 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
         const Centering center(q.weight_type, q.weight_zero_point.at(first + lane));
         const std::byte* source = args.weight.data + args.weight.index(first + lane, 0, y, x);
         const unsigned begin = first_inputs[lane], end = begin + filter.inputs;
-        for (unsigned input = begin; input < end; ++input, source += stride) {
-          steps[input / 2].weights[lane][input % 2] = center(*source);
+        if (layout.quads) {
+          uint32_t sum = 0;
+          for (unsigned input = begin; input < end; ++input, source += stride) {
+            const int16_t weight = center(*source);
+            steps[input / 4].quads[lane][input % 4] = static_cast<int8_t>(weight);
+            sum += weight;
+          }
+          head->start[lane] -= sum * staged_zero;
+        } else {
+          for (unsigned input = begin; input < end; ++input, source += stride) {
+            steps[input / 2].pairs[lane][input % 2] = center(*source);
+          }
         }
       }
     }
@@ -54,18 +66,22 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
 }  // namespace
 
 int64_t prepared_bytes(const Filter& filter) {
-  const Layout layout(filter);
+  const Layout layout(filter, /*may_use_quads=*/false);
   return layout.offset_of_curve(filter.curved ? layout.panels() : 0);
 }
 
 void prepare(const PrepareArgs& args) {
-  const Layout layout(args.filter);
+  const Layout layout(args.filter, uses_vnni());
   Constants constants = constants_of(args.quantization);
   for (int channel = 0; channel < args.filter.outputs; ++channel) {
     if (may_wrap(args, channel)) constants.sums_may_wrap = 1;
   }
   std::memset(args.prepared, 0, layout.offset_of(0));
-  std::memcpy(args.prepared, &constants, sizeof(constants));
+  auto* header = reinterpret_cast<Header*>(args.prepared);
+  std::memcpy(&header->constants, &constants, sizeof(constants));
+  header->quads = layout.quads;
+  const int64_t used = layout.offset_of_curve(args.filter.curved ? layout.panels() : 0);
+  std::memset(args.prepared + used, 0, prepared_bytes(args.filter) - used);
   const int grain = ceil_div(kStepsForAThread, layout.steps);
   parallel_for(0, layout.panels(), grain, [&](int64_t begin, int64_t end) {
     for (auto panel = static_cast<int>(begin); panel < end; ++panel) {

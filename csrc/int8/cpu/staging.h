@@ -1,5 +1,5 @@
-// Copies the input that a task reads into a staging buffer: channels-last, with the zero point
-// subtracted and the padding written out. Because of this copy, the input may have any strides.
+// Copies the input that a task reads into a staging buffer: channels-last, centred, and with the
+// padding written out. Because of this copy, the input may have any strides.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 
 namespace highway_ext::int8::cpu {
 
-// `Staged` is int16_t for a dense layer, and int32_t for a depthwise one.
+// `Staged` is int16_t for a dense layer, int32_t for a depthwise one, and uint8_t for quads. Those
+// are only made unsigned, so a zero is not staged as 0.
 template <typename Staged>
 class Stage {
  public:
@@ -19,10 +20,11 @@ class Stage {
       : args_(args),
         layout_(layout),
         tiling_(tiling),
-        center_(args.input.type, zero_point),
+        center_(args.input.type, layout.quads ? lowest(args.input.type) : zero_point),
+        zero_(center_(static_cast<std::byte>(zero_point))),
         repeats_(layout.depthwise ? layout.group_outputs : 1),
-        // With an odd number of channels, the last step reads one extra, with a weight of zero.
-        lines_(tiling.images * tiling.image_pitch / kLine + 1) {}
+        // A tap's last step may read a few channels too many, whose weights are zero.
+        lines_(ceil_div(tiling.images * tiling.image_pitch + layout.step_inputs, kLine)) {}
 
   Staged* values() { return reinterpret_cast<Staged*>(lines_.data()); }
 
@@ -41,10 +43,10 @@ class Stage {
       for (int slot = 0; slot < slots; ++slot, row += tiling_.row_pitch) {
         const int y = tiling_.vertical.coordinate(task.rows.first, slot) - args_.padding.y;
         if (y < 0 || y >= input.height) {
-          std::fill_n(row, tiling_.row_pitch, Staged{0});
+          std::fill_n(row, tiling_.row_pitch, zero_);
           continue;
         }
-        for (const int64_t at : padding_) std::fill_n(row + at, tiling_.pixel_pitch, Staged{0});
+        for (const int64_t at : padding_) std::fill_n(row + at, tiling_.pixel_pitch, zero_);
         const std::byte* source = input.data + input.index(task.images.first + image, 0, y, 0);
         if (whole_panels && input.channel_stride == 1) {
           copy_by_pixel(source + first, channels.count, row);
@@ -131,6 +133,7 @@ class Stage {
   const Layout& layout_;
   const Tiling& tiling_;
   Centering center_;
+  Staged zero_;
   int repeats_;
   std::vector<Line> lines_;
   std::vector<Column> columns_;

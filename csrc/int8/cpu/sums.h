@@ -1,27 +1,24 @@
-// The sums of one panel, for a few pixels at a time, in registers.
+// The sums of a few panels, for a few pixels at a time, in registers.
 //
-// Both factors have 16 bits, so no product or sum saturates. The sums are unsigned: with the bias
-// they may wrap, which the epilogue undoes.
+// No instruction here saturates. The sums are unsigned: with the bias they may wrap, which the
+// epilogue undoes.
 #pragma once
 
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
-#include <cstring>
+#include <algorithm>
 #include <type_traits>
 
+#include "common/cpu/vectors.h"
 #include "int8/cpu/layout.h"
+#include "int8/cpu/tiling.h"
 
 namespace highway_ext::int8::cpu {
 
 template <int kBytes>
-struct WordsOf {
-  using Type [[gnu::vector_size(kBytes)]] = uint32_t;
-};
-
-template <int kBytes>
-using Words = typename WordsOf<kBytes>::Type;
+using Words = typename VectorOf<uint32_t, kBytes>::Type;
 
 // Each word of `a` and of `b` is two int16. Adds their two products to that word of `sum`.
 HIGHWAY_INLINE void add_products(Words<16>& sum, const Words<16>& a, const Words<16>& b) {
@@ -48,72 +45,103 @@ HIGHWAY_INLINE void broadcast(Words<16>& words, int32_t word) {
                                                  const Words<32>& b) {
   sum += Words<32>(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
+
+[[gnu::target("avx512f")]] inline void broadcast(Words<64>& words, int32_t word) {
+  words = Words<64>(_mm512_set1_epi32(word));
+}
+
+[[gnu::target("avx512vnni")]] inline void add_products(Words<64>& sum, const Words<64>& a,
+                                                       const Words<64>& b) {
+  sum = Words<64>(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
+// Each word of `a` is four uint8, and of `b` four int8.
+[[gnu::target("avx512vnni")]] inline void add_quads(Words<64>& sum, const Words<64>& a,
+                                                    const Words<64>& b) {
+  sum = Words<64>(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
 #endif
 
 template <typename Staged>
 struct Operands {
-  const PanelHead* panel;
+  const std::byte* panels;  // the first one's head
+  int64_t panel_bytes;
   const Staged* input;          // the merged group's first channel, in the first staged pixel
   const int64_t* step_offsets;  // [steps], from a pixel's origin to what the step multiplies
   int steps;
+
+  HIGHWAY_INLINE const PanelHead* head(int panel) const {
+    return reinterpret_cast<const PanelHead*>(panels + panel * panel_bytes);
+  }
 };
 
-// `origins` is where each pixel's first tap is staged, and `sums` is [kPixels, kPanel].
-template <typename Target, int kPixels, typename Staged>
+// `origins` is where each pixel's first tap is staged. `sums` has [kPixels, kPanel] for each panel,
+// kTileSums apart.
+template <typename Target, int kPanels, int kPixels, typename Staged>
 HIGHWAY_INLINE void sum_pixels(const Operands<Staged>& operands, const int64_t* origins,
                                int32_t* sums) {
   using Vector = Words<Target::kVectorBytes>;
-  constexpr int64_t kLanes = Target::kVectorBytes / 4, kVectors = kPanel / kLanes;
-  constexpr bool kDepthwise = std::is_same_v<Staged, int32_t>;
+  constexpr int64_t kLanes = Target::kVectorBytes / 4, kParts = kPanel / kLanes;
+  constexpr int kVectors = kPanels * kParts;
+  const auto lane_of = [](int v) { return v % kParts * kLanes; };
 
   Vector totals[kPixels][kVectors];
   const Staged* inputs[kPixels];
   for (int pixel = 0; pixel < kPixels; ++pixel) {
     inputs[pixel] = operands.input + origins[pixel];
     for (int v = 0; v < kVectors; ++v) {
-      Vector bias;
-      std::memcpy(&bias, operands.panel->bias + v * kLanes, sizeof(bias));
-      totals[pixel][v] = bias;
+      totals[pixel][v] = load_vector<Vector>(operands.head(v / kParts)->start + lane_of(v));
     }
   }
-  const auto* steps = reinterpret_cast<const Step*>(operands.panel + 1);
-  int step = 0;
+  int64_t step = 0;
   do {
     const int64_t offset = operands.step_offsets[step];
     for (int pixel = 0; pixel < kPixels; ++pixel) {
       for (int v = 0; v < kVectors; ++v) {
-        Vector weights, values;
-        std::memcpy(&weights, steps[step].weights[v * kLanes], sizeof(weights));
-        if constexpr (kDepthwise) {
-          std::memcpy(&values, inputs[pixel] + offset + v * kLanes, sizeof(values));
+        const auto* steps = reinterpret_cast<const Step*>(operands.head(v / kParts) + 1);
+        const auto weights = load_vector<Vector>(steps[step].pairs[lane_of(v)]);
+        Vector values;
+        if constexpr (std::is_same_v<Staged, int32_t>) {
+          values = load_vector<Vector>(inputs[pixel] + offset + lane_of(v));
         } else {
-          int32_t pair;
-          std::memcpy(&pair, inputs[pixel] + offset, sizeof(pair));
-          broadcast(values, pair);
+          broadcast(values, load_vector<int32_t>(inputs[pixel] + offset));
         }
-        add_products(totals[pixel][v], values, weights);
+        if constexpr (std::is_same_v<Staged, uint8_t>) {
+          add_quads(totals[pixel][v], values, weights);
+        } else {
+          add_products(totals[pixel][v], values, weights);
+        }
       }
     }
   } while (++step < operands.steps);
   for (int64_t pixel = 0; pixel < kPixels; ++pixel) {
     for (int v = 0; v < kVectors; ++v) {
-      const Vector total = totals[pixel][v];
-      std::memcpy(sums + pixel * kPanel + v * kLanes, &total, sizeof(total));
+      store_vector(sums + v / kParts * kTileSums + pixel * kPanel + lane_of(v), totals[pixel][v]);
     }
   }
 }
 
+// The most panels that are summed together. Only AVX-512 has the registers for several, and only
+// the panels of a dense layer share their input.
 template <typename Target, typename Staged>
+constexpr int kPanelsTogether = Target::kVectorBytes == sizeof(Step) &&
+                                        !std::is_same_v<Staged, int32_t>
+                                    ? kMaxPanels
+                                    : 1;
+
+template <typename Target, int kPanels, typename Staged>
 HIGHWAY_INLINE void sum_tile(const Operands<Staged>& operands, const int64_t* origins, int pixels,
                              int32_t* sums) {
-  // Twelve vectors of sums, in sixteen registers.
-  constexpr int kPixels = 12 * Target::kVectorBytes / sizeof(Step);
+  // Sums take three quarters of the vector registers. Each pixel also needs one for its address.
+  constexpr bool kWide = Target::kVectorBytes == sizeof(Step);
+  constexpr int kPixels =
+      kWide ? std::min(24 / kPanels, 8) : 12 * Target::kVectorBytes / sizeof(Step);
   int64_t pixel = 0;
   for (; pixel + kPixels <= pixels; pixel += kPixels) {
-    sum_pixels<Target, kPixels>(operands, origins + pixel, sums + pixel * kPanel);
+    sum_pixels<Target, kPanels, kPixels>(operands, origins + pixel, sums + pixel * kPanel);
   }
   for (; pixel < pixels; ++pixel) {
-    sum_pixels<Target, 1>(operands, origins + pixel, sums + pixel * kPanel);
+    sum_pixels<Target, kPanels, 1>(operands, origins + pixel, sums + pixel * kPanel);
   }
 }
 

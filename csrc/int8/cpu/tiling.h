@@ -7,6 +7,8 @@
 namespace highway_ext::int8::cpu {
 
 inline constexpr int kMaxTilePixels = 192;
+inline constexpr int kTileSums = kMaxTilePixels * kPanel;  // of one panel
+inline constexpr int kMaxPanels = 4;                       // that are summed together
 
 struct Range {
   int first, count;

@@ -1,7 +1,6 @@
 // The one loop behind every layer between convolutions: threads share an operation's items.
 #include "int8/cpu/unfused.h"
 
-#include "common/cpu/choice.h"
 #include "common/cpu/runtime.h"
 #include "int8/cpu/widest.h"
 #include "int8/layers/plan.h"
@@ -29,9 +28,7 @@ void do_items(const Operation& operation, int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) own(static_cast<uint32_t>(item));
   };
   if constexpr (kFuses<Operation>) {
-    with_instruction_set(instruction_set(), [&](auto set) {
-      std::is_same_v<decltype(set), Baseline> ? Baseline::run(loop) : int8::cpu::Widest::run(loop);
-    });
+    int8::cpu::with_widest([&](auto set) { set.run(loop); });
   } else {
     loop();
   }
