@@ -1,6 +1,7 @@
 """`python -m highway_ext` prints what was built, the GPUs found, and the kernels they will use."""
 
 import argparse
+import os
 import platform
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,6 +14,7 @@ from ._core.loader import BUILT, FOLDER, native
 from .rnn import _paths
 
 _BATCH = 32
+_LIMITS = "HIGHWAY_EXT_TIER", "HIGHWAY_EXT_CARD"
 
 
 def _lstm_paths(dtype: torch.dtype) -> str:
@@ -29,10 +31,12 @@ def _describe_gpu(index: int) -> Iterator[str]:
         return
     with torch.cuda.device(index):
         try:
-            yield f"  tier: {native._current_device().tier.name}"
-        except RuntimeError as error:
+            device = native._current_device()
+        except (RuntimeError, ValueError) as error:
             yield f"  not usable by this build: {error}"
             return
+        yield f"  tier: {device.tier.name}"
+        yield f"  {device.multiprocessors} multiprocessors, {device.shared_bytes} shared bytes each"
         for dtype in FLOAT_DTYPES:
             yield f"  HighwayLSTM, {dtype}, batch {_BATCH}: {_lstm_paths(dtype)}"
 
@@ -48,6 +52,8 @@ def _describe() -> Iterator[str]:
         yield left_out
     yield f"libraries in {FOLDER / 'lib'}"
     yield f"CPU: {native._instruction_set()} kernels, {torch.get_num_threads()} threads"
+    for name in filter(os.environ.get, _LIMITS):
+        yield f"GPUs are limited by {name}={os.environ[name]}"
     if not torch.cuda.is_available():
         yield "GPU: none found"
         return

@@ -8,6 +8,9 @@ from textwrap import dedent
 import pytest
 import torch
 
+# How many clusters of each size an H100 runs at once.
+H100_CLUSTERS = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7]
+
 
 def capture(step):
     """Returns a CUDA graph of `step`, and the tensors that each replay writes."""

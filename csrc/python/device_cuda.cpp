@@ -1,4 +1,4 @@
-#include "common/cuda/device.h"
+#include "common/cuda/limits.h"
 #include "common/portable.h"
 #include "python/bindings.h"
 
@@ -20,7 +20,9 @@ void bind_cuda(py::module_& module) {
       .def(py::init<Tier, int, int, bool, decltype(Device::resident_clusters)>())
       .def_readonly("tier", &Device::tier)
       .def_readonly("multiprocessors", &Device::multiprocessors)
-      .def_readonly("shared_bytes", &Device::shared_bytes);
+      .def_readonly("shared_bytes", &Device::shared_bytes)
+      .def_readonly("resident_clusters", &Device::resident_clusters);
+  module.def("_within_limits", &within_limits);
   module.def("_current_device", &current_device);
 }
 

@@ -219,14 +219,14 @@ void execute(bool backward, const Layer& layer, int64_t ways,
     GpuExecutor executor(kind, layer, *chosen, ways);
     return pass(executor);
   } catch (const OutOfResources&) {
+    const std::optional<cuda::Plan> fallback = cuda::fallback_plan(kind);
+    if (!fallback) throw;
     TORCH_WARN_ONCE("HighwayLSTM: this CUDA context has no room for a persistent kernel of ",
                     chosen->replicas * chosen->blocks,
                     " blocks, so such layers take the slower stepwise path");
+    GpuExecutor executor(kind, layer, *fallback, ways);
+    pass(executor);
   }
-  cuda::Plan stepwise{};
-  stepwise.path = Path::kStepwise;
-  GpuExecutor executor(kind, layer, stepwise, ways);
-  pass(executor);
 }
 
 at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps) {

@@ -8,10 +8,11 @@ from .harness import tf32
 GPU_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in _paths.PATHS]
 
 
-def on_path(path, value):
+def on_path(request, value):
     """float32 uses TF32 on every path but the stepwise one. The persistent paths need it."""
-    if _paths.plan(16, 1, torch.float16, path=path) is None:
-        pytest.skip(f"this card has no {path} path")
+    path, hidden = request.param, request.node.callspec.params.get("hidden", 16)
+    if not all(_paths.plan(hidden, 1, torch.half, pass_=p, path=path) for p in _paths.PASSES):
+        pytest.skip(f"this card has no {path} path for hidden size {hidden}")
     with _paths.force(path), tf32(path != "stepwise"):
         yield value
         assert _paths.last_taken("forward") == path
@@ -20,13 +21,13 @@ def on_path(path, value):
 @pytest.fixture(params=GPU_PATHS)
 def gpu_path(request):
     """Runs the test on each GPU path, and gives the path."""
-    yield from on_path(request.param, request.param)
+    yield from on_path(request, request.param)
 
 
 @pytest.fixture(params=["cpu", *GPU_PATHS])
 def everywhere(request):
     """Runs the test on the CPU and on each GPU path, and gives the device."""
-    yield from ["cpu"] if request.param == "cpu" else on_path(request.param, "cuda")
+    yield from ["cpu"] if request.param == "cpu" else on_path(request, "cuda")
 
 
 @pytest.fixture

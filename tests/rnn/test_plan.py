@@ -9,14 +9,14 @@ from highway_ext import native
 from highway_ext._core.loader import BUILT
 from highway_ext.rnn import _paths
 
+from ..cuda import H100_CLUSTERS
 from .harness import make_inputs, make_lstm, tf32
 
 pytestmark = pytest.mark.skipif(not BUILT["architectures"], reason="needs a CUDA build")
 
-CLUSTERS = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7]
 GATES = {"highway": 5, "lstm": 4, "gru": 3}
 CARDS = {
-    "H100": ("hopper", 132, 232448, CLUSTERS),
+    "H100": ("hopper", 132, 232448, H100_CLUSTERS),
     "a slice of an H100": ("hopper", 14, 232448, [0, 14, 7, 4, 3, 2, 2, 2] + [1] * 7 + [0] * 2),
     "A100": ("ampere", 108, 166912, [0] * 17),
     "RTX 3060": ("ampere", 28, 101376, [0] * 17),

@@ -88,8 +88,9 @@ def test_two_graphs_that_are_replayed_at_once_give_their_own_bits(hidden, batch)
 
 
 IN_A_PART_OF_THE_CARD = """
-import torch
+import pytest, torch
 from torch.cuda.green_contexts import GreenContext
+from highway_ext.rnn import _paths
 from tests.rnn.harness import assert_matches_reference, make_inputs, make_lstm
 
 torch.zeros(1, device="cuda")
@@ -98,6 +99,10 @@ with torch.cuda.stream(context.Stream()):
     for hidden, batch in (1024, 8), (512, 512), (512, 8):
         lstm = make_lstm(8, hidden, device="cuda", dtype=torch.float16)
         assert_matches_reference(lstm, *make_inputs(lstm, 5, batch))
+        if hidden == 1024:
+            assert _paths.last_taken("forward") == "stepwise"
+            with _paths.force("grid"), pytest.raises(RuntimeError, match="launching a kernel"):
+                lstm(*make_inputs(lstm, 5, batch))
 """
 
 

@@ -3,6 +3,7 @@
 
 #include "common/cuda/device.h"
 #include "common/cuda/launch.cuh"
+#include "common/cuda/limits.h"
 #include "common/cuda/tier.cuh"
 
 namespace highway_ext {
@@ -58,7 +59,7 @@ Device describe(int index) {
   for (int blocks = 1; device.tier == Tier::kHopper && blocks <= kMaxClusterBlocks; ++blocks) {
     device.resident_clusters[blocks] = count_resident_clusters(blocks, device.shared_bytes);
   }
-  return device;
+  return within_limits(device);
 }
 
 }  // namespace

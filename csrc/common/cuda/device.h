@@ -32,7 +32,8 @@ struct OutOfResources : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Describes the current card. Throws if this build has no code for it.
+// Describes the current card, within the limits of limits.h. Throws if this build has no code for
+// it.
 const Device& current_device();
 
 }  // namespace highway_ext

@@ -42,6 +42,14 @@ std::optional<Plan> choose_plan(Pass pass, const Layer& layer, bool tf32) {
   return plan;
 }
 
+std::optional<Plan> fallback_plan(Pass pass) {
+  if (forced.load()) return std::nullopt;
+  Plan plan{};
+  plan.path = Path::kStepwise;
+  taken[static_cast<int>(pass)] = plan.path;
+  return plan;
+}
+
 bool fit_side_by_side(const Plan& plan, const Layer& layer) {
   // With fewer steps, forking and joining cost the host more than the card gains.
   constexpr int kFewestSteps = 16;

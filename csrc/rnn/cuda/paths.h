@@ -22,6 +22,10 @@ std::optional<Path> last_path(Pass pass);
 // forced and the layer cannot take it.
 std::optional<Plan> choose_plan(Pass pass, const Layer& layer, bool tf32);
 
+// Plans the stepwise path, for a pass whose own plan the driver has refused. Returns nothing if
+// that plan was forced.
+std::optional<Plan> fallback_plan(Pass pass);
+
 // Returns whether a layer's two directions should run at once, each on half of the card.
 bool fit_side_by_side(const Plan& plan, const Layer& layer);
 
