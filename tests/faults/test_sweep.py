@@ -60,6 +60,39 @@ class Shared(nn.Module):
         return self.mix(self.mix(self.right(self.left(x).relu()).mean((2, 3))).relu())
 
 
+class Gated(nn.Module):
+    """A gate spreads each fault over the image. Then come in-place writes, views and a stride."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.gate = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1)
+        self.depthwise, self.norm = nn.Conv2d(8, 8, 5, padding=2, groups=8), nn.BatchNorm2d(8)
+        self.last, self.same = nn.Conv2d(8, 4, 1, stride=2), nn.Identity()
+
+    def forward(self, x):
+        x = self.first(x)
+        x = self.same(x * F.hardsigmoid(self.gate(x.mean((2, 3), keepdim=True))))
+        columns = x.transpose(2, 3).contiguous().transpose(2, 3).contiguous()
+        y = self.norm(self.depthwise(x)).relu_()
+        y += x
+        return self.last(y).relu_(), columns.relu_(), x.flatten(1)
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.places = nn.Conv2d(3, 6, 4, 4), nn.Parameter(torch.randn(20, 6))
+        self.norm, self.qkv, self.drop = nn.LayerNorm(6), nn.Linear(6, 18), nn.Dropout()
+        self.wide, self.narrow = nn.Linear(6, 9), nn.Linear(9, 6)
+
+    def forward(self, x):
+        x = self.drop(self.patches(x).flatten(2).transpose(1, 2) + self.places)
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, 2, 3)).permute(2, 0, 3, 1, 4).unbind()
+        x = x + F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        x += self.narrow(self.drop(self.wide(x)).relu_())
+        return x[:, 1], x
+
+
 def quantized(model, images):
     return quantize_model(model, [images])
 
@@ -84,6 +117,8 @@ MODELS = {
     "awkward": lambda images: ready(Awkward(), images),
     "own kernels": lambda images: ready(with_a_transposed_convolution(), images),
     "shared": lambda images: ready(Shared(), images),
+    "gated": lambda images: ready(Gated(), images),
+    "tokens": lambda images: ready(Tokens(), images),
     "restricted": lambda images: restrict_ranges(ready(ResNet(8), images), images, layers=CLAMPED),
     "int8": lambda images: quantized(ready(ResNet(8), images), images),
     "scale per call": lambda images: with_a_scale_per_call(images).eval(),
@@ -166,7 +201,7 @@ def test_that_holds_in_every_dtype(device, dtype):
     assert_sweep_gives_each_fault_alone(*prepared("residual", device, dtype), 100)
 
 
-@pytest.mark.parametrize("name", ["residual", "awkward", "shared"])
+@pytest.mark.parametrize("name", ["residual", "awkward", "shared", "gated", "tokens"])
 @pytest.mark.parametrize(("batch_size", "room"), [(1, None), (7, None), (None, 1), (None, 50_000)])
 def test_neither_the_batch_nor_short_memory_changes_an_output(device, name, batch_size, room):
     assert_sweep_gives_each_fault_alone(*prepared(name, device), 60, batch_size, room)
@@ -191,6 +226,22 @@ def test_a_residual_network_is_swept_in_patches_up_to_its_head(device, name):
     sweep = sweep_of(model, survey(Subject(model), images), images)
     whole = [step.node.name for step in sweep.steps if isinstance(step, steps.Whole)]
     assert whole == ["average", "view", "fc"]
+
+
+@pytest.mark.parametrize("name", ["gated", "int8"])
+def test_faults_that_have_spread_go_through_a_layer_as_one_plain_batch(device, name):
+    model, images = prepared(name, device)
+    targets = survey(Subject(model), images)
+    sweep = sweep_of(model, targets, images)
+    sweep.load(images)
+    layer, shapes = model.get_submodule(targets[2].layer), []
+    table = np.zeros(5, FAULT)
+    table["trial"], table["site"], table["step"] = range(5), Site.OUTPUT, -1
+    table["place"], table["operand"] = range(5), 1 << targets[0].widths[Site.OUTPUT] - 2
+    layer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    [(trials, _)] = sweep.run(table)
+    [shape] = shapes
+    assert len(trials) <= shape[0] <= 5 and shape[1:] == targets[2].shapes[Site.INPUT]
 
 
 def test_a_masked_fault_goes_no_further_than_the_activation_that_masks_it(device):

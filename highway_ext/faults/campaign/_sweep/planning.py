@@ -10,8 +10,10 @@ from torch import Tensor, fx, nn
 
 from ...._graph import in_place, operations
 from ...._graph.marks import Leaf
+from ....conv._linear import InstrumentableLinear
 from ....conv._module import InstrumentableConv2d
-from ..._table import FAULT, Target
+from ....int8._prepared import PreparedConv2d
+from ..._table import NO_FAULTS, Target
 from .._crashes import may_be_a_crash
 from .graph import Graph
 from .steps import Call, Convolution, MaxPool, Pointwise, Step, Whole, is_planar, pooling_window
@@ -23,7 +25,11 @@ _ACTIVATIONS |= {"clamp", "clip", "clampmin", "clampmax"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "abs", "maximum", "minimum"}
 # On a CPU these round differently at the ragged end of a tensor, so where a pixel lies matters.
 _TRANSCENDENTAL = {"silu", "gelu", "elu", "selu", "celu", "mish", "softplus", "sigmoid", "tanh"}
+# These only move values.
+_MOVES = {"view", "reshape", "flatten", "unflatten", "permute", "transpose", "contiguous"}
+_MOVES |= {"squeeze", "unsqueeze", "getitem", "identity", "dropout", "dropout2d"}
 
+_MOST_UNPADDED_VALUES = 2**29
 _MOST_ROWS = 1024  # in a chunk of whole images
 _TRIED_VALUES, _MOST_TRIES = 512, 32
 _CHUNK_VALUES = {"cuda": 2**24, "cpu": 2**18}
@@ -53,15 +59,17 @@ def _is_same_at_every_pixel(graph: Graph, node: fx.Node) -> bool:
     return not graph.sources[node] and not varies
 
 
-def _pointwise_name(graph: Graph, node: fx.Node) -> str | None:
+def _torchs_name(graph: Graph, node: fx.Node) -> str | None:
     module = graph.module_of(node)
     origin = getattr(node.target if module is None else type(module), "__module__", None) or "torch"
     is_assignment = node.target in (in_place.add, in_place.sub, in_place.mul, in_place.div)
-    is_torchs = origin.split(".")[0] in ("torch", "_operator") or is_assignment
-    others = (each for each in node.all_input_nodes if each not in graph.activations)
-    if not is_torchs or not all(_is_same_at_every_pixel(graph, each) for each in others):
+    if origin.split(".")[0] not in ("torch", "_operator") and not is_assignment:
         return None
     return operations.label_of(node, graph.root).lower().replace("_", "")
+
+
+def _masking_on(sample: Tensor) -> set[str]:
+    return _ACTIVATIONS | _TRANSCENDENTAL if sample.is_cuda else _ACTIVATIONS
 
 
 def _patch_step(graph: Graph, node: fx.Node, target: Target | None) -> Step | None:
@@ -80,19 +88,36 @@ def _patch_step(graph: Graph, node: fx.Node, target: Target | None) -> Step | No
         return None
     if operation.kind in ("batch_norm", "cat") and takes_only_activations:
         return Pointwise(graph, node, may_mask=False)
-    name = _pointwise_name(graph, node)
-    masking = _ACTIVATIONS | _TRANSCENDENTAL if samples[0].is_cuda else _ACTIVATIONS
+    others = (each for each in node.all_input_nodes if each not in graph.activations)
+    if not all(_is_same_at_every_pixel(graph, each) for each in others):
+        return None
+    name, masking = _torchs_name(graph, node), _masking_on(samples[0])
     return Pointwise(graph, node, name in masking) if name in masking | _ARITHMETIC else None
+
+
+def _values_of(graph: Graph, node: fx.Node) -> int:
+    return max(graph.activations[each].numel() for each in (node, *graph.sources[node]))
+
+
+def _unpadded(graph: Graph, node: fx.Node, target: Target | None, most: int) -> Iterator[Step]:
+    """Yields a step that takes a batch as it comes, if no library picks its kernel by the size."""
+    layer, name = getattr(node.target, "__self__", graph.module_of(node)), _torchs_name(graph, node)
+    is_ours = isinstance(layer, (Leaf, PreparedConv2d))
+    is_ours |= type(layer) in (InstrumentableConv2d, InstrumentableLinear)
+    is_plain = name in _MOVES | _ARITHMETIC | _masking_on(graph.activations[node])
+    if (is_ours or is_plain) and _has_only_pointwise_hooks(graph.module_of(node)):
+        chunk = min(max(_MOST_UNPADDED_VALUES // _values_of(graph, node), 1), most)
+        yield Whole(graph, node, chunk, target, pads=False, may_mask=name not in _MOVES)
 
 
 def _candidates(graph: Graph, node: fx.Node, target: Target | None, most: int) -> Iterator[Step]:
     if (step := _patch_step(graph, node, target)) is not None:
         yield step
+    yield from _unpadded(graph, node, target, most)
     sample = graph.activations[node]
     layer = getattr(node.target, "__self__", graph.module_of(node))
     is_known = target or isinstance(layer, Leaf) or _recognised(graph, node).kind
-    values = max(graph.activations[each].numel() for each in (node, *graph.sources[node]))
-    chunk = min(_CHUNK_VALUES[sample.device.type] // values, _MOST_ROWS, most)
+    chunk = min(_CHUNK_VALUES[sample.device.type] // _values_of(graph, node), _MOST_ROWS, most)
     if chunk > 1 and (sample.is_cuda or is_known):
         yield Whole(graph, node, chunk, target)
 
@@ -111,7 +136,7 @@ def _varied(sample: Tensor, count: int) -> Tensor:
 
 
 def _keeps_every_bit(step: Step) -> bool:
-    count = step.chunk if isinstance(step, Whole) else 3
+    count = step.chunk if isinstance(step, Whole) and step.pads else 3
     batches = [_varied(step.graph.activations[source], count) for source in step.sources]
     # A few values may keep their bits in another kernel by chance, so small images need more tries.
     tries = min(max(_TRIED_VALUES // max(step.sample.numel(), 1), 3), _MOST_TRIES)
@@ -120,15 +145,17 @@ def _keeps_every_bit(step: Step) -> bool:
     if not isinstance(step, Whole):
         faults = np.arange(count)
         sources: Any = [Patches.of_batch(Clean(each, faults), faults, each) for each in batches]
-        call = Call(
-            sources, Clean(results[0], faults), faults[:0], np.empty(0, FAULT), 2**62, False
-        )
-        results.append(step.run(call).whole(faults))
+        for given in sources, [each.repacked() for each in sources]:
+            call = Call(given, Clean(results[0], faults), faults[:0], NO_FAULTS, 2**62, False)
+            results.append(step.run(call).whole(faults))
     alone = torch.cat([step.evaluate([each[i : i + 1].clone() for each in batches]) for i in tried])
     return all(torch.equal(bytes_of(result[tried]), bytes_of(alone)) for result in results)
 
 
-def plan(graph: Graph, target_at: dict[fx.Node, Target], most_faults: int) -> list[Step]:
+def plan(
+    graph: Graph, target_at: dict[fx.Node, Target], most_faults: int, fixed_batch: int | None
+) -> list[Step]:
+    """With `fixed_batch`, the steps give the bits of a batch of that size instead."""
     verdicts: dict[Any, bool] = {}
 
     def is_exact(step: Step) -> bool:
@@ -150,6 +177,7 @@ def plan(graph: Graph, target_at: dict[fx.Node, Target], most_faults: int) -> li
     steps = []
     for node in list(graph.activations)[1:]:
         target = target_at.get(node)
-        exact = filter(is_exact, _candidates(graph, node, target, most_faults))
-        steps.append(next(exact, None) or Whole(graph, node, 1, target))
+        candidates = (_unpadded if fixed_batch else _candidates)(graph, node, target, most_faults)
+        exact = next(filter(is_exact, candidates), None)
+        steps.append(exact or Whole(graph, node, fixed_batch or 1, target))
     return steps

@@ -18,13 +18,13 @@ from ...targets import takes_faults
 from .._runner import RAISED
 from .graph import Graph, Unsuited
 from .planning import plan
-from .steps import Call, Crowded, Raised, Whole, require_room, versions_of
+from .steps import Call, Crowded, Raised, require_room, versions_of
 from .versions import Clean, Versions, bytes_of, united
 
 _MOST_FAULTS = 2**15  # in a sweep
 _MOST_IMAGES = 2**12
-# A comparison makes the host wait for a GPU. Once one has saved next to nothing, the faults have
-# spread for good, and this many are left out unless new faults strike.
+# A comparison costs a pass, and makes the host wait for a GPU. Once one has saved next to nothing,
+# the faults have spread for good, and this many are left out unless new faults strike.
 _IDLE_COMPARISONS = 3
 
 
@@ -69,7 +69,7 @@ class _Front:
             self.to_leave_out -= 1
             return versions
         rest = versions.unmasked()
-        if rest.clean.tensor.is_cuda and rest.extent() > 0.98 * versions.extent():
+        if rest.extent() > 0.98 * versions.extent():
             self.to_leave_out = _IDLE_COMPARISONS
         return rest
 
@@ -113,11 +113,7 @@ class Sweep:
         }
         nodes = dict(zip(needed, graph.nodes_of(list(needed.values())), strict=True))
         calls = {nodes[n][0]: target for n, target in needed.items() if not target.is_stored}
-        if fixed_batch is None:
-            self.steps = plan(graph, calls, self._batch_size)
-        else:
-            later_nodes = list(graph.activations)[1:]
-            self.steps = [Whole(graph, node, fixed_batch, calls.get(node)) for node in later_nodes]
+        self.steps = plan(graph, calls, self._batch_size, fixed_batch)
         number_of = {step.node: number for number, step in enumerate(self.steps)}
         self._step_of_target = np.zeros(len(targets), np.int64)
         self._striking_again: dict[int, list[int]] = {}  # the weights and biases, for each step

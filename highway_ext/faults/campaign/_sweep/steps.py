@@ -1,6 +1,6 @@
 """The three ways of computing an activation's versions from those of its sources."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -100,31 +100,55 @@ class Step:
 
 
 class Whole(Step):
-    """Any operation, on whole images. It is always given `chunk` of them, so that a library has
-    no occasion to pick a kernel other than the one that was checked.
+    """Any operation, on whole images, at most `chunk` at a time.
+
+    If it `pads`, it is always given just so many, so that a library has no occasion to pick a
+    kernel other than the one that was checked.
     """
 
-    def __init__(self, graph: Graph, node: fx.Node, chunk: int, target: Target | None) -> None:
-        super().__init__(graph, node, may_mask=True)
-        self.chunk, self.target = chunk, target
+    def __init__(
+        self,
+        graph: Graph,
+        node: fx.Node,
+        chunk: int,
+        target: Target | None,
+        *,
+        pads: bool = True,
+        may_mask: bool = True,
+    ) -> None:
+        super().__init__(graph, node, may_mask)
+        self.chunk, self.target, self.pads = chunk, target, pads
 
     def on_batch(self, tensors: list[Tensor], rows: np.ndarray | None = None) -> Tensor:
         """`rows` are faults, in order of their image."""
-        count, sample = len(tensors[0]), self.sample
-        output = torch.empty_permuted(
-            (count, *sample.shape[1:]),
-            memory_order(sample),
-            dtype=sample.dtype,
-            device=sample.device,
-        )
+        count = len(tensors[0])
+        output = self._new_batch(count, "meta")
         for first in range(0, count, self.chunk):
             chunk = [self._chunk_of(tensor, first) for tensor in tensors]
             result = self.evaluate(chunk, call=self._with_faults(rows, first))
+            is_alike = (result.shape, result.stride()) == (output.shape, output.stride())
+            if is_alike and not self.pads and not self._shares_patches(result, chunk):
+                return result
+            if first == 0:
+                output = self._new_batch(count, self.sample.device)
             output[first : first + self.chunk] = result[: count - first]
         return output
 
+    def _new_batch(self, count: int, device: torch.device | str) -> Tensor:
+        shape, order = (count, *self.sample.shape[1:]), memory_order(self.sample)
+        return torch.empty_permuted(shape, order, dtype=self.sample.dtype, device=device)
+
+    def _shares_patches(self, result: Tensor, given: list[Tensor]) -> bool:
+        """Patches are written in place, so neither they nor a view of them may be kept twice."""
+        address = result.untyped_storage().data_ptr()
+        is_view = any(each.untyped_storage().data_ptr() == address for each in given)
+        samples = (self.graph.activations[node] for node in (self.node, *self.sources))
+        return is_view and any(map(is_planar, samples))
+
     def _chunk_of(self, tensor: Tensor, first: int) -> Tensor:
         part = tensor[first : first + self.chunk]
+        if not self.pads:
+            return part
         if len(part) < self.chunk:
             return torch.cat([part, part[:1].expand(self.chunk - len(part), *part.shape[1:])])
         # The order of a sum may depend on its alignment.
@@ -165,6 +189,10 @@ class Pointwise(Step):
 
         faults = united([source.faults for source in sources])
         dirty = boxes_round(sources, faults)
+        if any(each.is_spread_batch() and len(each.faults) == len(faults) for each in sources):
+            are_spare = call.is_last_reader and not any(each.is_shared for each in sources)
+            batch = self.evaluate([each.whole(faults) for each in sources], are_spare)
+            return replace(Patches.of_batch(call.clean, faults, batch), dirty=dirty)
         require_room(
             call.room, faults, boxes.areas(dirty) * max(self.sample.shape[1], _FEWEST_CHANNELS)
         )
@@ -229,6 +257,8 @@ class Convolution(Windowed):
 
     def run(self, call: Call) -> Versions:
         given: Any = call.sources[0]
+        if given.is_spread_batch() and not len(call.struck):
+            return self._on_whole_images(call, given)
         sites = call.table["site"][call.struck]
         # A weight or bias that an earlier call has read meets an input that it has already changed.
         is_again = len(call.struck) and len(given.faults) and call.struck[0] <= given.faults[-1]
@@ -255,6 +285,15 @@ class Convolution(Windowed):
             batch = call_with_faults(self.layer, self.target, rows, inputs)
             parts.append(Patches.of_batch(call.clean, struck, batch).repacked())
         return reduce(Patches.joined, [part for part in parts if len(part.faults)] or parts[:1])
+
+    def _on_whole_images(self, call: Call, source: Patches) -> Patches:
+        """Spares the windows' copy, which a depthwise layer would read only once."""
+        require_room(call.room, source.faults, self.sample.numel())
+        batch = self.layer(source.whole(source.faults))
+        dirty = boxes.reached(source.dirty, self.window, *self.sample.shape[2:])
+        result = replace(Patches.of_batch(call.clean, source.faults, batch), dirty=dirty)
+        seen = boxes.areas(dirty) > 0
+        return result if seen.all() else result.only(seen)
 
     def _in_pixels(
         self, call: Call, struck: np.ndarray, site: Site, first: int

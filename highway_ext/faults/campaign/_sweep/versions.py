@@ -3,6 +3,7 @@
 Faults are numbered within a sweep, and always kept in rising order.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,15 @@ _PLAIN = Window()
 
 def bytes_of(rows: Tensor) -> Tensor:
     return rows.reshape(len(rows), -1).contiguous().view(torch.uint8)
+
+
+def _words_of(rows: Tensor) -> Tensor:
+    """Returns each row's bits, in words of eight bytes if it is made of those."""
+    bits = bytes_of(rows)
+    if bits.shape[1] % 8:
+        return bits
+    flat = (bits.clone() if bits.storage_offset() % 8 else bits).view(-1)
+    return flat.view(torch.int64).view(len(rows), -1)
 
 
 def memory_order(batch: Tensor) -> list[int]:
@@ -73,15 +83,19 @@ class Rows:
         return Rows(self.clean, self.faults[kept], self.rows[_index(kept, self.rows)])
 
     def whole(self, faults: np.ndarray) -> Tensor:
-        """A new batch, with each of these faults' version."""
+        """A batch with each of these faults' version. It must not be written."""
+        if self.rows.stride() == self.clean.tensor.stride() and np.array_equal(self.faults, faults):
+            return self.rows
         here, there = _find(self.faults, faults)
         own = self.rows if len(here) == len(self.faults) else self.rows[_index(here, self.rows)]
         return self.clean.rows(faults).index_copy_(0, _index(there, own), own)
 
     def unmasked(self) -> "Rows":
         """Waits for the device, to drop the faults whose version is clean."""
-        differs = bytes_of(self.rows) != bytes_of(self.clean.rows(self.faults))
-        chosen = differs.any(1).cpu().numpy()
+        order = memory_order(self.clean.tensor)
+        both = self.rows, self.clean.rows(self.faults)
+        own, clean = (_words_of(rows.permute(order)) for rows in both)
+        chosen = (own != clean).any(1).cpu().numpy()
         return self if chosen.all() else self.only(chosen)
 
 
@@ -95,6 +109,7 @@ class Patches:
     held: np.ndarray  # where they lie in `pixels`, perhaps inside larger ones: `boxes.laid_out`
     pixels: Tensor
     is_shared: bool = False  # with other Patches, so that `pixels` must not be written
+    is_batch: bool = False  # whether `pixels` holds whole images, in the order of the faults
 
     @staticmethod
     def of_boxes(clean: Clean, faults: np.ndarray, dirty: np.ndarray, pixels: Tensor) -> "Patches":
@@ -103,7 +118,8 @@ class Patches:
     @staticmethod
     def of_batch(clean: Clean, faults: np.ndarray, batch: Tensor) -> "Patches":
         dirty = boxes.whole(len(faults), *clean.tensor.shape[2:])
-        return Patches.of_boxes(clean, faults, dirty, batch.flatten(2)[:, :, None])
+        pixels = batch.flatten(2)[:, :, None]
+        return Patches(clean, faults, dirty, boxes.laid_out(dirty), pixels, is_batch=True)
 
     @staticmethod
     def none(clean: Clean) -> "Patches":
@@ -114,11 +130,18 @@ class Patches:
 
     def only(self, chosen: np.ndarray) -> "Patches":
         parts = self.faults[chosen], self.dirty[:, chosen], self.held[:, chosen]
-        return Patches(self.clean, *parts, self.pixels, is_shared=True)
+        return Patches(self.clean, *parts, self.pixels, is_shared=True, is_batch=self.is_batch)
 
     def whole(self, faults: np.ndarray) -> Tensor:
-        """A new batch, with each of these faults' version."""
+        """A batch with each of these faults' version. It must not be written."""
         shape = self.clean.tensor.shape
+        if not len(self.faults):
+            return self.clean.rows(faults)
+        if self.is_batch and np.array_equal(self.faults, faults):
+            batch = self.pixels.view(-1, *shape[1:])
+            if len(batch) == len(faults):
+                return batch
+            return batch.index_select(0, _index(self.held[4] // (shape[2] * shape[3]), batch))
         wanted = boxes.whole(len(faults), *shape[2:])
         return self.gather(faults, wanted, block=shape[2] * shape[3]).view(-1, *shape[1:])
 
@@ -148,6 +171,11 @@ class Patches:
     def repacked(self) -> "Patches":
         pixels = self.gather(self.faults, self.dirty)
         return Patches.of_boxes(self.clean, self.faults, self.dirty, pixels)
+
+    def is_spread_batch(self) -> bool:
+        """Whether it is a batch, and so dirty that whole images cost less than their boxes."""
+        pixels = len(self.faults) * math.prod(self.clean.tensor.shape[2:])
+        return self.is_batch and 2 * self.extent() > pixels
 
     def is_packed(self) -> bool:
         """Whether `pixels` can be worked on as it is, and wastes less than repacking would cost."""
