@@ -144,6 +144,7 @@ def on_cpu(layers: Layers, device: str) -> Iterator[Table]:
             "float32": measure.cpu_ms(peer, 9),
         }
     yield Table("int8.cpu", "CPU, one image", *comparison("ms", times))
+    yield int8_models.on_cpu()
 
 
 SUITES: dict[str, Suite] = {

@@ -1,4 +1,4 @@
-"""Whole models, quantized and in float16. benchmarks.int8 runs these."""
+"""Whole models, quantized and in float. benchmarks.int8 runs these."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from highway_ext import native
+
 from . import apart, measure
 from .int8_zoo import MODELS, PRETRAINED, first_output, pair_of
-from .tables import MEAN, WORST, Table, figure, ratio
+from .tables import MEAN, WORST, Table, comparison, figure, ratio
 
 BATCH = 32
 COMPILED = f"graph, batch {BATCH}, peer compiled"
 BATCHES = 1, 8, 64, 128, 256, 512, 1024
+CPU_MODELS: tuple[str, ...] = "resnet50", "mobilenetv2_100", "mobilenet_v3_large", "efficientnet_b0"
+CPU_MODELS += "densenet121", "shufflenet_v2_x1_0", "convnext_tiny", "vit_small_patch16_224"
 _PACKAGES = "timm", "torchvision", "ultralytics"
 
 # By column, our milliseconds and the peer's.
@@ -34,9 +38,9 @@ def _assert_alike(name: str, found: object, expected: object, least: float) -> N
 class Case:
     """A quantized model, which is given plain images, and its peer, given channels-last ones."""
 
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, dtype: torch.dtype = torch.float16) -> None:
         self.name = name
-        self.model, self.peer, self.images = pair_of((MODELS | PRETRAINED)[name], device)
+        self.model, self.peer, self.images = pair_of((MODELS | PRETRAINED)[name], device, dtype)
         self.output = first_output(self.model(self.images))
         # Random weights amplify rounding, so this catches a wrong model and no more.
         _assert_alike(name, self.output, self.theirs(len(self.images))(), 0.8)
@@ -108,3 +112,22 @@ def throughput(device: str) -> Iterator[Table]:
     rates = [1000 * batch / measure.graph_ms(case.ours(batch)) for batch in BATCHES]
     header, row = ["batch", *map(str, BATCHES)], ["images a second", *(f"{r:,.0f}" for r in rates)]
     yield Table("int8.throughput", "ResNet-50, in a CUDA graph", header, [row], ["torchvision"])
+
+
+@torch.no_grad()
+def on_cpu() -> Table:
+    times = {}
+    for name in CPU_MODELS:
+        case = Case(name, "cpu", torch.float32)
+        row = {
+            "float32": measure.cpu_ms(case.theirs(1), 15),
+            "ours": measure.cpu_ms(case.ours(1), 15),
+        }
+        native._force_instruction_set("avx2")
+        try:
+            narrow = Case(name, "cpu", torch.float32)  # Its weights are packed for those loops.
+            times[name] = row | {"ours, without AVX-512": measure.cpu_ms(narrow.ours(1), 15)}
+        finally:
+            native._force_instruction_set(None)
+    rows = comparison("ms", times, inverse=True)
+    return Table("int8.cpu-models", "Whole models on a CPU, one image", *rows, _PACKAGES[:2])

@@ -1,4 +1,4 @@
-"""The models that the int8 benchmarks quantize, and their float16 peers."""
+"""The models that the int8 benchmarks quantize, and their float peers."""
 
 import copy
 from collections.abc import Callable
@@ -127,20 +127,21 @@ def _by_default(model: nn.Module, size: int, device: str) -> tuple[nn.Module, Te
     """Quantizes as examples/quantize_resnet.py does. Returns some of its crops too."""
     example = import_module("examples.classifiers")
     batches = [*example.crops(example.CALIBRATION_PHOTOGRAPHS, 80, size)]
-    return quantize_model(model, batches, progress=False).half(), batches[0][:4].to(device)
+    return quantize_model(model, batches, progress=False), batches[0][:4].to(device)
 
 
 @torch.no_grad()
-def pair_of(entry: Model, device: str) -> tuple[nn.Module, nn.Module, Tensor]:
-    """Returns the quantized model, its folded channels-last peer, and four images, all float16."""
+def pair_of(entry: Model, device: str, dtype: torch.dtype) -> tuple[nn.Module, nn.Module, Tensor]:
+    """Returns the quantized model, its folded channels-last peer, and four images, all in dtype."""
     torch.manual_seed(0)
     model = entry.build().to(device).eval()
     with torch.backends.cudnn.flags(enabled=False):
         if entry.is_pretrained:
             quantized, images = _by_default(model, entry.size, device)
+            quantized = quantized.to(dtype)
         else:
             images = torch.randn(4, entry.channels, entry.size, entry.size, device=device)
-            half = copy.deepcopy(settled(model, images)).half()
-            quantized = quantize_model(half, [images.half()], max_error=None, progress=False)
-        peer = folded(model, images[:1]).half()
-    return quantized, peer.to(memory_format=torch.channels_last), images.half()  # type: ignore[call-overload]
+            cast = copy.deepcopy(settled(model, images)).to(dtype)
+            quantized = quantize_model(cast, [images.to(dtype)], max_error=None, progress=False)
+        peer = folded(model, images[:1]).to(dtype)
+    return quantized, peer.to(memory_format=torch.channels_last), images.to(dtype)  # type: ignore[call-overload]

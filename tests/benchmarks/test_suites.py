@@ -69,6 +69,7 @@ def tiny(monkeypatch, fresh_compiler):
     models = {"resnet50": int8_zoo.Model(ResNet, 32), "unet": int8_zoo.Model(UNet, 16)}
     pretrained = {"small": int8_zoo.Model(ResNet, 32, is_pretrained=True)}
     change(int8_models, MODELS=models, PRETRAINED=pretrained, BATCHES=(1, 9))
+    change(int8_models, CPU_MODELS=["unet"])
     change(conv, USUAL=SMALL, DEPTHWISE=THIN, IMAGES=(2, 3, 32, 32))
     change(faults, IMAGE_SIZE=32, PEER_BATCHES=(16,), MAPS=2, DATA_SET=4, ERROR_RATE=1e-4)
     change(faults, MODELS={"ViT-S": "any"})

@@ -137,3 +137,22 @@ def test_it_refuses_what_it_was_not_prepared_for(device, x):
         layer(x, x, torch.ones(1, device=device))
     with raises(ValueError, "input_scale is -1"):
         make_layer(input_scale=torch.tensor(-1.0, device=device))
+
+
+@pytest.mark.parametrize(("packed", "run"), [("avx512", "baseline"), ("baseline", "avx512")])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+def test_extreme_values_are_exact_whatever_instructions_packed_them(
+    instructions, packed, run, dtype
+):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    weight = (
+        torch.tensor([-128, 127], dtype=torch.int8).repeat(56).view(-1, 1, 1, 1).repeat(1, 67, 3, 3)
+    )
+    options = {"input_scale": 1.0, "weight_scale": 1.0, "out_dtype": torch.float32, "padding": 1}
+    for value, zero_point in (high, low), (low, high):
+        input = torch.full((1, 67, 5, 5), value, dtype=dtype)
+        instructions(packed)
+        layer = PreparedConv2d(weight, input_dtype=dtype, input_zero_point=zero_point, **options)
+        instructions(run)
+        expected = torch.conv2d(input.double() - zero_point, weight.double(), padding=1)
+        assert torch.equal(layer(input), expected.float())
