@@ -244,6 +244,22 @@ def test_faults_that_have_spread_go_through_a_layer_as_one_plain_batch(device, n
     assert len(trials) <= shape[0] <= 5 and shape[1:] == targets[2].shapes[Site.INPUT]
 
 
+class StepsFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.weight = nn.Linear(4, 4), nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x):
+        x = self.first(x).transpose(0, 1)
+        return x.transpose(0, 1), (x @ self.weight).transpose(0, 1)
+
+
+def test_a_view_takes_a_fixed_batch_if_a_library_computes_what_it_shows(device):
+    model, tokens = instrument(StepsFirst()).to(device), torch.randn(2, 5, 4, device=device)
+    sweep = sweep_of(model, survey(Subject(model), tokens), tokens)
+    assert [step.pads for step in sweep.steps] == [False, False, True]
+
+
 def test_a_masked_fault_goes_no_further_than_the_activation_that_masks_it(device):
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.Conv2d(2, 2, 3))
     nn.init.constant_(model[0].bias, -100)

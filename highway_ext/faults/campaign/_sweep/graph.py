@@ -80,7 +80,9 @@ class Graph:
             except Exception as error:
                 raise Unsuited(f"{node.name} fails on a batch of {len(images)}") from error
             versions[node] = _versions(values[node])
-            if any(_versions(values[each]) != versions[each] for each in read):
+            # In-place dropout writes nothing, but a fault in its output goes into its input.
+            is_in_place = getattr(self.module_of(node), "inplace", False) is True
+            if is_in_place or any(_versions(values[each]) != versions[each] for each in read):
                 self.changes_its_input.add(node)
         return values
 
@@ -107,6 +109,15 @@ class Graph:
 
     def module_of(self, node: fx.Node) -> nn.Module | None:
         return self.root.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    def computed_with(self, node: fx.Node) -> list[fx.Node]:
+        """Returns the node, and all that `evaluate` computes between it and its sources."""
+        found = [node]
+        for each in found:
+            found += [
+                n for n in each.all_input_nodes if n not in self.activations and n not in found
+            ]
+        return found
 
     def evaluate(
         self, node: fx.Node, values: dict[fx.Node, Any], call: Callable[..., Any] | None = None

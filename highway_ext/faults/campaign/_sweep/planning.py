@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ...._core.models import tensors_in
 from ...._graph import in_place, operations
 from ...._graph.marks import Leaf
 from ....conv._linear import InstrumentableLinear
 from ....conv._module import InstrumentableConv2d
+from ....int8._arguments import BYTES
 from ....int8._prepared import PreparedConv2d
 from ..._table import NO_FAULTS, Target
 from .._crashes import may_be_a_crash
@@ -28,6 +30,8 @@ _TRANSCENDENTAL = {"silu", "gelu", "elu", "selu", "celu", "mish", "softplus", "s
 # These only move values.
 _MOVES = {"view", "reshape", "flatten", "unflatten", "permute", "transpose", "contiguous"}
 _MOVES |= {"squeeze", "unsqueeze", "getitem", "identity", "dropout", "dropout2d"}
+_MOVES |= {"unbind", "chunk", "split"}
+_INSTRUMENTED = InstrumentableConv2d, InstrumentableLinear
 
 _MOST_UNPADDED_VALUES = 2**29
 _MOST_ROWS = 1024  # in a chunk of whole images
@@ -99,15 +103,24 @@ def _values_of(graph: Graph, node: fx.Node) -> int:
     return max(graph.activations[each].numel() for each in (node, *graph.sources[node]))
 
 
+def _is_alike_at_any_size(graph: Graph, node: fx.Node) -> bool:
+    """Whether no library picks the node's kernel by the size of the batch."""
+    if not tensors_in(graph.samples[node]) or not graph.sources[node]:
+        return True  # It is a size or a constant.
+    module, first = graph.module_of(node), graph.samples[node.all_input_nodes[0]]
+    layer = getattr(node.target, "__self__", module)
+    # An int8 layer that is given floats may compute in floats.
+    is_int8 = isinstance(layer, PreparedConv2d) and getattr(first, "dtype", None) in BYTES
+    is_ours = is_int8 or isinstance(layer, Leaf) or type(layer) in _INSTRUMENTED
+    plain = _MOVES | _ARITHMETIC | _masking_on(graph.activations[graph.input])
+    return (is_ours or _torchs_name(graph, node) in plain) and _has_only_pointwise_hooks(module)
+
+
 def _unpadded(graph: Graph, node: fx.Node, target: Target | None, most: int) -> Iterator[Step]:
-    """Yields a step that takes a batch as it comes, if no library picks its kernel by the size."""
-    layer, name = getattr(node.target, "__self__", graph.module_of(node)), _torchs_name(graph, node)
-    is_ours = isinstance(layer, (Leaf, PreparedConv2d))
-    is_ours |= type(layer) in (InstrumentableConv2d, InstrumentableLinear)
-    is_plain = name in _MOVES | _ARITHMETIC | _masking_on(graph.activations[node])
-    if (is_ours or is_plain) and _has_only_pointwise_hooks(graph.module_of(node)):
+    if all(_is_alike_at_any_size(graph, each) for each in graph.computed_with(node)):
         chunk = min(max(_MOST_UNPADDED_VALUES // _values_of(graph, node), 1), most)
-        yield Whole(graph, node, chunk, target, pads=False, may_mask=name not in _MOVES)
+        may_mask = _torchs_name(graph, node) not in _MOVES
+        yield Whole(graph, node, chunk, target, pads=False, may_mask=may_mask)
 
 
 def _candidates(graph: Graph, node: fx.Node, target: Target | None, most: int) -> Iterator[Step]:
