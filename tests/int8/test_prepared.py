@@ -156,3 +156,10 @@ def test_extreme_values_are_exact_whatever_instructions_packed_them(
         instructions(run)
         expected = torch.conv2d(input.double() - zero_point, weight.double(), padding=1)
         assert torch.equal(layer(input), expected.float())
+
+
+@pytest.mark.parametrize(("inputs", "size"), [(1, 768), (2, 768), (3, 1344), (8, 2496)])
+def test_a_cpus_block_keeps_the_size_that_a_compilers_cache_may_hold(inputs, size):
+    options = {"input_scale": 1.0, "weight_scale": 1.0, "out_dtype": torch.float32}
+    layer = PreparedConv2d(draw(torch.int8, 8, inputs, 3, 3), input_dtype=torch.int8, **options)
+    assert len(layer.prepared) == size

@@ -7,8 +7,10 @@
 // layer it is one tap, and the word's upper half is zero.
 //
 // With VNNI, a dense layer whose weights fit int8 has *quads* instead: a step is one tap of four
-// input channels, and the input stays in bytes, with its zero point. Quads fill about half of the
-// block, whose size is the same on every processor.
+// input channels, and the input stays in bytes, with its zero point. One more Step follows, with
+// what each sum starts from: the bias, less what that zero point adds. Quads fill only a part of
+// the block, whose size never depends on the processor, since torch.compile's cache on disk holds
+// it.
 //
 // The panels of a *merged group* read the same input channels. A merged group is one group, or as
 // many small groups as fill a panel, with zeros where an output does not read an input.
@@ -30,7 +32,6 @@ struct Header {
 
 struct alignas(16) PanelHead {
   int32_t bias[kPanel];
-  uint32_t start[kPanel];  // of the sum: the bias, less what the zero point adds to quads
   float multiplier[kPanel];
 };
 
@@ -41,6 +42,7 @@ struct PanelCurve {
 union Step {
   int16_t pairs[kPanel][2];
   int8_t quads[kPanel][4];
+  uint32_t starts[kPanel];
 };
 
 class Layout {
@@ -54,7 +56,7 @@ class Layout {
     merged_inputs = depthwise ? kPanel : groups * filter.inputs;
     merged_groups = ceil_div(filter.outputs, merged_outputs);
     merged_panels = ceil_div(merged_outputs, kPanel);
-    quads = may_use_quads && filter.symmetric && !depthwise;
+    quads = may_use_quads && filter.symmetric && !depthwise && merged_inputs > 2;
     step_inputs = quads ? 4 : 2;
     tap_steps = depthwise ? 1 : ceil_div(merged_inputs, step_inputs);
     steps = tap_steps * filter.taps();
@@ -72,7 +74,9 @@ class Layout {
     return std::min(end - first_output(panel), kPanel);
   }
 
-  int64_t panel_bytes() const { return int64_t{sizeof(PanelHead)} + steps * int64_t{sizeof(Step)}; }
+  int64_t panel_bytes() const {
+    return int64_t{sizeof(PanelHead)} + (steps + (quads ? 1 : 0)) * int64_t{sizeof(Step)};
+  }
 
   // Returns a panel's offset in bytes from the start of the block.
   int64_t offset_of(int panel) const { return kHeaderBytes + panel * panel_bytes(); }

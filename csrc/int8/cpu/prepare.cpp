@@ -21,7 +21,7 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
   int first_inputs[kPanel];
   for (int lane = 0; lane < count; ++lane) {
     const int output = first + lane;
-    head->start[lane] = head->bias[lane] = args.bias.at(output);
+    head->bias[lane] = args.bias.at(output);
     head->multiplier[lane] = multiplier_of(q, output);
     const int group = output % layout.merged_outputs / layout.group_outputs;
     first_inputs[lane] = layout.depthwise ? 0 : group * filter.inputs;
@@ -39,6 +39,8 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
   const int64_t stride = args.weight.channel_stride;
   const int staged_zero = q.input_zero_point.at() - lowest(q.input_type);
   auto* steps = reinterpret_cast<Step*>(head + 1);
+  Step* const after = steps + layout.steps;
+  if (layout.quads) std::memcpy(after->starts, head->bias, sizeof(Step));
   for (int y = 0; y < filter.size.y; ++y) {
     for (int x = 0; x < filter.size.x; ++x, steps += layout.tap_steps) {
       for (int lane = 0; lane < count; ++lane) {
@@ -52,7 +54,7 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
             steps[input / 4].quads[lane][input % 4] = static_cast<int8_t>(weight);
             sum += weight;
           }
-          head->start[lane] -= sum * staged_zero;
+          after->starts[lane] -= sum * staged_zero;
         } else {
           for (unsigned input = begin; input < end; ++input, source += stride) {
             steps[input / 2].pairs[lane][input % 2] = center(*source);

@@ -73,6 +73,19 @@ struct Operands {
   HIGHWAY_INLINE const PanelHead* head(int panel) const {
     return reinterpret_cast<const PanelHead*>(panels + panel * panel_bytes);
   }
+
+  HIGHWAY_INLINE const Step* steps_of(int panel) const {
+    return reinterpret_cast<const Step*>(head(panel) + 1);
+  }
+
+  // Returns what a panel's sums start from.
+  HIGHWAY_INLINE const auto* starts_of(int panel) const {
+    if constexpr (std::is_same_v<Staged, uint8_t>) {
+      return steps_of(panel)[steps].starts;
+    } else {
+      return head(panel)->bias;
+    }
+  }
 };
 
 // `origins` is where each pixel's first tap is staged. `sums` has [kPixels, kPanel] for each panel,
@@ -90,7 +103,7 @@ HIGHWAY_INLINE void sum_pixels(const Operands<Staged>& operands, const int64_t* 
   for (int pixel = 0; pixel < kPixels; ++pixel) {
     inputs[pixel] = operands.input + origins[pixel];
     for (int v = 0; v < kVectors; ++v) {
-      totals[pixel][v] = load_vector<Vector>(operands.head(v / kParts)->start + lane_of(v));
+      totals[pixel][v] = load_vector<Vector>(operands.starts_of(v / kParts) + lane_of(v));
     }
   }
   int64_t step = 0;
@@ -98,7 +111,7 @@ HIGHWAY_INLINE void sum_pixels(const Operands<Staged>& operands, const int64_t* 
     const int64_t offset = operands.step_offsets[step];
     for (int pixel = 0; pixel < kPixels; ++pixel) {
       for (int v = 0; v < kVectors; ++v) {
-        const auto* steps = reinterpret_cast<const Step*>(operands.head(v / kParts) + 1);
+        const Step* steps = operands.steps_of(v / kParts);
         const auto weights = load_vector<Vector>(steps[step].pairs[lane_of(v)]);
         Vector values;
         if constexpr (std::is_same_v<Staged, int32_t>) {
