@@ -12,10 +12,8 @@ void bind_cuda(py::module_& module) {
       .value("bfloat16", Dtype::kBFloat16)
       .value("float32", Dtype::kFloat32)
       .value("float64", Dtype::kFloat64);
-  py::enum_<Tier>(module, "_Tier", py::module_local())
-      .value("basic", Tier::kBasic)
-      .value("ampere", Tier::kAmpere)
-      .value("hopper", Tier::kHopper);
+  py::enum_<Tier> tiers(module, "_Tier", py::module_local());
+  for (size_t i = 0; i < kTierNames.size(); ++i) tiers.value(kTierNames[i], static_cast<Tier>(i));
   py::class_<Device>(module, "_Device", py::module_local())
       .def(py::init<Tier, int, int, bool, decltype(Device::resident_clusters)>())
       .def_readonly("tier", &Device::tier)

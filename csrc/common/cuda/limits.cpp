@@ -10,7 +10,6 @@
 namespace highway_ext {
 namespace {
 
-constexpr std::array kTierNames{"basic", "ampere", "hopper"};
 // Every card has this much, and kernels take it without asking.
 constexpr int kLeastSharedBytes = 48 << 10;
 

@@ -5,6 +5,8 @@
 
 namespace highway_ext {
 
+inline constexpr std::array kTierNames{"basic", "ampere", "hopper"};  // in the order of Tier
+
 // Returns `device` as the environment describes it. Throws std::invalid_argument for a bad value.
 //
 // HIGHWAY_EXT_CARD, such as "ampere,28,101376", gives another card's tier, multiprocessors and

@@ -23,9 +23,9 @@ constexpr int64_t kStepsForAThread = 1 << 14;
 
 // This is not a lambda, so that dense and depthwise layers share one instance of it.
 struct Finish {
-  HIGHWAY_INLINE void operator()(Epilogue& epilogue, int index, const PanelHead& panel,
+  HIGHWAY_INLINE void operator()(Epilogue& epilogue, int32_t* sums, const PanelHead& panel,
                                  const PanelCurve* curve, Range channels) const {
-    epilogue.finish(index, panel, curve, channels);
+    epilogue.finish(sums, panel, curve, channels);
   }
 };
 
@@ -35,7 +35,6 @@ class Worker {
  public:
   Worker(const ConvolveArgs& args, const Layout& layout, const Tiling& tiling)
       : prepared_(args.prepared),
-        curved_(args.filter.curved),
         layout_(layout),
         tiling_(tiling),
         stage_(args, layout, tiling, constants().input_zero_point),
@@ -79,14 +78,15 @@ class Worker {
                                     stage_.values() + merged_group * layout_.merged_inputs,
                                     step_offsets_.data(), layout_.steps};
     Target::run([&]() __attribute__((always_inline)) {
-      sum_tile<Target, kPanels>(operands, origins_, task.pixels(), epilogue_.sums());
+      sum_tile<Target, kPanels>(operands, origins_, task.pixels(), sums_);
     });
     for (int index = 0; index < kPanels; ++index) {
       const int panel = first + index;
       const Range channels{layout_.first_output(panel), layout_.output_count(panel)};
       const auto* curve = reinterpret_cast<const PanelCurve*>(
-          curved_ ? prepared_ + layout_.offset_of_curve(panel) : nullptr);
-      Target::run(Finish{}, epilogue_, index, *operands.head(index), curve, channels);
+          layout_.curved ? prepared_ + layout_.offset_of_curve(panel) : nullptr);
+      int32_t* const sums = sums_ + int64_t{index} * kTileSums;
+      Target::run(Finish{}, epilogue_, sums, *operands.head(index), curve, channels);
     }
     return kPanels;
   }
@@ -105,13 +105,13 @@ class Worker {
   }
 
   const std::byte* prepared_;
-  bool curved_;
   const Layout& layout_;
   const Tiling& tiling_;
   Stage<Staged> stage_;
   Epilogue epilogue_;
   std::vector<int64_t> step_offsets_;
   int64_t origins_[kMaxTilePixels];
+  alignas(64) int32_t sums_[kMaxPanels * kTileSums];
 };
 
 template <typename Target, typename Staged>

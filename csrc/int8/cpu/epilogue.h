@@ -21,24 +21,20 @@ class Epilogue {
   Epilogue(const ConvolveArgs& args, const Constants& constants)
       : args_(args), constants_(constants), output_(args.output), residual_(args.residual) {}
 
-  // Returns the sums of up to kMaxPanels panels, kTileSums apart.
-  int32_t* sums() { return all_sums_; }
-
   HIGHWAY_INLINE void begin(const Task& task) {
     size_ = task.pixels() * kPanel;
     output_.find(task);
     if (args_.residual.data) residual_.find(task);
   }
 
-  // Finishes the `index`th panel of the sums. `curve` is null unless the filter is curved.
-  HIGHWAY_INLINE void finish(int64_t index, const PanelHead& panel, const PanelCurve* curve,
+  // `curve` is null unless the filter is curved.
+  HIGHWAY_INLINE void finish(int32_t* sums, const PanelHead& panel, const PanelCurve* curve,
                              Range channels) {
-    sums_ = all_sums_ + index * kTileSums;
     if (args_.output.type == Element::kInt32) {
-      if (constants_.sums_may_wrap != 0) check_sums(panel, channels);
-      return output_.write(channels, sums_);
+      if (constants_.sums_may_wrap != 0) check_sums(sums, panel, channels);
+      return output_.write(channels, sums);
     }
-    scale(panel, channels);
+    scale(sums, panel, channels);
     if (!constants_.residual_last) add_residuals(channels);
     if (curve != nullptr) apply(*curve);
     if (constants_.residual_last) add_residuals(channels);
@@ -54,18 +50,19 @@ class Epilogue {
     HIGHWAY_INLINE float operator()(float value) const { return value; }
   };
 
-  HIGHWAY_OUT_OF_LINE void check_sums(const PanelHead& panel, Range channels) const {
+  HIGHWAY_OUT_OF_LINE void check_sums(const int32_t* sums, const PanelHead& panel,
+                                      Range channels) const {
     for (int i = 0; i < size_; ++i) {
       const int32_t bias = panel.bias[i % kPanel];
-      const int64_t sum = unwrapped(sums_[i], bias);
-      if (sum == sums_[i]) continue;
+      const int64_t sum = unwrapped(sums[i], bias);
+      if (sum == sums[i]) continue;
       throw std::overflow_error("bias[" + std::to_string(channels.first + i % kPanel) + "] is " +
                                 std::to_string(bias) + " and makes a sum of " +
                                 std::to_string(sum) + ", but sums that fit int32 are expected");
     }
   }
 
-  HIGHWAY_INLINE void scale(const PanelHead& panel, Range channels) {
+  HIGHWAY_INLINE void scale(const int32_t* sums, const PanelHead& panel, Range channels) {
     float multipliers[kPanel], shifts[kPanel];
     for (int lane = 0; lane < kPanel; ++lane) {
       const float multiplier = panel.multiplier[lane];
@@ -78,11 +75,10 @@ class Epilogue {
       for (int i = 0; i < size_; ++i) {
         const int lane = i % kPanel;
         values_[i] =
-            scale_sum(unwrapped(sums_[i], panel.bias[lane]), multipliers[lane]) + shifts[lane];
+            scale_sum(unwrapped(sums[i], panel.bias[lane]), multipliers[lane]) + shifts[lane];
       }
       return;
     }
-    const int32_t* sums = sums_;
     for (int64_t first = 0, size = size_; first < size; first += kPanel) {
 #pragma omp simd
       for (int lane = 0; lane < kPanel; ++lane) {
@@ -154,9 +150,7 @@ class Epilogue {
   Constants constants_;
   Places output_, residual_;
   int size_ = 0;
-  int32_t* sums_ = nullptr;
-  alignas(64) int32_t all_sums_[kMaxPanels * kTileSums];
-  float values_[kTileSums];
+  alignas(64) float values_[kTileSums];
   // Holds a residual or an output, in its own type. Lanes past a panel's channels are computed too.
   union {
     float floats_[kTileSums] = {};

@@ -47,7 +47,8 @@ union Step {
 
 class Layout {
  public:
-  Layout(const Filter& filter, bool may_use_quads) : outputs_(filter.outputs) {
+  Layout(const Filter& filter, bool may_use_quads)
+      : curved(filter.curved), outputs_(filter.outputs) {
     group_outputs = filter.outputs / filter.groups;
     // With eight or more outputs in a group, the dense kernel does as much work in a step.
     depthwise = filter.inputs == 1 && filter.groups > 1 && group_outputs < kPanel / 2;
@@ -85,7 +86,9 @@ class Layout {
     return offset_of(panels()) + panel * int64_t{sizeof(PanelCurve)};
   }
 
-  bool depthwise, quads;
+  int64_t bytes() const { return offset_of_curve(curved ? panels() : 0); }
+
+  bool curved, depthwise, quads;
   int group_outputs;
   // A depthwise layer counts an input channel once for each output that reads it.
   int merged_groups, merged_inputs, merged_outputs, merged_panels;

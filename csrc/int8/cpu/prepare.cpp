@@ -68,8 +68,7 @@ void prepare_panel(const PrepareArgs& args, const Layout& layout, int panel) {
 }  // namespace
 
 int64_t prepared_bytes(const Filter& filter) {
-  const Layout layout(filter, /*may_use_quads=*/false);
-  return layout.offset_of_curve(filter.curved ? layout.panels() : 0);
+  return Layout(filter, /*may_use_quads=*/false).bytes();
 }
 
 void prepare(const PrepareArgs& args) {
@@ -82,8 +81,7 @@ void prepare(const PrepareArgs& args) {
   auto* header = reinterpret_cast<Header*>(args.prepared);
   std::memcpy(&header->constants, &constants, sizeof(constants));
   header->quads = layout.quads;
-  const int64_t used = layout.offset_of_curve(args.filter.curved ? layout.panels() : 0);
-  std::memset(args.prepared + used, 0, prepared_bytes(args.filter) - used);
+  std::memset(args.prepared + layout.bytes(), 0, prepared_bytes(args.filter) - layout.bytes());
   const int grain = ceil_div(kStepsForAThread, layout.steps);
   parallel_for(0, layout.panels(), grain, [&](int64_t begin, int64_t end) {
     for (auto panel = static_cast<int>(begin); panel < end; ++panel) {

@@ -69,8 +69,7 @@ Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32
     const std::optional<Plan> direct = plan_path(Path::kDirect, pass, layer, device, tf32);
     if (direct && pays_directly(*direct, layer, device)) return *direct;
   }
-  Plan best{};
-  best.path = Path::kStepwise;
+  Plan best = stepwise_plan();
   if (layer.steps == 1) return best;  // Packing the weights would take longer than using them.
   for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk}) {
     const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);

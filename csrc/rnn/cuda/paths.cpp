@@ -44,10 +44,8 @@ std::optional<Plan> choose_plan(Pass pass, const Layer& layer, bool tf32) {
 
 std::optional<Plan> fallback_plan(Pass pass) {
   if (forced.load()) return std::nullopt;
-  Plan plan{};
-  plan.path = Path::kStepwise;
-  taken[static_cast<int>(pass)] = plan.path;
-  return plan;
+  taken[static_cast<int>(pass)] = Path::kStepwise;
+  return stepwise_plan();
 }
 
 bool fit_side_by_side(const Plan& plan, const Layer& layer) {

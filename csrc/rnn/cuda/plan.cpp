@@ -165,12 +165,16 @@ std::optional<Plan> plan_direct(const Layer& layer, bool tensor_cores) {
 
 }  // namespace
 
+Plan stepwise_plan() {
+  Plan plan{};
+  plan.path = Path::kStepwise;
+  return plan;
+}
+
 std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const Device& device,
                               bool tf32) {
   if (path == Path::kStepwise || (path == Path::kDirect && pass == Pass::kBackward)) {
-    Plan plan{};
-    plan.path = Path::kStepwise;
-    return plan;
+    return stepwise_plan();
   }
   const bool tensor_cores = size_of(layer.dtype) == 2 || (layer.dtype == Dtype::kFloat32 && tf32);
   if (path == Path::kDirect) return plan_direct(layer, tensor_cores && device.tier != Tier::kBasic);

@@ -65,6 +65,9 @@ struct Plan {
   }
 };
 
+// Any layer can take this one, on any card.
+Plan stepwise_plan();
+
 // Plans the layer on this path, or returns nothing if it cannot run there. It reads only `layer`'s
 // sizes. `tf32` says whether a float32 layer may use tensor cores, which the persistent paths need.
 std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const Device& device,

@@ -121,16 +121,16 @@ class Whole(Step):
 
     def on_batch(self, tensors: list[Tensor], rows: np.ndarray | None = None) -> Tensor:
         """`rows` are faults, in order of their image."""
-        count = len(tensors[0])
-        output = self._new_batch(count, "meta")
+        count, device = len(tensors[0]), self.sample.device
+        if not self.pads and count <= self.chunk:
+            result = self.evaluate(tensors, call=self._with_faults(rows, 0))
+            if self._can_keep(result, tensors):
+                return result
+            return self._new_batch(count, device).copy_(result[:count])
+        output = self._new_batch(count, device)
         for first in range(0, count, self.chunk):
             chunk = [self._chunk_of(tensor, first) for tensor in tensors]
             result = self.evaluate(chunk, call=self._with_faults(rows, first))
-            is_alike = (result.shape, result.stride()) == (output.shape, output.stride())
-            if is_alike and not self.pads and not self._shares_patches(result, chunk):
-                return result
-            if first == 0:
-                output = self._new_batch(count, self.sample.device)
             output[first : first + self.chunk] = result[: count - first]
         return output
 
@@ -138,12 +138,16 @@ class Whole(Step):
         shape, order = (count, *self.sample.shape[1:]), memory_order(self.sample)
         return torch.empty_permuted(shape, order, dtype=self.sample.dtype, device=device)
 
-    def _shares_patches(self, result: Tensor, given: list[Tensor]) -> bool:
-        """Patches are written in place, so neither they nor a view of them may be kept twice."""
+    def _can_keep(self, result: Tensor, given: list[Tensor]) -> bool:
+        """Whether a result needs no copy: it is laid out as a new batch, and shares no Patches."""
+        usual = self._new_batch(len(given[0]), "meta")
+        if (result.shape, result.stride()) != (usual.shape, usual.stride()):
+            return False
+        # Patches are written in place, so neither they nor a view of them may be kept twice.
         address = result.untyped_storage().data_ptr()
         is_view = any(each.untyped_storage().data_ptr() == address for each in given)
         samples = (self.graph.activations[node] for node in (self.node, *self.sources))
-        return is_view and any(map(is_planar, samples))
+        return not (is_view and any(map(is_planar, samples)))
 
     def _chunk_of(self, tensor: Tensor, first: int) -> Tensor:
         part = tensor[first : first + self.chunk]
