@@ -6,11 +6,6 @@
 
 namespace highway_ext::faults {
 
-struct Checked {
-  Row row;
-  Corruption effect;
-};
-
 // The faults are listed in the order in which they apply.
 using Faults = std::vector<Checked>;
 

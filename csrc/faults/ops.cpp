@@ -38,25 +38,38 @@ Schedule schedule_of(const Table& table, const at::Tensor& input, const at::Tens
                        {pixel, images, steps, format},
                        {pixel, images, steps, format}};
 
-  // One corrupted copy of a weight or bias serves all images, unless a fault in that value is for
-  // one image only. Then all the faults in that value are replayed.
-  std::set<std::array<int64_t, 5>> unshared;
-  for (const Row& row : table.rows()) {
-    if (row.is_in_filter() && row.image != kAbsent && images > 1) {
-      unshared.insert(value_named_by(row));
-    }
-  }
-
-  Schedule schedule;
+  Faults faults;
+  faults.reserve(table.rows().size());
   for (const Row& row : table.rows()) {
     TORCH_CHECK_VALUE(row.where() != Site::kBias || bias.defined(), table.about(row), "index is [",
                       row.index[0], "], but there is no bias");
-    const Checked fault{row, table.effect(row, spaces[row.site])};
+    faults.push_back(table.checked(faults.size(), spaces[row.site]));
+  }
+
+  // One corrupted copy of a weight or bias serves all images, unless a fault in that value is for
+  // one image only. Then all the faults in that value are replayed. Slices may overlap in any way,
+  // so where there is one, all the faults after the first replayed one are replayed too.
+  const auto is_for_one = [&](const Row& row) { return row.image != kAbsent && images > 1; };
+  std::set<std::array<int64_t, 5>> unshared;
+  std::array<bool, 2> has_slices{}, has_replayed{};  // for the weight and the bias
+  for (const Checked& fault : faults) {
+    if (!fault.row.is_in_filter()) continue;
+    if (is_for_one(fault.row)) unshared.insert(value_named_by(fault.row));
+    has_slices.at(fault.row.site) |= fault.is_slice();
+  }
+  const auto is_replayed = [&](const Row& row) {
+    if (!has_slices.at(row.site)) return unshared.count(value_named_by(row)) > 0;
+    return has_replayed.at(row.site) |= is_for_one(row);
+  };
+
+  Schedule schedule;
+  for (const Checked& fault : faults) {
+    const Row& row = fault.row;
     if (row.where() == Site::kInput) {
       schedule.input.push_back(fault);
     } else if (row.where() == Site::kOutput) {
       schedule.output.push_back(fault);
-    } else if (row.is_in_filter() && unshared.count(value_named_by(row)) == 0) {
+    } else if (row.is_in_filter() && !is_replayed(row)) {
       (row.where() == Site::kWeight ? schedule.weight : schedule.bias).push_back(fault);
     } else {
       schedule.replayed.push_back(fault);
@@ -107,7 +120,7 @@ at::Tensor corrupt(std::string_view caller, const at::Tensor& tensor, const at::
     const bool batched = !row.is_in_filter() && tensor.dim() == 4;
     const Space space{tensor.sizes().slice(batched ? 1 : 0), batched ? tensor.size(0) : 1, 0,
                       format};
-    checked.push_back({row, table.effect(row, space)});
+    checked.push_back(table.checked(checked.size(), space));
   }
   return checked.empty() ? tensor.clone() : corrupted(tensor, checked);
 }

@@ -17,19 +17,27 @@ constexpr std::array kSites{"a weight",       "a bias",           "an input",   
                             "an accumulator", "an input_operand", "a weight_operand"};
 constexpr int kMostBits = 64;
 
+template <typename Item>
+std::vector<Item> items_of(const at::Tensor& table, int64_t first_column) {
+  const at::Tensor columns =
+      materialized(table).narrow(1, first_column, sizeof(Item) / sizeof(int64_t)).contiguous();
+  const auto* first = static_cast<const Item*>(columns.const_data_ptr());
+  return {first, first + table.size(0)};
+}
+
 }  // namespace
 
 Table::Table(std::string_view caller, const at::Tensor& faults) : caller_(caller) {
   TORCH_CHECK_VALUE(faults.defined() && faults.is_cpu() && faults.layout() == at::kStrided &&
                         faults.scalar_type() == at::kLong && faults.dim() == 2 &&
-                        faults.size(1) == kColumns,
+                        (faults.size(1) == kColumns || faults.size(1) == kColumnsWithSlices),
                     caller_, ": faults is a ", faults.toString(), " of shape ", faults.sizes(),
-                    ", but an int64 tensor on the CPU, of shape [n, ", kColumns, "], is expected");
+                    ", but an int64 tensor on the CPU, of shape [n, ", kColumns, "] or [n, ",
+                    kColumnsWithSlices, "], is expected");
   TORCH_CHECK_VALUE(faults.size(0) <= kMaxFaults, caller_, ": there are ", faults.size(0),
                     " faults, but at most ", kMaxFaults, " in one call are expected");
-  const at::Tensor contiguous = materialized(faults).contiguous();
-  const auto* first = static_cast<const Row*>(contiguous.const_data_ptr());
-  rows_.assign(first, first + faults.size(0));
+  rows_ = items_of<Row>(faults, 0);
+  if (faults.size(1) > kColumns) repeats_ = items_of<Repeats>(faults, kColumns);
   for (const Row& row : rows_) {
     TORCH_CHECK_VALUE(row.site >= 0 && row.site < int64_t{kSites.size()}, caller_,
                       ": a fault's site is ", row.site, ", but one from 0 to ", kSites.size() - 1,
@@ -41,6 +49,45 @@ Table::Table(std::string_view caller, const at::Tensor& faults) : caller_(caller
 
 std::string Table::about(const Row& row) const {
   return c10::str(caller_, ": ", kSites.at(row.site), " fault's ");
+}
+
+Checked Table::checked(size_t number, const Space& space) const {
+  Checked fault{rows_[number], effect(rows_[number], space), {}};
+  if (!repeats_.empty()) fault.axes = axes(fault.row, repeats_[number], space);
+  return fault;
+}
+
+std::vector<Axis> Table::axes(const Row& row, const Repeats& repeats, const Space& space) const {
+  const auto require = [&](bool holds) {
+    TORCH_CHECK_VALUE(holds, about(row), "repeats are ", at::IntArrayRef(repeats.more),
+                      " with strides ", at::IntArrayRef(repeats.strides),
+                      ", but a box inside the shape ", space.shape, " and ", space.steps,
+                      " steps is expected");
+  };
+  // For each dimension: the distance between its neighbours, and how many places are left in it.
+  std::array<int64_t, kStepDim + 1> unit{1, 1, 1, 1, 1}, room{};
+  for (int dim = static_cast<int>(row.rank()) - 1; dim >= 0; --dim) {
+    room.at(dim) = space.shape[dim] - 1 - row.index[dim];
+    if (dim > 0) unit.at(dim - 1) = unit.at(dim) * space.shape[dim];
+  }
+  room[kStepDim] = space.steps - 1 - row.step;
+
+  std::vector<Axis> found;
+  Lattice places = Lattice::of_one(0);
+  for (int axis = 0; axis < Repeats::kAxes; ++axis) {
+    const int64_t more = repeats.more[axis], stride = repeats.strides[axis];
+    if (more == 0) continue;
+    require(more > 0 && stride > 0);
+    int dim = axis == kStepDim ? kStepDim : 0;
+    while (stride < unit.at(dim)) ++dim;
+    const int64_t along = stride / unit.at(dim);
+    require(stride % unit.at(dim) == 0 && more <= room.at(dim) / along);
+    room.at(dim) -= more * along;
+    found.push_back({dim, more + 1, along});
+    if (dim != kStepDim) places.add_axis(more + 1, stride);
+  }
+  require(places.is_nested());
+  return found;
 }
 
 Corruption Table::effect(const Row& row, const Space& space) const {

@@ -4,14 +4,13 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.recfunctions import require_fields
 from torch import Tensor, nn
 
 from .._core.torch_private import never_compiled
 from .._sites.protocol import Pad
 from ._attachments import Attachment
 from ._padding import Padding, remember_padding
-from ._places import NO_ROWS, ROW, Places, Source
+from ._places import NO_ROWS, Places, Source, joined_rows
 from .targets import kind_of
 
 
@@ -35,7 +34,7 @@ class _FaultHook(Attachment):
         """Joins the faults of all this thread's sources, the oldest source first."""
         found = [rows for source in tuple(self.thread.entries) if len(rows := source(places))]
         if len(found) > 1:
-            found = [np.concatenate([require_fields(rows, ROW) for rows in found])]
+            found = [joined_rows(found)]
         return places.drawn(found[0]) if found else NO_ROWS
 
     def __reduce__(self) -> tuple[Any, ...]:

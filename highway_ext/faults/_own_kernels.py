@@ -19,7 +19,7 @@ from .._sites.sites import IN_CHAIN, Kind, Site
 from ..conv._instrument import uncalled_layers
 from ._hooks import is_hooked
 from ._parameters import copy_with, site_of, stored_names, stored_tensor, substituting
-from ._places import NO_ROWS, SITE, Places, Source, corrupt, table_of
+from ._places import NO_ROWS, SITE, Places, Source, corrupt, features_first, table_of
 from ._recomputation import bits_of
 from .targets import module_kind_of
 from .targets._conv2d import run_with_table
@@ -239,8 +239,7 @@ class _Call:
         call = sums.call(self.input[None] if self.dim is None else self.input, weight, bias)
         features, count = len(call.weight), call.input.shape[-1]
         if sums.has_features_last:
-            rows = rows.copy()
-            rows["place"] = rows["place"] % features * count + rows["place"] // features
+            rows = features_first(rows, features, count)
         table = table_of(rows, dict.fromkeys(IN_CHAIN, (features, 1, count)))
         faulty, clean = (
             (each[:, :, 0].mT if sums.has_features_last else each).reshape(output.shape)

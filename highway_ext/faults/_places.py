@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import require_fields
 from torch import Tensor
 
 from .._core.operators import operators
@@ -18,9 +19,15 @@ from ._random import draw
 # takes an array with further fields.
 ROW = np.dtype([(name, np.int64) for name in ("site", "kind", "image", "step", "place", "operand")])
 NO_ROWS = np.empty(0, ROW)
-# The columns of the operators' table.
+# Rows among which is a slice have these fields too. Along each axis a fault repeats `more` times.
+# The last axis is that of the steps, and the others' strides are differences of `place`.
+_PLACE_AXES = 4
+REPEATS = [(name, np.int64, _PLACE_AXES + 1) for name in ("more", "strides")]
+SLICED_ROW = np.dtype([*ROW.descr, *REPEATS])
+# The columns of the operators' table. Those two fields follow them.
 SITE, KIND, IMAGE, STEP, INDEX, OPERAND = 0, 1, 2, 3, 4, 8
-# A slice becomes a row for each value. These limit the rows, and their copies for a batch.
+# A slice that the kernels cannot take becomes a row for each value. These limit such rows, and their
+# copies for a batch.
 MOST_IN_A_SLICE, MOST_IN_A_BATCH = 2**24, 2**27
 
 
@@ -34,6 +41,53 @@ def _range_of(entry: int | slice, size: int) -> range:
 
 def has_slices(fault: Fault) -> bool:
     return slice in map(type, (*fault.index, fault.step))
+
+
+def has_repeats(rows: np.ndarray) -> bool:
+    return "more" in (rows.dtype.names or ())
+
+
+def values_in(rows: np.ndarray) -> int:
+    """Returns how many values or multiplies the rows strike, in one image each."""
+    return int((rows["more"] + 1).prod(1).sum()) if has_repeats(rows) else len(rows)
+
+
+def joined_rows(pieces: Sequence[np.ndarray], dtype: np.dtype = ROW) -> np.ndarray:
+    """Returns one array, with the fields of `dtype` and those that any slice needs."""
+    if any(map(has_repeats, pieces)):
+        dtype = np.dtype([*dtype.descr, *REPEATS])
+    return np.concatenate([p if p.dtype == dtype else require_fields(p, dtype) for p in pieces])
+
+
+def features_first(rows: np.ndarray, features: Any, tokens: int, chosen: Any = ...) -> np.ndarray:
+    """Returns rows whose chosen places lie in [features, tokens], and not in [tokens, features]."""
+    rows = rows.copy()
+    fields = [rows["place"], *(rows["strides"].T[:_PLACE_AXES] if has_repeats(rows) else ())]
+    for places in fields:
+        token, feature = np.divmod(places[chosen], features)
+        places[chosen] = feature * tokens + token
+    return rows
+
+
+def _sliced(first: tuple[int, ...], axes: list[range], shape: tuple[int, ...]) -> np.ndarray:
+    """Returns one row for the whole slice. `first` is that of its first value."""
+    *places, steps = axes
+    repeats = [
+        (len(axis) - 1, axis.step * math.prod(shape[dim + 1 :]))
+        for dim, axis in enumerate(places)
+        if len(axis) > 1
+    ]
+    repeats += [(0, 0)] * (_PLACE_AXES - len(repeats))
+    repeats.append((len(steps) - 1, steps.step if len(steps) > 1 else 0))
+    return np.array([(*first, *zip(*repeats, strict=True))], SLICED_ROW)
+
+
+def _spelt_out(first: tuple[int, ...], axes: list[range], shape: tuple[int, ...]) -> np.ndarray:
+    *ranges, steps = axes
+    places = np.ravel_multi_index(np.ix_(*ranges), shape).ravel()
+    rows = np.full(len(places) * len(steps), np.array(first, ROW))
+    rows["place"], rows["step"] = np.repeat(places, len(steps)), np.tile(steps, len(places))
+    return rows
 
 
 @dataclass(frozen=True)
@@ -53,6 +107,10 @@ class Places:
     images: int | None
     is_part: bool = False
     parameter: str | None = None  # whose part this is
+
+    @property
+    def _is_int8(self) -> bool:
+        return not self.steps and not self.is_part
 
     def holds(self, site: Site, parameter: str | None) -> bool:
         """Returns whether a fault is meant for this part of the call."""
@@ -91,8 +149,7 @@ class Places:
 
         index, shape, dtype = fault.index, self.shapes[site], self.dtypes[site]
         sizes = (None,) * (len(index) - 1) + shape[1:] if ... in shape else shape
-        is_int8 = not self.steps and not self.is_part
-        if is_int8 and index and all(size in (1, None) for size in sizes[len(index) :]):
+        if self._is_int8 and index and all(size in (1, None) for size in sizes[len(index) :]):
             index += (0,) * (len(sizes) - len(index))  # In int8, a Linear is a 1x1 convolution.
         if len(index) != len(sizes) or any(
             size is not None and _first(i) >= size for i, size in zip(index, sizes, strict=True)
@@ -123,46 +180,54 @@ class Places:
                 raise ValueError(wrong(f"value is {fault.value}", expected))
         return index
 
-    def count(self, caller: str, fault: Fault) -> int:
-        """Checks the fault, and returns how many values or multiplies it strikes."""
-        index, shape = self.check(caller, fault), self.shapes[Site[fault.site.upper()]]
-        steps = 1 if fault.step is None else len(_range_of(fault.step, self.steps))
-        return math.prod(map(len, map(_range_of, index, shape))) * steps
+    def _axes(self, fault: Fault, index: tuple[Any, ...]) -> list[range]:
+        """Returns what the fault covers in each dimension, and then its steps."""
+        steps = range(-1, 0) if fault.step is None else _range_of(fault.step, self.steps)
+        return [*map(_range_of, index, self.shapes[Site[fault.site.upper()]]), steps]
+
+    def _is_spelt_out(self, fault: Fault, axes: list[range]) -> bool:
+        """Returns whether a slice must become a row for each value."""
+        is_redone = self._is_int8 and fault.site in ("weight", "accumulator")
+        has_many_axes = sum(len(axis) > 1 for axis in axes[:-1]) > _PLACE_AXES
+        return is_redone or has_many_axes or fault.kind == "random"
+
+    def count(self, caller: str, fault: Fault) -> tuple[int, int]:
+        """Checks the fault. Returns how many values or multiplies it strikes, and how many ROWs."""
+        axes = self._axes(fault, self.check(caller, fault))
+        values = math.prod(map(len, axes))
+        return values, values if self._is_spelt_out(fault, axes) else 1
 
     def rows(self, caller: str, faults: Sequence[Fault]) -> np.ndarray:
-        """Checks the faults, and returns a ROW for each value that they strike, in their order."""
+        """Checks the faults, and returns their ROWs, in their order."""
         pieces: list[np.ndarray] = []
         single: list[tuple[int, ...]] = []
-        sliced = copies = 0
+        spelt_out = copies = 0
         for fault in faults:
             index, site = self.check(caller, fault), Site[fault.site.upper()]
-            image = -1 if fault.image is None else fault.image
-            about, place = (site, Kind[fault.kind.upper()], image), 0
-            if not has_slices(fault):
-                for i, size in zip(index, self.shapes[site], strict=True):
-                    place = place * size + i
-                step = -1 if fault.step is None else fault.step
-                single.append((*about, step, place, operand_of(fault)))
+            image, place = -1 if fault.image is None else fault.image, 0
+            for entry, size in zip(index, self.shapes[site], strict=True):
+                place = place * size + _first(entry)
+            step = -1 if fault.step is None else _first(fault.step)
+            row = site, Kind[fault.kind.upper()], image, step, place, operand_of(fault)
+            axes = self._axes(fault, index) if has_slices(fault) else []
+            if (count := math.prod(map(len, axes))) == 1:
+                single.append(row)
                 continue
-            steps = range(-1, 0) if fault.step is None else _range_of(fault.step, self.steps)
-            axes = list(map(_range_of, index, self.shapes[site]))
-            count = math.prod(map(len, axes)) * len(steps)
-            is_copied = image < 0 and site > Site.BIAS
-            sliced += count
-            copies += count * (self.images or 1) if is_copied else count
-            if sliced > MOST_IN_A_SLICE or copies > MOST_IN_A_BATCH:
+            pieces.append(np.array(single, ROW))
+            single = []
+            if not self._is_spelt_out(fault, axes):
+                pieces.append(_sliced(row, axes, self.shapes[site]))
+                continue
+            spelt_out += count
+            copies += count * (self.images or 1) if image < 0 and site > Site.BIAS else count
+            if spelt_out > MOST_IN_A_SLICE or copies > MOST_IN_A_BATCH:
                 raise ValueError(
-                    f"{caller}: the slices in one call strike {sliced:,} values, and {copies:,} "
+                    f"{caller}: such slices in one call strike {spelt_out:,} values, and {copies:,} "
                     f"over the batch, but at most 2^24 and 2^27 are expected, in {fault!r}"
                 )
-            rows = np.full(count, np.array((*about, 0, 0, operand_of(fault)), ROW))
-            places = np.ravel_multi_index(np.ix_(*axes), self.shapes[site])
-            rows["place"] = np.repeat(places, len(steps))
-            rows["step"] = np.tile(steps, count // len(steps))
-            pieces += np.array(single, ROW), rows
-            single = []
+            pieces.append(_spelt_out(row, axes, self.shapes[site]))
         last = np.array(single, ROW)
-        return np.concatenate([*pieces, last]) if pieces else last
+        return joined_rows([*pieces, last]) if pieces else last
 
     def drawn(self, rows: np.ndarray) -> np.ndarray:
         """Returns the rows with each random value drawn, from its seed, its place and its step."""
@@ -190,7 +255,7 @@ Source = Callable[[Places], np.ndarray]
 
 
 def table_of(rows: np.ndarray, shapes: dict[Site, tuple[int, ...]]) -> np.ndarray:
-    """Returns the operators' table, [faults, 9], for rows whose places lie in these shapes."""
+    """Returns the operators' table, for rows whose places lie in these shapes."""
     sizes = np.ones((len(Site), 4), np.int64)
     for site, shape in shapes.items():
         sizes[site, : len(shape)] = shape
@@ -201,7 +266,7 @@ def table_of(rows: np.ndarray, shapes: dict[Site, tuple[int, ...]]) -> np.ndarra
     table[:, INDEX], table[:, OPERAND] = place, rows["operand"]
     for column, name in (SITE, "site"), (KIND, "kind"), (IMAGE, "image"), (STEP, "step"):
         table[:, column] = rows[name]
-    return table
+    return np.hstack([table, rows["more"], rows["strides"]]) if has_repeats(rows) else table
 
 
 def corrupt(caller: str, tensor: Tensor, table: np.ndarray) -> Tensor:

@@ -59,6 +59,10 @@ def _call_the_rest(device):
         output.sum().backward()
 
     operators.corrupt("corrupt", x, torch.tensor([[2, 0, -1, -1, 1, 2, 3, 0, 256]]))
+    sliced = [4, 0, -1, 1, 1, 0, 0, 0, 256, 1, 2, 0, 0, 5, 15, 1, 0, 0, 3]
+    operators.conv2d_with_faults(
+        "conv2d", x, x[..., :3, :3], None, [1], [0], [1], 1, torch.tensor([sliced])
+    )
     quantized = operators.int8_quantize(x, 0.1, None, 0, torch.int8)
     operators.int8_dequantize(quantized, 0.1, 0, torch.float16, False)
     operators.int8_prepared_bytes("prepare", x.device, [8, 4, 3, 3], [1, 1], [1, 1], 2, True)
@@ -74,6 +78,12 @@ def _call_the_rest(device):
     patches = x, torch.randn(1, 4, 1, 8, device=device), versions.int()
     operators.patches_gather(*patches, [3, 3, 1, 1, 1, 1, 1, 1], 0.0, 8)
     operators.patches_compare(*patches)
+    clean = x.flatten(1).view(torch.uint8)
+    rows = clean, clean.flip(0), torch.tensor([[0, 1], [2, -1], [1, 1]], dtype=torch.int32)
+    operators.rows_gather(*rows)
+    operators.rows_compare(*rows)
+    filters = x[:2, :2, :3, :3], x[0, :2, :3, :3].abs(), ones[:3]
+    operators.checksum_alarms(x, x.flip(1), *filters, 2, [1], [1], [1])
 
 
 def record(device):

@@ -6,13 +6,15 @@
 namespace highway_ext::faults::cpu {
 namespace {
 
-// The number of multiply-adds that are worth waking a thread for.
+// The number of values or multiply-adds that are worth waking a thread for.
 constexpr int kGrain = 1 << 14;
 
 }  // namespace
 
 void corrupt(const CorruptArgs& args) {
-  for (int64_t i = 0; i < args.corruptions.count; ++i) args.corrupt(i);
+  parallel_for(0, args.count(), kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) args.corrupt(i);
+  });
 }
 
 void replay(const ReplayArgs& args) {
@@ -21,7 +23,7 @@ void replay(const ReplayArgs& args) {
     parallel_for(0, args.replays(), grain, [&](int64_t begin, int64_t end) {
       const conv::cpu::DefaultArithmetic arithmetic;
       for (int64_t i = begin; i < end; ++i) {
-        replay_chain<decltype(element)>(args, args.chain_of(i));
+        replay_chain<decltype(element)>(args, i);
       }
     });
   });

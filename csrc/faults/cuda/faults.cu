@@ -13,23 +13,23 @@ constexpr int kThreads = 64;
 
 __device__ int64_t thread_number() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
-__global__ void __launch_bounds__(kThreads) highway_strike(const CorruptArgs args) {
-  if (thread_number() < args.corruptions.count) args.corrupt(thread_number());
+__global__ void __launch_bounds__(kThreads)
+    highway_strike(const HIGHWAY_GRID_CONSTANT CorruptArgs args) {
+  if (thread_number() < args.count()) args.corrupt(thread_number());
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     highway_replay(const HIGHWAY_GRID_CONSTANT ReplayArgs args) {
   if (thread_number() < args.replays()) {
-    replay_chain<T>(args, args.chain_of(thread_number()));
+    replay_chain<T>(args, thread_number());
   }
 }
 
 }  // namespace
 
 void corrupt(const CorruptArgs& args, const CudaContext& context) {
-  Launch(ceil_div(args.corruptions.count, kThreads), kThreads, context.stream)
-      .run(highway_strike, args);
+  Launch(ceil_div(args.count(), kThreads), kThreads, context.stream).run(highway_strike, args);
 }
 
 void replay(const ReplayArgs& args, const CudaContext& context) {

@@ -481,7 +481,7 @@ class Campaign(RestoredFromValues):
         return Execution(plan, ways, self._inputs, self._judge, self._listed, self._device)
 
     def _make_execution(self, plan: Plan) -> None:
-        is_single = self._listed.most_rows == 1 if self._listed else plan.bit_error_rate is None
+        is_single = self._listed.has_single_values if self._listed else plan.bit_error_rate is None
         can_batch = self._inputs.has_one_shape
         try:
             ways = Ways(

@@ -13,7 +13,7 @@ import torch
 
 from ..._sites.sites import Kind, Site
 from .._inject_table import injected
-from .._places import MOST_IN_A_BATCH
+from .._places import MOST_IN_A_BATCH, values_in
 from .._structures import copy_of, is_batched, joined, mapped, rows_of, size_of, tensors_of
 from .._subject import Subject
 from .._survey import lone_targets
@@ -228,7 +228,7 @@ class FullPasses:
         trials, starts, counts = np.unique(faults["trial"], return_index=True, return_counts=True)
         are_lone = np.logical_or.reduceat(self._are_lone[faults["target"]], starts)
         # For one image of many, each faulty weight makes a whole channel be computed again.
-        are_lone |= np.count_nonzero(faults["site"] == Site.WEIGHT) > 8 * len(trials)
+        are_lone |= values_in(faults[faults["site"] == Site.WEIGHT]) > 8 * len(trials)
 
         def together(batch: np.ndarray) -> Any:
             sizes = counts[batch]

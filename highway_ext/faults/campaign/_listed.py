@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import require_fields
 from torch import nn
 
 from ..._sites.fault import SITES, STORED_SITES, Fault, listed
 from ..._sites.sites import Site
 from .._inject import located
-from .._places import MOST_IN_A_SLICE
+from .._places import MOST_IN_A_SLICE, joined_rows
 from .._survey import lasting_targets
 from .._table import FAULT, Target
 from ._entries import MIXED, Entry, site_of, to_json
@@ -47,13 +46,15 @@ class Listed:
         self._targets: list[Target] = []  # those, and then the weights and biases
         self._aims: dict[tuple[Any, ...], list[int]] = {}
         self.most_rows = 0  # of any entry
+        self.has_single_values = False  # whether each entry strikes just one
 
     def plan(self, targets: list[Target], images: int, per: str, confidence: float) -> Plan:
         """Checks every fault against the calls that the model makes."""
         self._surveyed, self._targets, self._aims = targets, list(targets), {}
-        self.most_rows = max(sum(map(self._count, entry)) for entry in self._entries)
+        most_values, self.most_rows = map(max, zip(*map(self._count, self._entries), strict=True))
+        self.has_single_values = most_values == 1
         if self.most_rows > MOST_IN_A_SLICE:
-            name = "the number of values that an entry of faults strikes"
+            name = "the number of values that an entry of faults strikes one by one"
             raise ValueError(check.complaint(name, self.most_rows, "at most 2^24"))
         labels = list(map(site_of, self._entries))
         sites = [site for site in (*SITES, MIXED) if site in labels]
@@ -79,7 +80,7 @@ class Listed:
         """Returns FAULT rows in order of `trial`, which is a place in `entries`."""
         of_entry = functools.cache(self._rows_of)
         parts = list(map(of_entry, entries))
-        table = np.concatenate(parts)
+        table = joined_rows(parts, FAULT)
         table["trial"] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
         return table
 
@@ -88,9 +89,9 @@ class Listed:
         for turn, fault in enumerate(self._entries[entry]):
             for number in self._aim(fault):
                 places: Any = self._targets[number].places
-                parts.append(require_fields(places.rows("Campaign", [fault]), FAULT))
+                parts.append(joined_rows([places.rows("Campaign", [fault])], FAULT))
                 parts[-1]["target"], parts[-1]["turn"] = number, turn
-        return np.concatenate(parts)
+        return joined_rows(parts, FAULT)
 
     def _locate(self, fault: Fault) -> tuple[str, str | None]:
         if (key := (fault.layer, fault.site, fault.parameter)) not in self._located:
@@ -98,9 +99,11 @@ class Listed:
             self._located[key] = self._first_names[self._modules[name]], parameter
         return self._located[key]
 
-    def _count(self, fault: Fault) -> int:
-        all_places: Any = (self._targets[number].places for number in self._aim(fault))
-        return sum(places.count("Campaign", fault) for places in all_places)
+    def _count(self, entry: Entry) -> tuple[int, int]:
+        """Returns how many values the entry strikes, and how many rows it has."""
+        aims: Any = [(self._targets[n].places, fault) for fault in entry for n in self._aim(fault)]
+        counts = [places.count("Campaign", fault) for places, fault in aims]
+        return sum(values for values, _ in counts), sum(rows for _, rows in counts)
 
     def _aim(self, fault: Fault) -> list[int]:
         """Returns the places of the fault's targets. It adds those of weights and biases."""

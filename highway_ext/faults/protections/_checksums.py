@@ -1,10 +1,11 @@
 """add_checksums and detected.
 
 A convolution is linear, so at each pixel the sum of its outputs over the channels equals one more
-convolution, with the sum of its filters. The two differ only by rounding, which has a bound. Every
-sum here is itself a conv2d, so whether an image raises an alarm does not depend on its batch.
+convolution, with the sum of its filters. The two differ only by rounding, which has a bound. One
+kernel compares them: see csrc/faults/checksums/args.h.
 """
 
+import functools
 import math
 import threading
 import warnings
@@ -15,33 +16,31 @@ from torch import Tensor, nn
 
 from ..._core.arguments import Checks
 from ..._core.models import Model
+from ..._core.operators import operators
 from ..._core.stored import stored_as
 from ..._core.torch_private import never_compiled
 from ..._sites.forwards import Forward
-from ...conv._functions import OPERATOR, Call
+from ...conv._functions import Call
 from ...conv._instrument import instrumented_copy
 from ...conv._layer import InstrumentableLayer
 from .._recomputation import is_in_backward
 
 _check = Checks("add_checksums")
-# A sum over channels is cut into runs of at most this many, or a GPU would have too few chains.
-_RUN = 16
-_POINTWISE = (1,), (0,), (1,)  # the stride, padding and dilation of a 1x1 convolution
+_RUN = 16  # A sum over channels is cut into runs of at most this many.
 _TOLERANCE_KEY = "checksum_tolerance"
 
 
+@functools.cache
 def _run_of(channels: int) -> int:
     return max(run for run in range(1, _RUN + 1) if channels % run == 0)
 
 
 class _Filters(NamedTuple):
     expected: Tensor  # [input runs, run, R, S]: the sum of the layer's filters
-    ones: Tensor  # [output runs, run, 1, 1]
-    signs: Tensor  # [1, input runs + output runs, 1, 1]
-    bias: Tensor  # [1]: the sum of the layer's
-    slack: Tensor  # [1, input runs, R, S]: the most error for each unit of a run's largest input
-    floor: Tensor  # [1]: the most error with an input of zeros
-    narrowing: Tensor | None  # [1, output runs, 1, 1]: the same for each unit of a 16-bit output
+    slack: Tensor  # [input runs, R, S]: the most error for each unit of a run's largest input
+    # The sum of the layer's bias, the most error with an input of zeros, and the most for each unit
+    # of a 16-bit output.
+    constants: Tensor
 
 
 def _filters_of(call: Call, dtype: torch.dtype, tolerance: float) -> _Filters:
@@ -64,45 +63,19 @@ def _filters_of(call: Call, dtype: torch.dtype, tolerance: float) -> _Filters:
     growth = math.exp((steps + shared) * summed.eps) * (1 + stored.eps) * tolerance
     later = torch.arange(steps + 1, 1, -1, device=weight.device).view(inputs, *taps)
     unit, least = summed.eps / 2 * growth, summed.tiny * summed.eps
-    slack = over_outputs(weight.abs() * (later + shared) * unit + least).sum(1)[None]
+    slack = over_outputs(weight.abs() * (later + shared) * unit + least).sum(1)
     underflow = outputs * ((steps + shared) * least + stored.tiny * stored.eps)
     floor = bias.abs().sum() * (1 + shared) * unit + underflow
 
-    signs = torch.cat([weight.new_ones(runs), -weight.new_ones(output_runs)]).view(1, -1, 1, 1)
-    ones = weight.new_ones(output_runs, output_run, 1, 1)
-    expected, bias_sum, floor = over_outputs(weight), bias.sum().view(1), floor.view(1)
-    narrowing = None
-    if dtype != wide:
-        narrowing = weight.new_full((1, output_runs, 1, 1), stored.eps / 2 * growth, dtype=wide)
-    return _Filters(
-        expected=expected.to(wide),
-        ones=ones.to(wide),
-        signs=signs.to(wide),
-        bias=bias_sum.to(wide),
-        slack=slack.to(wide),
-        floor=floor.to(wide),
-        narrowing=narrowing,
-    )
+    constants = torch.stack([bias.sum(), floor, floor.new_full((), stored.eps / 2 * growth)])
+    expected = over_outputs(weight).to(wide, memory_format=torch.channels_last)
+    return _Filters(expected, slack.to(wide), constants.to(wide))
 
 
-def _excess(call: Call, output: Tensor, filters: _Filters) -> Tensor:
-    """Returns by how much each image's worst pixel exceeds what rounding explains, or NaN."""
-    wide, geometry = filters.ones.dtype, (call.stride, call.padding, call.dilation)
-    input, found = call.input.to(output.dtype).to(wide), output.to(wide)
-    if input.dim() == 3:
-        input, found = input[None], found[None]
-
-    def in_runs(values: Tensor) -> Tensor:
-        return OPERATOR(values, filters.ones, None, *_POINTWISE, len(filters.ones))
-
-    runs = len(filters.expected)
-    both = torch.cat([OPERATOR(input, filters.expected, None, *geometry, runs), in_runs(found)], 1)
-    excess = OPERATOR(both, filters.signs, filters.bias, *_POINTWISE, 1).abs_()
-    peaks = torch.linalg.vector_norm(input.unflatten(1, (runs, -1)), math.inf, 2)
-    excess -= OPERATOR(peaks, filters.slack, filters.floor, *geometry, 1)
-    if filters.narrowing is not None:
-        excess -= OPERATOR(in_runs(found.abs_()), filters.narrowing, None, *_POINTWISE, 1)
-    return excess.amax((1, 2, 3))
+def _alarms_of(call: Call, output: Tensor, filters: _Filters) -> Tensor:
+    """Returns, for each image, whether any pixel is off by more than rounding explains."""
+    options = _run_of(output.shape[-3]), call.stride, call.padding, call.dilation
+    return operators.checksum_alarms.default(call.input.to(output.dtype), output, *filters, *options)
 
 
 @stored_as("Alarms")
@@ -110,24 +83,24 @@ class Alarms(threading.local):
     """What one model's checksums found in each thread's latest pass."""
 
     def __init__(self) -> None:
-        self.excesses: dict[Checksum, list[Tensor]] = {}
+        self.raised: dict[Checksum, list[Tensor]] = {}
         self.in_pass = self.are_of_a_pass = False
 
     @never_compiled
     def begin(self) -> None:
         if not is_in_backward():
-            self.excesses, self.in_pass, self.are_of_a_pass = {}, True, True
+            self.raised, self.in_pass, self.are_of_a_pass = {}, True, True
 
     @never_compiled
     def end(self) -> None:
         self.in_pass = False
 
-    def note(self, checksum: "Checksum", excess: Tensor) -> None:
+    def note(self, checksum: "Checksum", flags: Tensor) -> None:
         """Records a call. Outside a pass of the whole model, a layer keeps only its latest one."""
         if self.are_of_a_pass and not self.in_pass:
-            self.excesses, self.are_of_a_pass = {}, False
-        earlier = self.excesses.get(checksum, []) if self.in_pass else []
-        self.excesses[checksum] = [*earlier, excess]
+            self.raised, self.are_of_a_pass = {}, False
+        earlier = self.raised.get(checksum, []) if self.in_pass else []
+        self.raised[checksum] = [*earlier, flags]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Alarms, ()
@@ -177,7 +150,7 @@ class Checksum:
                 self._known, filters = None, _filters_of(call, output.dtype, self.tolerance)
             else:
                 filters = self._remembered_filters(call, output.dtype)
-            self.alarms.note(self, _excess(call, output, filters))
+            self.alarms.note(self, _alarms_of(call, output, filters))
 
     def note_missed(self, layer: nn.Module, reason: str) -> None:
         warnings.warn(f"add_checksums: {layer!r} was not checked, since {reason}", stacklevel=4)
@@ -293,15 +266,13 @@ def detected(model: nn.Module) -> Tensor:
     checksums = _checksums(model)
     if not checksums:
         raise ValueError("detected: the model has no checksums, but add_checksums's is expected")
-    found = [excess for each in checksums for excess in each.alarms.excesses.get(each, ())]
+    found = [flags for each in checksums for flags in each.alarms.raised.get(each, ())]
     if not found:
         raise ValueError(
             "detected: the model has not run yet in this thread, but a forward pass is expected"
         )
-    first = next(iter(checksums[0].alarms.excesses.values()), found)[0]
+    first = next(iter(checksums[0].alarms.raised.values()), found)[0]
     alike = [
-        excess if excess.shape == first.shape else excess.amax().expand(first.shape)
-        for excess in found
-        if excess.numel() or not first.numel()
+        flags if flags.shape == first.shape else flags.any().expand(first.shape) for flags in found
     ]
-    return ~(torch.stack([excess.to(first.device) for excess in alike]).amax(0) <= 0)
+    return torch.stack([flags.to(first.device) for flags in alike]).any(0)

@@ -3,12 +3,13 @@
 A Fault's index has the features last, as the layer's tensors do. The convolution has them first.
 """
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..._sites.sites import Site
 from ...conv._functions import Call
 from ...conv._instrument import why_unsuited
-from .._places import INDEX, SITE, Places, Source, table_of
+from .._places import Places, Source, features_first, table_of
 from ._conv2d import known_parameters, places_of, run_with_table
 from ._kind import LayerKind
 
@@ -41,14 +42,10 @@ def _run(layer: nn.Linear, call: Call, source: Source) -> Tensor:
     rows = source(places)
     if not len(rows):
         return call.run()
-    features_last = {
-        site: shape if site <= Site.BIAS else shape[::-1]
-        for site, shape in convolution.shapes.items()
-    }
-    table = table_of(rows, features_last)
-    index, in_activation = table[:, INDEX : INDEX + 3], table[:, SITE] > Site.BIAS
-    index[in_activation] = index[in_activation, ::-1]
-    return run_with_table("inject", call, table)
+    in_activation = rows["site"] > Site.BIAS
+    features = np.where(rows["site"][in_activation] == Site.INPUT, inputs, outputs)
+    rows = features_first(rows, features, call.input.shape[-1], in_activation)
+    return run_with_table("inject", call, table_of(rows, convolution.shapes))
 
 
 KIND = LayerKind(nn.Linear, _foresee, _run, why_unsuited)
