@@ -26,8 +26,8 @@ REPEATS = [(name, np.int64, _PLACE_AXES + 1) for name in ("more", "strides")]
 SLICED_ROW = np.dtype([*ROW.descr, *REPEATS])
 # The columns of the operators' table. Those two fields follow them.
 SITE, KIND, IMAGE, STEP, INDEX, OPERAND = 0, 1, 2, 3, 4, 8
-# A slice that the kernels cannot take becomes a row for each value. These limit such rows, and their
-# copies for a batch.
+# A slice that the kernels cannot take becomes a row for each value. These limit such rows, and
+# their copies for a batch.
 MOST_IN_A_SLICE, MOST_IN_A_BATCH = 2**24, 2**27
 
 
@@ -222,8 +222,9 @@ class Places:
             copies += count * (self.images or 1) if image < 0 and site > Site.BIAS else count
             if spelt_out > MOST_IN_A_SLICE or copies > MOST_IN_A_BATCH:
                 raise ValueError(
-                    f"{caller}: such slices in one call strike {spelt_out:,} values, and {copies:,} "
-                    f"over the batch, but at most 2^24 and 2^27 are expected, in {fault!r}"
+                    f"{caller}: such slices in one call strike {spelt_out:,} values, and "
+                    f"{copies:,} over the batch, but at most 2^24 and 2^27 are expected, "
+                    f"in {fault!r}"
                 )
             pieces.append(_spelt_out(row, axes, self.shapes[site]))
         last = np.array(single, ROW)

@@ -62,6 +62,19 @@ def test_a_trial_that_raises_has_crashed_and_the_others_keep_their_outcomes(
     assert results.to_pandas().outcome.tolist() == [row.outcome for row in results]
 
 
+@pytest.mark.parametrize("instrumented", [True, False])
+def test_a_crash_is_found_among_faults_that_have_spread(device, instrumented):
+    layers = nn.Linear(4, 16), nn.Linear(16, 3), nn.Linear(3, 16), nn.Linear(16, 5)
+    layers[2].register_forward_hook(lambda module, inputs, output: checked(output))
+    model, inputs = nn.Sequential(*layers).to(device).eval(), torch.randn(6, 4)
+    options = OPTIONS | {"sites": "output", "layers": "0", "instrumented": instrumented}
+    found, expected = (
+        list(campaign(model, inputs, shortcuts=each, batch_size=8, **options).run())
+        for each in (True, False)
+    )
+    assert found == expected and {"crashed", "tolerable"} <= {row.outcome for row in found}
+
+
 def looking_up():
     """It runs in batches, and a huge score is an index out of range."""
     rest = nn.ModuleList([small_cnn(), nn.Embedding.from_pretrained(torch.zeros(1, 1))])

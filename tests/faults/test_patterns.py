@@ -93,4 +93,4 @@ def test_a_slice_that_starts_outside_or_is_too_large_is_refused():
     with pytest.raises(IndexError, match=r"shape \[64, 30, 30\]"):
         output_of(layer, x, Fault("", "output", (0, slice(30, None), 0), bits=0))
     with pytest.raises(ValueError, match=r"strike 33,177,600 values.*at most 2\^24"):
-        output_of(layer, x, Fault("", "accumulator", (ALL, ALL, ALL), bits=0, step=ALL))
+        output_of(layer, x, Fault("", "accumulator", (ALL, ALL, ALL), kind="random", step=ALL))

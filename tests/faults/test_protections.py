@@ -332,3 +332,34 @@ def test_checksums_refuse_what_they_cannot_check():
         add_checksums(Int8Conv2d.from_float(layer))
     with pytest.raises(TypeError, match="model's type"):
         add_checksums(layer.weight)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 64), (48, 17), (38, 70)])
+def test_the_least_error_that_is_seen_depends_on_no_layout_or_device(
+    device, dtype, inputs, outputs
+):
+    layer = nn.Conv2d(inputs, outputs, (3, 2), stride=(1, 2), padding=1, dtype=dtype)
+    input = torch.randn(1, inputs, 9, 11, dtype=dtype)
+    # Sums of these are exact in any order, so each device derives the same checksum filters.
+    layer.requires_grad_(False).weight.copy_(torch.randint(-8, 9, layer.weight.shape) / 64)
+    errors = [2 ** (n / 3) for n in range(-150, 30)]
+
+    def alarms(batch):
+        model = add_checksums(layer).to(batch.device)
+        clean = model(batch[:1])[0, -1, -1, -1].item()
+        index = outputs - 1, 8, 5
+        faults = [
+            Fault("", "output", index, value=clean + e, image=n) for n, e in enumerate(errors)
+        ]
+        with inject(model, faults):
+            model(batch)
+        return detected(model).tolist()
+
+    batch = input.repeat(len(errors), 1, 1, 1)
+    expected, batch = alarms(batch), batch.to(device)
+    assert expected == sorted(expected) and not expected[0] and expected[-1]
+    strided = batch.repeat_interleave(2, 3)[..., ::2]
+    for each in batch, batch.to(memory_format=torch.channels_last), strided:
+        assert alarms(each) == expected

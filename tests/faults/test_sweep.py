@@ -15,6 +15,8 @@ from highway_ext.faults._subject import Subject
 from highway_ext.faults._survey import lasting_targets, survey
 from highway_ext.faults._table import FAULT
 from highway_ext.faults.campaign._sweep import Sweep, Unsuited, steps
+from highway_ext.faults.campaign._sweep.exits import Exits
+from highway_ext.faults.campaign._sweep.versions import united
 from tests.quantize.models import Branching, ResNet, UNet, settled
 
 pytestmark = pytest.mark.filterwarnings("ignore:instrument", "ignore:Using padding")
@@ -93,6 +95,18 @@ class Tokens(nn.Module):
         return x[:, 1], x
 
 
+class CopiesASlice(nn.Module):
+    """The slice's copy is written to. It would be no copy if the slice were dense."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.wide, self.last = nn.Linear(19, 8), nn.Linear(8, 40), nn.Linear(20, 3)
+
+    def forward(self, x):
+        even = self.wide(self.first(x.flatten(1, 2)).relu())[..., ::2].flatten(1, 1)
+        return self.last(even.contiguous().relu_() + even)
+
+
 def quantized(model, images):
     return quantize_model(model, [images])
 
@@ -119,6 +133,7 @@ MODELS = {
     "shared": lambda images: ready(Shared(), images),
     "gated": lambda images: ready(Gated(), images),
     "tokens": lambda images: ready(Tokens(), images),
+    "copies a slice": lambda images: ready(CopiesASlice(), images),
     "restricted": lambda images: restrict_ranges(ready(ResNet(8), images), images, layers=CLAMPED),
     "int8": lambda images: quantized(ready(ResNet(8), images), images),
     "scale per call": lambda images: with_a_scale_per_call(images).eval(),
@@ -216,8 +231,37 @@ def test_that_holds_for_thousands_of_faults_in_a_large_model():
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-def test_a_small_sweep_touches_only_its_own_memory():
-    assert_sweep_gives_each_fault_alone(*prepared("residual", "cuda", size=(13, 17)), 20)
+@pytest.mark.parametrize("name", ["residual", "tokens", "int8"])
+def test_a_small_sweep_touches_only_its_own_memory(name):
+    assert_sweep_gives_each_fault_alone(*prepared(name, "cuda"), 30)
+
+
+@pytest.mark.parametrize("name", ["residual", "u-net", "gated", "tokens", "copies a slice", "int8"])
+def test_faults_that_leave_by_any_exit_keep_their_outputs(device, name, monkeypatch):
+    taken = set()
+
+    def some(self, number, versions, *_):
+        taken.add(number)
+        return united([each.faults for each in versions])[::3]
+
+    monkeypatch.setattr(Exits, "leaving", some)
+    sweep = assert_sweep_gives_each_fault_alone(*prepared(name, device), 120)
+    assert taken and taken == set(sweep._exits.live)
+
+
+def test_spread_faults_leave_after_a_residual_sum_and_are_compared_no_more(device):
+    model, images = prepared("tokens", device)
+    targets = survey(Subject(model), images)
+    sweep = sweep_of(model, targets, images)
+    sweep.load(images)
+    table = np.zeros(5, FAULT)
+    table["trial"], table["target"], table["site"], table["step"] = range(5), 1, Site.OUTPUT, -1
+    table["place"], table["operand"] = range(5), 1 << 24
+    first = next(n for n, step in enumerate(sweep.steps) if step.node.name == "wide")
+    for step in sweep.steps[first:]:
+        step.run = lambda call: pytest.fail("the faults were followed into the last two layers")
+    [(trials, _)] = sweep.run(table)
+    assert trials.tolist() == list(range(5))
 
 
 @pytest.mark.parametrize("name", ["residual", "restricted"])

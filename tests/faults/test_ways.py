@@ -73,11 +73,8 @@ def test_every_pass_then_has_one_size_so_a_model_that_rounds_by_size_is_batched(
 
 @pytest.mark.parametrize("per", ["image", "dataset"])
 def test_short_cuts_then_change_no_bit(device, per):
-    model = (
-        nn.Sequential(nn.Conv2d(2, 8, 3), nn.SiLU(), nn.Flatten(), nn.Linear(128, 16))
-        .to(device)
-        .eval()
-    )
+    narrow = nn.Linear(128, 6), nn.Linear(6, 40), nn.ReLU(inplace=True), nn.Linear(40, 16)
+    model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.SiLU(), nn.Flatten(), *narrow).to(device).eval()
     options = OWN | {
         "per": per,
         "batch_size": 16,

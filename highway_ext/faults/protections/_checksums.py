@@ -75,7 +75,9 @@ def _filters_of(call: Call, dtype: torch.dtype, tolerance: float) -> _Filters:
 def _alarms_of(call: Call, output: Tensor, filters: _Filters) -> Tensor:
     """Returns, for each image, whether any pixel is off by more than rounding explains."""
     options = _run_of(output.shape[-3]), call.stride, call.padding, call.dilation
-    return operators.checksum_alarms.default(call.input.to(output.dtype), output, *filters, *options)
+    return operators.checksum_alarms.default(
+        call.input.to(output.dtype), output, *filters, *options
+    )
 
 
 @stored_as("Alarms")

@@ -11,14 +11,21 @@ from torch import Tensor, fx, nn
 from ...._core.models import tensors_in
 from ...._graph import in_place, operations
 from ...._graph.marks import Leaf
-from ....conv._linear import InstrumentableLinear
 from ....conv._module import InstrumentableConv2d
-from ....int8._arguments import BYTES
-from ....int8._prepared import PreparedConv2d
 from ..._table import NO_FAULTS, Target
 from .._crashes import may_be_a_crash
 from .graph import Graph
-from .steps import Call, Convolution, MaxPool, Pointwise, Step, Whole, is_planar, pooling_window
+from .steps import (
+    Call,
+    Convolution,
+    MaxPool,
+    Pointwise,
+    Step,
+    Whole,
+    is_one_kernel,
+    is_planar,
+    pooling_window,
+)
 from .versions import Clean, Patches, bytes_of
 
 # Pointwise operations, by their names in lower case and without underscores.
@@ -31,7 +38,6 @@ _TRANSCENDENTAL = {"silu", "gelu", "elu", "selu", "celu", "mish", "softplus", "s
 _MOVES = {"view", "reshape", "flatten", "unflatten", "permute", "transpose", "contiguous"}
 _MOVES |= {"squeeze", "unsqueeze", "getitem", "identity", "dropout", "dropout2d"}
 _MOVES |= {"unbind", "chunk", "split"}
-_INSTRUMENTED = InstrumentableConv2d, InstrumentableLinear
 
 _MOST_UNPADDED_VALUES = 2**29
 _MOST_ROWS = 1024  # in a chunk of whole images
@@ -107,11 +113,9 @@ def _is_alike_at_any_size(graph: Graph, node: fx.Node) -> bool:
     """Whether no library picks the node's kernel by the size of the batch."""
     if not tensors_in(graph.samples[node]) or not graph.sources[node]:
         return True  # It is a size or a constant.
-    module, first = graph.module_of(node), graph.samples[node.all_input_nodes[0]]
+    module = graph.module_of(node)
     layer = getattr(node.target, "__self__", module)
-    # An int8 layer that is given floats may compute in floats.
-    is_int8 = isinstance(layer, PreparedConv2d) and getattr(first, "dtype", None) in BYTES
-    is_ours = is_int8 or isinstance(layer, Leaf) or type(layer) in _INSTRUMENTED
+    is_ours = is_one_kernel(graph, node) or isinstance(layer, Leaf)
     plain = _MOVES | _ARITHMETIC | _masking_on(graph.activations[graph.input])
     return (is_ours or _torchs_name(graph, node) in plain) and _has_only_pointwise_hooks(module)
 

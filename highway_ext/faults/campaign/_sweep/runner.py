@@ -3,7 +3,7 @@
 A fault in a weight or a bias strikes again at each later call that reads it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from ...._core.models import tensors_in
 from ...._sites.sites import Site
 from ..._table import Target
 from ...targets import takes_faults
+from .._crashes import may_be_a_crash
 from .._runner import RAISED
+from .exits import Exits
 from .graph import Graph, Unsuited
 from .planning import plan
 from .steps import Call, Crowded, Raised, require_room, versions_of
@@ -62,6 +64,7 @@ class _Front:
     first: int
     end: int
     versions: dict[fx.Node, Versions]  # of the activations that are still to be read
+    may_leave: bool = True  # by an exit
     to_leave_out: int = 0  # comparisons
 
     def unmasked(self, versions: Versions) -> Versions:
@@ -74,11 +77,12 @@ class _Front:
         return rest
 
     def part(self, first: int, end: int) -> "_Front":
-        chosen = {
-            node: each.only((each.faults >= first) & (each.faults < end))
-            for node, each in self.versions.items()
-        }
-        return _Front(self.step, first, end, {n: v for n, v in chosen.items() if len(v.faults)})
+        chosen = self.chosen(lambda faults: (faults >= first) & (faults < end))
+        return _Front(self.step, first, end, chosen, self.may_leave)
+
+    def chosen(self, keeps: Callable[[np.ndarray], np.ndarray]) -> dict[fx.Node, Versions]:
+        found = {node: each.only(keeps(each.faults)) for node, each in self.versions.items()}
+        return {node: each for node, each in found.items() if len(each.faults)}
 
 
 class Sweep:
@@ -123,6 +127,8 @@ class Sweep:
                 self._striking_again.setdefault(number, []).append(place)
         self._last_reader = {source: n for n, s in enumerate(self.steps) for source in s.sources}
         self._last_reader |= dict.fromkeys(graph.sources[graph.output], len(self.steps))
+        after_all_strikes = max(self._striking_again, default=0) + 1
+        self._exits = Exits(graph, self.steps, self._last_reader, after_all_strikes, fixed_batch)
 
         self._room, clean_bytes = _memory_for(image.device)
         image_bytes = sum(each.numel() * each.element_size() for each in graph.activations.values())
@@ -169,6 +175,10 @@ class Sweep:
             try:
                 while front.step < len(self.steps):
                     first, end = firsts[front.step : front.step + 2]
+                    if front.versions and front.may_leave and front.step in self._exits.live:
+                        newest, is_last = firsts[front.step - 1], first >= front.end
+                        for faults, output in self._leave(front, newest, is_last, clean):
+                            yield table["trial"][faults], output
                     struck = np.arange(max(first, front.first), min(end, front.end))
                     if again := self._striking_again.get(front.step):
                         earlier = table["target"][front.first : min(first, front.end)]
@@ -188,6 +198,26 @@ class Sweep:
                     yield table["trial"][raised.faults], RAISED
                     end, start = raised.faults[0], raised.faults[0] + 1
                 fronts += [front.part(start, front.end), front.part(front.first, end)]
+
+    def _leave(
+        self, front: _Front, newest: int, is_last: bool, clean: dict[fx.Node, Clean]
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        exits, step, gone = self._exits, front.step, 0
+        leaving = exits.leaving(step, list(front.versions.values()), newest, is_last, self._room)
+        if not len(leaving):
+            return
+        versions = {node: self._versions(front, node, clean[node]) for node in exits.live[step]}
+        for batch in exits.batches(step, leaving, self._room):
+            try:
+                output = exits.finish(step, versions, batch)
+            except Exception as error:
+                if not may_be_a_crash(error, self._clean[self._graph.input].device):
+                    raise
+                front.may_leave = False  # The steps find out which faults make the model raise.
+                break
+            gone += len(batch)
+            yield batch, output
+        front.versions = front.chosen(lambda faults: ~np.isin(faults, leaving[:gone]))
 
     def _versions(self, front: _Front, node: fx.Node, clean: Clean) -> Versions:
         if node in front.versions:

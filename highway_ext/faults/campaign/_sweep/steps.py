@@ -1,5 +1,6 @@
 """The three ways of computing an activation's versions from those of its sources."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -11,15 +12,22 @@ from torch import Tensor, fx, nn
 
 from ...._core.arguments import FLOAT_DTYPES
 from ...._core.operators import operators
+from ...._sites.forwards import has_foreign_forward
 from ...._sites.sites import Site
 from ....conv._functions import conv2d
+from ....conv._linear import InstrumentableLinear
+from ....conv._module import InstrumentableConv2d
+from ....int8._arguments import BYTES
+from ....int8._prepared import PreparedConv2d
 from ..._inject_table import call_with_faults
+from ..._own_kernels import corrupted
 from ..._table import Target
+from ...targets import takes_faults
 from .._crashes import may_be_a_crash
 from . import boxes
 from .boxes import Window
 from .graph import Graph
-from .versions import Clean, Patches, Rows, Versions, boxes_round, memory_order, united
+from .versions import Clean, Patches, Rows, Versions, boxes_round, memory_order, padded, united
 
 # cuDNN takes at most 65,535 blocks. Counting each pixel as this many values keeps below that.
 _FEWEST_CHANNELS = 32
@@ -73,10 +81,18 @@ def is_planar(sample: Tensor) -> bool:
     )
 
 
+def is_one_kernel(graph: Graph, node: fx.Node) -> bool:
+    """Whether the node is one of our layers, which computes its convolution and nothing else."""
+    layer = getattr(node.target, "__self__", graph.module_of(node))
+    if isinstance(layer, PreparedConv2d):  # If it is given floats, it may compute in floats.
+        return getattr(graph.samples[node.all_input_nodes[0]], "dtype", None) in BYTES
+    return type(layer) in (InstrumentableConv2d, InstrumentableLinear)
+
+
 def versions_of(clean: Clean, sample: Tensor, faults: np.ndarray, batch: Tensor) -> Versions:
     if is_planar(sample):
         return Patches.of_batch(clean, faults, batch)
-    return Rows(clean, faults, batch)
+    return Rows.of_batch(clean, faults, batch)
 
 
 class Step:
@@ -92,8 +108,8 @@ class Step:
             tensors = [tensor.clone() for tensor in tensors]
         return self.graph.evaluate(self.node, dict(zip(self.sources, tensors, strict=True)), call)
 
-    def on_batch(self, tensors: list[Tensor]) -> Tensor:
-        return self.evaluate(tensors)
+    def on_batch(self, tensors: list[Tensor], are_spare: bool = False) -> Tensor:
+        return self.evaluate(tensors, are_spare)
 
     def run(self, call: Call) -> Versions:
         raise NotImplementedError
@@ -118,19 +134,24 @@ class Whole(Step):
     ) -> None:
         super().__init__(graph, node, may_mask)
         self.chunk, self.target, self.pads = chunk, target, pads
+        self._usual = self.sample.shape[1:], self._new_batch(1, "meta").stride()
 
-    def on_batch(self, tensors: list[Tensor], rows: np.ndarray | None = None) -> Tensor:
+    def on_batch(
+        self, tensors: list[Tensor], are_spare: bool = False, rows: np.ndarray | None = None
+    ) -> Tensor:
         """`rows` are faults, in order of their image."""
         count, device = len(tensors[0]), self.sample.device
-        if not self.pads and count <= self.chunk:
-            result = self.evaluate(tensors, call=self._with_faults(rows, 0))
-            if self._can_keep(result, tensors):
+        if count <= self.chunk:
+            chunk = [self._chunk_of(tensor, 0) for tensor in tensors]
+            result = self.evaluate(chunk, are_spare, self._with_faults(rows, 0))
+            is_mostly_padding, result = len(result) > 2 * count, result[:count]
+            if not is_mostly_padding and self._can_keep(result, [] if are_spare else tensors):
                 return result
-            return self._new_batch(count, device).copy_(result[:count])
+            return self._new_batch(count, device).copy_(result)
         output = self._new_batch(count, device)
         for first in range(0, count, self.chunk):
             chunk = [self._chunk_of(tensor, first) for tensor in tensors]
-            result = self.evaluate(chunk, call=self._with_faults(rows, first))
+            result = self.evaluate(chunk, are_spare, self._with_faults(rows, first))
             output[first : first + self.chunk] = result[: count - first]
         return output
 
@@ -140,8 +161,11 @@ class Whole(Step):
 
     def _can_keep(self, result: Tensor, given: list[Tensor]) -> bool:
         """Whether a result needs no copy: it is laid out as a new batch, and shares no Patches."""
-        usual = self._new_batch(len(given[0]), "meta")
-        if (result.shape, result.stride()) != (usual.shape, usual.stride()):
+        if (
+            (result.shape[1:], result.stride()) != self._usual
+            or result.is_conj()
+            or result.is_neg()
+        ):
             return False
         # Patches are written in place, so neither they nor a view of them may be kept twice.
         address = result.untyped_storage().data_ptr()
@@ -154,7 +178,7 @@ class Whole(Step):
         if not self.pads:
             return part
         if len(part) < self.chunk:
-            return torch.cat([part, part[:1].expand(self.chunk - len(part), *part.shape[1:])])
+            return padded(part, self.chunk)
         # The order of a sum may depend on its alignment.
         return part if part.data_ptr() % 64 == 0 else part.clone()
 
@@ -168,17 +192,55 @@ class Whole(Step):
 
     def run(self, call: Call) -> Versions:
         faults = united([call.struck, *(source.faults for source in call.sources)])
-        sizes = [source.clean.tensor[0].numel() for source in call.sources]
+        sizes = [math.prod(source.clean.tensor.shape[1:]) for source in call.sources]
         require_room(call.room, faults, max(self.sample.numel(), *sizes))
-        rows = call.rows_of(call.struck, np.searchsorted(faults, call.struck))
+        is_late = call.table["site"][call.struck] == Site.OUTPUT
+        if not is_late.any() or not self._shows_the_layers_output():
+            batch = self._computed(call, faults, call.struck)
+        else:
+            # The layer need not run for a fault that only changes one value of its clean output.
+            early = call.struck[~is_late]
+            others = np.setdiff1d(faults, call.struck[is_late], assume_unique=True)
+            batch = self._computed(call, others, early) if len(others) else call.clean.tensor[:0]
+            batch = Rows.of_batch(call.clean, others, batch).copied(faults)
+            self._strike(
+                batch,
+                np.searchsorted(faults, call.struck[is_late]),
+                call.table[call.struck[is_late]],
+            )
+        return versions_of(call.clean, self.sample, faults, batch)
+
+    def _computed(self, call: Call, faults: np.ndarray, struck: np.ndarray) -> Tensor:
+        rows = call.rows_of(struck, np.searchsorted(faults, struck)) if len(struck) else None
         tensors = [source.whole(faults) for source in call.sources]
         try:
-            batch = self.on_batch(tensors, rows)
+            return self.on_batch(tensors, rows=rows)
         except Exception as error:
             if not may_be_a_crash(error, self.sample.device):
                 raise
             raise Raised(faults) from error
-        return versions_of(call.clean, self.sample, faults, batch)
+
+    def _shows_the_layers_output(self) -> bool:
+        """Whether the activation is the very tensor that an output fault's index lies in."""
+        layer: Any = self.graph.module_of(self.node)
+        places = self.target and self.target.places
+        return (
+            places is not None
+            and not (layer._forward_hooks or has_foreign_forward(layer))
+            and (is_one_kernel(self.graph, self.node) or not takes_faults(layer))
+            and places.shapes.get(Site.OUTPUT) == self.sample.shape[1:]
+            and places.dtypes[Site.OUTPUT] == self.sample.dtype
+        )
+
+    def _strike(self, batch: Tensor, images: np.ndarray, rows: np.ndarray) -> None:
+        """Applies one output fault to each of these images, in place."""
+        assert self.target is not None and self.target.places is not None
+        index = np.stack([images, *np.unravel_index(rows["place"], self.sample.shape[1:])])
+        where = torch.from_numpy(index).to(batch.device, non_blocking=True).unbind()
+        rows["image"] = np.arange(len(rows))
+        rows = self.target.places.drawn(rows)
+        rows["place"] = 0
+        batch[where] = corrupted(batch[where], 0, rows, self.target.places)
 
 
 class Pointwise(Step):

@@ -19,24 +19,19 @@ _PLAIN = Window()
 
 
 def bytes_of(rows: Tensor) -> Tensor:
-    return rows.reshape(len(rows), -1).contiguous().view(torch.uint8)
-
-
-def _words_of(rows: Tensor) -> Tensor:
-    """Returns each row's bits, in words of eight bytes if it is made of those."""
-    bits = bytes_of(rows)
-    if bits.shape[1] % 8:
-        return bits
-    flat = (bits.clone() if bits.storage_offset() % 8 else bits).view(-1)
-    return flat.view(torch.int64).view(len(rows), -1)
+    return rows.reshape(len(rows), math.prod(rows.shape[1:])).contiguous().view(torch.uint8)
 
 
 def memory_order(batch: Tensor) -> list[int]:
     return [0, *sorted(range(1, batch.dim()), key=lambda dim: -batch.stride()[dim])]
 
 
-def _index(numbers: np.ndarray, beside: Tensor) -> Tensor:
-    return torch.from_numpy(numbers).to(beside.device, non_blocking=True)
+def padded(batch: Tensor, size: int) -> Tensor:
+    """Fills the batch up with copies of its first image, and keeps its order in memory."""
+    shape, order = (size, *batch.shape[1:]), memory_order(batch)
+    found = torch.empty_permuted(shape, order, dtype=batch.dtype, device=batch.device)
+    found[: len(batch)], found[len(batch) :] = batch, batch[:1]
+    return found
 
 
 def _find(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,9 +57,7 @@ class Clean:
 
     def rows(self, faults: np.ndarray) -> Tensor:
         """Each fault's image, with the dimensions in the same order in memory."""
-        tensor, order = self.tensor, memory_order(self.tensor)
-        rows = tensor.permute(order).index_select(0, _index(self.images[faults], tensor))
-        return rows.permute(np.argsort(order).tolist())
+        return Rows.of_batch(self, faults[:0], self.tensor[:0]).copied(faults)
 
 
 @dataclass(frozen=True)
@@ -73,30 +66,50 @@ class Rows:
 
     clean: Clean
     faults: np.ndarray
+    held: np.ndarray  # where they lie in `rows`
     rows: Tensor
+
+    @staticmethod
+    def of_batch(clean: Clean, faults: np.ndarray, batch: Tensor) -> "Rows":
+        return Rows(clean, faults, np.arange(len(faults)), batch)
 
     def extent(self) -> int:
         return len(self.faults)
 
+    def shares(self) -> np.ndarray:
+        """How much of each version may differ from the clean image."""
+        return np.ones(len(self.faults))
+
     def only(self, chosen: np.ndarray) -> "Rows":
-        kept = np.flatnonzero(chosen)
-        return Rows(self.clean, self.faults[kept], self.rows[_index(kept, self.rows)])
+        return Rows(self.clean, self.faults[chosen], self.held[chosen], self.rows)
 
     def whole(self, faults: np.ndarray) -> Tensor:
         """A batch with each of these faults' version. It must not be written."""
-        if self.rows.stride() == self.clean.tensor.stride() and np.array_equal(self.faults, faults):
-            return self.rows
-        here, there = _find(self.faults, faults)
-        own = self.rows if len(here) == len(self.faults) else self.rows[_index(here, self.rows)]
-        return self.clean.rows(faults).index_copy_(0, _index(there, own), own)
+        is_alike = (
+            len(self.rows) == len(faults) and self.rows.stride() == self.clean.tensor.stride()
+        )
+        return (
+            self.rows if is_alike and np.array_equal(self.faults, faults) else self.copied(faults)
+        )
+
+    def copied(self, faults: np.ndarray) -> Tensor:
+        """Like `whole`, but always in new memory."""
+        clean, order = self.clean.tensor, memory_order(self.clean.tensor)
+        found = operators.rows_gather(*self._arguments(faults)).view(clean.dtype)
+        shape = len(faults), *(clean.shape[dim] for dim in order[1:])
+        return found.view(shape).permute(np.argsort(order).tolist())
 
     def unmasked(self) -> "Rows":
         """Waits for the device, to drop the faults whose version is clean."""
+        return self.only(operators.rows_compare(*self._arguments(self.faults)).cpu().numpy() != 0)
+
+    def _arguments(self, faults: np.ndarray) -> tuple[Tensor, ...]:
+        table = np.full((len(faults), 2), -1, np.int32)
+        here, there = _find(self.faults, faults)
+        table[:, 0], table[there, 1] = self.clean.images[faults], self.held[here]
         order = memory_order(self.clean.tensor)
-        both = self.rows, self.clean.rows(self.faults)
-        own, clean = (_words_of(rows.permute(order)) for rows in both)
-        chosen = (own != clean).any(1).cpu().numpy()
-        return self if chosen.all() else self.only(chosen)
+        both = (bytes_of(each.permute(order)) for each in (self.clean.tensor, self.rows))
+        return *both, torch.from_numpy(table)
 
 
 @dataclass(frozen=True)
@@ -128,20 +141,32 @@ class Patches:
     def extent(self) -> int:
         return int(boxes.areas(self.dirty).sum())
 
+    def shares(self) -> np.ndarray:
+        """How much of each version may differ from the clean image."""
+        return boxes.areas(self.dirty) / math.prod(self.clean.tensor.shape[2:])
+
     def only(self, chosen: np.ndarray) -> "Patches":
         parts = self.faults[chosen], self.dirty[:, chosen], self.held[:, chosen]
         return Patches(self.clean, *parts, self.pixels, is_shared=True, is_batch=self.is_batch)
 
     def whole(self, faults: np.ndarray) -> Tensor:
         """A batch with each of these faults' version. It must not be written."""
+        if (
+            self.is_batch
+            and len(self.pixels) == len(faults)
+            and np.array_equal(self.faults, faults)
+        ):
+            return self.pixels.view(-1, *self.clean.tensor.shape[1:])
+        return self.copied(faults)
+
+    def copied(self, faults: np.ndarray) -> Tensor:
+        """Like `whole`, but always in new memory."""
         shape = self.clean.tensor.shape
-        if not len(self.faults):
-            return self.clean.rows(faults)
-        if self.is_batch and np.array_equal(self.faults, faults):
-            batch = self.pixels.view(-1, *shape[1:])
-            if len(batch) == len(faults):
-                return batch
-            return batch.index_select(0, _index(self.held[4] // (shape[2] * shape[3]), batch))
+        if self.is_batch or not len(self.faults):
+            held = self.held[4] // (shape[2] * shape[3])
+            return Rows(self.clean, self.faults, held, self.pixels.view(-1, *shape[1:])).copied(
+                faults
+            )
         wanted = boxes.whole(len(faults), *shape[2:])
         return self.gather(faults, wanted, block=shape[2] * shape[3]).view(-1, *shape[1:])
 
