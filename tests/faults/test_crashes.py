@@ -135,7 +135,7 @@ def test_a_model_that_raises_with_no_fault_has_not_crashed():
 
 @pytest.mark.parametrize("shortcuts", [True, False])
 def test_an_error_in_the_injection_is_no_crash(monkeypatch, shortcuts):
-    made = campaign(sites="output", layers="last", shortcuts=shortcuts)
+    made = campaign(sites="accumulator", layers="last", shortcuts=shortcuts)
     monkeypatch.setattr(_inject_table, "_fitting", None)
     with pytest.raises(TypeError, match="not callable"):
         made.run()
