@@ -69,17 +69,29 @@ def check(
     assert_replays(campaign, campaign.run(), 4 * len(sites))
 
 
-def campaign_rate(
-    model: nn.Module, images: Tensor, site: str, faults: int, **options: Any
-) -> tuple[float, float]:
-    """Faults a second, set-up and results included, and the share of them that was masked."""
+class Timed(NamedTuple):
+    set_up: float  # the seconds to make the campaign
+    running: float  # those from then to its rates
+    masked: float  # the share of its trials
+
+
+def timed_campaign(
+    model: nn.Module, images: Tensor, site: str, trials: int, replays: int = 3, **options: Any
+) -> Timed:
     start = time.perf_counter()
-    campaign = Campaign(model, images, sites=site, samples=faults, progress=False, **options)
+    campaign = Campaign(model, images, sites=site, samples=trials, progress=False, **options)
+    made = time.perf_counter()
     results = campaign.run()
     masked = results.rates()[site].masked.value
-    seconds = time.perf_counter() - start
-    assert_replays(campaign, results, 3)
-    return faults / seconds, masked
+    timed = Timed(made - start, time.perf_counter() - made, masked)
+    assert_replays(campaign, results, replays)
+    return timed
+
+
+def campaign_rate(model: nn.Module, images: Tensor, site: str, faults: int) -> tuple[float, float]:
+    """Faults a second, set-up and results included, and the share of them that was masked."""
+    set_up, running, masked = timed_campaign(model, images, site, faults)
+    return faults / (set_up + running), masked
 
 
 @torch.no_grad()
@@ -131,8 +143,10 @@ def _best(rate_of: Callable[[Tensor], float], images: Tensor) -> tuple[float, in
     return max((rate_of(images[torch.arange(n) % len(images)]), n) for n in PEER_BATCHES)
 
 
-def _row(name: str, ours: float, peer: float, batch: int) -> list[str]:
-    return [name, f"{ours:,.0f}", f"{peer:,.0f} at batch {batch}", ratio(ours / peer)]
+def _row(name: str, passes: int, timed: Timed, peer: float, batch: int) -> list[str]:
+    ours, in_all = passes / timed.running, passes / (timed.set_up + timed.running)
+    rates = f"{ours:,.0f}", f"{peer:,.0f} at batch {batch}"
+    return [name, *rates, ratio(ours / peer), f"{timed.set_up:.1f} s", ratio(in_all / peer)]
 
 
 def _output_faults(
@@ -144,21 +158,18 @@ def _output_faults(
     **options: Any,
 ) -> list[str]:
     check(model, images, ("output",), faults, **options)
-    ours, _ = campaign_rate(model, images, "output", faults, **options)
-    return _row(name, ours, *_best(partial(peer, model), images))
+    ours = timed_campaign(model, images, "output", faults, **options)
+    return _row(name, faults, ours, *_best(partial(peer, model), images))
 
 
 def _weight_maps(name: str, model: nn.Module, images: Tensor, instrumented: bool) -> list[str]:
-    options: dict[str, Any] = {"sites": "weight", "bit_error_rate": ERROR_RATE, "per": "dataset"}
-    options |= {"instrumented": instrumented, "progress": False}
-    short = Campaign(model, images[:4], samples=2, **options)
-    assert_replays(short, short.run(), 2)
+    options: dict[str, Any] = {"bit_error_rate": ERROR_RATE, "per": "dataset"}
+    options["instrumented"] = instrumented
+    timed_campaign(model, images[:4], "weight", 2, replays=2, **options)
     data = images[torch.arange(DATA_SET) % len(images)]
-    start = time.perf_counter()
-    Campaign(model, data, samples=MAPS, **options).run().rates()
-    ours = MAPS * DATA_SET / (time.perf_counter() - start)
-    peer = partial(fault_hooks.map_rate, model, error_rate=ERROR_RATE)
-    return _row(f"{name}, weight maps, instrumented={instrumented}", ours, *_best(peer, images))
+    ours = timed_campaign(model, data, "weight", MAPS, replays=0, **options)
+    peer = _best(partial(fault_hooks.map_rate, model, error_rate=ERROR_RATE), images)
+    return _row(f"{name}, weight maps, instrumented={instrumented}", MAPS * DATA_SET, ours, *peer)
 
 
 def against_hooks(shapes: Shapes, device: str) -> Iterator[Table]:
@@ -174,7 +185,7 @@ def against_hooks(shapes: Shapes, device: str) -> Iterator[Table]:
         int8 = quantize_model(model, [images], max_error=None, progress=False), images
         rows.append(_output_faults(f"{resnet}, int8", *int8, shape.faults, fault_hooks.clean_rate))
         rows += [_weight_maps(resnet, model, images, each) for each in (True, False)]
-    header = ["passes a second", "ours", "by hand", "ratio"]
+    header = ["passes a second", "ours", "by hand", "ratio", "our set-up", "ratio with it"]
     yield Table("faults.hooks", "Campaigns and faults by hand, TF32 off", header, rows, ["timm"])
 
 

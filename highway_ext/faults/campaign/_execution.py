@@ -11,13 +11,13 @@ import torch
 
 from .._table import NO_FAULTS
 from ._crashes import has_asserted, wait_for
-from ._full_passes import FullPasses, Outputs, lone_pass, one_pass
+from ._full_passes import FullPasses, lone_pass, one_pass
 from ._inputs import Inputs
 from ._listed import Listed
 from ._outcomes import Apart, Crash, Judge
 from ._plan import Plan
 from ._row_types import OUTCOMES, WORST_FIRST, Tally, outcomes_of
-from ._runner import RAISED, Runner
+from ._runner import RAISED, Outputs, Runner
 from ._store import ROWS_AT_ONCE, Store
 from ._trials import DrawnTrials, ListedTrials, Trials
 from ._ways import Ways

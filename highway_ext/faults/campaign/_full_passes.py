@@ -22,9 +22,7 @@ from ..protections import detected
 from ._crashes import Misfit, may_be_a_crash, wait_for
 from ._outcomes import Apart, Crash, Watched, on_device, same_bits
 from ._recording import Recording
-from ._runner import RAISED
-
-Outputs = Iterator[tuple[np.ndarray, Any]]
+from ._runner import RAISED, Outputs
 
 WITNESSES = 8  # One image's output may keep its bits in another kernel by chance.
 

@@ -42,7 +42,7 @@ _MOVES |= {"unbind", "chunk", "split"}
 _MOST_UNPADDED_VALUES = 2**29
 _MOST_ROWS = 1024  # in a chunk of whole images
 _TRIED_VALUES, _MOST_TRIES = 512, 32
-_CHUNK_VALUES = {"cuda": 2**24, "cpu": 2**18}
+_CHUNK_VALUES = {"cuda": 2**25, "cpu": 2**18}
 
 
 def _recognised(graph: Graph, node: fx.Node) -> operations.Operation:

@@ -3,8 +3,8 @@
 A fault in a weight or a bias strikes again at each later call that reads it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from torch import Tensor, fx, nn
 
 from ...._core.models import tensors_in
 from ...._sites.sites import Site
+from ..._structures import joined, tensors_of
 from ..._table import Target
 from ...targets import takes_faults
 from .._crashes import may_be_a_crash
-from .._runner import RAISED
+from .._runner import RAISED, Outputs
 from .exits import Exits
+from .fronts import Front
 from .graph import Graph, Unsuited
 from .planning import plan
 from .steps import Call, Crowded, Raised, require_room, versions_of
@@ -25,9 +27,8 @@ from .versions import Clean, Versions, bytes_of, united
 
 _MOST_FAULTS = 2**15  # in a sweep
 _MOST_IMAGES = 2**12
-# A comparison costs a pass, and makes the host wait for a GPU. Once one has saved next to nothing,
-# the faults have spread for good, and this many are left out unless new faults strike.
-_IDLE_COMPARISONS = 3
+_MERGED_IN_THE_ROOM = 64
+_FRONTS_AT_ONCE = 2  # The host works on one while a GPU works on the other.
 
 
 def _memory_for(device: torch.device) -> tuple[int, int]:
@@ -56,33 +57,26 @@ def _layers_of(targets: list[Target], struck: Sequence[int]) -> set[str]:
     return holders | {targets[number].layer for number in struck}
 
 
-@dataclass
-class _Front:
-    """The step that the faults from `first` to `end` have reached, and their versions there."""
+def _merged(outputs: Outputs, room: int) -> Outputs:
+    """Joins small batches, since judging one costs the host as much whatever its size."""
+    held: list[tuple[np.ndarray, Any]] = []
+    values = 0
 
-    step: int
-    first: int
-    end: int
-    versions: dict[fx.Node, Versions]  # of the activations that are still to be read
-    may_leave: bool = True  # by an exit
-    to_leave_out: int = 0  # comparisons
+    def together() -> tuple[np.ndarray, Any]:
+        trials, batches = zip(*held, strict=True)
+        return (np.concatenate(trials), joined(batches)) if len(held) > 1 else held[0]
 
-    def unmasked(self, versions: Versions) -> Versions:
-        if self.to_leave_out:
-            self.to_leave_out -= 1
-            return versions
-        rest = versions.unmasked()
-        if rest.extent() > 0.98 * versions.extent():
-            self.to_leave_out = _IDLE_COMPARISONS
-        return rest
-
-    def part(self, first: int, end: int) -> "_Front":
-        chosen = self.chosen(lambda faults: (faults >= first) & (faults < end))
-        return _Front(self.step, first, end, chosen, self.may_leave)
-
-    def chosen(self, keeps: Callable[[np.ndarray], np.ndarray]) -> dict[fx.Node, Versions]:
-        found = {node: each.only(keeps(each.faults)) for node, each in self.versions.items()}
-        return {node: each for node, each in found.items() if len(each.faults)}
+    for trials, output in outputs:
+        if output is RAISED:
+            yield trials, output
+            continue
+        held.append((trials, output))
+        values += sum(tensor.numel() for tensor in tensors_of(output))
+        if values * _MERGED_IN_THE_ROOM >= room:
+            yield together()
+            held, values = [], 0
+    if held:
+        yield together()
 
 
 class Sweep:
@@ -150,45 +144,33 @@ class Sweep:
         return self._graph.evaluate(self._graph.output, dict(clean))
 
     @torch.no_grad()
-    def run(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+    def run(self, faults: np.ndarray) -> Outputs:
         # The faults are numbered in the order in which they strike.
         faults = faults[np.argsort(self._step_of_target[faults["target"]], kind="stable")]
         for first in range(0, len(faults), self._batch_size):
-            yield from self._sweep(faults[first : first + self._batch_size])
+            yield from _merged(self._sweep(faults[first : first + self._batch_size]), self._room)
 
-    def run_on_all(self, faults: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+    def run_on_all(self, faults: np.ndarray) -> Outputs:
         count = len(self._clean[self._graph.input])
         table = np.repeat(faults, count)
         table["image"] = np.arange(len(table)) % count
         table["trial"] = table["trial"] * count + table["image"]
         return self.run(table)
 
-    def _sweep(self, table: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+    def _sweep(self, table: np.ndarray) -> Outputs:
         strikes_at = self._step_of_target[table["target"]]
         firsts = np.searchsorted(strikes_at, np.arange(len(self.steps) + 1)).tolist()
         images = table["image"].astype(np.int32)
         clean = {node: Clean(tensor, images) for node, tensor in self._clean.items()}
-        # Depth first, so that only one half of a crowded front grows at a time.
-        fronts = [_Front(0, 0, len(table), {})]
-        while fronts:
-            front = fronts.pop()
+        # Depth first, so that few parts of a crowded front grow at a time.
+        fronts, moving = [Front(0, 0, len(table), {})], deque[Front]()
+        while fronts or moving:
+            front = fronts.pop() if fronts and len(moving) < _FRONTS_AT_ONCE else moving.popleft()
             try:
-                while front.step < len(self.steps):
-                    first, end = firsts[front.step : front.step + 2]
-                    if front.versions and front.may_leave and front.step in self._exits.live:
-                        newest, is_last = firsts[front.step - 1], first >= front.end
-                        for faults, output in self._leave(front, newest, is_last, clean):
-                            yield table["trial"][faults], output
-                    struck = np.arange(max(first, front.first), min(end, front.end))
-                    if again := self._striking_again.get(front.step):
-                        earlier = table["target"][front.first : min(first, front.end)]
-                        struck = np.r_[
-                            front.first + np.flatnonzero(np.isin(earlier, again)), struck
-                        ]
-                    self._advance(front, struck, table, clean)
-                if front.versions:
-                    survivors, output = self._outputs(front, clean)
-                    yield table["trial"][survivors], output
+                for faults, output in self._move(front, firsts, table, clean):
+                    yield table["trial"][faults], output
+                if front.comparison:
+                    moving.append(front)
             except Crowded as crowded:
                 fronts += [front.part(crowded.cut, front.end), front.part(front.first, crowded.cut)]
             except Raised as raised:
@@ -199,9 +181,28 @@ class Sweep:
                     end, start = raised.faults[0], raised.faults[0] + 1
                 fronts += [front.part(start, front.end), front.part(front.first, end)]
 
+    def _move(
+        self, front: Front, firsts: list[int], table: np.ndarray, clean: dict[fx.Node, Clean]
+    ) -> Outputs:
+        """Goes on to the next comparison, or to the end. `firsts` has each step's first fault."""
+        front.end_comparison()
+        while front.step < len(self.steps):
+            first, end = firsts[front.step : front.step + 2]
+            if front.versions and front.may_leave and front.step in self._exits.live:
+                yield from self._leave(front, firsts[front.step - 1], first >= front.end, clean)
+            struck = np.arange(max(first, front.first), min(end, front.end))
+            if again := self._striking_again.get(front.step):
+                earlier = table["target"][front.first : min(first, front.end)]
+                struck = np.r_[front.first + np.flatnonzero(np.isin(earlier, again)), struck]
+            self._advance(front, struck, table, clean)
+            if front.comparison:
+                return
+        if front.versions:
+            yield self._outputs(front, clean)
+
     def _leave(
-        self, front: _Front, newest: int, is_last: bool, clean: dict[fx.Node, Clean]
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+        self, front: Front, newest: int, is_last: bool, clean: dict[fx.Node, Clean]
+    ) -> Outputs:
         exits, step, gone = self._exits, front.step, 0
         leaving = exits.leaving(step, list(front.versions.values()), newest, is_last, self._room)
         if not len(leaving):
@@ -219,13 +220,13 @@ class Sweep:
             yield batch, output
         front.versions = front.chosen(lambda faults: ~np.isin(faults, leaving[:gone]))
 
-    def _versions(self, front: _Front, node: fx.Node, clean: Clean) -> Versions:
+    def _versions(self, front: Front, node: fx.Node, clean: Clean) -> Versions:
         if node in front.versions:
             return front.versions[node]
         return versions_of(clean, self._graph.activations[node], np.arange(0), clean.tensor[:0])
 
     def _advance(
-        self, front: _Front, struck: np.ndarray, table: np.ndarray, clean: dict[fx.Node, Clean]
+        self, front: Front, struck: np.ndarray, table: np.ndarray, clean: dict[fx.Node, Clean]
     ) -> None:
         step = self.steps[front.step]
         if len(struck) or any(source in front.versions for source in step.sources):
@@ -237,13 +238,13 @@ class Sweep:
                 front.versions.pop(node, None)
             if len(struck):
                 front.to_leave_out = 0
-            if step.may_mask and len(result.faults):
-                result = front.unmasked(result)
             if len(result.faults) and step.node in self._last_reader:
                 front.versions[step.node] = result
+                if step.may_mask:
+                    front.start_comparison(step.node)
         front.step += 1
 
-    def _outputs(self, front: _Front, clean: dict[fx.Node, Clean]) -> tuple[np.ndarray, Any]:
+    def _outputs(self, front: Front, clean: dict[fx.Node, Clean]) -> tuple[np.ndarray, Any]:
         nodes = self._graph.sources[self._graph.output]
         faults = united([each.faults for each in front.versions.values()])
         require_room(self._room, faults, max(self._graph.activations[n].numel() for n in nodes))

@@ -49,8 +49,9 @@ class Raised(Exception):
 
 def require_room(room: int, faults: np.ndarray, values: np.ndarray | int) -> None:
     """`values` is what each fault needs. A single fault always has room."""
-    sums = np.cumsum(np.broadcast_to(values, faults.shape))
-    if len(faults) > 1 and sums[-1] > room:
+    needs = np.broadcast_to(values, faults.shape)
+    if len(faults) > 1 and needs.sum() > room:
+        sums = np.cumsum(needs)
         raise Crowded(faults[max(np.searchsorted(sums, sums[-1] // 2), 1)])
 
 
@@ -283,7 +284,9 @@ class Windowed(Step):
         """Returns the faults that the window sees, and their boxes in the output."""
         dirty = boxes.reached(source.dirty, self.window, *self.sample.shape[2:])
         seen = boxes.areas(dirty) > 0
-        return (source.faults, dirty) if seen.all() else (source.faults[seen], dirty[:, seen])
+        return (
+            (source.faults, dirty) if seen.all() else (source.faults[seen], dirty.compress(seen, 1))
+        )
 
     def hooked(self, pixels: Tensor) -> Tensor:
         """Applies the module's forward hooks, which are pointwise."""

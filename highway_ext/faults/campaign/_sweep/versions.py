@@ -5,6 +5,7 @@ Faults are numbered within a sweep, and always kept in rising order.
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,21 @@ def padded(batch: Tensor, size: int) -> Tensor:
     return found
 
 
-def _find(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the places, in each list, of the faults that are in both."""
+def _places_of(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Returns each wanted fault's place among the held ones, or -1."""
+    places = np.full(max([-1, *held[-1:], *wanted[-1:]]) + 1, -1)
+    places[held] = np.arange(len(held))
+    return places[wanted]
+
+
+def _columns_for(
+    wanted: np.ndarray, held: np.ndarray, columns: np.ndarray, absent: list[int]
+) -> np.ndarray:
+    """`columns` has one for each held fault. Returns one for each wanted fault."""
     if held is wanted:
-        return (np.arange(len(held)),) * 2
-    places = np.searchsorted(wanted, held)
-    shared = np.flatnonzero(wanted.take(places, mode="clip") == held)
-    return shared, places[shared]
+        return columns
+    padded = np.hstack([columns, np.array(absent, columns.dtype)[:, None]])
+    return padded.take(_places_of(wanted, held), 1)
 
 
 @dataclass(frozen=True)
@@ -99,14 +108,17 @@ class Rows:
         shape = len(faults), *(clean.shape[dim] for dim in order[1:])
         return found.view(shape).permute(np.argsort(order).tolist())
 
-    def unmasked(self) -> "Rows":
-        """Waits for the device, to drop the faults whose version is clean."""
-        return self.only(operators.rows_compare(*self._arguments(self.faults)).cpu().numpy() != 0)
+    def compared(self) -> Tensor:
+        """Starts to compare the versions with the clean images."""
+        return operators.rows_compare(*self._arguments(self.faults))
+
+    def unmasked(self, compared: np.ndarray) -> "Rows":
+        """Drops the faults whose version is clean."""
+        return self.only(compared != 0)
 
     def _arguments(self, faults: np.ndarray) -> tuple[Tensor, ...]:
-        table = np.full((len(faults), 2), -1, np.int32)
-        here, there = _find(self.faults, faults)
-        table[:, 0], table[there, 1] = self.clean.images[faults], self.held[here]
+        (held,) = _columns_for(faults, self.faults, self.held[None], [-1])
+        table = np.stack([self.clean.images[faults], held], 1, dtype=np.int32)
         order = memory_order(self.clean.tensor)
         both = (bytes_of(each.permute(order)) for each in (self.clean.tensor, self.rows))
         return *both, torch.from_numpy(table)
@@ -146,7 +158,8 @@ class Patches:
         return boxes.areas(self.dirty) / math.prod(self.clean.tensor.shape[2:])
 
     def only(self, chosen: np.ndarray) -> "Patches":
-        parts = self.faults[chosen], self.dirty[:, chosen], self.held[:, chosen]
+        places = np.flatnonzero(chosen)
+        parts = self.faults[places], self.dirty.take(places, 1), self.held.take(places, 1)
         return Patches(self.clean, *parts, self.pixels, is_shared=True, is_batch=self.is_batch)
 
     def whole(self, faults: np.ndarray) -> Tensor:
@@ -170,15 +183,16 @@ class Patches:
         wanted = boxes.whole(len(faults), *shape[2:])
         return self.gather(faults, wanted, block=shape[2] * shape[3]).view(-1, *shape[1:])
 
-    def unmasked(self) -> "Patches":
-        """Waits for the device, to drop the faults whose version is clean and shrink the rest."""
-        found = operators.patches_compare(*self._arguments(self.faults, self.dirty))
-        reaches = found.cpu().numpy().T
-        kept = np.flatnonzero(reaches[0])
-        reaches = reaches[:, kept]
-        sides = np.array(self.clean.tensor.shape[2:])[:, None]
-        dirty = np.concatenate([sides - reaches[:2], reaches[2:]])
-        return replace(self, faults=self.faults[kept], dirty=dirty, held=self.held[:, kept])
+    def compared(self) -> Tensor:
+        """Starts to compare the versions with the clean images."""
+        return operators.patches_compare(*self._arguments(self.faults, self.dirty))
+
+    def unmasked(self, compared: np.ndarray) -> "Patches":
+        """Drops the faults whose version is clean, and shrinks the other boxes."""
+        kept = np.flatnonzero(compared[:, 0])
+        dirty = compared.take(kept, 0).T.copy()
+        dirty[:2] = np.array(self.clean.tensor.shape[2:], np.int32)[:, None] - dirty[:2]
+        return replace(self, faults=self.faults[kept], dirty=dirty, held=self.held.take(kept, 1))
 
     def gather(
         self,
@@ -226,20 +240,16 @@ class Patches:
         return Patches(
             self.clean,
             faults[order],
-            np.hstack([self.dirty, later.dirty])[:, order],
-            np.hstack([self.held, held])[:, order],
+            np.hstack([self.dirty, later.dirty]).take(order, 1),
+            np.hstack([self.held, held]).take(order, 1),
             torch.cat([self.pixels, later.pixels]),
         )
 
     def _arguments(self, faults: np.ndarray, wanted: np.ndarray) -> tuple[Any, ...]:
-        table = np.zeros((11, len(faults)), np.int32)
-        table[0], table[6:] = self.clean.images[faults], boxes.laid_out(wanted)
-        if faults is self.faults:
-            table[1:6] = self.held
-        else:
-            here, there = _find(self.faults, faults)
-            table[1:6, there] = self.held[:, here]
-        return self.clean.tensor, self.pixels, torch.from_numpy(table.T.copy())
+        table = np.empty((len(faults), 11), np.int32)
+        table[:, 0], table[:, 6:] = self.clean.images[faults], boxes.laid_out(wanted).T
+        table[:, 1:6] = _columns_for(faults, self.faults, self.held, [0] * 5).T
+        return self.clean.tensor, self.pixels, torch.from_numpy(table)
 
 
 Versions = Rows | Patches
@@ -258,9 +268,6 @@ def united(lists: list[np.ndarray]) -> np.ndarray:
 
 def boxes_round(patches: list[Patches], faults: np.ndarray) -> np.ndarray:
     """For each fault, the smallest box that holds all of its boxes. It has at least one."""
-    hull = np.repeat([[2**30], [2**30], [0], [0]], len(faults), axis=1)
-    for each in patches:
-        _, there = _find(each.faults, faults)
-        hull[:2, there] = np.minimum(hull[:2, there], each.dirty[:2])
-        hull[2:, there] = np.maximum(hull[2:, there], each.dirty[2:])
-    return hull
+    own = [_columns_for(faults, each.faults, each.dirty, [2**30, 2**30, 0, 0]) for each in patches]
+    firsts, ends = (box[:2] for box in own), (box[2:] for box in own)
+    return np.concatenate([reduce(np.minimum, firsts), reduce(np.maximum, ends)])
