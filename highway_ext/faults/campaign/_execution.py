@@ -69,7 +69,7 @@ class Execution:
         self.ways.begin_site()
         self._loaded = None
         least, most = self._block_sizes(trials)
-        size = least if self._is_held else min(most, self._first_block())
+        size = least if self._is_held else min(most, self._first_block(len(left)))
         images = len(self._inputs) if self._is_held else 1
         while left and store.next_is_suspect():
             self._try_suspect(store, trials, left[:1])
@@ -112,11 +112,15 @@ class Execution:
         assert worst is not None
         return worst[1]._replace(stored=tally.rows()) if self._is_held else worst[1]
 
-    def _first_block(self) -> int:
+    def _first_block(self, trials: int) -> int:
         """Guesses how many trials fit in a block, before any has been timed."""
         if isinstance(self.ways.runner, FullPasses):
             return self.ways.runner.batch_size
-        return ROWS_AT_ONCE // 2 if self._device.type == "cuda" else 64
+        if self._device.type != "cuda":
+            return 64
+        # Even a few trials cost the host a whole walk, so this takes those of a short last block.
+        rest = trials % ROWS_AT_ONCE
+        return rest if ROWS_AT_ONCE // 2 < rest < ROWS_AT_ONCE * 3 // 4 else ROWS_AT_ONCE // 2
 
     def _block_sizes(self, trials: Trials) -> tuple[int, int]:
         faults = trials.most_faults if self._listed is None else self._listed.most_rows
