@@ -24,6 +24,13 @@ struct Params {
   bool input_has_vectors, output_has_vectors;
 };
 
+// As __ldg, which old toolkits lack for bfloat16 before Ampere.
+template <typename T>
+__device__ T read_only(const T* address) {
+  using Loaded = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+  return bit_cast<T>(__ldg(reinterpret_cast<const Loaded*>(address)));
+}
+
 // Calls `use(i, value)` for a run's values in order. A whole run's loads are in flight together.
 template <typename T, typename Use>
 __device__ void visit_run(const T* first, int64_t stride, int run, bool has_vectors, Use use) {
@@ -35,7 +42,7 @@ __device__ void visit_run(const T* first, int64_t stride, int run, bool has_vect
     T values[kMostRun]{};
 #pragma unroll
     for (int i = 0; i < kMostRun; ++i, first += stride) {
-      if (i < run) values[i] = __ldg(first);
+      if (i < run) values[i] = read_only(first);
       if (i % 4 == 3 && i + 1 >= run) break;
     }
 #pragma unroll

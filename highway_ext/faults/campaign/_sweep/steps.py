@@ -224,7 +224,7 @@ class Whole(Step):
     def _shows_the_layers_output(self) -> bool:
         """Whether the activation is the very tensor that an output fault's index lies in."""
         layer: Any = self.graph.module_of(self.node)
-        places = self.target and self.target.places
+        places = self.target.places if self.target else None
         return (
             places is not None
             and not (layer._forward_hooks or has_foreign_forward(layer))
