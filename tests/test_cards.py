@@ -93,4 +93,4 @@ def test_the_report_shows_the_cap(device):
     command, variables = [sys.executable, "-m", "highway_ext"], {"HIGHWAY_EXT_TIER": "basic"}
     report = subprocess.check_output(command, env=os.environ | variables, cwd=ROOT, text=True)
     assert "limited by HIGHWAY_EXT_TIER=basic" in report
-    assert device == "cpu" or ("tier: basic" in report and "grid" not in report)
+    assert device == "cpu" or ("tier: basic" in report and "cluster" not in report)

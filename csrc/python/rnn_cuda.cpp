@@ -1,4 +1,6 @@
+#include "common/cuda/turing.h"
 #include "python/bindings.h"
+#include "rnn/cuda/choice.h"
 #include "rnn/cuda/paths.h"
 #include "rnn/executor.h"
 
@@ -10,16 +12,27 @@ using rnn::cuda::Pass;
 using rnn::cuda::Path;
 using rnn::cuda::Plan;
 
-std::optional<Plan> plan(std::optional<Path> path, Pass pass, const Device& device, Dtype dtype,
-                         int hidden, int batch, int steps, const std::string& cell, bool tf32) {
+// A plan, with the work in one of its steps.
+struct PlanWithTerms : Plan {
+  rnn::cuda::Terms terms;
+};
+
+std::vector<PlanWithTerms> plans(std::optional<Path> path, Pass pass, const Device& device,
+                                 bool has_mma, Dtype dtype, int hidden, int batch, int steps,
+                                 const std::string& cell, bool both_ways) {
   rnn::Layer layer{};
   layer.dtype = dtype;
   layer.cell = rnn::cell_named(cell).value();
   layer.steps = steps;
   layer.batch = batch;
   layer.features = layer.hidden = hidden;
-  return path ? rnn::cuda::plan_path(*path, pass, layer, device, tf32)
-              : rnn::cuda::plan_fastest(pass, layer, device, tf32);
+  const rnn::cuda::Target target{device, has_mma, rnn::on_gpu::allows_tf32(), both_ways};
+  std::vector<PlanWithTerms> found;
+  for (const Plan& plan : path ? rnn::cuda::ranked_plans_on(*path, pass, layer, target)
+                               : rnn::cuda::candidate_plans(pass, layer, target)) {
+    found.push_back({plan, rnn::cuda::terms_of(plan, pass, layer, device)});
+  }
+  return found;
 }
 
 }  // namespace
@@ -34,7 +47,7 @@ void bind_rnn_paths(py::module_& module) {
       .value("bulk", Path::kBulk)
       .value("stepwise", Path::kStepwise)
       .value("direct", Path::kDirect);
-  py::class_<Plan>(module, "_LstmPlan", py::module_local())
+  py::class_<PlanWithTerms>(module, "_LstmPlan", py::module_local())
       .def_readonly("path", &Plan::path)
       .def_readonly("replicas", &Plan::replicas)
       .def_readonly("blocks", &Plan::blocks)
@@ -44,9 +57,15 @@ void bind_rnn_paths(py::module_& module) {
       .def_readonly("groups", &Plan::groups)
       .def_readonly("height", &Plan::height)
       .def_readonly("slices", &Plan::slices)
+      .def_readonly("cut", &Plan::cut)
+      .def_readonly("pool", &Plan::pool)
+      .def_readonly("partials", &Plan::partials)
+      .def_readonly("spilled_bytes", &Plan::spilled_bytes)
+      .def_property_readonly("is_counted", &Plan::is_counted)
+      .def_readonly("terms", &PlanWithTerms::terms)
       .def_property_readonly("shared_bytes", &Plan::shared_bytes);
-  module.def("_lstm_plan", &plan);
-  module.def("_lstm_allows_tf32", &rnn::on_gpu::allows_tf32);
+  module.def("_lstm_plans", &plans);
+  module.def("_has_turing_tensor_cores", &has_turing_tensor_cores);
   module.def("_lstm_force_path", &rnn::cuda::force_path);
   module.def("_lstm_force_in_turn", &rnn::cuda::force_in_turn);
   module.def("_lstm_last_path", &rnn::cuda::last_path);

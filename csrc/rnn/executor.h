@@ -59,7 +59,7 @@ class Executor {
 };
 
 // Makes an executor for `layer`, with `ways` directions, and calls `pass` with it. It may do so
-// a second time, if the card refuses a kernel.
+// several times: to time its plans, or if the card refuses a kernel.
 void execute(at::Device device, bool backward, const Layer& layer, int64_t ways,
              c10::function_ref<void(Executor&)> pass);
 
@@ -75,8 +75,9 @@ at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps);
 // Returns whether float32 may use TF32. This follows PyTorch's setting for cuDNN's RNNs.
 bool allows_tf32();
 
-// Returns whether the card has the tensor cores that the persistent kernels need.
-bool has_persistent_kernels(at::Device device);
+// Returns whether our kernels can rival cuDNN on this card. Before Ampere that takes a layer that
+// is persistent in both passes. It reads only `layer`'s sizes.
+bool suits_the_card(at::Device device, const Layer& layer);
 
 }  // namespace on_gpu
 

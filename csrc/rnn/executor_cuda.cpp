@@ -9,10 +9,12 @@
 
 #include "common/blas_cuda.h"
 #include "common/context_cuda.h"
+#include "rnn/cuda/choice.h"
 #include "rnn/cuda/launchers.h"
 #include "rnn/cuda/paths.h"
 #include "rnn/cuda/staging.h"
 #include "rnn/executor.h"
+#include "rnn/timing_cuda.h"
 
 namespace highway_ext::rnn::on_gpu {
 namespace {
@@ -47,7 +49,7 @@ class GpuExecutor final : public Executor {
       : pass_(pass),
         layer_(layer),
         plan_(plan),
-        pairs_(ways == 2 && cuda::fit_side_by_side(plan, layer)) {}
+        pairs_(ways == 2 && cuda::run_side_by_side(plan, layer)) {}
 
   GpuExecutor(const GpuExecutor&) = delete;
   GpuExecutor& operator=(const GpuExecutor&) = delete;
@@ -209,23 +211,30 @@ class GpuExecutor final : public Executor {
 
 }  // namespace
 
+constexpr std::array kDtypeNames{"float16", "bfloat16", "float32", "float64"};
+
 void execute(bool backward, const Layer& layer, int64_t ways,
              c10::function_ref<void(Executor&)> pass) {
   const Pass kind = backward ? Pass::kBackward : Pass::kForward;
-  const std::optional<cuda::Plan> chosen = cuda::choose_plan(kind, layer, allows_tf32());
+  const auto run = [&](const cuda::Plan& plan) {
+    GpuExecutor executor(kind, layer, plan, ways);
+    pass(executor);
+  };
+  const std::optional<cuda::Plan> chosen = cuda::choose_plan(
+      kind, layer, cuda::current_target(allows_tf32(), ways == 2),
+      [&](const auto& candidates) { return pick_plan(candidates, kind, layer, ways, run); });
   TORCH_CHECK_NOT_IMPLEMENTED(chosen, "HighwayLSTM: the forced path cannot run hidden size ",
-                              layer.hidden, " in this dtype on this card");
+                              layer.hidden, " in ", kDtypeNames.at(static_cast<int>(layer.dtype)),
+                              " on this card");
   try {
-    GpuExecutor executor(kind, layer, *chosen, ways);
-    return pass(executor);
+    run(*chosen);
   } catch (const OutOfResources&) {
     const std::optional<cuda::Plan> fallback = cuda::fallback_plan(kind);
     if (!fallback) throw;
     TORCH_WARN_ONCE("HighwayLSTM: this CUDA context has no room for a persistent kernel of ",
                     chosen->replicas * chosen->blocks,
                     " blocks, so such layers take the slower stepwise path");
-    GpuExecutor executor(kind, layer, *fallback, ways);
-    pass(executor);
+    run(*fallback);
   }
 }
 
@@ -239,9 +248,14 @@ at::Tensor checked_lengths(const at::Tensor& lengths, int64_t steps) {
 
 bool allows_tf32() { return at::globalContext().allowTF32CuDNN(at::Float32Op::RNN); }
 
-bool has_persistent_kernels(at::Device device) {
+bool suits_the_card(at::Device device, const Layer& layer) {
   const c10::DeviceGuard device_guard(device);
-  return current_device().tier != Tier::kBasic;
+  if (current_device().tier != Tier::kBasic) return true;
+  const cuda::Target target = cuda::current_target(allows_tf32(), false);
+  const auto is_persistent_in = [&](Pass pass) {
+    return is_persistent(cuda::candidate_plans(pass, layer, target).front().path);
+  };
+  return is_persistent_in(Pass::kForward) && is_persistent_in(Pass::kBackward);
 }
 
 }  // namespace highway_ext::rnn::on_gpu

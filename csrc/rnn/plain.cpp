@@ -6,9 +6,11 @@
 #include <ATen/ops/lstm.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "common/dispatch.h"
+#include "common/tensors.h"
 #include "rnn/checks.h"
 #include "rnn/executor.h"
 #include "rnn/ops.h"
@@ -21,6 +23,20 @@ std::atomic<bool> prefers_kernels{false};
 bool is_dense_float(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.is_floating_point() &&
          tensor.element_size() > 1;
+}
+
+[[maybe_unused]] Layer sizes_of(const Work& work, int64_t features) {
+  const auto narrowed = [](int64_t size) {
+    return static_cast<int>(std::clamp<int64_t>(size, 1, INT32_MAX));
+  };
+  Layer layer{};
+  layer.dtype = dtype_of(work.dtype);
+  layer.cell = cell_named(work.is_gru ? Gru::kName : Lstm::kName).value();
+  layer.steps = narrowed(work.steps);
+  layer.batch = narrowed(work.batch);
+  layer.features = narrowed(features);
+  layer.hidden = narrowed(work.hidden);
+  return layer;
 }
 
 }  // namespace
@@ -110,8 +126,8 @@ bool PlainCall::is_faster() const {
   if (batch_sizes_ && !repays_joining) return false;
   if constexpr (kWithCuda) {
     if (input_.is_cuda()) {
-      return on_gpu::has_persistent_kernels(input_.device()) &&
-             is_faster_on_gpu(work, on_gpu::allows_tf32());
+      return is_faster_on_gpu(work, on_gpu::allows_tf32()) &&
+             on_gpu::suits_the_card(input_.device(), sizes_of(work, layer_.features));
     }
   }
   return is_faster_on_cpu(work);

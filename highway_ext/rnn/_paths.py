@@ -13,18 +13,19 @@ PASSES = ("forward", "backward")
 
 
 @contextmanager
-def force(path: str, *, one_replica: bool = False) -> Iterator[None]:
+def force(path: str, *, one_replica: bool = False, cut: int | None = None) -> Iterator[None]:
     """Makes every layer in the process take this path, or raise NotImplementedError.
 
     The direct path has no backward pass, so that one goes stepwise.
 
     With `one_replica`, a small batch gets the tiles and rounds that it takes a large one to reach.
+    `cut` picks one of the grid path's plans, by its attribute of that name.
     """
-    native._lstm_force_path(getattr(native._LstmPath, path), one_replica)
+    native._lstm_force_path(getattr(native._LstmPath, path), one_replica, cut)
     try:
         yield
     finally:
-        native._lstm_force_path(None, False)
+        native._lstm_force_path(None, False, None)
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def last_taken(pass_: str) -> str | None:
     return None if path is None else path.name
 
 
-def plan(
+def plans(
     hidden: int,
     batch: int,
     dtype: torch.dtype,
@@ -63,19 +64,28 @@ def plan(
     cell: str = "highway",
     steps: int = 100,
     device: Any = None,
-) -> Any:
-    """How a layer would run on a `native._Device`, or on the current card.
+    has_mma: bool = True,
+    both_ways: bool = False,
+) -> list[Any]:
+    """The ways that a layer could run, with the one that should be quickest first.
 
-    With `path`, the result is None if the layer cannot take it.
+    They are for the current card, or for a `native._Device`, which is a Pascal or a Volta without
+    `has_mma`. With `path`, they are that path's, and may be none.
     """
-    return native._lstm_plan(
+    return native._lstm_plans(
         None if path is None else getattr(native._LstmPath, path),
         getattr(native._LstmPass, pass_),
         device or native._current_device(),
+        has_mma if device else native._has_turing_tensor_cores(),
         getattr(native._Dtype, str(dtype).removeprefix("torch.")),
         hidden,
         batch,
         steps,
         cell,
-        native._lstm_allows_tf32(),
+        both_ways,
     )
+
+
+def plan(hidden: int, batch: int, dtype: torch.dtype, **options: Any) -> Any:
+    """The first of `plans`, or None."""
+    return next(iter(plans(hidden, batch, dtype, **options)), None)

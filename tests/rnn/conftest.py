@@ -1,11 +1,31 @@
 import pytest
 import torch
 
+from highway_ext import native
 from highway_ext.rnn import _call, _choice, _paths, _standard
 
 from .harness import tf32
 
 GPU_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in _paths.PATHS]
+HAS_NO_ROOM = pytest.StashKey[bool]()
+
+
+def is_a_lesser_card():
+    """A whole H100 has every path for every layer that these tests force."""
+    device = native._current_device()
+    return device.tier.name != "hopper" or device.multiprocessors < 132
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A fixture cannot know which sizes and dtypes its test will use."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "forced path cannot run" not in str(error) or not is_a_lesser_card():
+            raise
+        item.stash[HAS_NO_ROOM] = True
+        pytest.skip(str(error))
 
 
 def on_path(request, value):
@@ -15,7 +35,7 @@ def on_path(request, value):
         pytest.skip(f"this card has no {path} path for hidden size {hidden}")
     with _paths.force(path), tf32(path != "stepwise"):
         yield value
-        assert _paths.last_taken("forward") == path
+        assert HAS_NO_ROOM in request.node.stash or _paths.last_taken("forward") == path
 
 
 @pytest.fixture(params=GPU_PATHS)

@@ -142,8 +142,13 @@ def test_wide_layers_match_the_reference(dtype, highway, hidden, batch):
     dtype=st.sampled_from(DTYPES),
 )
 def test_random_layers_match_the_reference(
-    everywhere, features, hidden, steps, batch, direction, highway, dtype
+    request, everywhere, features, hidden, steps, batch, direction, highway, dtype
 ):
+    path = request.node.callspec.params["everywhere"]
+    if path != "cpu" and not all(
+        _paths.plan(hidden, batch, dtype, pass_=pass_, path=path) for pass_ in _paths.PASSES
+    ):
+        return  # A small card takes what it can of the same examples.
     torch.manual_seed(hidden)
     options = {"direction": direction, "highway": highway, "dtype": dtype}
     lstm = make_lstm(features, hidden, device=everywhere, **options)

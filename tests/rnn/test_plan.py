@@ -36,7 +36,7 @@ def card(name):
     ("name", "hidden", "batch", "dtype", "path"),
     [
         ("H100", 1, 1, torch.float16, "cluster"),
-        ("H100", 512, 64, torch.bfloat16, "cluster"),
+        ("H100", 512, 32, torch.bfloat16, "cluster"),
         ("H100", 512, 512, torch.bfloat16, "bulk"),
         ("H100", 513, 8, torch.float16, "grid"),
         ("H100", 1024, 64, torch.float16, "grid"),
@@ -50,8 +50,11 @@ def card(name):
         ("H100", 64, 8, torch.float64, "stepwise"),
         ("a slice of an H100", 512, 8, torch.float16, "stepwise"),
         ("A100", 256, 32, torch.float16, "grid"),
-        ("RTX 3060", 512, 32, torch.float16, "stepwise"),
-        ("T4", 256, 32, torch.float16, "stepwise"),
+        ("RTX 3060", 512, 32, torch.float16, "grid"),
+        ("RTX 3060", 1024, 32, torch.float16, "stepwise"),
+        ("T4", 256, 32, torch.float16, "grid"),
+        ("T4", 256, 32, torch.bfloat16, "stepwise"),
+        ("T4", 256, 32, torch.float32, "stepwise"),
     ],
 )
 def test_a_layer_takes_the_path_that_suits_the_card(pass_, name, hidden, batch, dtype, path):
@@ -75,6 +78,31 @@ def test_a_few_steps_pack_no_weights(name, hidden, batch, steps, path):
     assert _paths.plan(hidden, batch, torch.float32, **options).path.name == path
 
 
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("pass_", _paths.PASSES)
+def test_a_small_layer_takes_one_block_and_no_exchange(name, pass_):
+    options = {"pass_": pass_, "device": card(name)}
+    for hidden in range(1, 65):
+        (plan,) = _paths.plans(hidden, 9, torch.half, path="grid", **options)
+        assert plan.blocks == 1 and not plan.is_counted
+        assert _paths.plan(hidden, 9, torch.half, **options).path.name != "stepwise"
+
+
+@pytest.mark.parametrize(("name", "hidden", "batch"), [("A100", 256, 64), ("T4", 256, 32)])
+def test_a_direction_leaves_half_of_the_card_to_the_other(name, hidden, batch):
+    device = card(name)
+    one, both = (
+        _paths.plan(hidden, batch, torch.half, device=device, both_ways=b) for b in (False, True)
+    )
+    assert 2 * both.replicas * both.blocks <= device.multiprocessors < 2 * one.replicas * one.blocks
+
+
+def test_a_card_without_tensor_cores_goes_step_by_step():
+    assert (
+        _paths.plan(256, 32, torch.half, device=card("T4"), has_mma=False).path.name == "stepwise"
+    )
+
+
 def test_float32_without_tf32_stays_off_the_tensor_cores():
     with tf32(False):
         assert _paths.plan(256, 32, torch.float32, device=card("H100")).path.name == "stepwise"
@@ -92,19 +120,26 @@ def test_float32_without_tf32_stays_off_the_tensor_cores():
 )
 def test_a_plan_covers_the_layer_and_fits_the_card(name, path, pass_, hidden, batch, dtype, cell):
     device = card(name)
-    plan = _paths.plan(hidden, batch, dtype, pass_=pass_, path=path, cell=cell, device=device)
-    if plan is None:
-        return
+    options = {"pass_": pass_, "cell": cell, "device": device}
+    candidates = _paths.plans(hidden, batch, dtype, both_ways=True, **options)
+    persistent = [plan for plan in candidates if plan.path.name != "stepwise"]
+    for plan in _paths.plans(hidden, batch, dtype, path=path, **options) + persistent:
+        assert_covers_and_fits(plan, device, hidden, batch, dtype, cell)
+
+
+def assert_covers_and_fits(plan, device, hidden, batch, dtype, cell):
+    path = plan.path.name
     rows, holders = (64, plan.groups) if path == "bulk" else (8, plan.mma_warps)
     assert batch <= rows * plan.tiles * plan.replicas * plan.rounds < 2**31
     held = plan.blocks * holders * plan.height * plan.slices * 512
     assert held >= GATES[cell] * hidden**2 * dtype.itemsize
     assert plan.mma_warps <= 8
+    assert not (plan.is_counted and plan.blocks == 1)
     assert plan.shared_bytes <= device.shared_bytes
     if path == "cluster":
         assert 2 <= plan.blocks <= 16
     else:
-        assert plan.tiles <= (2 // plan.groups if path == "bulk" else 4)
+        assert plan.tiles <= (2 if path == "bulk" else 4) // plan.groups
         assert plan.replicas * plan.blocks <= device.multiprocessors
 
 

@@ -1,51 +1,71 @@
-// Picks the path by an estimate of each one's time for a step.
-//
-// The rates are in microseconds. They are a least-squares fit to an H200's times at 464 sizes, from
-// hidden 64 to 2048 and batch 1 to 1024, over which the choice loses 0.3% to the best path.
-#include <algorithm>
+#include "rnn/cuda/choice.h"
 
-#include "rnn/cuda/plan.h"
+#include <algorithm>
+#include <numeric>
 
 namespace highway_ext::rnn::cuda {
 namespace {
 
-// The coefficients of a persistent path's time for one round. `row` is one row of h, in KB.
-struct PersistentRates {
-  double fixed, by_row, by_tile, by_row_and_tile;
-};
-
-// There is a line for each pass, with an entry for each of the cluster, grid and bulk paths.
-constexpr PersistentRates kPersistent[2][3]{
-    {{0.09, 0.70, 0.51, 0.14}, {1.82, 0.53, 0.07, 0.00}, {1.51, 0.46, 0.23, 0.86}},
-    {{0.07, 0.64, 0.48, 0.32}, {2.61, 0.50, 0.20, 0.02}, {2.41, 1.00, 1.04, 1.02}}};
-
-// The coefficients of the stepwise path's time. One gate's weights and the whole of h are in MB.
-struct StepwiseRates {
-  double fixed, by_weights, by_states, by_product;
-};
-
-constexpr StepwiseRates kStepwise[2]{{4.81, 0.69, 8.49, 5.92}, {5.55, 0.93, 11.46, 5.68}};
-constexpr double kFittedMultiprocessors = 132;
-// Outside a CUDA graph, the host needs this long for a step's two launches.
+// Outside a CUDA graph, the host needs this many microseconds for a step's two launches.
 constexpr double kLaunches = 10;
+// A plan is worth timing unless it is expected to take this many times as long as the best.
+constexpr double kMostTimedRatio = 3;
 
-double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
-  const double row = layer.hidden / 1024.0 * size_of(layer.dtype);
-  if (plan.path == Path::kStepwise) {
-    const StepwiseRates& rates = kStepwise[static_cast<int>(pass)];
-    const double weights = row * layer.hidden / 1024, states = row * layer.batch / 1024;
-    const double work = rates.by_weights * weights + rates.by_states * states +
-                        rates.by_product * weights * layer.batch / 1024;
-    return std::max(rates.fixed + work * kFittedMultiprocessors / device.multiprocessors,
-                    kLaunches);
+// A card's work for each multiprocessor is counted as a multiple of what it is with this many.
+constexpr double kUsualMultiprocessors = 132;
+
+// One row of h, in KB.
+double row_size(const Layer& layer) { return layer.hidden / 1024.0 * size_of(layer.dtype); }
+
+Terms stepwise_terms(const Layer& layer, const Device& device) {
+  const double share = kUsualMultiprocessors / device.multiprocessors;
+  const double weights = row_size(layer) * layer.hidden / 1024;
+  const double states = row_size(layer) * layer.batch / 1024;
+  return {1, share * weights, share * states, share * weights * layer.batch / 1024};
+}
+
+Terms cluster_or_bulk_terms(const Plan& plan, const Layer& layer) {
+  const double tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
+  return {1, row_size(layer), tiles, tiles * row_size(layer)};
+}
+
+Terms grid_terms(const Plan& plan, Pass pass) {
+  const double tiles = plan.tiles, handoffs = plan.is_alone() ? 0 : plan.pool > 1 ? 2 : 1;
+  const double products = plan.height * plan.slices / 100.0;  // of a warp
+  const double spilled = plan.spilled_bytes / 1e5;
+  // The round trips to L2 that a warp makes one after another, for an operand.
+  const double polls = pass == Pass::kForward ? ceil_div(plan.slices, kPolledSlices)
+                       : plan.pool > 1        ? plan.pool * plan.groups
+                                              : 0;
+  const double queued = std::max(tiles - 2, 0.0);  // One tile works while the other is handed on.
+  return {1,      handoffs, products,         plan.partials / 8.0, polls,
+          queued, tiles,    tiles * products, tiles * polls,       tiles * spilled};
+}
+
+bool overlaps_its_partner(const Plan& plan, const Layer& layer, const Device& device) {
+  return fit_side_by_side(plan, layer, device) &&
+         (plan.path != Path::kCluster ||
+          2 * plan.replicas <= device.resident_clusters[plan.blocks]);
+}
+
+double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Target& target) {
+  const Terms terms = terms_of(plan, pass, layer, target.device);
+  const Terms& rates = rates_of(target.device.tier, plan, pass);
+  double time = std::inner_product(terms.begin(), terms.end(), rates.begin(), 0.0);
+  if (plan.path == Path::kStepwise) time = std::max(time, kLaunches);
+  return target.both_ways && !overlaps_its_partner(plan, layer, target.device) ? 2 * time : time;
+}
+
+// Returns the grid plans that crowd a direction into half of the card, to leave room for the other.
+std::vector<Plan> crowded_plans(Pass pass, const Layer& layer, const Target& target) {
+  Target half = target;
+  half.device.multiprocessors /= 2;
+  std::vector<Plan> plans;
+  for (const Plan& plan : plans_on(Path::kGrid, pass, layer, half)) {
+    const bool is_crowded = plan.tiles * plan.rounds > 1;
+    if (is_crowded && fit_side_by_side(plan, layer, target.device)) plans.push_back(plan);
   }
-  const PersistentRates& rates = kPersistent[static_cast<int>(pass)][static_cast<int>(plan.path)];
-  const int rounds = plan.path == Path::kCluster
-                         ? ceil_div(plan.replicas, device.resident_clusters[plan.blocks])
-                         : plan.rounds;
-  const int tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
-  return rounds *
-         (rates.fixed + rates.by_row * row + tiles * (rates.by_tile + rates.by_row_and_tile * row));
+  return plans;
 }
 
 // The direct path saves launches. It pays for that in traffic from L2, since each tile of rows and
@@ -62,22 +82,58 @@ bool pays_directly(const Plan& plan, const Layer& layer, const Device& device) {
           int64_t{plan.replicas} * plan.blocks <= int64_t{kMostWaves} * device.multiprocessors);
 }
 
+// Returns the plans that the rates apply to, the quickest first.
+std::vector<Plan> ranked(std::vector<Plan> plans, Pass pass, const Layer& layer,
+                         const Target& target) {
+  std::stable_sort(plans.begin(), plans.end(), [&](const Plan& a, const Plan& b) {
+    return cost_of(a, pass, layer, target) < cost_of(b, pass, layer, target);
+  });
+  return plans;
+}
+
 }  // namespace
 
-Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32) {
-  if (pass == Pass::kForward && layer.steps <= kFewSteps) {
-    const std::optional<Plan> direct = plan_path(Path::kDirect, pass, layer, device, tf32);
-    if (direct && pays_directly(*direct, layer, device)) return *direct;
-  }
-  Plan best = stepwise_plan();
-  if (layer.steps == 1) return best;  // Packing the weights would take longer than using them.
+bool fit_side_by_side(const Plan& plan, const Layer& layer, const Device& device) {
+  // With fewer steps, forking and joining cost the host more than the card gains.
+  constexpr int kFewestSteps = 16;
+  return is_persistent(plan.path) && layer.steps >= kFewestSteps &&
+         2 * int64_t{plan.replicas} * plan.blocks <= device.multiprocessors;
+}
+
+Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
+  if (!is_persistent(plan.path)) return stepwise_terms(layer, device);
+  Terms terms =
+      plan.path == Path::kGrid ? grid_terms(plan, pass) : cluster_or_bulk_terms(plan, layer);
+  const int rounds = plan.path == Path::kCluster
+                         ? ceil_div(plan.replicas, device.resident_clusters[plan.blocks])
+                         : plan.rounds;
+  for (double& term : terms) term *= rounds;
+  return terms;
+}
+
+std::vector<Plan> ranked_plans_on(Path path, Pass pass, const Layer& layer, const Target& target) {
+  return ranked(plans_on(path, pass, layer, target), pass, layer, target);
+}
+
+std::vector<Plan> candidate_plans(Pass pass, const Layer& layer, const Target& target) {
+  const Device& device = target.device;
+  std::vector<Plan> plans{stepwise_plan()};
   for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk}) {
-    const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);
-    if (plan && cost_of(*plan, pass, layer, device) < cost_of(best, pass, layer, device)) {
-      best = *plan;
-    }
+    if (layer.steps == 1) break;  // Packing the weights would take longer than using them.
+    for (const Plan& plan : plans_on(path, pass, layer, target)) plans.push_back(plan);
   }
-  return best;
+  if (target.both_ways) {
+    for (const Plan& plan : crowded_plans(pass, layer, target)) plans.push_back(plan);
+  }
+  plans = ranked(std::move(plans), pass, layer, target);
+  const double limit = kMostTimedRatio * cost_of(plans.front(), pass, layer, target);
+  while (cost_of(plans.back(), pass, layer, target) > limit) plans.pop_back();
+
+  if (pass == Pass::kBackward || layer.steps > kFewSteps) return plans;
+  for (const Plan& direct : plans_on(Path::kDirect, pass, layer, target)) {
+    plans.insert(pays_directly(direct, layer, device) ? plans.begin() : plans.end(), direct);
+  }
+  return plans;
 }
 
 }  // namespace highway_ext::rnn::cuda

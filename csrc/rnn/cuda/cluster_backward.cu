@@ -22,7 +22,7 @@ template <typename T, int kGates, int kHeight>
 __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
                          int warp) {
   constexpr int kSlices = kClusterBlockGroups * kGates * slices_per_group(sizeof(T));
-  const Weights<T, kHeight, resident_fragments(true)> weights(
+  const Weights<T, kHeight, kClusterResidentFragments> weights(
       workspace, fragment_shape(Pass::kBackward, layer), warp * kHeight, blockIdx.x * kSlices,
       kSlices, warp);
   const int partial_offset =

@@ -22,7 +22,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
                          int warp) {
   const int group = blockIdx.x * kClusterBlockGroups + warp % kClusterBlockGroups;
   const int first_slice = warp / kClusterBlockGroups * plan.slices;
-  const Weights<T, kGates, resident_fragments(true)> weights(
+  const Weights<T, kGates, kClusterResidentFragments> weights(
       workspace, fragment_shape(Pass::kForward, layer), group * kGates, first_slice, plan.slices,
       warp);
   const int operand_offset = first_slice * kOperandSliceBytes;

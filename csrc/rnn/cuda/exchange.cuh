@@ -7,9 +7,9 @@
 
 namespace highway_ext::rnn::cuda {
 
-// A replica's slots for one kind of data. Each slot has two buffers, for alternate steps, and each
-// buffer has a counter of the senders that have arrived. No block gets two steps ahead of another,
-// so a buffer is always free by the time it is written again.
+// A replica's slots for one kind of data. Each slot has two buffers, for alternate steps. No block
+// gets two steps ahead of another, so a buffer is always free by the time it is written again.
+// Unless its data carries stamps, a buffer has a counter of the senders that have arrived.
 class Exchange {
  public:
   __device__ static Exchange for_operands(const Plan& plan, const Workspace& workspace) {

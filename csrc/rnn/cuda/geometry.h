@@ -2,7 +2,7 @@
 //
 // Batch rows are independent. A *replica* is a set of blocks that together hold one copy of the
 // recurrent weights in their registers. It takes a few *tiles* of 8 rows through the whole
-// sequence. A block owns one or two *groups* of 16 hidden units, and its warps have two roles:
+// sequence. A block owns a few *groups* of 16 hidden units, and its warps have two roles:
 //
 //   MMA warps    hold the weights. They multiply a tile's *operand* into *partial* sums.
 //   cell warps   hold the state. They add up partials, apply the cell, and write the next operand.
@@ -34,20 +34,30 @@ HIGHWAY_INLINE constexpr int slices_per_group(int element_bytes) {
   return kGroupUnits * element_bytes / kSliceBytes;
 }
 
-// The number of groups that a block owns.
+// The number of groups that a block owns. On the grid path it has a cell warp for each, and owns
+// more than two only if it is then *alone*, which means that it is the whole replica.
 inline constexpr int kClusterBlockGroups = 2;
-inline constexpr int kGridBlockGroups = 1;
+inline constexpr int kGridMostSharedGroups = 2;
 
-// Returns how many fragments an MMA warp keeps in registers, at four registers each. The rest spill
-// into shared memory. Hopper can move registers from the cell warps to the MMA warps.
-HIGHWAY_INLINE constexpr int resident_fragments(bool moves_registers) {
-  return moves_registers ? 40 : 30;
+// An MMA warp keeps this many fragments in registers, at four registers each. The rest spill into
+// shared memory. The cluster kernels move registers from the cell warps to the MMA warps.
+inline constexpr int kClusterResidentFragments = 40;
+inline constexpr int kGridResidentFragments = 30;
+// A warp that polls for its own operand needs registers for a *run* of so many slices.
+inline constexpr int kPolledSlices = 8;
+
+HIGHWAY_INLINE constexpr int forward_resident_fragments(bool is_counted, bool moves_registers) {
+  return !is_counted ? 25 : moves_registers ? kClusterResidentFragments : kGridResidentFragments;
 }
 
-// The number of groups that an MMA warp sums for, in the grid path's backward kernel.
-inline constexpr int kGridBackwardHeight = 2;
+// A cell thread of the grid path's backward kernel has registers for this many partials.
+inline constexpr int kGridMostSplits = 16;
 
-// A cell thread loads this many partials together. The plan rounds their number up to a multiple.
+// On the grid path, a slice of a 16-bit operand travels with this much more: see stamps.cuh.
+inline constexpr int kDisplacedBytes = 32;
+
+// A cluster's cell thread loads this many partials together. The plan rounds their number up to a
+// multiple.
 inline constexpr int kForwardPartialsAtOnce = 2;
 inline constexpr int kBackwardPartialsAtOnce = 8;
 

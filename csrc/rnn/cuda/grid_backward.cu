@@ -1,14 +1,17 @@
-// Backward recurrence for layers whose recurrent weights need more blocks than a cluster has.
+// Backward recurrence by blocks that exchange through L2, or by one block alone.
 //
-// Sending every gate gradient to every block, or a partial from every block to every other, would
-// swamp L2. So the transposed weights are cut along both dimensions. The few blocks of one *split*
-// of the K dimension pool their gate gradients in an exchange slot. They divide the layer's groups
-// between them, and each computes partials for its own *column* of groups. The block that owns a
-// group receives one partial from each split.
+// A block's operand is the gate gradients of its own groups. Its MMA warps compute a partial from
+// them for every group in the layer, and send each to the cell warp that owns the group.
 //
-// The MMA warps write their partials to the exchange, but do not signal them, because the fence
-// takes as long as a tile's product. The tile's cell warp signals once `multiplied` has completed.
-#include "common/cuda/launch.cuh"
+// In a wide layer, a partial from every block to every other would swamp L2. There the transposed
+// weights are cut along both dimensions, at the price of a second exchange. The few blocks of one
+// *split* of the K dimension pool their gate gradients. They divide the layer's groups between
+// them, and each computes partials for its own *column* of groups.
+//
+// A block that is alone makes each of its groups a split, and keeps the partials in shared memory.
+//
+// The tile's barriers protect what is in shared memory. Every split needs a partial from every
+// other for its next step, so two buffers are enough for each exchange slot.
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/grid.cuh"
 #include "rnn/cuda/weights.cuh"
@@ -16,89 +19,119 @@
 namespace highway_ext::rnn::cuda {
 namespace {
 
-[[maybe_unused]] __device__ int split_of_block(const Plan& plan) {
-  return blockIdx.x / plan.operand_exchange.senders;
-}
-[[maybe_unused]] __device__ int column_of_block(const Plan& plan) {
-  return blockIdx.x % plan.operand_exchange.senders;
-}
-
-template <typename T>
+template <typename T, int kHeight, bool kAsTuring>
 __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
                          int warp) {
-  constexpr int kHeight = kGridBackwardHeight;
-  const int split = split_of_block(plan), column_groups = plan.operand_exchange.count;
-  const int first_group = column_of_block(plan) * column_groups + warp * kHeight;
-  const int groups = min(kHeight, column_groups - warp * kHeight);
-  const Weights<T, kHeight, resident_fragments(false)> weights(
+  const int column_groups = plan.column_groups(), column_warps = ceil_div(column_groups, kHeight);
+  const int own_split = warp / column_warps, split = blockIdx.x / plan.pool + own_split;
+  const int groups = column_groups - warp % column_warps * kHeight;
+  const int first_group = (blockIdx.x % plan.pool + 1) * column_groups - groups;
+  const Weights<T, kHeight, kGridResidentFragments, kAsTuring> weights(
       workspace, fragment_shape(Pass::kBackward, layer), first_group, split * plan.slices,
       plan.slices, warp);
   const auto exchange = Exchange::for_partials(plan, workspace);
-  const int partial_offset = split * kPartialBytes + partial_offset_of_lane();
 
-  for (int steps_done = 0; steps_done < plan.rounds * layer.steps; ++steps_done) {
-    for (int index = 0; index < plan.tiles; ++index) {
-      const GridTile tile(plan, index);
-      tile.barriers().operand_ready[0].wait(steps_done);
-      float4 sums[kHeight];
-      weights.multiply(tile.operand(), sums);
+  for (TileStep work; work.steps_done < plan.rounds * layer.steps; work = work.next(plan)) {
+    const GridTile tile(plan, work.tile);
+    const Stamp stamp(work.steps_done);
+    std::byte* slot =
+        ptx::keep_in_register(exchange.contents(exchange.buffer_of(work.tile, 0, work.steps_done)));
+    tile.await_cell_warps(work.steps_done);
+    float4 sums[kHeight];
+    weights.multiply(tile.operand() + own_split * plan.slices * kOperandSliceBytes, sums);
 #pragma unroll
-      for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-        if (fragment_row >= groups) break;
-        std::byte* contents =
-            exchange.contents(exchange.buffer_of(index, first_group + fragment_row, steps_done));
-        *reinterpret_cast<uint4*>(contents + partial_offset) = as_partial(sums[fragment_row]);
+    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+      if (fragment_row >= groups) break;
+      const int partial = ((first_group + fragment_row) * plan.partials + split) * kPartialBytes;
+      if (plan.is_alone()) {
+        store_partial(tile.partials() + partial, sums[fragment_row]);
+      } else {
+        for_words_of(sums[fragment_row], [&](int offset, uint2 word) {
+          ptx::st_relaxed(slot + (partial + offset), stamp.on(word));
+        });
       }
-      tile.barriers().multiplied.arrive();
+    }
+    tile.give_to_cell_warps();
+  }
+}
+
+// Copies a cell warp's share of its split's pooled gradients into shared memory.
+template <typename T>
+__device__ void gather(const Plan& plan, const OperandBuffer& buffer, int own_group,
+                       std::byte* operand) {
+  const int share = plan.slices >> (plan.groups - 1), end = (own_group + 1) * share;
+  for (int first = own_group * share; first < end; first += kHalfWarp) {
+    const auto slices = await_slices<T, kHalfWarp>(buffer, first, end - first);
+    uint2* columns = reinterpret_cast<uint2*>(operand + first * kOperandSliceBytes) + lane_index();
+#pragma unroll
+    for (int i = 0; i < kHalfWarp; ++i) {
+      if (first + i < end) columns[i * kWarpSize] = slices[i];
     }
   }
 }
 
 template <typename T, typename Cell>
 __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
-                          float* bias_terms, int index) {
+                          float* bias_terms, int index, int own_group) {
   using ThreadCells = BackwardCells<T, Cell, kGridCellUnits>;
+  constexpr int kGates = ThreadCells::kGates;
+  const int group = blockIdx.x * plan.groups + own_group;
   const CellCoords<T, kGridCellUnits> coords(lane_index());
-  ThreadCells cells(args, blockIdx.x * kGroupUnits + coords.unit);
+  ThreadCells cells(args, group * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
-  const auto operand_exchange = Exchange::for_operands(plan, workspace);
-  const auto partial_exchange = Exchange::for_partials(plan, workspace);
-  const int split = split_of_block(plan), column = column_of_block(plan);
-  const int column_groups = plan.operand_exchange.count;
+  const int split = blockIdx.x / plan.pool, pooled_group = group - split * plan.pool * plan.groups;
+  const int first_partial =
+      group * plan.partials * kPartialBytes + quad_offset(coords.row, coords.unit / kGridCellUnits);
+  const auto collect = [&](int steps_done) {
+    typename ThreadCells::Values sums{};
+    const auto exchange = Exchange::for_partials(plan, workspace);
+    const std::byte* first =
+        exchange.contents(exchange.buffer_of(index, 0, steps_done)) + first_partial;
+    tile.await_mma_warps(steps_done);
+    if (plan.is_alone()) {
+      add_quads<1>(&sums, tile.partials() + first_partial, plan.partials);
+      return sums;
+    }
+    return plan.partials <= kGridMostSplits / 2
+               ? await_partials<kGridMostSplits / 2>(first, plan.partials, Stamp(steps_done))
+               : await_partials<kGridMostSplits>(first, plan.partials, Stamp(steps_done));
+  };
 
-  typename ThreadCells::Inputs inputs{};
   for (int round = 0, steps_done = 0; round < plan.rounds; ++round) {
     const int row = plan.first_row(round, blockIdx.y, index) + coords.row;
     auto state = cells.start(row);
-    cells.load(state.sequence, args.layer.steps - 1, inputs);
-    auto derivatives = cells.differentiate(inputs);
+    const auto load = [&](int step) {
+      typename ThreadCells::Inputs inputs{};
+      cells.load(state.sequence, step, inputs);
+      return inputs;
+    };
+    auto derivatives = cells.differentiate(load(args.layer.steps - 1));
     typename ThreadCells::Values sums{};
     for (int step = args.layer.steps - 1; step >= 0; --step, ++steps_done) {
       const auto gradients = cells.backpropagate(step, derivatives, sums, state);
-      const int buffer = operand_exchange.buffer_of(index, split, steps_done);
+      const OperandBuffer buffer = operand_buffer(plan, workspace, index, split, steps_done);
+      if (plan.pool == 1) {
 #pragma unroll
-      for (int gate = 0; gate < ThreadCells::kGates; ++gate) {
-        coords.write_operand(operand_exchange.contents(buffer), column * ThreadCells::kGates + gate,
-                             gradients.z[gate]);
+        for (int gate = 0; gate < kGates; ++gate) {
+          coords.write_operand(tile.operand(), own_group * kGates + gate, gradients.z[gate]);
+        }
+        tile.give_to_mma_warps();
+      } else {
+#pragma unroll
+        for (int gate = 0; gate < kGates; ++gate) {
+          buffer.send(coords, pooled_group * kGates + gate, gradients.z[gate]);
+        }
       }
-      operand_exchange.signal(buffer, lane_index() == 0);
-      operand_exchange.receive(buffer, steps_done, tile.operand());
-      tile.barriers().operand_ready[0].arrive();
 
+      const auto inputs = load(step - 1);
       cells.store(row, state.sequence, step, gradients);
       cells.prefetch(state.sequence, step - 1 - kPrefetchSteps);
-      cells.load(state.sequence, step - 1, inputs);
-
-      tile.barriers().multiplied.wait(steps_done);
-      partial_exchange.signal(
-          partial_exchange.buffer_of(index, column * column_groups + lane_index(), steps_done),
-          lane_index() < column_groups);
+      if (plan.pool > 1) {
+        gather<T>(plan, buffer, own_group, tile.operand());
+        tile.give_to_mma_warps();
+      }
       derivatives = cells.differentiate(inputs);
-      partial_exchange.receive(partial_exchange.buffer_of(index, blockIdx.x, steps_done),
-                               steps_done, tile.partials());
-      sums = {};
-      coords.template add_partials<1, kBackwardPartialsAtOnce>(&sums, tile.partials(),
-                                                               plan.partials, 1);
+      sums = collect(steps_done);
     }
     cells.finish(row, sums, state);
   }
@@ -108,11 +141,17 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
 template <typename T, typename Cell>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     rnn_grid_backward(BackwardArgs args, Plan plan, Workspace workspace, float* bias_terms) {
-#if HIGHWAY_HAS_AMPERE
-  run_grid_roles</*kMovesRegisters=*/false>(
-      plan, [&](int warp) { multiply<T>(args.layer, plan, workspace, warp); },
-      [&](int tile) { run_cells<T, Cell>(args, plan, workspace, bias_terms, tile); });
-#endif
+  run_grid_roles<T>(
+      plan,
+      [&](int warp, auto as_turing) {
+        constexpr bool kAsTuring = decltype(as_turing)::value;
+        if (plan.height == 2) multiply<T, 2, kAsTuring>(args.layer, plan, workspace, warp);
+        if (plan.height == 3) multiply<T, 3, kAsTuring>(args.layer, plan, workspace, warp);
+        if (plan.height == 4) multiply<T, 4, kAsTuring>(args.layer, plan, workspace, warp);
+      },
+      [&](auto tile, int group) {
+        run_cells<T, Cell>(args, plan, workspace, bias_terms, tile, group);
+      });
 }
 
 }  // namespace
@@ -120,11 +159,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 void grid_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream) {
   dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
-    Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
-        .with_shared(plan.shared_bytes())
-        .cooperatively()
-        .run(rnn_grid_backward<decltype(element), decltype(cell)>, args, plan, workspace,
-             bias_terms);
+    launch_grid(rnn_grid_backward<decltype(element), decltype(cell)>, plan, stream, args, plan,
+                workspace, bias_terms);
   });
 }
 

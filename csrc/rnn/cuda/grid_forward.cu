@@ -1,9 +1,18 @@
-// Forward recurrence for layers whose recurrent weights need more blocks than a cluster has.
+// Forward recurrence by blocks that exchange h through L2, or by one block alone.
 //
-// A block holds every gate of its 16 units, and its MMA warps split the sum over h between them.
-// Their partials stay in the block. A tile's cell warp writes its share of the new h to the
-// replica's one exchange slot for that tile. It then reads the whole of h back for the MMA warps.
-#include "common/cuda/launch.cuh"
+// A block holds every gate of its groups, and each group's MMA warps split the sum over h between
+// them. Their partials stay in the block. A cell warp sends its share of the new h to the replica's
+// one exchange slot for its tile. There are two ways for h to come back:
+//
+//   stamped   Each MMA warp polls for the slices that it multiplies. This is the quicker for one
+//             tile, but the warp can do nothing else meanwhile.
+//   counted   The cell warp waits at a counter, and then copies all of h into shared memory. This
+//             takes longer, but the MMA warps work on the other tiles. It needs Ampere.
+//
+// A block that is alone keeps h in shared memory instead.
+//
+// The tile's barriers protect what is in shared memory. A block can be only one step ahead of
+// another, since its next step needs that one's h, so the slot's two buffers are enough.
 #include "rnn/cuda/forward_cells.cuh"
 #include "rnn/cuda/grid.cuh"
 #include "rnn/cuda/weights.cuh"
@@ -11,43 +20,85 @@
 namespace highway_ext::rnn::cuda {
 namespace {
 
-template <typename T, int kGates, bool kMovesRegisters>
-__device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
-                         int warp) {
-  const Weights<T, kGates, resident_fragments(kMovesRegisters)> weights(
-      workspace, fragment_shape(Pass::kForward, layer), blockIdx.x * kGates, warp * plan.slices,
-      plan.slices, warp);
-  const int operand_offset = warp * plan.slices * kOperandSliceBytes;
-  const int partial_offset = warp * kGates * kPartialBytes + partial_offset_of_lane();
-
-  for (int steps_done = 0; steps_done < plan.rounds * layer.steps; ++steps_done) {
-    for (int index = 0; index < plan.tiles; ++index) {
-      const GridTile tile(plan, index);
-      tile.barriers().operand_ready[0].wait(steps_done);
-      float4 sums[kGates];
-      weights.multiply(tile.operand() + operand_offset, sums);
-#pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) {
-        *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
-            as_partial(sums[gate]);
-      }
-      tile.barriers().multiplied.arrive();
-    }
+// Calls `function` with `count` as a constant, or with kMost if it is larger.
+template <int kMost, typename Function>
+__device__ __forceinline__ void with_at_most(int count, Function function) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_at_most<kMost - 1>(count, function);
   }
+  function(std::integral_constant<int, kMost>{});
 }
 
-template <typename T, typename Cell>
+template <typename T, int kGates, bool kAsTuring, int kResident, bool kCounts>
+__device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
+                         int warp) {
+  const int group = blockIdx.x * plan.groups + warp / plan.partials;
+  const int first_slice = warp % plan.partials * plan.slices;
+  const Weights<T, kGates, kResident, kAsTuring> weights(
+      workspace, fragment_shape(Pass::kForward, layer), group * kGates, first_slice, plan.slices,
+      warp);
+  const auto for_each_tile = [&](auto add_products) {
+    for (TileStep work; work.steps_done < plan.rounds * layer.steps; work = work.next(plan)) {
+      const GridTile tile(plan, work.tile);
+      float4 sums[kGates] = {};
+      // The other blocks send at about the same time as this one. Earlier polls would only load L2.
+      tile.await_cell_warps(work.steps_done);
+      add_products(work, sums);
+#pragma unroll
+      for (int gate = 0; gate < kGates; ++gate) {
+        store_partial(tile.partials() + (warp * kGates + gate) * kPartialBytes, sums[gate]);
+      }
+      tile.give_to_cell_warps();
+    }
+  };
+
+  if (kCounts || plan.is_alone()) {
+    return for_each_tile([&](TileStep work, auto& sums) {
+      weights.multiply(GridTile(plan, work.tile).operand() + first_slice * kOperandSliceBytes,
+                       sums);
+    });
+  }
+  static_assert(kCounts || kResident / kGates <= kPolledSlices);
+  // The instructions for slices that a warp does not have would cost as much as those that it has.
+  const int slices = min(plan.slices, plan.exchanged_slices - first_slice);
+  with_at_most<kPolledSlices>(slices, [&](auto run) {
+    constexpr int kRun = decltype(run)::value;
+    for_each_tile([&](TileStep work, auto& sums) {
+      const OperandBuffer buffer = operand_buffer(plan, workspace, work.tile, 0, work.steps_done);
+      weights.add_first(await_slices<T, kRun>(buffer, first_slice, kRun), sums);
+#pragma unroll 1
+      for (int done = kRun; kRun == kPolledSlices && done < slices; done += kRun) {
+        const int left = slices - done;
+        weights.add_later(await_slices<T, kRun>(buffer, first_slice + done, left), done, left,
+                          sums);
+      }
+    });
+  });
+}
+
+template <typename T, typename Cell, bool kCounts>
 __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
-                          int index) {
+                          int index, int own_group) {
   using ThreadCells = ForwardCells<T, Cell, kGridCellUnits>;
+  const int group = blockIdx.x * plan.groups + own_group;
   const CellCoords<T, kGridCellUnits> coords(lane_index());
-  const ThreadCells cells(args, blockIdx.x * kGroupUnits + coords.unit);
+  const ThreadCells cells(args, group * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
+  const std::byte* partials = tile.partials() +
+                              own_group * plan.partials * ThreadCells::kGates * kPartialBytes +
+                              quad_offset(coords.row, coords.unit / kGridCellUnits);
   const auto exchange = Exchange::for_operands(plan, workspace);
   const auto publish = [&](int steps_done, const typename ThreadCells::Stored& h) {
-    const int buffer = exchange.buffer_of(index, 0, steps_done);
-    coords.write_operand(exchange.contents(buffer), blockIdx.x, h);
-    exchange.signal(buffer, lane_index() == 0);
+    if constexpr (kCounts) {
+      const int buffer = exchange.buffer_of(index, 0, steps_done);
+      coords.write_operand(exchange.contents(buffer), group, h);
+      exchange.signal(buffer, lane_index() == 0);
+    } else if (plan.is_alone()) {
+      coords.write_operand(tile.operand(), group, h);
+    } else {
+      operand_buffer(plan, workspace, index, 0, steps_done).send(coords, group, h);
+    }
+    if constexpr (!kCounts) tile.give_to_mma_warps();
   };
 
   typename ThreadCells::Inputs inputs{};
@@ -55,16 +106,19 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
     const int row = plan.first_row(round, blockIdx.y, index) + coords.row;
     auto state = cells.start(row);
     publish(steps_done, state.operand);
+    if constexpr (!kCounts) cells.load(state.sequence, 0, inputs);
     for (int step = 0; step < args.layer.steps; ++step, ++steps_done) {
-      exchange.receive(exchange.buffer_of(index, 0, steps_done), steps_done, tile.operand());
-      tile.barriers().operand_ready[0].arrive();
-      cells.prefetch(state.sequence, step + kPrefetchSteps);
-      cells.load(state.sequence, step, inputs);
+      if constexpr (kCounts) {
+        exchange.receive(exchange.buffer_of(index, 0, steps_done), steps_done, tile.operand());
+        tile.give_to_mma_warps();
+        cells.load(state.sequence, step, inputs);
+      }
       auto activations = cells.add_bias(inputs);
+      cells.prefetch(state.sequence, step + 1 + kPrefetchSteps);
+      if constexpr (!kCounts) cells.load(state.sequence, step + 1, inputs);
 
-      tile.barriers().multiplied.wait(steps_done);
-      coords.template add_partials<ThreadCells::kGates, kForwardPartialsAtOnce>(
-          activations.z, tile.partials(), plan.partials, ThreadCells::kGates);
+      tile.await_mma_warps(steps_done);
+      add_quads<ThreadCells::kGates>(activations.z, partials, plan.partials);
       cells.advance(activations, state);
       if (step + 1 < args.layer.steps) publish(steps_done + 1, state.operand);
       cells.store(row, step, activations, state);
@@ -72,19 +126,22 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
   }
 }
 
-template <typename T, typename Cell, bool kMovesRegisters>
+template <typename T, typename Cell, bool kCounts, bool kMovesRegisters>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     rnn_grid_forward(ForwardArgs args, Plan plan, Workspace workspace) {
-#if HIGHWAY_HAS_AMPERE
-  if constexpr (HIGHWAY_HAS_HOPPER || !kMovesRegisters) {
-    run_grid_roles<kMovesRegisters>(
+  constexpr int kResident = forward_resident_fragments(kCounts, kMovesRegisters);
+  if constexpr ((HIGHWAY_HAS_AMPERE || !kCounts) && (HIGHWAY_HAS_HOPPER || !kMovesRegisters)) {
+    run_grid_roles<T, kMovesRegisters>(
         plan,
-        [&](int warp) {
-          multiply<T, Cell::shape().gates, kMovesRegisters>(args.layer, plan, workspace, warp);
+        [&](int warp, auto as_turing) {
+          constexpr bool kAsTuring = decltype(as_turing)::value && !kCounts;
+          multiply<T, Cell::shape().gates, kAsTuring, kResident, kCounts>(args.layer, plan,
+                                                                          workspace, warp);
         },
-        [&](int tile) { run_cells<T, Cell>(args, plan, workspace, tile); });
+        [&](auto tile, int group) {
+          run_cells<T, Cell, kCounts>(args, plan, workspace, tile, group);
+        });
   }
-#endif
 }
 
 }  // namespace
@@ -93,12 +150,11 @@ void grid_forward(const ForwardArgs& args, const Plan& plan, const Workspace& wo
                   cudaStream_t stream) {
   dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
     using T = decltype(element);
-    Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
-        .with_shared(plan.shared_bytes())
-        .cooperatively()
-        .run(plan.moves_registers ? rnn_grid_forward<T, decltype(cell), true>
-                                  : rnn_grid_forward<T, decltype(cell), false>,
-             args, plan, workspace);
+    using Cell = decltype(cell);
+    const auto kernel = !plan.is_counted()     ? rnn_grid_forward<T, Cell, false, false>
+                        : plan.moves_registers ? rnn_grid_forward<T, Cell, true, true>
+                                               : rnn_grid_forward<T, Cell, true, false>;
+    launch_grid(kernel, plan, stream, args, plan, workspace);
   });
 }
 

@@ -3,29 +3,43 @@
 #include <array>
 #include <atomic>
 
+#include "common/cuda/turing.h"
+#include "rnn/cuda/choice.h"
+
 namespace highway_ext::rnn::cuda {
 namespace {
 
 using SharedPath = std::atomic<std::optional<Path>>;
 static_assert(SharedPath::is_always_lock_free);
 
+constexpr int kAnyCut = -1;
+
 SharedPath forced{};
+std::atomic<int> forced_cut{kAnyCut};
 std::array<SharedPath, 2> taken{};
 std::atomic<bool> forced_one_replica{false};
 std::atomic<bool> forced_in_turn{false};
 
-std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, bool tf32) {
-  Device device = current_device();
-  const std::optional<Plan> plan = plan_path(path, pass, layer, device, tf32);
+std::optional<Plan> first_with(int cut, const std::vector<Plan>& plans) {
+  for (const Plan& plan : plans) {
+    if (cut == kAnyCut || plan.cut == cut) return plan;
+  }
+  return std::nullopt;
+}
+
+std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, Target target) {
+  const int cut = pass == Pass::kBackward && forced_cut == kCountedCut ? 0 : forced_cut.load();
+  const auto plan = first_with(cut, ranked_plans_on(path, pass, layer, target));
   if (!plan || !forced_one_replica || !is_persistent(path)) return plan;
-  device.multiprocessors = plan->blocks;
-  device.resident_clusters.fill(1);
-  return plan_path(path, pass, layer, device, tf32);
+  target.device.multiprocessors = plan->blocks;
+  target.device.resident_clusters.fill(1);
+  return first_with(plan->cut, plans_on(path, pass, layer, target));
 }
 
 }  // namespace
 
-void force_path(std::optional<Path> path, bool one_replica) {
+void force_path(std::optional<Path> path, bool one_replica, std::optional<int> cut) {
+  forced_cut = cut.value_or(kAnyCut);
   forced = path;
   forced_one_replica = one_replica;
 }
@@ -34,10 +48,15 @@ void force_in_turn(bool in_turn) { forced_in_turn = in_turn; }
 
 std::optional<Path> last_path(Pass pass) { return taken[static_cast<int>(pass)]; }
 
-std::optional<Plan> choose_plan(Pass pass, const Layer& layer, bool tf32) {
+Target current_target(bool tf32, bool both_ways) {
+  return {current_device(), has_turing_tensor_cores(), tf32, both_ways};
+}
+
+std::optional<Plan> choose_plan(Pass pass, const Layer& layer, const Target& target,
+                                const std::function<Plan(const std::vector<Plan>&)>& pick) {
   const std::optional<Path> path = forced;
-  const std::optional<Plan> plan = path ? forced_plan(*path, pass, layer, tf32)
-                                        : plan_fastest(pass, layer, current_device(), tf32);
+  const std::optional<Plan> plan =
+      path ? forced_plan(*path, pass, layer, target) : pick(candidate_plans(pass, layer, target));
   if (plan) taken[static_cast<int>(pass)] = plan->path;
   return plan;
 }
@@ -48,11 +67,8 @@ std::optional<Plan> fallback_plan(Pass pass) {
   return stepwise_plan();
 }
 
-bool fit_side_by_side(const Plan& plan, const Layer& layer) {
-  // With fewer steps, forking and joining cost the host more than the card gains.
-  constexpr int kFewestSteps = 16;
-  return is_persistent(plan.path) && layer.steps >= kFewestSteps && !forced_in_turn &&
-         2 * int64_t{plan.replicas} * plan.blocks <= current_device().multiprocessors;
+bool run_side_by_side(const Plan& plan, const Layer& layer) {
+  return !forced_in_turn && fit_side_by_side(plan, layer, current_device());
 }
 
 }  // namespace highway_ext::rnn::cuda

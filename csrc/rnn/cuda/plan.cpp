@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <optional>
 
 namespace highway_ext::rnn::cuda {
 namespace {
@@ -11,9 +12,10 @@ constexpr int kMaxPersistentHidden = 4096;
 // The last round's rows, which may run past the batch, must still be counted in an int.
 constexpr int kMaxPersistentBatch = 1 << 30;
 constexpr int kMaxGridHeight = 65535;
+constexpr int kGridVariants = 2;
+static_assert(kCountedCut == kGridMostSharedGroups * kGridVariants);
 
-int spilled_bytes(const Plan& plan) {
-  const int resident = resident_fragments(plan.moves_registers);
+int spilled_bytes(const Plan& plan, int resident) {
   const int spilled_slices = std::max(plan.slices - resident / plan.height, 0);
   return plan.mma_warps * plan.height * spilled_slices * kFragmentBytes;
 }
@@ -32,7 +34,6 @@ bool share_rows(Plan& plan, int batch, int resident_replicas, int max_tiles, con
 std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& device) {
   Plan plan{};
   plan.path = Path::kCluster;
-  plan.moves_registers = true;
   // st.async is not allowed in a cluster of one, so a tiny layer gets a block with no units.
   plan.blocks = std::max(ceil_div(layer.hidden, kClusterBlockGroups * kGroupUnits), 2);
   if (device.tier != Tier::kHopper || plan.blocks > kMaxClusterBlocks) return std::nullopt;
@@ -44,7 +45,7 @@ std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& de
     // Partials cost shared-memory traffic, so use one warp per scheduler if the weights then fit.
     const int slices = groups * group_slices;
     plan.height = gates;
-    plan.partials = slices <= 2 * (resident_fragments(true) / gates) ? 2 : 4;
+    plan.partials = slices <= 2 * (kClusterResidentFragments / gates) ? 2 : 4;
     plan.mma_warps = plan.partials * kClusterBlockGroups;
     plan.slices = ceil_div(slices, plan.partials);
     plan.operand_bytes = plan.partials * plan.slices * kOperandSliceBytes;
@@ -60,7 +61,7 @@ std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& de
     plan.tile_bytes = plan.operand_bytes + 2 * plan.partial_bytes;
   }
   plan.tile_bytes += kBarrierBytes + kCellWarps * kWarpSize * kStateBytes;
-  plan.spilled_bytes = spilled_bytes(plan);
+  plan.spilled_bytes = spilled_bytes(plan, kClusterResidentFragments);
   if (!share_rows(plan, layer.batch, device.resident_clusters[plan.blocks], INT_MAX, device)) {
     return std::nullopt;
   }
@@ -71,45 +72,109 @@ std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& de
   return plan;
 }
 
-std::optional<Plan> plan_grid(Pass pass, const Layer& layer, const Device& device) {
-  if (device.tier == Tier::kBasic || !device.cooperative) return std::nullopt;
+// Returns the slots for operands of `plan.exchanged_slices`, each on cache lines of its own.
+ExchangePlan stamped_operands(const Plan& plan, int count, const Layer& layer) {
+  const int slice_bytes = kOperandSliceBytes + (size_of(layer.dtype) == 2 ? kDisplacedBytes : 0);
+  return {count, round_up(plan.exchanged_slices * slice_bytes, kCounterBytes), 0};
+}
+
+// The second variant has half the MMA warps, and so half the partials.
+void cut_grid_forward(Plan& plan, int variant, const Layer& layer) {
+  const int gates = layer.cell.gates;
+  const int slices = ceil_div(layer.hidden, kGroupUnits) * slices_per_group(size_of(layer.dtype));
+  const int parts = plan.is_alone() ? 1 : kMmaWarps / plan.groups >> variant;
+  plan.height = gates;
+  plan.slices = ceil_div(slices, parts);
+  plan.partials = ceil_div(slices, plan.slices);
+  plan.mma_warps = plan.groups * plan.partials;
+  plan.partial_bytes = plan.mma_warps * gates * kPartialBytes;
+  if (plan.is_alone()) {
+    plan.operand_bytes = slices * kOperandSliceBytes;
+  } else {
+    plan.exchanged_slices = plan.blocks * plan.groups * slices_per_group(size_of(layer.dtype));
+    plan.operand_exchange = stamped_operands(plan, 1, layer);
+  }
+}
+
+// The second variant has a larger pool, and so fewer partials.
+void cut_grid_backward(Plan& plan, int variant, const Layer& layer) {
+  const int group_slices = layer.cell.gates * slices_per_group(size_of(layer.dtype));
+  plan.pool = ceil_div(plan.blocks, kGridMostSplits) + variant;
+  plan.blocks = round_up(plan.blocks, plan.pool);
+  plan.height = std::max(ceil_div(plan.column_groups(), kMmaWarps), 2);
+  plan.mma_warps = ceil_div(plan.column_groups(), plan.height);
+  plan.operand_bytes = plan.pool * plan.groups * group_slices * kOperandSliceBytes;
+  plan.partials = plan.is_alone() ? plan.groups : plan.blocks / plan.pool;
+  const int partial_bytes = plan.blocks * plan.groups * plan.partials * kPartialBytes;
+  if (plan.is_alone()) {
+    plan.mma_warps *= plan.partials;
+    plan.slices = group_slices;
+    plan.partial_bytes = partial_bytes;
+    return;
+  }
+  plan.slices = plan.pool * plan.groups * group_slices;
+  plan.partial_exchange = {1, partial_bytes, 0};
+  if (plan.pool == 1) return;
+  plan.exchanged_slices = plan.slices;
+  plan.operand_exchange = stamped_operands(plan, plan.partials, layer);
+}
+
+std::optional<Plan> plan_grid_with(int groups, int variant, Pass pass, const Layer& layer,
+                                   const Device& device) {
   Plan plan{};
   plan.path = Path::kGrid;
-  const int gates = layer.cell.gates;
-  const int groups = ceil_div(layer.hidden, kGroupUnits);
-  const int group_slices = slices_per_group(size_of(layer.dtype));
-  if (pass == Pass::kForward) {
-    const int slices = groups * group_slices;
-    plan.blocks = groups;
-    plan.height = gates;
-    plan.slices = ceil_div(slices, kMmaWarps);
-    plan.mma_warps = ceil_div(slices, plan.slices);
-    plan.partials = round_up(plan.mma_warps, kForwardPartialsAtOnce);
-    plan.operand_bytes = plan.mma_warps * plan.slices * kOperandSliceBytes;
-    plan.partial_bytes = plan.partials * gates * kPartialBytes;
-    plan.operand_exchange = {1, slices * kOperandSliceBytes, plan.blocks};
-  } else {
-    const int split_blocks = ceil_div(groups, kMmaWarps * kGridBackwardHeight);
-    const int splits = ceil_div(groups, split_blocks);
-    plan.blocks = splits * split_blocks;
-    plan.height = kGridBackwardHeight;
-    plan.slices = split_blocks * gates * group_slices;
-    plan.mma_warps = ceil_div(splits, plan.height);
-    plan.partials = round_up(splits, kBackwardPartialsAtOnce);
-    plan.operand_bytes = plan.slices * kOperandSliceBytes;
-    plan.partial_bytes = plan.partials * kPartialBytes;
-    plan.operand_exchange = {splits, plan.operand_bytes, split_blocks};
-    plan.partial_exchange = {plan.blocks, splits * kPartialBytes, splits};
-  }
+  plan.groups = groups;
+  plan.as_turing = device.tier == Tier::kBasic;
+  plan.blocks = ceil_div(layer.hidden, groups * kGroupUnits);
+  plan.cut = plan.is_alone() ? 0 : (groups - 1) * kGridVariants + variant;
+  (pass == Pass::kForward ? cut_grid_forward : cut_grid_backward)(plan, variant, layer);
+  plan.tile_bytes = kBarrierBytes + plan.operand_bytes + plan.partial_bytes;
+  plan.spilled_bytes =
+      spilled_bytes(plan, pass == Pass::kForward ? forward_resident_fragments(false, false)
+                                                 : kGridResidentFragments);
+  const int replicas = device.multiprocessors / plan.blocks;
+  if (!share_rows(plan, layer.batch, replicas, kCellWarps / groups, device)) return std::nullopt;
+  return plan;
+}
+
+std::optional<Plan> plan_counted(const Layer& layer, const Device& device) {
+  Plan plan{};
+  plan.path = Path::kGrid;
+  plan.groups = 1;
+  plan.cut = kCountedCut;
+  plan.blocks = ceil_div(layer.hidden, kGroupUnits);
+  cut_grid_forward(plan, 0, layer);
+  plan.operand_bytes = plan.mma_warps * plan.slices * kOperandSliceBytes;
+  plan.operand_exchange = {1, plan.operand_bytes, plan.blocks};
   plan.tile_bytes = kBarrierBytes + plan.operand_bytes + plan.partial_bytes;
   const auto fits = [&](bool moves_registers) {
     plan.moves_registers = moves_registers;
-    plan.spilled_bytes = spilled_bytes(plan);
+    plan.spilled_bytes = spilled_bytes(plan, forward_resident_fragments(true, moves_registers));
     return share_rows(plan, layer.batch, device.multiprocessors / plan.blocks, kCellWarps, device);
   };
   // A cell warp with fewer registers is much slower, so moving registers is a last resort.
-  const bool may_move = pass == Pass::kForward && device.tier == Tier::kHopper;
+  const bool may_move = device.tier == Tier::kHopper;
   return fits(false) || (may_move && fits(true)) ? std::optional(plan) : std::nullopt;
+}
+
+std::vector<Plan> listed(const std::optional<Plan>& plan) {
+  return plan ? std::vector{*plan} : std::vector<Plan>{};
+}
+
+std::vector<Plan> plan_grid(Pass pass, const Layer& layer, const Device& device) {
+  const int all_groups = ceil_div(layer.hidden, kGroupUnits);
+  if (all_groups <= kCellWarps) return listed(plan_grid_with(all_groups, 0, pass, layer, device));
+  std::vector<Plan> plans;
+  for (int groups = 1; device.cooperative && groups <= kGridMostSharedGroups; ++groups) {
+    for (int variant = 0; variant < kGridVariants; ++variant) {
+      const std::optional<Plan> plan = plan_grid_with(groups, variant, pass, layer, device);
+      if (plan) plans.push_back(*plan);
+    }
+  }
+  if (pass == Pass::kForward && device.cooperative && device.tier != Tier::kBasic) {
+    if (const std::optional<Plan> plan = plan_counted(layer, device)) plans.push_back(*plan);
+  }
+  return plans;
 }
 
 // On the bulk path all weights count as spilled, and the ring buffer takes the operand's place.
@@ -163,6 +228,11 @@ std::optional<Plan> plan_direct(const Layer& layer, bool tensor_cores) {
   return plan.replicas <= kMaxGridHeight ? std::optional(plan) : std::nullopt;
 }
 
+bool may_use_tensor_cores(Dtype dtype, const Target& target) {
+  if (target.device.tier == Tier::kBasic) return target.has_mma && dtype == Dtype::kFloat16;
+  return size_of(dtype) == 2 || (dtype == Dtype::kFloat32 && target.tf32);
+}
+
 }  // namespace
 
 Plan stepwise_plan() {
@@ -171,19 +241,20 @@ Plan stepwise_plan() {
   return plan;
 }
 
-std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const Device& device,
-                              bool tf32) {
+std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Target& target) {
   if (path == Path::kStepwise || (path == Path::kDirect && pass == Pass::kBackward)) {
-    return stepwise_plan();
+    return {stepwise_plan()};
   }
-  const bool tensor_cores = size_of(layer.dtype) == 2 || (layer.dtype == Dtype::kFloat32 && tf32);
-  if (path == Path::kDirect) return plan_direct(layer, tensor_cores && device.tier != Tier::kBasic);
+  const Device& device = target.device;
+  const bool tensor_cores = may_use_tensor_cores(layer.dtype, target);
+  if (path == Path::kDirect) {
+    return listed(plan_direct(layer, tensor_cores && device.tier != Tier::kBasic));
+  }
   if (!tensor_cores || layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) {
-    return std::nullopt;
+    return {};
   }
-  if (path == Path::kBulk) return plan_bulk(pass, layer, device);
-  return path == Path::kCluster ? plan_cluster(pass, layer, device)
-                                : plan_grid(pass, layer, device);
+  if (path == Path::kGrid) return plan_grid(pass, layer, device);
+  return listed((path == Path::kBulk ? plan_bulk : plan_cluster)(pass, layer, device));
 }
 
 }  // namespace highway_ext::rnn::cuda

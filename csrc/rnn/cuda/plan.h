@@ -1,9 +1,8 @@
-// The rules that cut a layer into replicas, blocks and tiles (plan.cpp), and that pick its path
-// (choice.cpp). geometry.h defines the terms.
+// The rules that cut a layer into replicas, blocks and tiles. geometry.h defines the terms.
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <vector>
 
 #include "common/cuda/device.h"
 #include "rnn/args.h"
@@ -23,12 +22,23 @@ enum class Path : uint8_t {
 
 inline bool is_persistent(Path path) { return path < Path::kStepwise; }
 
+// What a layer may use.
+struct Target {
+  Device device;
+  bool has_mma;    // false for Pascal and Volta, whose tier is Turing's
+  bool tf32;       // whether a float32 layer may use tensor cores
+  bool both_ways;  // whether the layer has two directions, which then share the card
+};
+
 // Slots in global memory, each of which some blocks of a replica fill and others read.
 struct ExchangePlan {
   int count;  // for each tile
   int bytes;
-  int senders;
+  int senders;  // that the counter waits for, or zero if the data carries stamps
 };
+
+// The grid path's last cut, which only its forward pass has: see grid_forward.cu.
+inline constexpr int kCountedCut = 4;
 
 struct Plan {
   Path path;
@@ -43,10 +53,15 @@ struct Plan {
   int slices;     // that an MMA warp holds
   int partials;   // that add up to one sum
 
-  bool moves_registers;  // from the cell warps to the MMA warps
-
-  int groups;  // that a block owns, on the bulk path
+  int groups;  // that a block owns, on the grid and bulk paths
   int stages;  // in a tile's ring buffer, on the bulk path
+
+  // These are the grid path's.
+  int cut;               // numbers the ways to cut the layer, alike for any card and batch
+  int pool;              // blocks that share an operand, in the backward pass
+  int exchanged_slices;  // in an operand that travels through L2
+  bool moves_registers;  // from the cell warps to the MMA warps, as Hopper can
+  bool as_turing;        // whether to use only the mma and the barriers that Turing has
 
   // A block's shared memory holds the spilled weights, and then each tile's barriers, operands,
   // partials and state. The sizes of an operand and of a set of partials are for one buffer.
@@ -59,6 +74,10 @@ struct Plan {
   ExchangePlan partial_exchange;
 
   HIGHWAY_INLINE int shared_bytes() const { return spilled_bytes + tiles * tile_bytes; }
+  HIGHWAY_INLINE bool is_alone() const { return blocks == 1; }
+  HIGHWAY_INLINE bool is_counted() const { return cut == kCountedCut; }
+  // Returns how many groups a block computes partials for, in the grid path's backward pass.
+  HIGHWAY_INLINE int column_groups() const { return blocks / pool * groups; }
   HIGHWAY_INLINE int tile_rows() const { return path == Path::kBulk ? kBulkTileRows : kTileRows; }
   HIGHWAY_INLINE int first_row(int round, int replica, int tile) const {
     return ((round * replicas + replica) * tiles + tile) * tile_rows();
@@ -68,12 +87,8 @@ struct Plan {
 // Any layer can take this one, on any card.
 Plan stepwise_plan();
 
-// Plans the layer on this path, or returns nothing if it cannot run there. It reads only `layer`'s
-// sizes. `tf32` says whether a float32 layer may use tensor cores, which the persistent paths need.
-std::optional<Plan> plan_path(Path path, Pass pass, const Layer& layer, const Device& device,
-                              bool tf32);
-
-// Plans the layer on the path that the cost model expects to be fastest.
-Plan plan_fastest(Pass pass, const Layer& layer, const Device& device, bool tf32);
+// Returns the layer's plans on this path, which are none if it cannot run there. Only the grid path
+// may have several. It reads only `layer`'s sizes.
+std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Target& target);
 
 }  // namespace highway_ext::rnn::cuda

@@ -201,7 +201,6 @@ __device__ __forceinline__ auto share_at(const Packing& job, int top, int left) 
 // rows are in the order that gives a thread the sums of four adjacent units.
 template <typename T>
 __device__ void run(const Packing& job, uint32_t thread) {
-#if HIGHWAY_HAS_AMPERE
   constexpr int kPerLane = sizeof(uint4) / sizeof(T), kPerSlice = kSliceBytes / sizeof(T);
   const uint32_t fragment = thread / kWarpSize, count = job.shape.height * job.shape.slices;
   if (fragment >= count) {
@@ -222,7 +221,6 @@ __device__ void run(const Packing& job, uint32_t thread) {
     top += lane / 4 * 2, left += lane % 4 * (kPerLane / 2);
     share = forward ? share_at<T, 2, true>(job, top, left) : share_at<T, 2, false>(job, top, left);
   }
-#endif
 }
 
 template <typename T>
@@ -234,7 +232,7 @@ __global__ void __launch_bounds__(kThreads) rnn_stage(const HIGHWAY_GRID_CONSTAN
     run<T>(job.copy, uint64_t{block} * kThreads + threadIdx.x);
   } else if (jobs.kinds[index] == Kind::kSums) {
     run<T>(job.sums, block);
-  } else if constexpr (sizeof(T) <= 4) {
+  } else if constexpr (kHasMma<T>) {
     run<T>(job.packing, block * kThreads + threadIdx.x);
   }
 }

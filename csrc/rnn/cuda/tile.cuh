@@ -33,6 +33,20 @@ __device__ inline std::byte* shared_memory() {
   return memory;
 }
 
+// One tile at one step. Both roles take every tile through a step before they start the next step.
+struct TileStep {
+  int steps_done = 0;
+  int tile = 0;
+
+  __device__ TileStep next(const Plan& plan) const {
+    return tile + 1 < plan.tiles ? TileStep{steps_done, tile + 1} : TileStep{steps_done + 1, 0};
+  }
+
+  // The buffer and the barrier phase to use, for data that is double-buffered.
+  __device__ int buffer() const { return steps_done & 1; }
+  __device__ int phase() const { return steps_done >> 1; }
+};
+
 template <int kOperands, int kPartialSets>
 class Tile {
  public:

@@ -5,16 +5,27 @@
 // stored as [height, slices] fragments, and a fragment as one uint4 for each lane.
 #pragma once
 
+#include "common/cuda/turing.h"
+#include "rnn/cuda/grid_ptx.cuh"
 #include "rnn/cuda/launchers.h"
 #include "rnn/cuda/tile.cuh"
 
 namespace highway_ext::rnn::cuda {
 
+// Whether the architecture being compiled has tensor cores that we use for T.
+template <typename T>
+inline constexpr bool kHasMma = HIGHWAY_HAS_AMPERE
+                                    ? sizeof(T) <= 4
+                                    : (HIGHWAY_HAS_TURING != 0) && std::is_same_v<T, __half>;
+
 // One warp's kHeight x `slices` fragments. The first kResidentFragments stay in registers for the
-// whole sequence, and the rest stay in shared memory that only this warp uses.
-template <typename T, int kHeight, int kResidentFragments>
+// whole sequence, and the rest stay in shared memory that only this warp uses. With kAsTuring,
+// T is float16 and the products use only the mma that Turing has.
+template <typename T, int kHeight, int kResidentFragments, bool kAsTuring = false>
 class Weights {
  public:
+  static constexpr int kResidentSlices = kResidentFragments / kHeight;
+
   __device__ Weights(const Workspace& workspace, FragmentShape shape, int top, int first_slice,
                      int slices, int warp)
       : slices_(slices),
@@ -52,11 +63,7 @@ class Weights {
       multiply_resident(columns, kResidentSlices, accumulators);
 #pragma unroll kAccumulators
       for (int slice = kResidentSlices; slice < slices_; ++slice) {
-        const uint2 column = columns[slice * kWarpSize];
-#pragma unroll
-        for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-          ptx::mma_sync<T>(accumulators[0][fragment_row], spilled(fragment_row, slice), column);
-        }
+        add_spilled(slice, columns[slice * kWarpSize], accumulators[0]);
       }
     }
 #pragma unroll
@@ -68,10 +75,57 @@ class Weights {
     }
   }
 
+  // For an operand that arrives in registers. These add the products of its first run of slices,
+  // and of a later one, which starts at `first`, past the resident slices. `count` may be past the
+  // run's end.
+  template <int kRun>
+  __device__ __forceinline__ void add_first(const Vector<uint2, kRun>& run,
+                                            float4 (&sums)[kHeight]) const {
+#pragma unroll
+    for (int slice = 0; slice < kRun; ++slice) {
+      slice < kResidentSlices ? add_resident(slice, run[slice], sums)
+                              : add_spilled(slice, run[slice], sums);
+    }
+  }
+
+  template <int kRun>
+  __device__ __forceinline__ void add_later(const Vector<uint2, kRun>& run, int first, int count,
+                                            float4 (&sums)[kHeight]) const {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count) add_spilled(first + i, run[i], sums);
+    }
+  }
+
  private:
-  static constexpr int kResidentSlices = kResidentFragments / kHeight;
   // A tensor core needs about four independent sums in flight to stay busy.
   static constexpr int kAccumulators = kHeight <= 2 ? 2 : 1;
+
+  __device__ static void add_product(float4& sum, const uint4& fragment, const uint2& column) {
+    if constexpr (kAsTuring) {
+      ptx::mma_sync_m16n8k8(sum, {fragment.x, fragment.y}, column.x);
+      ptx::mma_sync_m16n8k8(sum, {fragment.z, fragment.w}, column.y);
+    } else {
+      ptx::mma_sync<T>(sum, fragment, column);
+    }
+  }
+
+  // These add the product of one slice, whose number must be a constant if it is resident.
+  __device__ __forceinline__ void add_resident(int slice, uint2 column,
+                                               float4 (&sums)[kHeight]) const {
+#pragma unroll
+    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+      add_product(sums[fragment_row], resident_[slice][fragment_row], column);
+    }
+  }
+
+  __device__ __forceinline__ void add_spilled(int slice, uint2 column,
+                                              float4 (&sums)[kHeight]) const {
+#pragma unroll
+    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+      add_product(sums[fragment_row], spilled(fragment_row, slice), column);
+    }
+  }
 
   __device__ uint4& spilled(int fragment_row, int slice) const {
     return spilled_[((slice - kResidentSlices) * kHeight + fragment_row) * kWarpSize];
@@ -86,12 +140,7 @@ class Weights {
       if (slice >= count) return;
       if (slice + kAccumulators < count)
         loaded[slice + kAccumulators] = columns[(slice + kAccumulators) * kWarpSize];
-      if (slice < 0) continue;
-#pragma unroll
-      for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-        ptx::mma_sync<T>(accumulators[slice % kAccumulators][fragment_row],
-                         resident_[slice][fragment_row], loaded[slice]);
-      }
+      if (slice >= 0) add_resident(slice, loaded[slice], accumulators[slice % kAccumulators]);
     }
   }
 

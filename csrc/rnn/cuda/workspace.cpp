@@ -32,14 +32,12 @@ Workspace workspace_in(std::byte* exchange, std::byte* fragments, const Plan& pl
 
 Packing packing_for(Pass pass, const Layer& layer, const Plan& plan, const Matrix& weight_hh,
                     const Workspace& workspace) {
-  // The bulk path's last stage may have slices that no block writes, and its flags must start at 0.
-  const int64_t zeroed = plan.path == Path::kBulk ? exchange_bytes(plan) : counter_bytes(plan);
   return {.weight_hh = weight_hh.data,
           .row_stride = weight_hh.row_stride,
           .column_stride = weight_hh.column_stride,
           .fragments = workspace.fragments,
           .zeroed = workspace.counters,
-          .zeroed_vectors = static_cast<uint32_t>(zeroed / 16),
+          .zeroed_vectors = static_cast<uint32_t>(exchange_bytes(plan) / 16),
           .shape = fragment_shape(pass, layer),
           .hidden = layer.hidden,
           .dtype = weight_hh.dtype,

@@ -27,7 +27,7 @@ HIGHWAY_INLINE FragmentShape fragment_shape(Pass pass, const Layer& layer) {
                                 : FragmentShape{groups, slices * gates};
 }
 
-// The job that fills a workspace: it packs the fragments, and zeroes what must start as zero. So
+// The job that fills a workspace: it packs the fragments, and zeroes the exchange. So
 // the persistent kernels load whole aligned fragments, for any hidden size and for either pass.
 struct Packing {
   const void* weight_hh;  // [gates * hidden, hidden]
