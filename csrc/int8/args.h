@@ -142,6 +142,8 @@ struct ConvolveArgs {
   // Whether a sum that does not fit an int32 output is an error. Only a bias can cause that. On a
   // GPU, the error is recorded in the prepared block.
   bool checks_sums;
+  // Whether a GPU times its kernels on a new shape, as torch.backends.cudnn.benchmark asks.
+  bool benchmarks;
 };
 HIGHWAY_DECLARE_KERNEL(convolve, ConvolveArgs);
 

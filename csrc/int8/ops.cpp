@@ -9,6 +9,7 @@
 #include "int8/checks.h"
 #include "int8/outputs.h"
 #include "int8/parameters.h"
+#include "int8/timing.h"
 
 namespace highway_ext::int8 {
 namespace {
@@ -77,7 +78,8 @@ at::Tensor conv2d(const char* caller, const at::Tensor& input, const at::Tensor&
                             .residual = added,
                             .gain = nullptr,
                             .shift = nullptr,
-                            .checks_sums = bias && !requantization.out_dtype});
+                            .checks_sums = bias && !requantization.out_dtype,
+                            .benchmarks = wants_timing()});
   } catch (const std::overflow_error& error) {
     TORCH_CHECK_VALUE(false, caller, ": ", error.what());
   }
@@ -143,7 +145,8 @@ at::Tensor convolve(const char* caller, const at::Tensor& input, const at::Tenso
                           .residual = added,
                           .gain = gain ? gain->const_data_ptr<float>() : nullptr,
                           .shift = shift ? shifts.const_data_ptr<float>() : nullptr,
-                          .checks_sums = false};
+                          .checks_sums = false,
+                          .benchmarks = wants_timing()};
   Recorder::note_constant(prepared);
   Recorder::run(input.device(), args);
   return output;

@@ -7,6 +7,7 @@
 
 #include "common/tensors.h"
 #include "int8/joining_in_place.h"
+#include "int8/timing.h"
 
 namespace highway_ext::int8 {
 namespace {
@@ -82,7 +83,7 @@ std::vector<at::Tensor> Tape::run(at::TensorList inputs) {
     outputs.push_back(owner->second.as_strided(view.sizes, view.strides, view.offset));
   }
 
-  const auto with_addresses = [&](Call& call) -> const Work& {
+  const auto with_addresses = [&](Call& call) -> Work& {
     for (const Operand& operand : call.operands) {
       call.pointer(operand) = starts[operand.buffer] + operand.offset;
     }
@@ -93,8 +94,9 @@ std::vector<at::Tensor> Tape::run(at::TensorList inputs) {
     const CudaContext context = current_cuda_context();
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < plans_.size(); ++i) {
-      const Work& work = with_addresses(recording_.calls[i]);
-      if (const auto* args = std::get_if<ConvolveArgs>(&work)) {
+      Work& work = with_addresses(recording_.calls[i]);
+      if (auto* args = std::get_if<ConvolveArgs>(&work)) {
+        args->benchmarks = wants_timing();
         cuda::convolve(*args, context, plans_[i]);
       } else {
         run_on_cuda(std::get<layers::Layer>(work), context);

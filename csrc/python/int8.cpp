@@ -6,6 +6,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "int8/kept_block.h"
+#include "int8/timing.h"
 #include "python/bindings.h"
 
 namespace highway_ext {
@@ -96,6 +97,7 @@ void bind_int8(py::module_& module) {
   module.def("_int8_all_serve", &all_serve);
   bind_int8_tape(module);
   module.def("_int8_is_plain", &int8::is_plain);
+  module.def("_int8_suspend_timing", &int8::suspend_timing);
   module.def("_int8_watch", &watch_sources);
 }
 

@@ -108,7 +108,8 @@ class CopiesASlice(nn.Module):
 
 
 def quantized(model, images):
-    return quantize_model(model, [images])
+    """On the CPU, since compute-sanitizer would take minutes over the calibration."""
+    return quantize_model(model.cpu(), [images.cpu()]).to(images.device)
 
 
 def with_a_scale_per_call(images):

@@ -3,30 +3,30 @@ import contextlib
 import pytest
 import torch
 
-TIERS = [pytest.param(tier, marks=pytest.mark.gpu) for tier in ("hopper", "ampere", "basic")]
+from highway_ext.int8 import _paths
+
+GENERATIONS = [pytest.param(name, marks=pytest.mark.gpu) for name in _paths.GENERATIONS]
 
 
-def on_tier(tier):
-    from highway_ext.int8 import _paths
-
+def on_generation(generation):
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(_paths.force(tier))
+            stack.enter_context(_paths.force(generation))
         except NotImplementedError as error:
             pytest.skip(str(error))
         yield "cuda"
 
 
-@pytest.fixture(params=TIERS)
+@pytest.fixture(params=GENERATIONS)
 def gpu(request):
-    """Runs the test on each of the GPU's tiers, and gives the device."""
-    yield from on_tier(request.param)
+    """Runs the test on each generation of the GPU's kernels, and gives the device."""
+    yield from on_generation(request.param)
 
 
-@pytest.fixture(params=["cpu", *TIERS])
+@pytest.fixture(params=["cpu", *GENERATIONS])
 def everywhere(request):
-    """Runs the test on the CPU and on each of the GPU's tiers, and gives the device."""
-    yield from ["cpu"] if request.param == "cpu" else on_tier(request.param)
+    """Runs the test on the CPU and on each generation of GPU kernels, and gives the device."""
+    yield from ["cpu"] if request.param == "cpu" else on_generation(request.param)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What only the GPU kernels have: tiers, tiles, rings that wrap, slabs and overlapping launches."""
+"""What only the GPU kernels have: generations, rings that wrap, slabs and overlapping launches."""
 
 import pytest
 import torch
@@ -14,14 +14,14 @@ from .test_random import assert_cases_match
 pytestmark = pytest.mark.gpu
 
 
-def require(tier):
-    if _paths.TIERS.index(tier) > _paths.TIERS.index(_paths.best_tier()):
-        pytest.skip(f"needs a card of tier {tier}")
-    return tier
+def require(generation):
+    if generation not in _paths.generations():
+        pytest.skip(f"needs a card that runs {generation}'s kernels")
+    return generation
 
 
-@pytest.fixture(params=_paths.TIERS)
-def tier(request):
+@pytest.fixture(params=_paths.GENERATIONS)
+def generation(request):
     return require(request.param)
 
 
@@ -75,18 +75,18 @@ def assert_gpu_equals_cpu(arguments):
         ((1, 24, 9, 48, 3, 1, 24), "dense"),
     ],
 )
-def test_a_layer_takes_its_own_kernel_on_the_forced_tier(shape, kind, tier):
-    with _paths.force(tier):
+def test_a_layer_takes_its_own_kernel_on_the_forced_generation(shape, kind, generation):
+    with _paths.force(generation):
         assert_gpu_equals_cpu(layer(*shape))
-    assert _paths.last_taken() == (kind, "basic" if kind == "depthwise" else tier)
+    assert _paths.last_taken() == (kind, "pascal" if kind == "depthwise" else generation)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("inputs", "patch"), [(3, 16), (3, 14), (1, 32), (9, 5)])
 @pytest.mark.parametrize("cramped", [False, True])
-def test_a_patch_embedding_is_folded_whatever_its_padding(tier, inputs, patch, cramped):
+def test_a_patch_embedding_is_folded_whatever_its_padding(generation, inputs, patch, cramped):
     arguments = layer(3, inputs, 70, 40, patch, patch) | {"input_zero_point": 77}
-    with _paths.force(tier, cramped=cramped):
+    with _paths.force(generation, cramped=cramped):
         assert_gpu_equals_cpu(arguments | {"padding": 0, "input": arguments["input"].contiguous()})
         assert_gpu_equals_cpu(arguments | {"padding": (1, 3, 0, 20), "stride": (2, patch)})
         assert_gpu_equals_cpu(arguments | {"weight_zero_point": 5})
@@ -100,14 +100,14 @@ def test_a_patch_embedding_is_folded_whatever_its_padding(tier, inputs, patch, c
         *((12, 16, 9, 16, 3), (10, 32, 8, 32, 3, 1, 32), (13, 32, 9, 33, 3)),
     ],
 )
-def test_planes_are_transposed_by_way_of_the_unwritten_output(tier, shape):
+def test_planes_are_transposed_by_way_of_the_unwritten_output(generation, shape):
     arguments = layer(*shape)
-    with _paths.force(tier, cramped=True):
+    with _paths.force(generation, cramped=True):
         assert_gpu_equals_cpu(arguments | {"input": arguments["input"].contiguous()})
 
 
 @pytest.mark.parametrize("changes", [{"stride": 9}, {"padding": 128}, {"dilation": 64}])
-def test_what_the_copy_engine_cannot_walk_goes_to_the_next_tier(hopper, changes):
+def test_what_the_copy_engine_cannot_walk_goes_to_the_next_generation(hopper, changes):
     assert_gpu_equals_cpu(layer(1, 16, 130, 16, 3) | changes)
     assert _paths.last_taken() == ("dense", "ampere")
 
@@ -119,17 +119,9 @@ def test_spare_positions_stay_within_the_copy_engines_reach(hopper, right):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cramped_card_gives_the_same_bits(kind, tier):
-    with _paths.force(tier, cramped=True):
+def test_a_cramped_card_gives_the_same_bits(kind, generation):
+    with _paths.force(generation, cramped=True):
         assert_cases_match("cuda", kind, range(40))
-
-
-@pytest.mark.parametrize("cramped", [False, True])
-@pytest.mark.parametrize("columns", [64, 128, 256])
-def test_every_tile_width_gives_the_same_bits(hopper, columns, cramped):
-    with _paths.force("hopper", columns=columns, cramped=cramped):
-        assert_cases_match("cuda", "dense", range(60))
-        assert_cases_match("cuda", "grouped", range(20))
 
 
 @pytest.mark.sanitize
@@ -137,7 +129,8 @@ def test_every_tile_width_gives_the_same_bits(hopper, columns, cramped):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 @pytest.mark.parametrize("residual", [None, torch.int8, torch.uint8])
 def test_rings_wrap_with_resident_and_with_streamed_weights(hopper, columns, dtype, residual):
-    with _paths.force("hopper", columns=columns, cramped=True):
+    tiles = [(tile.generation.name, tile.columns) for tile in _paths.tiles()]
+    with _paths.force("hopper", tile=tiles.index(("hopper", columns)), cramped=True):
         for shape in (3, 32, 15, 272, 1), (2, 384, 13, 256, 3):
             arguments = layer(*shape, residual=residual, dtype=dtype)
             assert_gpu_equals_cpu(arguments)

@@ -204,18 +204,17 @@ __device__ __noinline__ void finish_generally(const Problem& problem, int4 sums,
              RunPlace::at(problem, pixel, channel, problem.output.channels - channel));
 }
 
-// Finishes a row of a thread's outputs at once, which may be floats or have a curve. `row` is the
-// first one's address.
+// Finishes a row of a thread's outputs at once, which may be int32, floats or have a curve. `row`
+// is the first one's address.
 template <typename C>
 __device__ __forceinline__ void finish_row(const Problem& problem, const Constants& constants,
                                            const Window<C>& window, int channel, std::byte* row,
                                            int columns) {
   float values[C::kColumns * kRun];
-#pragma unroll
-  for (int i = 0; i < C::kColumns * kRun; ++i) {
-    values[i] =
-        scale_sum(window.sums[C::kOpenRows - 1][i / kRun][i % kRun], window.multipliers[i % kRun]);
-  }
+  scale_sums(
+      problem.output.type, values,
+      [&](int i) { return window.sums[C::kOpenRows - 1][i / kRun][i % kRun]; },
+      [&](int i) { return window.multipliers[i % kRun]; });
   if (problem.filter.curved) {
     apply_curve<C::kColumns * kRun>(constants, values, [&](Table table, int) {
       return entries_of(problem, channel).word<float>(table, 0);
@@ -304,8 +303,7 @@ void launch(const ConvolveArgs& args, const Layout& layout, const Context& conte
   }
   const int row_tiles = ceil_div(output.height, rows);
   const Problem problem(args, layout, kRun);
-  const bool is_general = !problem.stores_runs || args.residual.data || args.gain || args.shift ||
-                          output.type == Element::kInt32;
+  const bool is_general = !problem.stores_runs || args.residual.data || args.gain || args.shift;
   Launch(output.batch * row_tiles * row_blocks, kThreads, context.stream)
       .with_dependent_launch()
       .run(problem.packed ? depthwise_kernel<C, true> : depthwise_kernel<C, false>,

@@ -18,7 +18,7 @@ struct Problem : ConvolveArgs {
   bool packed;
   bool stores_runs, loads_runs;  // whether the general epilogue may move a run in pieces
   bool even;  // whether the output and the residual both lie in runs, with evenly spaced pixels
-  bool scales_plainly;  // whether a value is the sum times the multiplier, and no more
+  bool scales_plainly;  // whether a value is the sum, or that times the multiplier, and no more
 
   Problem(const ConvolveArgs& args, const Layout& layout, int run,
           const int32_t* window_sums = nullptr)
@@ -32,8 +32,7 @@ struct Problem : ConvolveArgs {
         loads_runs(lies_in_runs(residual, layout, piece_of(run, size_of(residual.type)))),
         even(stores_runs && has_even_pixels(output) &&
              (!residual.data || (loads_runs && has_even_pixels(residual)))),
-        scales_plainly(!layout.negates && !window_sums && !gain && !shift &&
-                       output.type != Element::kInt32) {}
+        scales_plainly(!layout.negates && !window_sums && !gain && !shift) {}
 
   // Returns how many of a run's elements are moved at once.
   HIGHWAY_INLINE static constexpr int piece_of(int run, int element_bytes) {

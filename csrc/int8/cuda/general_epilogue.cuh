@@ -123,6 +123,18 @@ __device__ __forceinline__ void apply_curve(const Constants& constants, float* v
            [&](float value, float gain) { return to_output_units(value, gain, constants); });
 }
 
+// Turns sums into values. An int32 output's values are the bits of its sums, which nothing changes
+// on their way to memory, since it has no residual and no activation.
+template <int kCount, typename SumAt, typename MultiplierAt>
+__device__ __forceinline__ void scale_sums(Element type, float (&values)[kCount], SumAt sum_at,
+                                           MultiplierAt multiplier_at) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = __int_as_float(sum_at(i));
+  if (type == Element::kInt32) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = scale_sum(sum_at(i), multiplier_at(i));
+}
+
 // Bounds the values and rounds them to the output's type. Calls `store(integer, words)`, with an
 // integer of that type's size.
 template <int kCount, typename Store>
@@ -143,7 +155,7 @@ __device__ __forceinline__ void round_values(Element type, const Constants& cons
 #pragma unroll
     for (float& value : values) value = activate(value, constants);
   }
-  if (type == Element::kFloat32) {
+  if (size_of(type) == 4) {
     return store(uint32_t{}, reinterpret_cast<const Vector<uint32_t, kCount>&>(values));
   }
   const auto& floats = reinterpret_cast<const Vector<float, kCount>&>(values);

@@ -73,4 +73,53 @@ __device__ void mma_sync_int8(int* sums, const uint4& input, const uint2& weight
 #undef HIGHWAY_MMA
 }
 
+// sums (8 x 8) += input (8 x 16) weights (16 x 8). Like ldmatrix, it needs only Turing.
+template <bool kSigned>
+__device__ void mma_sync_int8(int* sums, uint32_t input, uint32_t weights) {
+#define HIGHWAY_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
+      : "+r"(sums[0]), "+r"(sums[1])                                                       \
+      : "r"(input), "r"(weights))
+  if constexpr (kSigned) {
+    HIGHWAY_MMA("s8");
+  } else {
+    HIGHWAY_MMA("u8");
+  }
+#undef HIGHWAY_MMA
+}
+
+// Predicated moves of 16 bytes, which leave their target unchanged unless `wanted`. With no branch
+// around them, the assembler can spread them among a loop's products.
+
+template <bool kCached>
+__device__ void cp_async_if(bool wanted, void* shared, const void* global) {
+#define HIGHWAY_COPY(cache)                                               \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async." cache  \
+               ".shared.global [%1], [%2], 16;}" ::"r"(uint32_t{wanted}), \
+               "r"(cvta_to_shared(shared)), "l"(global)                   \
+               : "memory")
+  if constexpr (kCached) {
+    HIGHWAY_COPY("ca");
+  } else {
+    HIGHWAY_COPY("cg");
+  }
+#undef HIGHWAY_COPY
+}
+
+// It runs on any card.
+__device__ inline void ld_global_if(bool wanted, uint4& value, const void* global) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%5];}"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "r"(uint32_t{wanted}), "l"(global));
+}
+
+// Stores four copies of `word`. It runs on any card.
+__device__ inline void st_shared_if(bool wanted, void* shared, uint32_t word) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2,%2,%2,%2};}" ::"r"(
+          uint32_t{wanted}),
+      "r"(cvta_to_shared(shared)), "r"(word)
+      : "memory");
+}
+
 }  // namespace highway_ext::ptx

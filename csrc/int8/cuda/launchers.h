@@ -25,8 +25,11 @@ std::shared_ptr<void> sum_windows(const ConvolveArgs& args, const Layout& layout
 // A stem's input may have any layout. The other kernels need channels-last input, in aligned runs.
 void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context& context);
 void convolve_depthwise(const ConvolveArgs& args, const Layout& layout, const Context& context);
-void convolve_gathered(const ConvolveArgs& args, const Layout& layout, Tier tier,
+// `tile` is an index in kTiles.
+void convolve_gathered(const ConvolveArgs& args, const Layout& layout, int tile,
                        const int32_t* window_sums, const Context& context);
+void convolve_split(const ConvolveArgs& args, const Layout& layout, int tile,
+                    const int32_t* window_sums, const Context& context);
 void convolve_hopper(const ConvolveArgs& args, const Layout& layout, const HopperPlan& plan,
                      const CUtensorMap& strips, const int32_t* window_sums, const Context& context);
 

@@ -6,8 +6,8 @@
 namespace highway_ext::int8::cuda {
 namespace {
 
-std::atomic<Tier> highest_tier{Tier::kHopper};
-std::atomic<int> forced_columns{0};
+std::atomic<Generation> newest{Generation::kHopper};
+std::atomic<int> forced_tile{-1};
 std::atomic<bool> is_cramped{false};
 std::atomic<bool> has_run{false};
 std::atomic<Kernel> latest{};
@@ -15,15 +15,18 @@ std::atomic<Kernel> latest{};
 }  // namespace
 
 Context::Context(const CudaContext& context)
-    : CudaContext(context), device(current_device()), cramped(is_cramped) {
-  device.tier = std::min<Tier>(device.tier, highest_tier);
+    : CudaContext(context),
+      device(current_device()),
+      generation(std::min<Generation>(best_generation(), newest)),
+      cramped(is_cramped) {
+  device.tier = tier_of(generation);
   if (cramped) device.multiprocessors = 2;
-  if (const int forced = forced_columns; forced > 0) columns = forced;
+  if (const int forced = forced_tile; forced >= 0) tile = forced;
 }
 
-void force(Tier tier, std::optional<int> columns, bool cramped) {
-  highest_tier = tier;
-  forced_columns = columns.value_or(0);
+void force(Generation generation, std::optional<int> tile, bool cramped) {
+  newest = generation;
+  forced_tile = tile.value_or(-1);
   is_cramped = cramped;
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "common/cuda/context.h"
-#include "common/cuda/device.h"
+#include "int8/cuda/generation.h"
 #include "int8/cuda/layout.h"
 
 namespace highway_ext::int8::cuda {
@@ -13,18 +13,20 @@ namespace highway_ext::int8::cuda {
 struct Context : CudaContext {
   explicit Context(const CudaContext& context);
 
-  Device device;               // its tier may have been lowered
-  std::optional<int> columns;  // the forced width of the Hopper kernel's N tiles
-  bool cramped;                // whether even a small input is copied in several slabs
+  Device device;  // its tier may have been lowered
+  Generation generation;
+  std::optional<int> tile;  // an index in kTiles, which a dense layer takes if it can
+  bool cramped;             // whether even a small input is copied in several slabs
 };
 
 struct Kernel {
   Kind kind;
-  Tier tier;
+  Generation generation;
+  int16_t tile;  // a dense layer's index in kTiles
 };
 
-// Makes every card act as one of at most this tier, and sets the last two fields of Context.
-void force(Tier tier, std::optional<int> columns, bool cramped);
+// Makes every card act as one of at most this generation, and sets the last two fields of Context.
+void force(Generation generation, std::optional<int> tile, bool cramped);
 
 void record_kernel(Kernel kernel);
 

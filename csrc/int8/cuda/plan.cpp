@@ -1,7 +1,6 @@
 #include "int8/cuda/plan.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
 
 namespace highway_ext::int8::cuda {
@@ -91,35 +90,6 @@ bool share_out_memory(HopperPlan& plan, const Layout& layout, const Device& devi
   return true;
 }
 
-// Estimates a multiprocessor's cycles. Its products, loads and epilogues mostly overlap, except for
-// the last round's epilogues. The rates were fitted on an H200, to layers of many shapes.
-double cost_of(const HopperPlan& plan, const Layout& layout, const Device& device, bool curved) {
-  constexpr double kProductsPerCycle = 4096;
-  constexpr double kBytesPerCycle = 64;
-  constexpr double kCyclesPerTile = 100;
-  const int warpgroups = consumers_for(plan.columns);
-  const double m_tiles = plan.part_m_tiles;
-  const double depth = static_cast<double>(layout.steps) * layout.chunk;
-  const double weight_loads = plan.resident ? 1 : ceil_div(plan.part_m_tiles, warpgroups);
-  // With 128 columns, the wide epilogue is short of registers.
-  const double spills = !plan.packed && plan.columns == 128 ? 3 : 0;
-  const double cycles_per_column = curved ? 12 : !plan.packed ? 4 : plan.residual_bytes > 0 ? 4 : 2;
-
-  const double products = m_tiles * kTileM * plan.columns * depth / kProductsPerCycle;
-  const double loads =
-      depth * (weight_loads * plan.columns + m_tiles * plan.strip_pixels / plan.strip_taps) /
-      kBytesPerCycle;
-  const double epilogues = m_tiles * (kCyclesPerTile + (cycles_per_column + spills) * plan.columns);
-  // Two consumers are too few to hide the general epilogue's latency.
-  const double starved = !plan.packed && warpgroups < kMaxConsumers ? epilogues / 2 : 0;
-  const double last_round =
-      (curved ? 20.0 : 8.0) * std::min(plan.part_m_tiles, warpgroups) * plan.columns;
-  const double overlapped =
-      std::cbrt(std::pow(products, 3) + std::pow(loads, 3) + std::pow(epilogues, 3));
-  return ceil_div(plan.n_tiles * plan.parts, device.multiprocessors) *
-         (overlapped + starved + last_round);
-}
-
 }  // namespace
 
 bool lies_in_runs(const TypedImages& images, int run) {
@@ -149,7 +119,7 @@ bool is_packed(const ConvolveArgs& args, const Layout& layout, int run) {
 }
 
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
-                                      const Device& device, std::optional<int> columns) {
+                                      const Device& device, int columns) {
   const Filter& filter = args.filter;
   if (!suits_tma(args.input.height, args.output.height, filter.stride.y, filter.span().y,
                  args.padding.y) ||
@@ -157,24 +127,15 @@ std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& la
                  args.padding.x)) {
     return std::nullopt;
   }
-  const bool packed =
+  HopperPlan plan{};
+  plan.columns = columns;
+  plan.packed =
       is_packed(args, layout, kVectorBytes) && !(layout.centres() && args.residual.data != nullptr);
-  std::optional<HopperPlan> best;
-  double least = INFINITY;
-  for (const int width : {64, 128, 256}) {
-    if (columns && width != *columns) continue;
-    HopperPlan plan{};
-    plan.columns = width;
-    plan.packed = packed;
-    plan.residual_bytes = packed && args.residual.data ? kTileM * width : 0;
-    lay_out_strips(plan, args, layout);
-    lay_out_tables(plan, args, layout);
-    share_out_work(plan, layout, device);
-    if (!share_out_memory(plan, layout, device)) continue;
-    const double cost = cost_of(plan, layout, device, filter.curved);
-    if (cost < least) best = plan, least = cost;
-  }
-  return best;
+  plan.residual_bytes = plan.packed && args.residual.data ? kTileM * columns : 0;
+  lay_out_strips(plan, args, layout);
+  lay_out_tables(plan, args, layout);
+  share_out_work(plan, layout, device);
+  return share_out_memory(plan, layout, device) ? std::optional(plan) : std::nullopt;
 }
 
 }  // namespace highway_ext::int8::cuda

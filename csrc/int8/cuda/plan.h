@@ -69,9 +69,9 @@ struct HopperPlan {
   int shared_bytes;
 };
 
-// Returns the fastest plan, or the one with this many columns. Returns nothing if the geometry is
-// beyond the limits of TMA's im2col mode.
+// Returns nothing if the geometry is beyond the limits of TMA's im2col mode, or if the rings do not
+// fit the card.
 std::optional<HopperPlan> plan_hopper(const ConvolveArgs& args, const Layout& layout,
-                                      const Device& device, std::optional<int> columns);
+                                      const Device& device, int columns);
 
 }  // namespace highway_ext::int8::cuda

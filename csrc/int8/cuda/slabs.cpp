@@ -14,11 +14,15 @@ namespace {
 constexpr int64_t kSmallestSlab = 1 << 20;
 // The copying kernels count a slab's words in 32 bits.
 constexpr int64_t kLargestSlab = int64_t{1} << 32;
+// The dense kernels without TMA count their input's vectors in 32 bits.
+constexpr int64_t kLongestDenseInput = int64_t{kVectorBytes} << 32;
 // The dense kernels write the planes of a smaller output sooner than they launch over two slabs.
 constexpr int64_t kWorthManySlabs = 32 << 20;
 
 bool is_readable(const TypedImages& input, const Layout& layout) {
-  return lies_in_runs(input, layout.kind == Kind::kDepthwise ? 4 : kVectorBytes) &&
+  const bool is_dense = layout.kind == Kind::kDense;
+  return lies_in_runs(input, is_dense ? kVectorBytes : 4) &&
+         (!is_dense || input.batch_stride <= kLongestDenseInput / input.batch) &&
          input.column_stride >= input.channels && input.column_stride <= kMaxExtent &&
          input.row_stride >= input.width * input.column_stride &&
          input.batch_stride >= input.height * input.row_stride;

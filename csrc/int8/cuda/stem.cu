@@ -20,9 +20,12 @@ namespace {
 // A warp has two rows of a tile, which are its fragments' halves. A fragment is eight columns wide.
 constexpr int kThreadBits = 7, kThreads = 1 << kThreadBits;
 static_assert(kThreads == kStemTile.y / 2 * kWarpSize);
+constexpr int kWarpFragments = 2;
 constexpr int kFragmentColumns = kStemTile.x / kWarpFragments;
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kStepEntries = kPanel * kProductDepth / kVectorBytes;
+
+using WarpSums = int[kWarpFragments * kFragmentSums];
 
 struct Params {
   Problem problem;
@@ -50,17 +53,22 @@ struct Column {
   int target_step, count;
 };
 
-template <Tier kTier>
+// From Ampere on, the copy is asynchronous.
+template <Generation kGeneration, typename T>
+__device__ void copy_to_shared(T* shared, const T* global) {
+  if constexpr (kGeneration >= Generation::kAmpere) {
+    ptx::cp_async(shared, global);
+  } else {
+    *shared = *global;
+  }
+}
+
+template <Generation kGeneration>
 __device__ void copy_words(Column column) {
 #pragma unroll 4
   for (int i = 0; i < column.count;
        ++i, column.source += column.source_step, column.target += column.target_step) {
-    const auto* source = reinterpret_cast<const uint32_t*>(column.source);
-    if constexpr (kTier == Tier::kBasic) {
-      *column.target = *source;
-    } else {
-      ptx::cp_async(column.target, source);
-    }
+    copy_to_shared<kGeneration>(column.target, reinterpret_cast<const uint32_t*>(column.source));
   }
 }
 
@@ -88,7 +96,7 @@ __device__ void gather_bytes(Column column, Offset offset) {
 }
 
 // The halo tile's words are cut into columns a power of two wide, which the threads share evenly.
-template <Tier kTier>
+template <Generation kGeneration>
 __device__ void load_halo_tile(const Params& params, Pixel corner, uint32_t padding,
                                uint4* halo_tile) {
   const Problem& problem = params.problem;
@@ -115,7 +123,7 @@ __device__ void load_halo_tile(const Params& params, Pixel corner, uint32_t padd
     const Column column{input.data + input.index(corner.image, 0, top + row, x),
                         target + row * words, step * input.row_stride, step * words, count};
     if (params.reads_words) {
-      copy_words<kTier>(column);
+      copy_words<kGeneration>(column);
     } else if (input.channels == 3 && input.channel_stride == 1) {
       gather_bytes(column, [](int c) { return min(c, 2); });
     } else {
@@ -128,11 +136,11 @@ __device__ void load_halo_tile(const Params& params, Pixel corner, uint32_t padd
 }
 
 // `entries` points at the start of the halo tile.
-template <Tier kTier, bool kSigned>
+template <Generation kGeneration, bool kSigned>
 __device__ __forceinline__ void multiply(const Params& params, const uint4* weights,
                                          const uint4* entries, WarpSums& sums) {
   const uint32_t down = params.problem.filter.stride.y * params.halo_tile.x;
-  if constexpr (kTier == Tier::kHopper) {
+  if constexpr (kGeneration == Generation::kHopper) {
     const uint32_t first = ptx::cvta_to_shared(entries) / kVectorBytes;
     ptx::SwizzledMatrix<kProductDepth> panel{ptx::cvta_to_shared(weights) / kVectorBytes};
 #pragma unroll
@@ -157,21 +165,22 @@ __device__ __forceinline__ void multiply(const Params& params, const uint4* weig
 #pragma unroll 1
     for (int step = 0; step < params.steps; ++step, weights += kStepEntries) {
       const uint32_t quads = params.quads[step];
-      WarpInput input;
+      Operands<kWarpFragments> operands;
 #pragma unroll
       for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
-        input[fragment] = load_fragment<kTier>([&](int pixel, int vector) {
+        operands.input[fragment] = load_fragment<kGeneration>([&](int pixel, int vector) {
           return entries + (quads & 0xffff) + vector * (quads >> 16) + pixel / 8 * down +
                  fragment * kFragmentColumns + pixel % 8;
         });
       }
-      multiply_in_warp<kTier, kSigned, kProductDepth>(
-          sums, input, reinterpret_cast<const std::byte*>(weights), 0);
+      multiply_in_warp<kGeneration, kSigned>(
+          sums, operands,
+          LaneRows<kGeneration, kProductDepth>::of_weights(ptx::cvta_to_shared(weights)), 0);
     }
   }
 }
 
-template <Tier kTier, bool kPacked>
+template <Generation kGeneration, bool kPacked>
 __device__ __forceinline__ void compute_tile(const Params& params, const Constants& constants,
                                              const LaneChannels& channels, const uint4* weights,
                                              const uint4* halo_tile, Pixel corner) {
@@ -182,7 +191,7 @@ __device__ __forceinline__ void compute_tile(const Params& params, const Constan
   for (int top = corner.y; top < end; top += kStemTile.y) {
     WarpSums sums;
     dispatch_flag(problem.has_signed_input(), [&](auto is_signed) {
-      multiply<kTier, decltype(is_signed)::value>(params, weights, halo_tile, sums);
+      multiply<kGeneration, decltype(is_signed)::value>(params, weights, halo_tile, sums);
     });
     int pixels[2 * kWarpFragments];
 #pragma unroll
@@ -197,10 +206,10 @@ __device__ __forceinline__ void compute_tile(const Params& params, const Constan
   }
 }
 
-template <Tier kTier, bool kPacked>
+template <Generation kGeneration, bool kPacked>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     stem_kernel(const HIGHWAY_GRID_CONSTANT Params params) {
-  if constexpr (kTier <= static_cast<Tier>(HIGHWAY_HAS_AMPERE + HIGHWAY_HAS_HOPPER)) {
+  if constexpr (kGeneration <= kCompiled) {
     extern __shared__ __align__(256) uint4 stem_memory[];
     __shared__ __align__(16) uint32_t tables[kWeightZeroPoints * kPanel];
     const Problem& problem = params.problem;
@@ -223,8 +232,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     for (int step = 0; step < params.steps; ++step) {
       const auto* source =
           reinterpret_cast<const uint4*>(problem.prepared + problem.layout.step_at(0, step));
-      copy_vector<kTier>(weights + step * kStepEntries + threadIdx.x,
-                         source + panel * kStepEntries + threadIdx.x);
+      copy_to_shared<kGeneration>(weights + step * kStepEntries + threadIdx.x,
+                                  source + panel * kStepEntries + threadIdx.x);
     }
 
     // With two halo tiles, the first iteration only loads.
@@ -233,18 +242,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
          (tile = first_tile + iteration * params.tile_stride) < params.tiles; ++iteration) {
       const int next = tile + ahead * params.tile_stride;
       if (next < params.tiles) {
-        load_halo_tile<kTier>(params, corner_of(params, next), padding,
-                              halo_tile(iteration + ahead));
+        load_halo_tile<kGeneration>(params, corner_of(params, next), padding,
+                                    halo_tile(iteration + ahead));
       }
       const auto wait_for_loads = [] {
-        if constexpr (kTier != Tier::kBasic) ptx::cp_async_wait_all();
-        if constexpr (kTier == Tier::kHopper) ptx::fence_proxy_async_shared();
+        if constexpr (kGeneration >= Generation::kAmpere) ptx::cp_async_wait_all();
+        if constexpr (kGeneration == Generation::kHopper) ptx::fence_proxy_async_shared();
         __syncthreads();
       };
       if (ahead == 0) wait_for_loads();
       if (iteration >= 0) {
-        compute_tile<kTier, kPacked>(params, constants, channels, weights, halo_tile(iteration),
-                                     corner_of(params, tile));
+        compute_tile<kGeneration, kPacked>(params, constants, channels, weights,
+                                           halo_tile(iteration), corner_of(params, tile));
       }
       wait_for_loads();
     }
@@ -252,10 +261,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }
 
 template <bool kPacked>
-auto kernel_for(Tier tier) {
-  return tier == Tier::kHopper   ? stem_kernel<Tier::kHopper, kPacked>
-         : tier == Tier::kAmpere ? stem_kernel<Tier::kAmpere, kPacked>
-                                 : stem_kernel<Tier::kBasic, kPacked>;
+auto kernel_for(Generation generation) {
+  return std::array{
+      stem_kernel<Generation::kPascal, kPacked>, stem_kernel<Generation::kTuring, kPacked>,
+      stem_kernel<Generation::kAmpere, kPacked>, stem_kernel<Generation::kHopper, kPacked>}
+      .at(static_cast<size_t>(generation));
 }
 
 void place_quads(Params& params) {
@@ -302,12 +312,13 @@ void convolve_stem(const ConvolveArgs& args, const Layout& layout, const Context
   params.halo_tile = stem_halo_tile(args.filter, stack);
   params.reads_words = lies_in_runs(args.input, kStemChannels);
   place_quads(params);
-  const Tier tier = context.device.tier;
+  const Generation generation = context.generation;
   // This is not a dependent launch, because it would then inherit the previous kernel's split
   // between L1 and shared memory.
   Launch(blocks * panels, kThreads, context.stream)
       .with_shared(static_cast<int>(stem_shared_bytes(args.filter, stack, halo_tiles)))
-      .run(params.problem.packed ? kernel_for<true>(tier) : kernel_for<false>(tier), params);
+      .run(params.problem.packed ? kernel_for<true>(generation) : kernel_for<false>(generation),
+           params);
 }
 
 }  // namespace highway_ext::int8::cuda

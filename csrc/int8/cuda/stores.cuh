@@ -1,8 +1,8 @@
 // Stores fragments that the packed epilogue cannot, and picks among the epilogues.
 //
-// The *wide* epilogue finishes a whole fragment at a time, for floats, curves and any layout. Its
-// choices are branches that a warp takes alike, each around the work for 32 values. What is rare it
-// leaves to the general one.
+// The *wide* epilogue finishes a whole fragment at a time, for int32, floats, curves and any
+// layout. Its choices are branches that a warp takes alike, each around the work for 32 values.
+// What is rare it leaves to the general one.
 #pragma once
 
 #include "int8/cuda/fragments.cuh"
@@ -27,7 +27,7 @@ __device__ __forceinline__ void add_run(const int* sums, int run, int (&totals)[
   } else if (run < kFirst + kRuns / 2) {
     add_run<kFirst, kRuns / 2>(sums, run, totals);
   } else {
-    add_run<kFirst + kRuns / 2, kRuns / 2>(sums, run, totals);
+    add_run<kFirst + kRuns / 2, kRuns - kRuns / 2>(sums, run, totals);
   }
 }
 
@@ -127,10 +127,9 @@ class WideFragment {
 
   // `width` counts the channels from the panel's first to the end of the merged group.
   __device__ __forceinline__ void finish(const int (&totals)[kFragmentSums], int width) {
-#pragma unroll
-    for (int i = 0; i < kFragmentSums; ++i) {
-      values_[i] = scale_sum(totals[i], entries_.word<float>(kMultipliers, i / 4 % 4)[i % 4]);
-    }
+    scale_sums(
+        problem_.output.type, values_, [&](int i) { return totals[i]; },
+        [&](int i) { return entries_.word<float>(kMultipliers, i / 4 % 4)[i % 4]; });
     const int halves = width <= kPanel / 2 ? 1 : 2;
     if (halves == 1) share_second_half();
     const RunPlace places[2]{place(0), place(1)};
@@ -265,13 +264,27 @@ __device__ __forceinline__ void store_generally(const Problem& problem, const Co
   }
 }
 
-// Runs an epilogue on kFragments fragments of one panel. The residual is read from global
-// memory. With kPacked, the problem must be packed and have no window sums.
+// Returns a lane's bytes of the residual, which must be packed.
+template <int kLines>
+__device__ __forceinline__ Vector<Vector128, kLines> load_residual(const Problem& problem,
+                                                                   const int (&pixels)[kLines],
+                                                                   const LaneChannels& channels) {
+  const LaneVectors residual(problem.residual, pixels, channels);
+  Vector<Vector128, kLines> vectors{};
+#pragma unroll
+  for (int line = 0; line < kLines; ++line) {
+    if (residual.has(line, 0)) vectors[line] = residual.at(line, 0);
+  }
+  return vectors;
+}
+
+// Runs an epilogue on kFragments fragments of one panel. A packed residual may have been `loaded`
+// already. With kPacked, the problem must be packed and have no window sums.
 template <bool kPacked, int kFragments>
-__device__ __forceinline__ void store_fragments(const Problem& problem, const Constants& constants,
-                                                const int (&sums)[kFragments * kFragmentSums],
-                                                const int (&pixels)[2 * kFragments],
-                                                const LaneChannels& channels) {
+__device__ __forceinline__ void store_fragments(
+    const Problem& problem, const Constants& constants,
+    const int (&sums)[kFragments * kFragmentSums], const int (&pixels)[2 * kFragments],
+    const LaneChannels& channels, const Vector<Vector128, 2 * kFragments>* loaded = nullptr) {
   if (!kPacked || constants.sums_may_wrap) {
     return store_generally<kPacked, kFragments, 1>(problem,
                                                    kPacked ? problem.header().constants : constants,
@@ -281,11 +294,9 @@ __device__ __forceinline__ void store_fragments(const Problem& problem, const Co
     using R = decltype(config);
     Vector128 vectors[2 * kFragments]{};
     if constexpr (R::kResidual != Residual::kNone) {
-      const LaneVectors residual(problem.residual, pixels, channels);
+      const auto residual = loaded ? *loaded : load_residual(problem, pixels, channels);
 #pragma unroll
-      for (int line = 0; line < 2 * kFragments; ++line) {
-        if (residual.has(line, 0)) vectors[line] = residual.at(line, 0);
-      }
+      for (int line = 0; line < 2 * kFragments; ++line) vectors[line] = residual[line];
     }
     const auto offsets_of = [&](int, int word) {
       return channels.entries.word<int>(kOffsets, word);
@@ -293,8 +304,16 @@ __device__ __forceinline__ void store_fragments(const Problem& problem, const Co
     pack_lines<R>(problem, constants, sums, channels.entries, offsets_of, vectors);
     LaneVectors(problem.output, pixels, channels).store(0, vectors);
   };
-  problem.residual.data ? dispatch_rounding<Residual::kAny>(rounding_for(constants), store)
-                        : dispatch_rounding<Residual::kNone>(rounding_for(constants), store);
+  const Rounding rounding = rounding_for(constants);
+  if (!problem.residual.data) return dispatch_rounding<Residual::kNone>(rounding, store);
+#if __CUDA_ARCH__ >= 750
+  // This is the usual case in a residual network, where the input comes from a ReLU.
+  if (rounding == Rounding::kSaturateUnsigned &&
+      residual_for(problem, constants) == Residual::kPlain) {
+    return store(EpilogueConfig<Rounding::kSaturateUnsigned, Residual::kPlain>{});
+  }
+#endif
+  dispatch_rounding<Residual::kAny>(rounding, store);
 }
 
 }  // namespace highway_ext::int8::cuda

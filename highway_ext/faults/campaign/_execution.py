@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...int8._timing import untimed
 from .._table import NO_FAULTS
 from ._crashes import has_asserted, wait_for
 from ._full_passes import FullPasses, lone_pass, one_pass
@@ -64,6 +65,7 @@ class Execution:
         self._is_held, self._has_metric = plan.per == "dataset", judge.has_metric
         self._loaded: _Loaded | None = None
 
+    @untimed()  # A sweep's batches have a new size at almost every call.
     def fill(self, store: Store, trials: Trials, left: range, done: Callable[[int], Any]) -> None:
         """Stores the rows of `left`, in blocks as large as can be run in a few seconds."""
         self.ways.begin_site()
