@@ -23,7 +23,7 @@ ORDER = (
     *("rnn.models", "rnn.step", "rnn.gru", "rnn.host", "rnn.resets"),
     *("faults.speed", "faults.hooks", "faults.protections", "faults.memory"),
     *("lstm.float32", "lstm.bidirectional", "lstm.memory", "lstm.sizes", "rnn.sizes"),
-    *("int8.layers", "int8.throughput", "int8.variations"),
+    *("int8.layers", "int8.throughput", "int8.variations", "lstm.tiers", "int8.tiers"),
     *("conv.layers", "conv.variations", "conv.gradients", "conv.model"),
     *("histogram.exact", "histogram.binned", "histogram.layouts", "histogram.scenes"),
     *("histogram.loss", "histogram.cub", "histogram.photographs", "histogram.awkward"),

@@ -59,6 +59,9 @@ class Case:
         work = partial(quantized_conv2d, input, self.weight, *self.geometry, **options)
         return self.checked(work, options)
 
+    def unchecked(self, **changes: Any) -> Tensor:
+        return quantized_conv2d(self.input, self.weight, *self.geometry, **self.options | changes)
+
     def sums(self) -> Callable[[], Tensor]:
         work = partial(int8_conv2d, self.input, self.weight, *self.geometry)
         return self.checked(work, {}, reference.int8_conv2d)
@@ -126,9 +129,9 @@ def variations(layers: Layers, device: str) -> Iterator[Table]:
             "NCHW": case.function(case.input.contiguous()),
         }
         times = {title: microseconds(work) for title, work in works.items()}
-        for tier in "ampere", "basic":
-            with _paths.force(tier):
-                times[f"{tier} tier"] = microseconds(case.function())
+        for generation in "ampere", "turing", "pascal":
+            with _paths.force(generation):
+                times[f"as {generation.title()}"] = microseconds(case.function())
         rows.append([name, *(f"{time:.0f}" for time in times.values())])
     yield Table("int8.variations", "The functions, with one thing changed", ["µs", *times], rows)
 
@@ -152,6 +155,7 @@ SUITES: dict[str, Suite] = {
     "variations": variations,
     "models": lambda _, device: int8_models.against_float16(device),
     "throughput": lambda _, device: int8_models.throughput(device),
+    "tiers": lambda _, device: int8_models.on_each_tier(device),
     "cpu": on_cpu,
 }
 

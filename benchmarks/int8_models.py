@@ -1,5 +1,6 @@
 """Whole models, quantized and in float. benchmarks.int8 runs these."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from functools import partial
 from statistics import geometric_mean
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from highway_ext import native
 
-from . import apart, measure
+from . import apart, measure, tiers
 from .int8_zoo import MODELS, PRETRAINED, first_output, pair_of
 from .tables import MEAN, WORST, Table, comparison, figure, ratio
 
 BATCH = 32
 COMPILED = f"graph, batch {BATCH}, peer compiled"
 BATCHES = 1, 8, 64, 128, 256, 512, 1024
+TIER_BATCHES = 64, 1
 CPU_MODELS: tuple[str, ...] = "resnet50", "mobilenetv2_100", "mobilenet_v3_large", "efficientnet_b0"
 CPU_MODELS += "densenet121", "shufflenet_v2_x1_0", "convnext_tiny", "vit_small_patch16_224"
 _PACKAGES = "timm", "torchvision", "ultralytics"
@@ -112,6 +114,28 @@ def throughput(device: str) -> Iterator[Table]:
     rates = [1000 * batch / measure.graph_ms(case.ours(batch)) for batch in BATCHES]
     header, row = ["batch", *map(str, BATCHES)], ["images a second", *(f"{r:,.0f}" for r in rates)]
     yield Table("int8.throughput", "ResNet-50, in a CUDA graph", header, [row], ["torchvision"])
+
+
+@torch.no_grad()
+def _resnet_ms(device: str) -> dict[str, float]:
+    case, times = Case("resnet50", device), {}
+    with apart.turn():
+        for batch, benchmark in itertools.product(TIER_BATCHES, (False, True)):
+            with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+                name = f"batch {batch}" + ", tiles timed" * benchmark
+                times[name] = measure.graph_ms(case.ours(batch))
+    return times
+
+
+def on_each_tier(device: str) -> Iterator[Table]:
+    """A ratio is a tier's time over that of the tier above it."""
+    times, rows = tiers.on_each(partial(_resnet_ms, device)), []
+    for name in times["hopper"]:
+        own = [each[name] for each in times.values()]
+        lower = (f"{figure(b)} ({ratio(b / a)})" for a, b in itertools.pairwise(own))
+        rows.append([name, figure(own[0]), *lower])
+    title = "ResNet-50, in a CUDA graph, with each tier forced"
+    yield Table("int8.tiers", title, ["ms", *times], rows, ["torchvision"])
 
 
 @torch.no_grad()

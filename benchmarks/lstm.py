@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from highway_ext.rnn import _paths
 from tests.rnn import harness, reference
 
-from . import apart, measure
+from . import apart, measure, tiers
 from .measure import Work
 from .suites import Suite, command
 from .tables import TIMES, Table, comparison, ratio
@@ -132,6 +132,9 @@ class Case:
     def cudnn(self, mode: str) -> Work:
         return self.work(mode, self.plain)
 
+    def cudnn_graph_ms(self, mode: str) -> float:
+        return min(measure.graph_ms(way(mode)) for way in (self.cudnn, self.cudnn_by_layer))
+
     def cudnn_by_layer(self, mode: str) -> Work:
         """PyTorch picks cuDNN's persistent kernels only for a module of one layer."""
         layers, features, *_ = self.shape
@@ -168,7 +171,7 @@ def against_cudnn(
             case = Case(shape, device, dtype).check()
             for mode in MODES:
                 ours, cudnn = case.ours(mode), case.cudnn(mode)
-                best = min(measure.graph_ms(cudnn), measure.graph_ms(case.cudnn_by_layer(mode)))
+                best = case.cudnn_graph_ms(mode)
                 graphed[mode][name] = measure.graph_ms(ours), best
                 eager[mode][name] = measure.gpu_ms(ours), measure.gpu_ms(cudnn)
     header, rows = comparison("ms", *_modes("cuDNN", graphed))
@@ -232,6 +235,23 @@ def against_compiled_cell(shapes: Shapes, device: str) -> Iterator[Table]:
     yield Table("lstm.compiled", "float16, training, in CUDA graphs", *comparison("ms", times))
 
 
+def _training_ms(shapes: Shapes, device: str) -> dict[str, float]:
+    cases = {name: Case(shape, device).check() for name, shape in shapes.items()}
+    with apart.turn():
+        return {name: measure.graph_ms(case.ours("training")) for name, case in cases.items()}
+
+
+def on_each_tier(shapes: Shapes, device: str) -> Iterator[Table]:
+    ours = tiers.on_each(partial(_training_ms, shapes, device))
+    times = {
+        name: {"cuDNN": Case(shape, device).cudnn_graph_ms("training")}
+        | {tier: own[name] for tier, own in ours.items()}
+        for name, shape in shapes.items()
+    }
+    title = "float16, training, in CUDA graphs, with each tier forced"
+    yield Table("lstm.tiers", title, *comparison("ms", times, inverse=True))
+
+
 @torch.no_grad()
 def _checked_by_our_float64(case: Case) -> Case:
     """For sequences that would take the reference too long. float64 has kernels of its own."""
@@ -273,6 +293,7 @@ SUITES: dict[str, Suite] = {
     "ragged": on_ragged_batches,
     "bidirectional": in_both_directions,
     "sizes": across_sizes,
+    "tiers": on_each_tier,
     "compiled": against_compiled_cell,
     "memory": memory_and_growth,
     "cpu": on_cpu,

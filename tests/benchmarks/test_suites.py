@@ -24,6 +24,7 @@ from benchmarks import (
     measure,
     rnn,
     rnn_models,
+    tiers,
 )
 from benchmarks import page as pages
 from benchmarks.__main__ import FAMILIES, ORDER
@@ -69,7 +70,8 @@ def tiny(monkeypatch, fresh_compiler):
     models = {"resnet50": int8_zoo.Model(ResNet, 32), "unet": int8_zoo.Model(UNet, 16)}
     pretrained = {"small": int8_zoo.Model(ResNet, 32, is_pretrained=True)}
     change(int8_models, MODELS=models, PRETRAINED=pretrained, BATCHES=(1, 9))
-    change(int8_models, CPU_MODELS=["unet"])
+    change(int8_models, CPU_MODELS=["unet"], TIER_BATCHES=(2, 1))
+    change(tiers, cap=lambda _: None)
     change(conv, USUAL=SMALL, DEPTHWISE=THIN, IMAGES=(2, 3, 32, 32))
     change(faults, IMAGE_SIZE=32, PEER_BATCHES=(16,), MAPS=2, DATA_SET=4, ERROR_RATE=1e-4)
     change(faults, MODELS={"ViT-S": "any"})
@@ -144,7 +146,7 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
     tiny(int8_zoo, quantize_model=lambda model, _, **__: lambda images: -model(images))
     tiny(conv, conv2d=spoiled(F.conv2d), conv_backward_weight=spoiled(conv.conv2d_weight))
     tiny(conv, instrument=lambda _: ResNet(8).eval())
-    tiny(faults, instrument=spoiled, campaign_rate=no_timing)
+    tiny(faults, instrument=spoiled, timed_campaign=no_timing)
     replay = faults.Campaign.replay
     tiny(faults.Campaign, replay=lambda campaign, row: replay(campaign, row ^ 1))
     with pytest.raises(AssertionError):
