@@ -352,6 +352,53 @@ def _with_bounds_in_hooks(model: nn.Module) -> nn.Module:
     return twin
 
 
+def _checksum_constants(checksum: Any, call: Any, output: Tensor) -> list[Tensor]:
+    expected, slack, constants = checksum._remembered_filters(call, output.dtype)
+    channels, runs = output.shape[-3], len(expected)
+    run = max(run for run in range(1, 17) if channels % run == 0)
+    ones, (bias, floor, narrowing) = slack.new_ones(channels // run, run, 1, 1), constants.split(1)
+    signs = slack.new_ones(1, runs + len(ones), 1, 1)
+    signs[:, runs:] = -1
+    return [expected, ones, signs, bias, slack[None], floor, narrowing.repeat(1, len(ones), 1, 1)]
+
+
+def _check_by_convolutions(checksum: Any, call: Any, output: Tensor) -> None:
+    """Runs the operations by which version 1 checked a layer, since its fingerprint has them."""
+    if not call.weight.numel():
+        return
+    known = vars(checksum).setdefault("_constants", {})  # They are made before the recorded pass.
+    if output.dtype not in known:
+        known[output.dtype] = _checksum_constants(checksum, call, output)
+    expected, ones, signs, bias, slack, floor, narrowing = known[output.dtype]
+    conv, runs = torch.ops.highway_ext.conv2d.default, len(expected)
+    window, pointwise = (call.stride, call.padding, call.dilation), ((1,), (0,), (1,))
+    with torch.no_grad(), torch.autocast(output.device.type, enabled=False):
+        input, found = call.input.to(output.dtype).to(ones.dtype), output.to(ones.dtype)
+        if input.dim() == 3:
+            input, found = input[None], found[None]
+        of_input = conv(input, expected, None, *window, runs)
+        both = torch.cat([of_input, conv(found, ones, None, *pointwise, len(ones))], 1)
+        excess = conv(both, signs, bias, *pointwise, 1).abs_()
+        peaks = torch.linalg.vector_norm(input.unflatten(1, (runs, -1)), math.inf, 2)
+        excess -= conv(peaks, slack, floor, *window, 1)
+        if output.dtype != ones.dtype:
+            sizes = conv(found.abs_(), ones, None, *pointwise, len(ones))
+            excess -= conv(sizes, narrowing, None, *pointwise, 1)
+        excess.amax((1, 2, 3))
+
+
+def _with_checksums_by_convolutions(model: nn.Module) -> nn.Module:
+    kind = _stored("Checksum")
+
+    def checksums_in(root: nn.Module) -> list[Any]:
+        return [c for m in root.modules() if isinstance(c := vars(m).get("_checksum"), kind)]
+
+    twin = copy_of(model) if checksums_in(model) else model
+    for checksum in checksums_in(twin):
+        checksum.__class__ = type("Checksum", (kind,), {"__call__": _check_by_convolutions})
+    return twin
+
+
 class EarlierCampaign(NamedTuple):
     """Says what version 1 would have stored for a campaign, so that its files can be resumed."""
 
@@ -377,7 +424,7 @@ class EarlierCampaign(NamedTuple):
         """Returns the header that the campaign has in the version of the `stored` one."""
         if stored.version != 1:
             return todays
-        model = _with_bounds_in_hooks(self.model)
+        model = _with_checksums_by_convolutions(_with_bounds_in_hooks(self.model))
         found = todays.fingerprints | self.fingerprints_of(model)
         return dataclasses.replace(todays, fingerprints=found, plan=self.plan(), version=1)
 
