@@ -1,5 +1,6 @@
 #include <ATen/DeviceGuard.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -28,6 +29,16 @@ StepSite step_site_of(const Row& row) {
   return row.where() == Site::kInputOperand ? kInputOperand : kWeightOperand;
 }
 
+bool have_the_same_places(const ChainSlice& a, const ChainSlice& b) {
+  const auto same = [](const Lattice& x, const Lattice& y) {
+    return x.first == y.first && x.axes == y.axes &&
+           std::equal(x.counts, x.counts + x.axes, y.counts) &&
+           std::equal(x.strides, x.strides + x.axes, y.strides);
+  };
+  return a.site == b.site && a.first_image == b.first_image && a.images == b.images &&
+         same(a.outputs, b.outputs) && same(a.steps, b.steps);
+}
+
 // Gives a replay's faults their positions.
 class ReplayLists {
  public:
@@ -42,6 +53,7 @@ class ReplayLists {
     }
     merge(in_filters), merge(in_chains);
     if (!slices.empty()) include_slices_in_lists(faults);
+    compose_repeated_slices();
   }
 
   std::vector<Corruption> in_filters, in_chains;
@@ -126,6 +138,21 @@ class ReplayLists {
       }
     }
     merge(in_filters), merge(in_chains);
+  }
+
+  // Every replay looks through all the slices, so a series in the same places becomes one.
+  void compose_repeated_slices() {
+    chains_in_slices = 0;
+    for (ChainSlice next : std::exchange(slices, {})) {
+      if (!slices.empty() && have_the_same_places(slices.back(), next)) {
+        Corruption& last = slices.back().effect;
+        last = {0, last.and_mask & next.effect.and_mask, next.effect(last.xor_mask)};
+        continue;
+      }
+      next.chains_before = chains_in_slices;
+      chains_in_slices += next.images * next.outputs.size;
+      slices.push_back(next);
+    }
   }
 
   const conv::ConvolveArgs& args_;

@@ -121,3 +121,20 @@ def test_a_campaign_gives_them_the_outcomes_of_their_singles(device, per):
         for f in entries
     )
     assert found == expected and len(set(found)) > 3
+
+
+def test_slices_in_the_same_places_strike_in_their_order(device):
+    layer, x = instrument(nn.Conv2d(2, 3, 2)).to(device), torch.randn(2, 2, 4, 4, device=device)
+    effects = [{"bits": 30}, {"bits": [23, 30], "kind": "stuck_at_0"}, {"bits": [23, 31]}]
+
+    def faults(effects, rows, columns):
+        return [
+            Fault("", "accumulator", (1, row, column), step=5, **effect)
+            for effect, row, column in itertools.product(effects, rows, columns)
+        ]
+
+    outputs = []
+    for order in effects, effects[::-1]:
+        outputs.append(output_of(layer, x, faults(order, [ALL], [ALL])))
+        assert_same_bits(outputs[-1], output_of(layer, x, faults(order, range(3), range(3))))
+    assert not torch.equal(*outputs)
