@@ -107,9 +107,13 @@ def test_the_one_command_knows_every_suite():
 
 
 @pytest.mark.parametrize("name", ORDER)
-def test_a_suite_fills_its_places_in_the_page_and_gives_the_chart_its_figures(tables_of, name):
+def test_a_suite_fills_its_places_in_the_page_and_gives_the_chart_its_figures(
+    tables_of, tiny, name
+):
     if name in ("faults.speed", "faults.cpu"):
         pytest.importorskip("pytorchfi")
+    if name == "rnn.models":  # Without AVX-512, PyTorch's LSTM fails in oneDNN under autocast.
+        tiny(torch.backends.mkldnn, enabled=False)
     tables = {table.name: table for table in tables_of(name)}
     assert [*tables] == [t for t in pages.blocks(pages.PAGE) if t.split("-")[0] == name]
     for table in tables.values():
