@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from highway_ext._core.operators import operators
 
@@ -42,6 +43,19 @@ def test_spoilt_calls_return_or_raise(device, names, calls):
     assert done.returncode == 0, f"{done.stdout.splitlines()[-1:]}\n{done.stderr}"
     counts = re.findall(r"(\w+) accepted (\d+) and refused \d+", done.stderr)
     assert [name for name, accepted in counts if int(accepted)] == names
+
+
+def test_every_operator_that_writes_steps_round_the_fallback_for_negative_views():
+    writers = [name for name in registered() if getattr(operators, name).default._schema.is_mutable]
+    assert writers
+    for name in writers:
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"highway_ext::{name}", "Negative")
+
+
+def test_nan_is_restored_in_a_negative_view(device):
+    x = torch.ones(2, 3, device=device)._neg_view()
+    operators.int8_restore_nan(x, torch.tensor([False, True], device=device))
+    assert x[0].tolist() == [-1] * 3 and x[1].isnan().all()
 
 
 @pytest.mark.parametrize("rows", [2**31 + 1, 2**40])

@@ -66,4 +66,10 @@ TORCH_LIBRARY_IMPL(highway_ext, CompositeExplicitAutograd, library) {
   library.impl("int8_rearrange", &rearrange);
 }
 
+// PyTorch's fallback for negative views corrupts memory if an operator does not return the tensor
+// that it writes to. This one writes only NaN, whose sign does not matter.
+TORCH_LIBRARY_IMPL(highway_ext, Negative, library) {
+  library.impl("int8_restore_nan", torch::CppFunction::makeFallthrough());
+}
+
 }  // namespace highway_ext::int8::layers
