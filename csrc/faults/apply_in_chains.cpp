@@ -145,8 +145,7 @@ class ReplayLists {
     chains_in_slices = 0;
     for (ChainSlice next : std::exchange(slices, {})) {
       if (!slices.empty() && have_the_same_places(slices.back(), next)) {
-        Corruption& last = slices.back().effect;
-        last = {0, last.and_mask & next.effect.and_mask, next.effect(last.xor_mask)};
+        slices.back().effect = composed(slices.back().effect, next.effect);
         continue;
       }
       next.chains_before = chains_in_slices;

@@ -44,6 +44,11 @@ void add_corruptions(std::vector<Corruption>& corruptions, const Checked& fault,
   }
 }
 
+// Returns the corruption that does `first` and then `next`, at their position.
+inline Corruption composed(const Corruption& first, const Corruption& next) {
+  return {next.position, first.and_mask & next.and_mask, next(first.xor_mask)};
+}
+
 // Sorts the corruptions by position, and composes those at the same position into one.
 inline void merge(std::vector<Corruption>& corruptions) {
   std::stable_sort(
@@ -52,8 +57,7 @@ inline void merge(std::vector<Corruption>& corruptions) {
   size_t count = 0;
   for (const Corruption next : corruptions) {
     if (count > 0 && corruptions[count - 1].position == next.position) {
-      Corruption& last = corruptions[count - 1];
-      last = {next.position, last.and_mask & next.and_mask, next(last.xor_mask)};
+      corruptions[count - 1] = composed(corruptions[count - 1], next);
     } else {
       corruptions[count++] = next;
     }
