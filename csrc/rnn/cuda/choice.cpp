@@ -1,7 +1,9 @@
 #include "rnn/cuda/choice.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace highway_ext::rnn::cuda {
 namespace {
@@ -82,13 +84,20 @@ bool pays_directly(const Plan& plan, const Layer& layer, const Device& device) {
           int64_t{plan.replicas} * plan.blocks <= int64_t{kMostWaves} * device.multiprocessors);
 }
 
-// Returns the plans that the rates apply to, the quickest first.
-std::vector<Plan> ranked(std::vector<Plan> plans, Pass pass, const Layer& layer,
-                         const Target& target) {
-  std::stable_sort(plans.begin(), plans.end(), [&](const Plan& a, const Plan& b) {
-    return cost_of(a, pass, layer, target) < cost_of(b, pass, layer, target);
-  });
-  return plans;
+// Returns the plans that the rates apply to, the quickest first, down to `most_ratio` of its cost.
+std::vector<Plan> ranked(const std::vector<Plan>& plans, Pass pass, const Layer& layer,
+                         const Target& target, double most_ratio = INFINITY) {
+  std::vector<std::pair<double, size_t>> costs;  // Equal ones keep their order.
+  costs.reserve(plans.size());
+  for (const Plan& plan : plans)
+    costs.emplace_back(cost_of(plan, pass, layer, target), costs.size());
+  std::sort(costs.begin(), costs.end());
+  std::vector<Plan> found;
+  for (const auto& [cost, index] : costs) {
+    if (cost > most_ratio * costs.front().first) break;
+    found.push_back(plans[index]);
+  }
+  return found;
 }
 
 }  // namespace
@@ -125,9 +134,7 @@ std::vector<Plan> candidate_plans(Pass pass, const Layer& layer, const Target& t
   if (target.both_ways) {
     for (const Plan& plan : crowded_plans(pass, layer, target)) plans.push_back(plan);
   }
-  plans = ranked(std::move(plans), pass, layer, target);
-  const double limit = kMostTimedRatio * cost_of(plans.front(), pass, layer, target);
-  while (cost_of(plans.back(), pass, layer, target) > limit) plans.pop_back();
+  plans = ranked(plans, pass, layer, target, kMostTimedRatio);
 
   if (pass == Pass::kBackward || layer.steps > kFewSteps) return plans;
   for (const Plan& direct : plans_on(Path::kDirect, pass, layer, target)) {
