@@ -58,9 +58,6 @@ void bind_rnn_paths(py::module_& module) {
       .def_readonly("height", &Plan::height)
       .def_readonly("slices", &Plan::slices)
       .def_readonly("cut", &Plan::cut)
-      .def_readonly("pool", &Plan::pool)
-      .def_readonly("partials", &Plan::partials)
-      .def_readonly("spilled_bytes", &Plan::spilled_bytes)
       .def_property_readonly("is_counted", &Plan::is_counted)
       .def_readonly("terms", &PlanWithTerms::terms)
       .def_property_readonly("shared_bytes", &Plan::shared_bytes);
