@@ -20,14 +20,14 @@ FAMILIES = "lstm", "faults", "int8", "conv", "histogram", "rnn"
 # What matters most comes first, and what takes longest last.
 ORDER = (
     *("lstm.float16", "lstm.bfloat16", "lstm.tf32", "lstm.ragged"),
-    *("rnn.models", "rnn.step", "rnn.gru", "rnn.host", "rnn.resets"),
+    *("rnn.models", "rnn.step", "rnn.gru", "rnn.projected", "rnn.host", "rnn.resets"),
     *("faults.speed", "faults.hooks", "faults.protections", "faults.memory"),
     *("lstm.float32", "lstm.bidirectional", "lstm.memory", "lstm.sizes", "rnn.sizes"),
     *("int8.layers", "int8.throughput", "int8.variations", "lstm.tiers", "int8.tiers"),
     *("conv.layers", "conv.variations", "conv.gradients", "conv.model"),
     *("histogram.exact", "histogram.binned", "histogram.layouts", "histogram.scenes"),
     *("histogram.loss", "histogram.cub", "histogram.photographs", "histogram.awkward"),
-    *("lstm.compiled", "int8.models"),
+    *("rnn.errors", "lstm.compiled", "rnn.flashrnn", "int8.models"),
     *(f"{family}.cpu" for family in FAMILIES),
 )
 
@@ -74,7 +74,10 @@ def measure(names: list[str], target: Path, limit: float | None) -> list[str]:
     failed = []
     with closing(Worker()) as worker:
         for name in names:
-            start, outcome = time.perf_counter(), "skipped, since no GPU was found"
+            start, outcome = (
+                time.perf_counter(),
+                "skipped, since no GPU was found, or its peer is not installed",
+            )
             try:
                 for table, stamp in worker.run(f"{__package__}.{name}", limit):
                     print(table.report(stamp), flush=True)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from highway_ext.rnn import _paths
 from tests.rnn import harness, reference
 
-from . import apart, measure, tiers
+from . import apart, cudnn_rnn, measure, tiers
 from .measure import Work
 from .suites import Suite, command
 from .tables import TIMES, Table, comparison, ratio
@@ -132,8 +132,12 @@ class Case:
     def cudnn(self, mode: str) -> Work:
         return self.work(mode, self.plain)
 
-    def cudnn_graph_ms(self, mode: str) -> float:
-        return min(measure.graph_ms(way(mode)) for way in (self.cudnn, self.cudnn_by_layer))
+    def graph_ms_of_peers(self, mode: str) -> tuple[float, float]:
+        """`nn.LSTM` at its best, and cuDNN at its best, which may be quicker still."""
+        ways = (self.cudnn, self.cudnn_by_layer)[: self.shape.layers]
+        best = min(measure.graph_ms(way(mode)) for way in ways)
+        grad = self.grad if mode == "training" else None
+        return best, min(best, cudnn_rnn.static_ms(self.plain, self.input, grad, best))
 
     def cudnn_by_layer(self, mode: str) -> Work:
         """PyTorch picks cuDNN's persistent kernels only for a module of one layer."""
@@ -154,9 +158,13 @@ def _expected(shape: Shape, device: str, ragged: bool) -> list[Tensor]:
     return [tensor.float() for tensor in Case(shape, device, torch.float64, ragged).expected()]
 
 
-def _modes(peer: str, times: dict[str, dict[str, tuple[float, float]]]) -> list[Any]:
+def by_mode(times: dict[str, dict[str, tuple[float, ...]]], *peers: str) -> list[Any]:
+    """Groups of columns for `comparison`, from our time and each peer's, by mode and by row."""
     return [
-        {name: {f"{mode}: ours": a, f"{mode}: {peer}": b} for name, (a, b) in times[mode].items()}
+        {
+            name: {f"{mode}: {who}": time for who, time in zip(["ours", *peers], row, strict=True)}
+            for name, row in times[mode].items()
+        }
         for mode in MODES
     ]
 
@@ -164,20 +172,20 @@ def _modes(peer: str, times: dict[str, dict[str, tuple[float, float]]]) -> list[
 def against_cudnn(
     shapes: Shapes, device: str, suite: str, dtype: torch.dtype, tf32: bool = True
 ) -> Iterator[Table]:
-    graphed: dict[str, dict[str, tuple[float, float]]] = {mode: {} for mode in MODES}
+    graphed: dict[str, dict[str, tuple[float, ...]]] = {mode: {} for mode in MODES}
     eager = copy.deepcopy(graphed)
     with harness.tf32(tf32):
         for name, shape in shapes.items():
             case = Case(shape, device, dtype).check()
             for mode in MODES:
                 ours, cudnn = case.ours(mode), case.cudnn(mode)
-                best = case.cudnn_graph_ms(mode)
-                graphed[mode][name] = measure.graph_ms(ours), best
+                graphed[mode][name] = measure.graph_ms(ours), *case.graph_ms_of_peers(mode)
                 eager[mode][name] = measure.gpu_ms(ours), measure.gpu_ms(cudnn)
-    header, rows = comparison("ms", *_modes("cuDNN", graphed))
-    without = comparison("ms", *_modes("nn.LSTM", eager))
+    header, rows = comparison("ms", *by_mode(graphed, "nn.LSTM", "cuDNN"))
+    without = comparison("ms", *by_mode(eager, "nn.LSTM"))
     if suite != "float16":
-        rows.append(["the mean without graphs", *without[1][-1][1:]])
+        _, _, of_inference, _, of_training = without[1][-1]
+        rows.append(["the mean without graphs", "", of_inference, "", "", of_training, ""])
     yield Table(f"lstm.{suite}", f"{suite}, in CUDA graphs", header, rows)
     if suite == "float16":
         yield Table("lstm.float16-eager", "float16, without graphs", *without)
@@ -206,7 +214,7 @@ def across_sizes(_: Shapes, device: str) -> Iterator[Table]:
         case = Case(shape, device).check(Case(shape, device, torch.float64).expected())
         for mode, pass_ in zip(MODES, _paths.PASSES, strict=True):
             ours, path = measure.graph_ms(case.ours(mode)), _paths.last_taken(pass_) or ""
-            speed = ratio(measure.graph_ms(case.cudnn(mode)) / ours)
+            speed = ratio(case.graph_ms_of_peers(mode)[1] / ours)
             cells.setdefault((mode, hidden), []).append(f"{ours:.2f} {path[0]} ({speed})")
     for mode in MODES:
         title = f"float16, {mode}, in CUDA graphs: our ms, our path, and cuDNN's time over ours"
@@ -244,7 +252,7 @@ def _training_ms(shapes: Shapes, device: str) -> dict[str, float]:
 def on_each_tier(shapes: Shapes, device: str) -> Iterator[Table]:
     ours = tiers.on_each(partial(_training_ms, shapes, device))
     times = {
-        name: {"cuDNN": Case(shape, device).cudnn_graph_ms("training")}
+        name: {"cuDNN": Case(shape, device).graph_ms_of_peers("training")[1]}
         | {tier: own[name] for tier, own in ours.items()}
         for name, shape in shapes.items()
     }
@@ -277,12 +285,12 @@ def memory_and_growth(shapes: Shapes, device: str) -> Iterator[Table]:
 
 
 def on_cpu(shapes: Shapes, device: str) -> Iterator[Table]:
-    times: dict[str, dict[str, tuple[float, float]]] = {mode: {} for mode in MODES}
+    times: dict[str, dict[str, tuple[float, ...]]] = {mode: {} for mode in MODES}
     for name, shape in shapes.items():
         case = Case(shape, device, torch.float32).check()
         for mode in MODES:
             times[mode][name] = measure.cpu_ms(case.ours(mode)), measure.cpu_ms(case.loop(mode))
-    yield Table("lstm.cpu", "CPU, float32", *comparison("ms", *_modes("loop", times)))
+    yield Table("lstm.cpu", "CPU, float32", *comparison("ms", *by_mode(times, "loop")))
 
 
 SUITES: dict[str, Suite] = {

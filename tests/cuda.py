@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 from textwrap import dedent
 
@@ -50,3 +51,11 @@ def assert_device_refuses(code, message):
     )
     failures = [line for line in (done.stdout + done.stderr).splitlines() if "Assertion" in line]
     assert done.returncode and any(message in line for line in failures), done.stderr[-2000:]
+
+
+def finish(*streams):
+    """Like a synchronisation, but a hang fails the test."""
+    deadline = time.monotonic() + 60
+    while not all(stream.query() for stream in streams):
+        assert time.monotonic() < deadline, "the GPU hangs"
+        time.sleep(0.001)

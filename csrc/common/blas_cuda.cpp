@@ -3,14 +3,16 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/Exceptions.h>
 
+#include <array>
+
 #include "common/context_cuda.h"
 
 namespace highway_ext {
 namespace {
 
 // These are the sizes that cuBLAS's manual recommends, and PyTorch's defaults.
-size_t workspace_bytes() {
-  return size_t{at::cuda::getCurrentDeviceProperties()->major >= 9 ? 32U : 4U} << 20;
+int64_t usual_workspace_bytes() {
+  return int64_t{at::cuda::getCurrentDeviceProperties()->major >= 9 ? 32 : 4} << 20;
 }
 
 cudaDataType type_of(const Matrix& matrix) {
@@ -30,10 +32,13 @@ struct Transposed {
 
 }  // namespace
 
-Blas::Blas(bool tf32)
-    : tf32_(tf32), stream_(current_stream()), handle_(at::cuda::getCurrentCUDABlasHandle()) {
-  workspaces_[0] = allocate_scratch(workspace_bytes());
-  TORCH_CUDABLAS_CHECK(cublasSetWorkspace(handle_, workspaces_[0].get(), workspace_bytes()));
+Blas::Blas(bool tf32, int lanes, bool is_small)
+    : tf32_(tf32),
+      stream_(current_stream()),
+      handle_(at::cuda::getCurrentCUDABlasHandle()),
+      bytes_(usual_workspace_bytes() / (is_small ? 4 : 1)),
+      memory_(allocate_scratch(lanes * bytes_)) {
+  TORCH_CUDABLAS_CHECK(cublasSetWorkspace(handle_, workspace(), bytes_));
   TORCH_CUDABLAS_CHECK(cublasGetMathMode(handle_, &previous_mode_));
   TORCH_CUDABLAS_CHECK(
       cublasSetMathMode(handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
@@ -45,12 +50,10 @@ Blas::~Blas() {
   cublasSetStream(handle_, stream_);
 }
 
-void Blas::reserve_side() { workspaces_[1] = allocate_scratch(workspace_bytes()); }
-
-void Blas::divert(std::optional<cudaStream_t> side) {
-  TORCH_CUDABLAS_CHECK(cublasSetStream(handle_, side.value_or(stream_)));
-  TORCH_CUDABLAS_CHECK(
-      cublasSetWorkspace(handle_, workspaces_.at(side ? 1 : 0).get(), workspace_bytes()));
+void Blas::divert(int lane, cudaStream_t stream) {
+  lane_ = lane;
+  TORCH_CUDABLAS_CHECK(cublasSetStream(handle_, stream));
+  TORCH_CUDABLAS_CHECK(cublasSetWorkspace(handle_, workspace(), bytes_));
 }
 
 void Blas::multiply(const Matrix& left, const Matrix& right, const Matrix& product,

@@ -6,9 +6,7 @@
 
 #include <cublas_v2.h>
 
-#include <array>
 #include <memory>
-#include <optional>
 
 #include "common/matrix.h"
 
@@ -20,16 +18,20 @@ namespace highway_ext {
 // graphs are captured on one stream, so two graphs that are replayed at once would share it.
 class Blas {
  public:
-  explicit Blas(bool tf32);
+  // Each of `lanes` streams gets a workspace, which is a quarter of the usual one if `is_small`.
+  // Make it before any of those streams forks from the current one.
+  Blas(bool tf32, int lanes, bool is_small);
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;
   ~Blas();
 
-  // Allocates the second workspace. Call this before the side stream forks from the current one.
-  void reserve_side();
-  // Sends the products that follow to `side`, which has a second workspace. It must be joined to
-  // the current stream before this object ends. With no stream, they go to the current one again.
-  void divert(std::optional<cudaStream_t> side);
+  // Sends the products that follow to `stream`, with the lane's workspace. The stream must be
+  // joined to the current one before this object ends.
+  void divert(int lane, cudaStream_t stream);
+
+  // Other kernels on the lane's stream may use its workspace too.
+  std::byte* workspace() const { return static_cast<std::byte*>(memory_.get()) + lane_ * bytes_; }
+  int64_t workspace_bytes() const { return bytes_; }
 
   // Sets `product` to left @ right, or adds that to it, summed in float32 (or float64). No size is
   // zero. Each factor is row-major or column-major. The product is row-major, with the factors'
@@ -41,7 +43,9 @@ class Blas {
   cudaStream_t stream_;
   cublasHandle_t handle_;
   cublasMath_t previous_mode_{};
-  std::array<std::shared_ptr<void>, 2> workspaces_;
+  int64_t bytes_;
+  std::shared_ptr<void> memory_;
+  int lane_ = 0;
 };
 
 }  // namespace highway_ext

@@ -23,6 +23,10 @@ struct Matrix {
     return {advanced(first_column * column_stride), dtype, rows, count, row_stride, column_stride};
   }
 
+  Matrix row_range(int64_t first, int64_t count) const {
+    return {row(first), dtype, count, columns, row_stride, column_stride};
+  }
+
   // Returns the start of a row, or null if there is no matrix.
   void* row(int64_t index) const { return advanced(index * row_stride); }
 

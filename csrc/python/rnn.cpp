@@ -111,9 +111,10 @@ py::object run_on_torch(const Attributes& attributes, py::handle weights, py::ha
 }
 
 int64_t saved_bytes_per_token(const std::string& cell, at::ScalarType dtype, bool on_cpu,
-                              int64_t hidden, int64_t ways, int64_t layers, int64_t dropped) {
-  return rnn::SavedBytes(rnn::cell_named(cell).value(), dtype, on_cpu, hidden, ways, layers,
-                         dropped)
+                              int64_t hidden, int64_t proj_size, int64_t ways, int64_t layers,
+                              int64_t dropped) {
+  return rnn::SavedBytes(rnn::cell_named(cell).value(), dtype, on_cpu, hidden, proj_size, ways,
+                         layers, dropped)
       .total;
 }
 
@@ -126,6 +127,12 @@ void bind_rnn(py::module_& module) {
   module.def("_rnn_run_on_torch", torch::wrap_pybind_function(&run_on_torch));
   module.def("_rnn_saved_bytes_per_token", &saved_bytes_per_token);
   module.def("_rnn_prefer_kernels", &rnn::prefer_kernels);
+  py::class_<rnn::Wavefront>(module, "_RnnWavefront", py::module_local())
+      .def(py::init<int, int>())
+      .def_readonly("lanes", &rnn::Wavefront::lanes)
+      .def_readonly("chunk_steps", &rnn::Wavefront::chunk_steps);
+  module.def("_rnn_plan_wavefront", &rnn::plan_wavefront);
+  module.def("_rnn_force_wavefront", &rnn::force_wavefront);
   module.def(
       "_rnn_is_faster_on_gpu",
       [](bool is_gru, int64_t hidden, int64_t batch, int64_t steps, at::ScalarType dtype,

@@ -32,11 +32,17 @@ struct Layer {
   Dtype dtype;
   CellKind cell;
   bool reverse;
+  // A *chunk* is a run of a layer's steps: see wavefront.h. These say whether it takes its state
+  // from another, and whether it hands its own on. That state is then "acc".
+  bool resumes;
+  bool pauses;
   int steps;
   int batch;
   int features;  // of the input; where a plan serves a whole stack, the most in any layer
   int hidden;
-  int padded;  // hidden, rounded up to kAlignment
+  int padded;     // hidden, rounded up to kAlignment
+  int proj_size;  // or zero; cuda/projection.h says what changes with one
+  int skipped;    // steps of the padded input before a chunk's own, which `lengths` counts too
   int tokens;
   int token_stride;        // from the token of one step to that of the next
   const int32_t* lengths;  // [batch], or null when every row is full
@@ -54,7 +60,8 @@ struct Layer {
   // which skips that check, inside its buffers.
   HIGHWAY_INLINE Sequence sequence_of(int row) const {
     const int start = is_joined() ? clamp(starts[row], 0, tokens) : row;
-    int length = lengths != nullptr ? clamp(lengths[row], 0, steps) : steps;
+    int length =
+        lengths != nullptr ? clamp(lengths[row], skipped, skipped + steps) - skipped : steps;
     if (is_joined()) length = clamp(length, 0, tokens - start);
     return {length, reverse ? start - (length - 1) * token_stride : start};
   }
@@ -108,6 +115,8 @@ struct ForwardArgs {
   int64_t output_stride;  // from one token to the next
   void* h_n;              // [batch, hidden]
   void* c_n;              // [batch, hidden]
+  void*
+      masked_h;  // Only with a proj_size: [tokens, that padded], in place of the block of `gates`.
 };
 
 struct BackwardArgs {
@@ -121,6 +130,7 @@ struct BackwardArgs {
   void* grad_gates;           // [tokens, blocks, padded]; zero in padding
   void* grad_h_0;             // [batch, hidden]
   void* grad_c_0;             // [batch, hidden]
+  void* grad_h;               // Only with a proj_size: [tokens, that padded]; zero in padding.
   bool wants_state;           // If not, those two may be left with any values.
 };
 

@@ -1,15 +1,17 @@
 // A stack's backward pass. Each direction is the recurrence in reverse, followed by one large
-// product for each gradient. One launch before each layer stages its weights, and *finishes* the
-// layer above: it unpads the gradients, and sums those of the biases.
+// product for each gradient. A *turn* is one layer, or the layers of one wavefront. One launch
+// before each turn stages its weights, and *finishes* the turn above: it unpads the gradients, and
+// sums those of the biases.
 //
-// Training needs the most memory here. So the layers take turns in the arena, and a gradient that
-// is not yet due lends its memory to other buffers.
+// Training needs the most memory here. So the turns share the arena, and a gradient that is not yet
+// due lends its memory to other buffers.
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
 
 #include "rnn/call.h"
 #include "rnn/executor.h"
+#include "rnn/handover.h"
 #include "rnn/ops.h"
 
 namespace highway_ext::rnn {
@@ -28,7 +30,7 @@ struct Given {
 
 bool any_defined(const Parameters& own) {
   return own.weight_ih.defined() || own.weight_hh.defined() || own.bias_ih.defined() ||
-         own.bias_hh.defined();
+         own.bias_hh.defined() || own.weight_hr.defined();
 }
 
 class BackwardPass {
@@ -41,6 +43,8 @@ class BackwardPass {
         gradients_(gradients),
         executor_(executor),
         scratch_(scratch),
+        wavefront_(executor.wavefront()),
+        whole_(Chunk::whole_of(call.layer_of(0))),
         wants_state_(gradients.h_0.defined() || gradients.c_0.defined()) {
     if (gradients.input.defined() || wants_state_) return;
     const auto& all = gradients.parameters;
@@ -49,51 +53,68 @@ class BackwardPass {
 
   void run() {
     scratch_.lay_out([&] { take_memory(); });
-    for (int64_t layer = sizes_.layers - 1; layer >= lowest_; --layer) {
+    for (int64_t turn = turns() - 1; turn >= 0; --turn) {
+      const int64_t first = first_of(turn), count = first_of(turn + 1) - first;
       executor_.stage(
-          after_[layer + 1],
-          at::ArrayRef<Recurrence>(recurrences_).slice(layer * sizes_.ways, sizes_.ways));
-      Matrix grad_output = layer == sizes_.layers - 1 ? grad_output_ : between_.at(layer % 2);
-      if (layer < sizes_.dropped && grad_output.data != nullptr) {
-        executor_.drop(call_.dropout_of(layer, grad_output, between_.at(layer % 2)));
-        grad_output = between_.at(layer % 2);
-      }
-      executor_.fork();
-      for (int64_t way = 0; way < sizes_.ways; ++way) {
-        if (way == 1) executor_.divert();
-        run_direction(layer, way, grad_output);
-        if (way == 1) executor_.join();
-        add_input_gradient(layer, way);
-      }
+          after_[turn + 1],
+          at::ArrayRef<Recurrence>(recurrences_).slice(first * sizes_.ways, count * sizes_.ways));
+      count == 1 ? run_layer(first) : run_wave(first, static_cast<int>(count));
     }
-    executor_.stage(after_[lowest_], {});
+    executor_.stage(after_[0], {});
   }
 
  private:
   struct Direction {
     Matrix weight_ih;  // Each has null data if it is not needed.
-    Matrix grad_weight_ih, grad_weight_hh;
+    Matrix grad_weight_ih, grad_weight_hh, grad_weight_hr;
   };
+
+  // The buffers of whichever direction runs in a lane.
+  struct Lane {
+    Matrix grad_gates, grad_h;
+    Matrix bias_terms;  // each chunk's in turn; null data if the recurrence gives none
+  };
+
+  int64_t turns() const { return ceil_div(sizes_.layers - lowest_, wavefront_.lanes); }
+  int64_t turn_of(int64_t layer) const { return (layer - lowest_) / wavefront_.lanes; }
+  int64_t first_of(int64_t turn) const {
+    return std::min(lowest_ + turn * wavefront_.lanes, sizes_.layers);
+  }
 
   void take_memory() {
     executor_.reserve(scratch_);
     directions_.assign(sizes_.directions, {});
     recurrences_.assign(sizes_.directions, {});
-    after_.assign(sizes_.layers + 1, {});
+    after_.assign(turns() + 1, {});
     take_incoming();
-    grad_gates_[0] = scratch_.matrix(sizes_.tokens, sizes_.cell.blocks * sizes_.padded);
-    grad_gates_[1] =
-        executor_.pairs() ? scratch_.matrix(sizes_.tokens, grad_gates_[0].columns) : grad_gates_[0];
-    for (int64_t way = 0; way < sizes_.ways; ++way) {
-      bias_terms_.at(way) = executor_.take_bias_terms(scratch_);
-    }
+    take_lanes();
     take_between();
-    grad_h_0_ = state_for(gradients_.h_0);
-    if (sizes_.cell.has_memory) grad_c_0_ = state_for(gradients_.c_0);
-    // These two stay apart, since one launch reads a layer's products and writes the next's
-    // factors.
-    scratch_.overlay(lowest_, sizes_.layers - 1, [&](int64_t layer) { take_products(layer); });
-    scratch_.overlay(lowest_, sizes_.layers - 1, [&](int64_t layer) { take_factors(layer); });
+    handover_ = Handover(sizes_, wavefront_, scratch_);
+    grad_h_0_ = state_for(gradients_.h_0, sizes_.h_size);
+    if (sizes_.cell.has_memory) grad_c_0_ = state_for(gradients_.c_0, sizes_.hidden);
+    // These two stay apart, since one launch reads a turn's products and writes the next's factors.
+    for (const auto take : {&BackwardPass::take_products, &BackwardPass::take_factors}) {
+      scratch_.overlay(0, turns() - 1, [&](int64_t turn) {
+        for (int64_t layer = first_of(turn); layer < first_of(turn + 1); ++layer) {
+          (this->*take)(layer);
+        }
+      });
+    }
+  }
+
+  void take_lanes() {
+    const int64_t columns = sizes_.cell.blocks * sizes_.padded;
+    const int64_t terms = executor_.bias_term_rows() * wavefront_.chunks(whole_.steps);
+    for (int index = 0; index < sizes_.ways * wavefront_.lanes; ++index) {
+      Lane& lane = lanes_.at(index);
+      if (index == 1 && sizes_.ways == 2 && !executor_.pairs()) {
+        lane = lanes_[0];
+      } else {
+        lane.grad_gates = scratch_.matrix(sizes_.tokens, columns);
+        if (sizes_.proj_size > 0) lane.grad_h = scratch_.matrix(sizes_.tokens, sizes_.h_padded);
+      }
+      if (terms > 0) lane.bias_terms = scratch_.matrix(terms, columns, Dtype::kFloat32);
+    }
   }
 
   void take_incoming() {
@@ -141,8 +162,14 @@ class BackwardPass {
                                                sizes_.padded, columns, 0);
       }
       if (grads.weight_hh.defined()) {
-        direction.grad_weight_hh = product_for(layer, Source::of_weight(grads.weight_hh, hidden),
-                                               sizes_.padded, sizes_.padded, sizes_.cell.rotation);
+        direction.grad_weight_hh =
+            product_for(layer, Source::of_weight(grads.weight_hh, hidden), sizes_.padded,
+                        sizes_.h_padded, sizes_.cell.rotation);
+      }
+      if (grads.weight_hr.defined()) {
+        direction.grad_weight_hr =
+            product_for(layer, Source::of_weight(grads.weight_hr, sizes_.h_size), sizes_.h_padded,
+                        sizes_.padded, 0);
       }
     }
   }
@@ -152,8 +179,9 @@ class BackwardPass {
     bool wants_weight_ih = false;
     for (int64_t index = layer * sizes_.ways; index < (layer + 1) * sizes_.ways; ++index) {
       const Parameters &own = call_.parameters[index], &grads = gradients_.parameters[index];
-      recurrences_[index] = executor_.prepare(Source::of_weight(own.weight_hh, hidden), scratch_,
-                                              {&grads.weight_hh, &grads.weight_ih});
+      recurrences_[index] = executor_.prepare(Source::of_weight(own.weight_hh, hidden),
+                                              Source::of_weight(own.weight_hr, sizes_.h_size),
+                                              scratch_, {&grads.weight_hh, &grads.weight_ih});
       if (layer > lowest_ || gradients_.input.defined()) {
         directions_[index].weight_ih =
             scratch_.padded(Source::of_weight(own.weight_ih, hidden), sizes_.padded, columns);
@@ -166,7 +194,9 @@ class BackwardPass {
       input_ = scratch_.padded(Source::of(call_.input), call_.input.size(1), columns,
                                first.has_padding() ? first.lengths : nullptr);
     }
-    for (const Copy& job : scratch_.hand_over_copies()) after_[layer + 1].copies.push_back(job);
+    for (const Copy& job : scratch_.hand_over_copies()) {
+      after_[turn_of(layer) + 1].copies.push_back(job);
+    }
   }
 
   // Returns the matrix for the product that gives a gradient. Each of its planes has `rows` lines
@@ -178,15 +208,15 @@ class BackwardPass {
     if (gradient.data == nullptr || fits) return gradient.as_matrix();
     const Matrix product = scratch_.matrix(gradient.sizes[0] * rows, columns);
     const Source padded{product.data, product.dtype, gradient.sizes, {rows * columns, columns, 1}};
-    after_[layer]
+    after_[turn_of(layer)]
         .copies.emplace_back(copy_of(padded, gradient.as_matrix(), gradient.sizes[1]))
         .rotation = rotation;
     return product;
   }
 
-  Matrix state_for(const at::Tensor& gradient) {
+  Matrix state_for(const at::Tensor& gradient, int64_t size) {
     if (gradient.defined()) return Source::of(gradient).as_matrix();
-    return scratch_.matrix(sizes_.directions * sizes_.batch, sizes_.hidden);
+    return scratch_.matrix(sizes_.directions * sizes_.batch, size);
   }
 
   // Returns the h of a layer, which only some cells read.
@@ -195,65 +225,120 @@ class BackwardPass {
     return layer == sizes_.layers - 1 ? output_ : call_.saved_output(given_.saved, layer);
   }
 
-  void run_direction(int64_t layer, int64_t way, const Matrix& grad_output) {
-    const int64_t index = layer * sizes_.ways + way, first_row = index * sizes_.batch;
-    const Direction& direction = directions_[index];
-    const Matrix gates = call_.saved_gates(given_.saved, index), grad_gates = grad_gates_.at(way);
-    const auto own_units = [&](const Matrix& both) -> StridedMatrix {
-      return {both.part(way * sizes_.hidden, sizes_.hidden).data, both.row_stride,
-              both.column_stride};
-    };
-    // Without bias terms, the first direction's sums read grad_gates, which the second overwrites.
-    if (way == 1 && bias_terms_[0].data == nullptr) {
-      executor_.stage({.sums = std::exchange(after_[layer].sums, {})}, {});
-    }
-    executor_.recur({.layer = call_.layer_of(index),
-                     .gates = gates.data,
-                     .cells = call_.saved_cells(given_.saved, index).data,
-                     .output = own_units(undropped_output_of(layer)),
-                     .grad_output = own_units(grad_output),
-                     .grad_h_n = grad_h_n_.row(first_row),
-                     .grad_c_n = grad_c_n_.row(first_row),
-                     .grad_gates = grad_gates.data,
-                     .grad_h_0 = grad_h_0_.row(first_row),
-                     .grad_c_0 = grad_c_0_.row(first_row),
-                     .wants_state = wants_state_},
-                    recurrences_[index], bias_terms_.at(way));
-    if (direction.grad_weight_ih.data != nullptr) {
-      executor_.multiply(sizes_.projections_in(grad_gates).transposed(),
-                         layer == 0 ? input_ : call_.saved_output(given_.saved, layer - 1),
-                         direction.grad_weight_ih, /*adds=*/false);
-    }
-    if (direction.grad_weight_hh.data != nullptr) {
-      executor_.multiply(grad_gates.part(0, sizes_.cell.gates * sizes_.padded).transposed(),
-                         gates.part(sizes_.cell.kept * sizes_.padded, sizes_.padded),
-                         direction.grad_weight_hh, /*adds=*/false);
-    }
-    queue_bias_sums(layer, way);
+  // Returns the gradient of a layer's output, after it has taken the chunk through any dropout.
+  Matrix undrop(int64_t layer, const Chunk& chunk) {
+    const Matrix& own = between_.at(layer % 2);
+    const Matrix& given = layer == sizes_.layers - 1 ? grad_output_ : own;
+    if (layer >= sizes_.dropped || given.data == nullptr) return given;
+    executor_.drop(call_.dropout_of(layer, chunk, given, own));
+    return own;
   }
 
-  void queue_bias_sums(int64_t layer, int64_t way) {
-    const Parameters& grads = gradients_.parameters[layer * sizes_.ways + way];
+  void run_layer(int64_t layer) {
+    const Matrix grad_output = undrop(layer, whole_);
+    executor_.fork(executor_.pairs() ? 2 : 1);
+    for (int way = 0; way < sizes_.ways; ++way) {
+      const int64_t index = layer * sizes_.ways + way;
+      executor_.enter(way);
+      // Without bias terms, the first direction's sums read grad_gates, which the second
+      // overwrites.
+      if (way == 1 && lanes_[0].bias_terms.data == nullptr) {
+        executor_.stage({.sums = std::exchange(after_[turn_of(layer)].sums, {})}, {});
+      }
+      recur(index, way, whole_, grad_output);
+      find_parameters_gradients(index, way, /*chunks=*/1);
+      if (way + 1 == sizes_.ways) executor_.join();
+      add_input_gradient(index, way, whole_);
+    }
+  }
+
+  // The lowest layer gives its input's gradient whole, since `between_` may lie in that memory.
+  void run_wave(int64_t first, int count) {
+    const Layer sizes = call_.layer_of(first);
+    executor_.fork(count);
+    wavefront_.sweep(sizes, count, !sizes.reverse, [&](int lane, const Chunk& chunk) {
+      const int64_t layer = first + count - 1 - lane;
+      executor_.enter(lane);
+      if (lane > 0) executor_.follow();
+      recur(layer, lane, chunk, undrop(layer, chunk));
+      if (layer > first) add_input_gradient(layer, lane, chunk);
+    });
+    for (int lane = 0; lane < count; ++lane) {
+      executor_.enter(lane);
+      find_parameters_gradients(first + count - 1 - lane, lane, wavefront_.chunks(sizes.steps));
+    }
+    add_input_gradient(first, count - 1, whole_);
+    executor_.join();
+  }
+
+  // Here and below, `index` is a direction's.
+  void recur(int64_t index, int lane, const Chunk& chunk, const Matrix& grad_output) {
+    const int64_t first_row = index * sizes_.batch, terms = executor_.bias_term_rows();
+    const Lane& buffers = lanes_.at(lane);
+    const auto own_units = [&](const Matrix& both) -> StridedMatrix {
+      return {chunk.of(both).part(index % sizes_.ways * sizes_.h_size, sizes_.h_size).data,
+              both.row_stride, both.column_stride};
+    };
+    const StatePointers before =
+        handover_.before(lane, chunk, {grad_h_n_.row(first_row), grad_c_n_.row(first_row)});
+    const StatePointers after =
+        handover_.after(lane, chunk, {grad_h_0_.row(first_row), grad_c_0_.row(first_row)});
+    executor_.recur({.layer = chunk.of(call_.layer_of(index)),
+                     .gates = chunk.of(call_.saved_gates(given_.saved, index)).data,
+                     .cells = chunk.of(call_.saved_cells(given_.saved, index)).data,
+                     .output = own_units(undropped_output_of(index / sizes_.ways)),
+                     .grad_output = own_units(grad_output),
+                     .grad_h_n = before.h,
+                     .grad_c_n = before.c,
+                     .grad_gates = chunk.of(buffers.grad_gates).data,
+                     .grad_h_0 = after.h,
+                     .grad_c_0 = after.c,
+                     .grad_h = buffers.grad_h.data,
+                     .wants_state = wants_state_ || !chunk.is_last},
+                    recurrences_[index], buffers.bias_terms.row_range(chunk.index * terms, terms));
+  }
+
+  void find_parameters_gradients(int64_t index, int lane, int chunks) {
+    const int64_t layer = index / sizes_.ways;
+    const Direction& direction = directions_[index];
+    const Lane& buffers = lanes_.at(lane);
+    const auto find = [&](const Matrix& gradient, const Matrix& of_product, const Matrix& factor) {
+      if (gradient.data == nullptr) return;
+      executor_.multiply(of_product.transposed(), factor, gradient, /*adds=*/false);
+    };
+    find(direction.grad_weight_ih, sizes_.projections_in(buffers.grad_gates),
+         layer == 0 ? input_ : call_.saved_output(given_.saved, layer - 1));
+    find(direction.grad_weight_hh, buffers.grad_gates.part(0, sizes_.cell.gates * sizes_.padded),
+         call_.saved_masked_h(given_.saved, index));
+    find(direction.grad_weight_hr, buffers.grad_h,
+         sizes_.last_block_of(call_.saved_gates(given_.saved, index)));
+    const Matrix terms = buffers.bias_terms.row_range(0, chunks * executor_.bias_term_rows());
+    queue_bias_sums(index, terms.data != nullptr ? terms : buffers.grad_gates);
+  }
+
+  void queue_bias_sums(int64_t index, const Matrix& terms) {
+    const Parameters& grads = gradients_.parameters[index];
     const Source ih = Source::of(grads.bias_ih), hh = Source::of(grads.bias_hh);
     if (ih.data == nullptr && hh.data == nullptr) return;
-    const Matrix& terms = (bias_terms_[0].data != nullptr ? bias_terms_ : grad_gates_).at(way);
-    after_[layer].sums.push_back({.terms = terms.data,
-                                  .grad_bias_ih = ih.data,
-                                  .grad_bias_hh = hh.data,
-                                  .rows = static_cast<int>(terms.rows),
-                                  .hidden = static_cast<int>(sizes_.hidden),
-                                  .padded = static_cast<int>(sizes_.padded),
-                                  .cell = sizes_.cell,
-                                  .terms_dtype = terms.dtype,
-                                  .ih_dtype = ih.dtype,
-                                  .hh_dtype = hh.dtype});
+    after_[turn_of(index / sizes_.ways)].sums.push_back({.terms = terms.data,
+                                                         .grad_bias_ih = ih.data,
+                                                         .grad_bias_hh = hh.data,
+                                                         .rows = static_cast<int>(terms.rows),
+                                                         .hidden = static_cast<int>(sizes_.hidden),
+                                                         .padded = static_cast<int>(sizes_.padded),
+                                                         .cell = sizes_.cell,
+                                                         .terms_dtype = terms.dtype,
+                                                         .ih_dtype = ih.dtype,
+                                                         .hh_dtype = hh.dtype});
   }
 
-  void add_input_gradient(int64_t layer, int64_t way) {
-    const Matrix& weight_ih = directions_[layer * sizes_.ways + way].weight_ih;
+  void add_input_gradient(int64_t index, int lane, const Chunk& chunk) {
+    const int64_t layer = index / sizes_.ways;
+    const Matrix& weight_ih = directions_[index].weight_ih;
     if (weight_ih.data == nullptr) return;
-    executor_.multiply(sizes_.projections_in(grad_gates_.at(way)), weight_ih,
-                       layer == 0 ? grad_input_ : between_.at((layer - 1) % 2), /*adds=*/way > 0);
+    executor_.multiply(sizes_.projections_in(chunk.of(lanes_.at(lane).grad_gates)), weight_ih,
+                       chunk.of(layer == 0 ? grad_input_ : between_.at((layer - 1) % 2)),
+                       /*adds=*/index % sizes_.ways > 0);
   }
 
   const Call& call_;
@@ -262,6 +347,8 @@ class BackwardPass {
   const Gradients& gradients_;
   Executor& executor_;
   Scratch& scratch_;
+  const Wavefront wavefront_;
+  const Chunk whole_;
   const bool wants_state_;
   int64_t lowest_ = 0;  // the first layer that has a gradient to give
 
@@ -269,9 +356,10 @@ class BackwardPass {
   Matrix grad_input_{}, grad_h_0_{}, grad_c_0_{};
   c10::SmallVector<Direction, 4> directions_;
   c10::SmallVector<Recurrence, 4> recurrences_;
-  std::array<Matrix, 2> grad_gates_{}, bias_terms_{};  // for each way
+  std::array<Lane, kMostLanes> lanes_{};
+  Handover handover_;
   std::array<Matrix, 2> between_{};  // the gradients of the even and the odd layers' outputs
-  // The jobs that follow each layer. The last entry has those that come before the top one.
+  // The jobs that follow each turn. The last entry has those that come before the top one.
   c10::SmallVector<Staging, 4> after_;
 };
 
@@ -283,16 +371,16 @@ Gradients new_gradients(const Call& call, const Incoming& incoming) {
     at::Tensor gradient = at::empty(tensor.sizes(), tensor.options());
     return call.sizes.tokens == 0 ? gradient.zero_() : gradient;
   };
-  const auto state = [&](const OptionalTensor& final) {
-    if (*wanted++ == 0) return at::Tensor();
-    const Sizes& sizes = call.sizes;
-    return sizes.tokens == 0 ? call.carried_over(final)
-                             : call.empty({sizes.directions, sizes.batch, sizes.hidden});
+  const auto state = [&](const OptionalTensor& final, int64_t size) {
+    return *wanted++ == 0 ? at::Tensor() : call.new_state(final, size);
   };
-  Gradients gradients{like(call.input), state(incoming.grad_h_n), state(incoming.grad_c_n), {}};
+  Gradients gradients{like(call.input),
+                      state(incoming.grad_h_n, call.sizes.h_size),
+                      state(incoming.grad_c_n, call.sizes.hidden),
+                      {}};
   for (const Parameters& own : call.parameters) {
-    gradients.parameters.push_back(
-        {like(own.weight_ih), like(own.weight_hh), like(own.bias_ih), like(own.bias_hh)});
+    gradients.parameters.push_back({like(own.weight_ih), like(own.weight_hh), like(own.bias_ih),
+                                    like(own.bias_hh), like(own.weight_hr)});
   }
   return gradients;
 }
@@ -314,12 +402,10 @@ std::vector<at::Tensor> backward(const Stack& stack, const Incoming& incoming) {
                           : saved.clone(at::MemoryFormat::Contiguous)};
     // An arena outlives its executor, which waits for any other stream that uses it.
     std::optional<Scratch> scratch;
-    execute(stack.input.device(), /*backward=*/true, call.layer_of(0), sizes.ways,
-            [&](Executor& executor) {
-              BackwardPass(call, given, gradients, executor,
-                           scratch.emplace(call.options, call.dtype))
-                  .run();
-            });
+    execute(stack.input.device(), call.workload(/*backward=*/true), [&](Executor& executor) {
+      BackwardPass(call, given, gradients, executor, scratch.emplace(call.options, call.dtype))
+          .run();
+    });
   }
 
   std::vector<at::Tensor> results;
@@ -337,6 +423,7 @@ std::vector<at::Tensor> backward(const Stack& stack, const Incoming& incoming) {
     add(own.weight_hh, weight++->scalar_type());
     if (stack.has_bias_ih) add(own.bias_ih, weight++->scalar_type());
     if (stack.has_bias_hh) add(own.bias_hh, weight++->scalar_type());
+    if (stack.has_weight_hr) add(own.weight_hr, weight++->scalar_type());
   }
   return results;
 }

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+
 namespace highway_ext::rnn {
 namespace {
 
@@ -21,14 +23,15 @@ const void* data_of(const at::Tensor& tensor, int64_t offset = 0) {
 }  // namespace
 
 SavedBytes::SavedBytes(const CellShape& cell, at::ScalarType dtype, bool on_cpu, int64_t hidden,
-                       int64_t ways, int64_t layers, int64_t dropped) {
+                       int64_t proj_size, int64_t ways, int64_t layers, int64_t dropped) {
   const auto element = static_cast<int64_t>(c10::elementSize(compute_type(dtype, on_cpu)));
   const int64_t padded = round_up(hidden, kAlignment);
   gates = cell.saved() * padded * element;
   cells = padded * static_cast<int64_t>(c10::elementSize(acc_type(dtype)));
-  output = round_up(ways * hidden, kFeatureAlignment) * element;
-  total =
-      layers * ways * (gates + cells) + (layers - 1 + (cell.reads_output ? dropped : 0)) * output;
+  masked_h = round_up(proj_size, kAlignment) * element;
+  output = round_up(ways * (proj_size > 0 ? proj_size : hidden), kFeatureAlignment) * element;
+  total = layers * ways * (gates + cells + masked_h) +
+          (layers - 1 + (cell.reads_output ? dropped : 0)) * output;
 }
 
 Call::Call(const Stack& stack)
@@ -36,8 +39,8 @@ Call::Call(const Stack& stack)
       sizes(check_stack(stack)),
       options(stack.input.options().dtype(compute_type(sizes.dtype, stack.input.is_cpu()))),
       dtype(dtype_of(options.dtype().toScalarType())),
-      saved_bytes(sizes.cell, sizes.dtype, stack.input.is_cpu(), sizes.hidden, sizes.ways,
-                  sizes.layers, sizes.dropped),
+      saved_bytes(sizes.cell, sizes.dtype, stack.input.is_cpu(), sizes.hidden, sizes.proj_size,
+                  sizes.ways, sizes.layers, sizes.dropped),
       device_guard_(stack.input.device()),
       lengths_(contiguous(stack.lengths)),
       starts_(contiguous(stack.starts)),
@@ -46,8 +49,8 @@ Call::Call(const Stack& stack)
   input = readable(stack.input);
   for (auto next = stack.weights.begin(); next != stack.weights.end();) {
     const auto take = [&](bool present) { return present ? readable(*next++) : at::Tensor(); };
-    parameters.push_back(
-        {take(true), take(true), take(stack.has_bias_ih), take(stack.has_bias_hh)});
+    parameters.push_back({take(true), take(true), take(stack.has_bias_ih), take(stack.has_bias_hh),
+                          take(stack.has_weight_hr)});
   }
 }
 
@@ -62,9 +65,10 @@ at::Tensor Call::readable(const OptionalTensor& tensor) const {
 
 at::Tensor Call::empty(at::IntArrayRef shape) const { return at::empty(shape, options); }
 
-at::Tensor Call::carried_over(const OptionalTensor& state) const {
-  const at::Tensor carried = empty({sizes.directions, sizes.batch, sizes.hidden});
-  return state ? carried.copy_(*state) : carried.zero_();
+at::Tensor Call::new_state(const OptionalTensor& given, int64_t size) const {
+  at::Tensor state = empty({sizes.directions, sizes.batch, size});
+  if (sizes.tokens > 0) return state;
+  return given ? state.copy_(*given) : state.zero_();
 }
 
 Layer Call::layer_of(int64_t direction) const {
@@ -78,20 +82,33 @@ Layer Call::layer_of(int64_t direction) const {
                   std::max(sizes.features_of(0), sizes.features_of(sizes.layers - 1))),
               .hidden = static_cast<int>(sizes.hidden),
               .padded = static_cast<int>(sizes.padded),
+              .proj_size = static_cast<int>(sizes.proj_size),
               .tokens = static_cast<int>(sizes.tokens),
               .token_stride = static_cast<int>(reverse ? -input.size(1) : input.size(1)),
               .lengths = static_cast<const int32_t*>(data_of(lengths_)),
               .starts = static_cast<const int32_t*>(data_of(starts_)),
-              .mask = data_of(masks_, direction * sizes.batch * sizes.hidden)};
+              .mask = data_of(masks_, direction * sizes.batch * sizes.h_size)};
   layer.set_resets(static_cast<const uint8_t*>(data_of(resets_)));
   return layer;
 }
 
-Dropout Call::dropout_of(int64_t layer, const Matrix& from, const Matrix& to) const {
+Workload Call::workload(bool backward) const {
+  const Layer layer = layer_of(0);
+  const auto runs_alike = [&](int64_t reverse) { return (reverse != 0) == layer.reverse; };
+  // A chunk of joined rows is no matrix. A reset at the end of a backward chunk would be lost.
+  const bool may_overlap = sizes.ways == 1 && sizes.proj_size == 0 && !layer.is_joined() &&
+                           !(layer.reverse && layer.resets != nullptr) &&
+                           std::all_of(stack.reverse.begin(), stack.reverse.end(), runs_alike);
+  return {backward, layer, sizes.ways, may_overlap ? sizes.layers : 1, stack.follows_matmul};
+}
+
+Dropout Call::dropout_of(int64_t layer, const Chunk& chunk, const Matrix& from,
+                         const Matrix& to) const {
   const at::Tensor& keep = stack.keep.value();
-  return {.from = from.part(0, sizes.width),
-          .to = to.part(0, sizes.width),
-          .keep = static_cast<const bool*>(data_of(keep, layer * keep.stride(0))),
+  const int64_t first = layer * keep.stride(0) + chunk.first_step * keep.stride(1);
+  return {.from = chunk.of(from).part(0, sizes.width),
+          .to = chunk.of(to).part(0, sizes.width),
+          .keep = static_cast<const bool*>(data_of(keep, first)),
           .keep_strides = {keep.stride(1), keep.stride(2), keep.stride(3)},
           .batch = static_cast<int>(input.size(1)),
           .scale = stack.scales[layer]};
@@ -116,8 +133,15 @@ Matrix Call::saved_cells(const at::Tensor& saved, int64_t direction) const {
                     sizes.padded, dtype_of(acc_type(sizes.dtype)));
 }
 
-Matrix Call::saved_output(const at::Tensor& saved, int64_t layer) const {
+Matrix Call::saved_masked_h(const at::Tensor& saved, int64_t direction) const {
+  if (sizes.proj_size == 0) return sizes.last_block_of(saved_gates(saved, direction));
   const int64_t before = sizes.directions * (saved_bytes.gates + saved_bytes.cells);
+  return saved_part(saved, before + direction * saved_bytes.masked_h, sizes.h_padded, dtype);
+}
+
+Matrix Call::saved_output(const at::Tensor& saved, int64_t layer) const {
+  const int64_t before =
+      sizes.directions * (saved_bytes.gates + saved_bytes.cells + saved_bytes.masked_h);
   return saved_part(saved, before + layer * saved_bytes.output, sizes.padded_width(), dtype);
 }
 

@@ -31,6 +31,16 @@ void check_tensor(const char* name, const OptionalTensor& tensor, at::IntArrayRe
   check_shape(kCaller, name, *tensor, shape);
 }
 
+int64_t hidden_size_of(const at::Tensor& weight_hr, const Stack& stack) {
+  TORCH_CHECK_VALUE(stack.cell == Lstm::kName && stack.input.is_cuda(), kCaller,
+                    ": there is a weight_hr for the cell ", stack.cell, " on ",
+                    stack.input.device(), ", but an lstm on a GPU is expected");
+  check_dense(kCaller, "weight_hr", weight_hr);
+  TORCH_CHECK_VALUE(weight_hr.dim() == 2, kCaller, ": weight_hr has shape ", weight_hr.sizes(),
+                    ", but a matrix is expected");
+  return checked_within(kCaller, "hidden_size", weight_hr.size(1), 1, kMaxSize);
+}
+
 // Returns every size but those of the rows.
 Sizes check_structure(const Stack& stack) {
   Sizes sizes{};
@@ -45,7 +55,8 @@ Sizes check_structure(const Stack& stack) {
   sizes.ways = checked_within(kCaller, "ways", stack.ways, 1, 2);
   sizes.directions = static_cast<int64_t>(stack.reverse.size());
   sizes.layers = sizes.directions / sizes.ways;
-  const size_t each = 2 + (stack.has_bias_ih ? 1 : 0) + (stack.has_bias_hh ? 1 : 0);
+  const size_t each =
+      2 + (stack.has_bias_ih ? 1 : 0) + (stack.has_bias_hh ? 1 : 0) + (stack.has_weight_hr ? 1 : 0);
   TORCH_CHECK_VALUE(sizes.layers > 0 && sizes.directions % sizes.ways == 0 &&
                         stack.weights.size() == each * sizes.directions,
                     kCaller, ": there are ", stack.weights.size(), " weights and ",
@@ -62,9 +73,15 @@ Sizes check_structure(const Stack& stack) {
                     ": weight_ih and weight_hh have shapes ", weight_ih.sizes(), " and ",
                     weight_hh.sizes(), ", but two matrices are expected");
   sizes.features = checked_within(kCaller, "input_size", weight_ih.size(1), 1, kMaxSize);
-  sizes.hidden = checked_within(kCaller, "hidden_size", weight_hh.size(1), 1, kMaxSize);
+  sizes.hidden = sizes.h_size = checked_within(
+      kCaller, stack.has_weight_hr ? "proj_size" : "hidden_size", weight_hh.size(1), 1, kMaxSize);
+  if (stack.has_weight_hr) {
+    sizes.proj_size = sizes.h_size;
+    sizes.hidden = hidden_size_of(stack.weights[each - 1], stack);
+  }
   sizes.padded = round_up(sizes.hidden, kAlignment);
-  sizes.width = sizes.ways * sizes.hidden;
+  sizes.h_padded = round_up(sizes.h_size, kAlignment);
+  sizes.width = sizes.ways * sizes.h_size;
   return sizes;
 }
 
@@ -94,9 +111,11 @@ void check_weights(const Stack& stack, const Sizes& sizes) {
   for (int64_t direction = 0; direction < sizes.directions; ++direction) {
     check_tensor("weight_ih", *next++, {projected, sizes.features_of(direction / sizes.ways)},
                  stack);
-    check_tensor("weight_hh", *next++, {recurrent, sizes.hidden}, stack);
+    check_tensor("weight_hh", *next++, {recurrent, sizes.h_size}, stack);
     if (stack.has_bias_ih) check_tensor("bias_ih", *next++, {projected}, stack);
     if (stack.has_bias_hh) check_tensor("bias_hh", *next++, {recurrent}, stack);
+    if (stack.has_weight_hr)
+      check_tensor("weight_hr", *next++, {sizes.h_size, sizes.hidden}, stack);
   }
 }
 
@@ -104,7 +123,7 @@ void check_state(const char* h_name, const OptionalTensor& h, const char* c_name
                  const OptionalTensor& c, const Stack& stack, const Sizes& sizes) {
   TORCH_CHECK_VALUE(!c || sizes.cell.has_memory, kCaller, ": there is a ", c_name,
                     ", but the cell ", stack.cell, " has no c");
-  check_tensor(h_name, h, {sizes.directions, sizes.batch, sizes.hidden}, stack);
+  check_tensor(h_name, h, {sizes.directions, sizes.batch, sizes.h_size}, stack);
   check_tensor(c_name, c, {sizes.directions, sizes.batch, sizes.hidden}, stack);
 }
 
@@ -119,7 +138,7 @@ Sizes check_stack(const Stack& stack) {
   check_rows(stack, sizes);
   check_weights(stack, sizes);
   check_state("h_0", stack.h_0, "c_0", stack.c_0, stack, sizes);
-  check_tensor("masks", stack.masks, {sizes.directions, sizes.batch, sizes.hidden}, stack,
+  check_tensor("masks", stack.masks, {sizes.directions, sizes.batch, sizes.h_size}, stack,
                acc_type(sizes.dtype));
   TORCH_CHECK_VALUE(stack.keep || sizes.dropped == 0, kCaller, ": there are scales, but no keep");
   check_tensor("keep", stack.keep, {sizes.dropped, input.size(0), input.size(1), sizes.width},

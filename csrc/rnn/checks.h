@@ -26,6 +26,9 @@ struct Sizes {
   int64_t features;  // of the first layer's input
   int64_t hidden;
   int64_t padded;
+  int64_t proj_size;  // or zero
+  int64_t h_size;     // proj_size, or else hidden
+  int64_t h_padded;
   int64_t ways;
   int64_t width;  // of a layer's output
   int64_t layers;
@@ -38,6 +41,7 @@ struct Sizes {
   Matrix projections_in(const Matrix& blocks) const {
     return blocks.part(cell.first_projection() * padded, cell.projections * padded);
   }
+  Matrix last_block_of(const Matrix& gates) const { return gates.part(cell.kept * padded, padded); }
 };
 
 // Returns the accumulator type, in which the cell state, the dropout mask and all sums are held.

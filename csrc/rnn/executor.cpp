@@ -17,7 +17,13 @@ at::Tensor tensor_of(const Matrix& matrix) {
 
 class CpuExecutor final : public Executor {
  public:
-  Recurrence prepare(const Source& weight_hh, Scratch& scratch, Spare /*spare*/) override {
+  explicit CpuExecutor(const Workload& workload)
+      : wavefront_(forced_wavefront(workload.overlapping).value_or(Wavefront{})) {}
+
+  Wavefront wavefront() const override { return wavefront_; }
+
+  Recurrence prepare(const Source& weight_hh, const Source& /*weight_hr*/, Scratch& scratch,
+                     Spare /*spare*/) override {
     return {.weight_hh = scratch.contiguous(weight_hh)};
   }
 
@@ -36,7 +42,7 @@ class CpuExecutor final : public Executor {
   }
 
   void recur(ForwardArgs args, const Recurrence& recurrence,
-             const Projection& /*projection*/) override {
+             const InputFactors& /*input*/) override {
     args.layer.weight_hh = recurrence.weight_hh.data;
     cpu::recur_forward(args);
   }
@@ -46,17 +52,19 @@ class CpuExecutor final : public Executor {
     args.layer.weight_hh = recurrence.weight_hh.data;
     cpu::recur_backward(args);
   }
+
+ private:
+  const Wavefront wavefront_;
 };
 
 }  // namespace
 
-void execute([[maybe_unused]] at::Device device, [[maybe_unused]] bool backward,
-             [[maybe_unused]] const Layer& layer, [[maybe_unused]] int64_t ways,
+void execute([[maybe_unused]] at::Device device, const Workload& workload,
              c10::function_ref<void(Executor&)> pass) {
   if constexpr (kWithCuda) {
-    if (device.is_cuda()) return on_gpu::execute(backward, layer, ways, pass);
+    if (device.is_cuda()) return on_gpu::execute(workload, pass);
   }
-  CpuExecutor executor;
+  CpuExecutor executor(workload);
   pass(executor);
 }
 

@@ -4,6 +4,7 @@
 
 #include "rnn/call.h"
 #include "rnn/executor.h"
+#include "rnn/handover.h"
 #include "rnn/ops.h"
 
 namespace highway_ext::rnn {
@@ -19,22 +20,17 @@ class ForwardPass {
         save_(save),
         executor_(executor),
         scratch_(scratch),
+        wavefront_(executor.wavefront()),
+        whole_(Chunk::whole_of(call.layer_of(0))),
         initial_{call.readable(call.stack.h_0), call.readable(call.stack.c_0)} {}
 
   void run() {
     scratch_.lay_out([&] { take_memory(); });
     executor_.stage({.copies = scratch_.hand_over_copies()}, recurrences_);
-    for (int64_t layer = 0; layer < sizes_.layers; ++layer) {
-      const Matrix output = output_of(layer);
-      const bool apart = save_ && call_.saves_undropped(layer);
-      const Matrix undropped = apart ? call_.saved_undropped(results_.saved, layer) : output;
-      executor_.fork();
-      for (int64_t way = 0; way < sizes_.ways; ++way) {
-        if (way == 1) executor_.divert();
-        run_direction(layer, way, undropped);
-      }
-      executor_.join();
-      if (layer < sizes_.dropped) executor_.drop(call_.dropout_of(layer, undropped, output));
+    for (int64_t first = 0; first < sizes_.layers; first += wavefront_.lanes) {
+      const auto count =
+          static_cast<int>(std::min<int64_t>(wavefront_.lanes, sizes_.layers - first));
+      count == 1 ? run_layer(first) : run_wave(first, count);
     }
   }
 
@@ -55,14 +51,18 @@ class ForwardPass {
                              scratch_.contiguous(Source::of(own.bias_ih)),
                              scratch_.contiguous(Source::of(own.bias_hh))});
       recurrences_.push_back(executor_.prepare(Source::of_weight(own.weight_hh, sizes_.hidden),
+                                               Source::of_weight(own.weight_hr, sizes_.h_size),
                                                scratch_, /*spare=*/{}));
     }
+    handover_ = Handover(sizes_, wavefront_, scratch_);
     if (!save_ && !executor_.projects()) {
-      const int64_t columns = sizes_.cell.saved() * sizes_.padded;
-      gates_[0] = scratch_.matrix(sizes_.tokens, columns);
-      gates_[1] = executor_.pairs() ? scratch_.matrix(sizes_.tokens, columns) : gates_[0];
+      for (int lane = 0; lane < (executor_.pairs() ? 2 : wavefront_.lanes); ++lane) {
+        gates_.at(lane) = scratch_.matrix(sizes_.tokens, sizes_.cell.saved() * sizes_.padded);
+      }
+      if (sizes_.ways == 2 && !executor_.pairs()) gates_[1] = gates_[0];
     }
-    const int64_t buffers = save_ ? sizes_.layers - 1 : std::min<int64_t>(sizes_.layers - 1, 2);
+    const int64_t buffers =
+        std::min<int64_t>(sizes_.layers - 1, save_ ? INT64_MAX : wavefront_.lanes + 1);
     for (int64_t layer = 0; layer < buffers; ++layer) {
       if (!save_) between_.at(layer) = scratch_.matrix(sizes_.tokens, sizes_.padded_width());
       if (executor_.projects()) continue;
@@ -79,33 +79,88 @@ class ForwardPass {
 
   Matrix output_of(int64_t layer) const {
     if (layer == sizes_.layers - 1) return Source::of(results_.output).as_matrix();
-    return save_ ? call_.saved_output(results_.saved, layer) : between_.at(layer % 2);
+    return save_ ? call_.saved_output(results_.saved, layer)
+                 : between_.at(layer % (wavefront_.lanes + 1));
   }
 
-  void run_direction(int64_t layer, int64_t way, const Matrix& output) {
-    const int64_t index = layer * sizes_.ways + way, first_row = index * sizes_.batch;
-    const Direction& direction = directions_[index];
-    const Projection projection{layer == 0 ? input_ : output_of(layer - 1), direction.weight_ih};
-    const Matrix gates = save_ ? call_.saved_gates(results_.saved, index) : gates_.at(way);
-    if (!executor_.projects()) {
-      executor_.multiply(projection.input, projection.weight_ih.transposed(),
-                         sizes_.projections_in(gates), /*adds=*/false);
+  Matrix undropped_output_of(int64_t layer) const {
+    const bool apart = save_ && call_.saves_undropped(layer);
+    return apart ? call_.saved_undropped(results_.saved, layer) : output_of(layer);
+  }
+
+  Matrix gates_of(int64_t index, int lane) const {
+    return save_ ? call_.saved_gates(results_.saved, index) : gates_.at(lane);
+  }
+
+  InputFactors input_factors(int64_t index) const {
+    const int64_t layer = index / sizes_.ways;
+    return {layer == 0 ? input_ : output_of(layer - 1), directions_[index].weight_ih};
+  }
+
+  void run_layer(int64_t layer) {
+    executor_.fork(executor_.pairs() ? 2 : 1);
+    for (int way = 0; way < sizes_.ways; ++way) {
+      executor_.enter(way);
+      project(layer * sizes_.ways + way, way, whole_);
+      recur(layer * sizes_.ways + way, way, whole_);
     }
+    executor_.join();
+    drop(layer, whole_);
+  }
+
+  void run_wave(int64_t first, int count) {
+    const Layer layer = call_.layer_of(first);
+    project(first, 0, whole_);
+    executor_.fork(count);
+    wavefront_.sweep(layer, count, layer.reverse, [&](int lane, const Chunk& chunk) {
+      executor_.enter(lane);
+      if (lane > 0) {
+        executor_.follow();
+        project(first + lane, lane, chunk);
+      }
+      recur(first + lane, lane, chunk);
+      drop(first + lane, chunk);
+    });
+    executor_.join();
+  }
+
+  // Here and below, `index` is a direction's.
+  void project(int64_t index, int lane, const Chunk& chunk) {
+    if (executor_.projects()) return;
+    const InputFactors factors = input_factors(index);
+    executor_.multiply(chunk.of(factors.input), factors.weight_ih.transposed(),
+                       sizes_.projections_in(chunk.of(gates_of(index, lane))), /*adds=*/false);
+  }
+
+  void recur(int64_t index, int lane, const Chunk& chunk) {
+    const int64_t first_row = index * sizes_.batch;
     const auto final_state = [&](const at::Tensor& state) {
       return state.numel() > 0 ? Source::of(state).as_matrix().row(first_row) : nullptr;
     };
-    const ForwardArgs args{.layer = call_.layer_of(index),
-                           .bias_ih = direction.bias_ih.data,
-                           .bias_hh = direction.bias_hh.data,
-                           .h_0 = h_0_.row(first_row),
-                           .c_0 = c_0_.row(first_row),
-                           .gates = gates.data,
-                           .cells = save_ ? call_.saved_cells(results_.saved, index).data : nullptr,
-                           .output = output.part(way * sizes_.hidden, sizes_.hidden).data,
-                           .output_stride = output.row_stride,
-                           .h_n = final_state(results_.h_n),
-                           .c_n = final_state(results_.c_n)};
-    executor_.recur(args, recurrences_[index], projection);
+    const StatePointers before =
+        handover_.before(lane, chunk, {h_0_.row(first_row), c_0_.row(first_row)});
+    const StatePointers after =
+        handover_.after(lane, chunk, {final_state(results_.h_n), final_state(results_.c_n)});
+    const Matrix output = chunk.of(undropped_output_of(index / sizes_.ways));
+    const at::Tensor& saved = results_.saved;
+    executor_.recur({.layer = chunk.of(call_.layer_of(index)),
+                     .bias_ih = directions_[index].bias_ih.data,
+                     .bias_hh = directions_[index].bias_hh.data,
+                     .h_0 = before.h,
+                     .c_0 = before.c,
+                     .gates = chunk.of(gates_of(index, lane)).data,
+                     .cells = save_ ? chunk.of(call_.saved_cells(saved, index)).data : nullptr,
+                     .output = output.part(index % sizes_.ways * sizes_.h_size, sizes_.h_size).data,
+                     .output_stride = output.row_stride,
+                     .h_n = after.h,
+                     .c_n = after.c,
+                     .masked_h = save_ ? call_.saved_masked_h(saved, index).data : nullptr},
+                    recurrences_[index], input_factors(index));
+  }
+
+  void drop(int64_t layer, const Chunk& chunk) {
+    if (layer >= sizes_.dropped) return;
+    executor_.drop(call_.dropout_of(layer, chunk, undropped_output_of(layer), output_of(layer)));
   }
 
   const Call& call_;
@@ -114,12 +169,16 @@ class ForwardPass {
   const bool save_;
   Executor& executor_;
   Scratch& scratch_;
+  const Wavefront wavefront_;
+  const Chunk whole_;
   const std::array<at::Tensor, 2> initial_;
+  Handover handover_;
   Matrix input_{}, h_0_{}, c_0_{};
   c10::SmallVector<Direction, 4> directions_;
   c10::SmallVector<Recurrence, 4> recurrences_;
   // Unless the pass saves, the layers take turns in these.
-  std::array<Matrix, 2> gates_{}, between_{};
+  std::array<Matrix, kMostLanes> gates_{};
+  std::array<Matrix, kMostLanes + 1> between_{};
 };
 
 }  // namespace
@@ -127,23 +186,18 @@ class ForwardPass {
 Results forward(const Stack& stack, bool save) {
   const Call call(stack);
   const Sizes& sizes = call.sizes;
-  const auto final_state = [&](const OptionalTensor& initial) {
-    return sizes.tokens == 0 ? call.carried_over(initial)
-                             : call.empty({sizes.directions, sizes.batch, sizes.hidden});
-  };
-  Results results{.output = call.empty({stack.input.size(0), stack.input.size(1), sizes.width}),
-                  .h_n = final_state(stack.h_0),
-                  .c_n = sizes.cell.has_memory ? final_state(stack.c_0) : call.empty({0}),
-                  .saved = at::empty({save ? sizes.tokens : 0, call.saved_bytes.total},
-                                     call.options.dtype(at::kByte))};
+  Results results{
+      .output = call.empty({stack.input.size(0), stack.input.size(1), sizes.width}),
+      .h_n = call.new_state(stack.h_0, sizes.h_size),
+      .c_n = sizes.cell.has_memory ? call.new_state(stack.c_0, sizes.hidden) : call.empty({0}),
+      .saved = at::empty({save ? sizes.tokens : 0, call.saved_bytes.total},
+                         call.options.dtype(at::kByte))};
   if (sizes.tokens > 0) {
     // An arena outlives its executor, which waits for any other stream that uses it.
     std::optional<Scratch> scratch;
-    execute(stack.input.device(), /*backward=*/false, call.layer_of(0), sizes.ways,
-            [&](Executor& executor) {
-              ForwardPass(call, results, save, executor, scratch.emplace(call.options, call.dtype))
-                  .run();
-            });
+    execute(stack.input.device(), call.workload(/*backward=*/false), [&](Executor& executor) {
+      ForwardPass(call, results, save, executor, scratch.emplace(call.options, call.dtype)).run();
+    });
   }
   if (call.options.dtype() == sizes.dtype) return results;
   return {results.output.to(sizes.dtype), results.h_n.to(sizes.dtype), results.c_n.to(sizes.dtype),

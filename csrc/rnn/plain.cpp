@@ -25,7 +25,7 @@ bool is_dense_float(const at::Tensor& tensor) {
          tensor.element_size() > 1;
 }
 
-[[maybe_unused]] Layer sizes_of(const Work& work, int64_t features) {
+[[maybe_unused]] Layer sizes_of(const Work& work, const PlainLayer& plain) {
   const auto narrowed = [](int64_t size) {
     return static_cast<int>(std::clamp<int64_t>(size, 1, INT32_MAX));
   };
@@ -34,7 +34,8 @@ bool is_dense_float(const at::Tensor& tensor) {
   layer.cell = cell_named(work.is_gru ? Gru::kName : Lstm::kName).value();
   layer.steps = narrowed(work.steps);
   layer.batch = narrowed(work.batch);
-  layer.features = narrowed(features);
+  layer.features = narrowed(plain.features);
+  layer.proj_size = plain.proj_size > 0 ? narrowed(plain.proj_size) : 0;
   layer.hidden = narrowed(work.hidden);
   return layer;
 }
@@ -44,8 +45,8 @@ bool is_dense_float(const at::Tensor& tensor) {
 // The bounds come from the tables of sizes in docs/performance.md.
 bool is_faster_on_gpu(const Work& work, bool tf32) {
   if (work.steps <= kFewSteps) return true;
-  // These have only the stepwise path.
-  if (work.dtype == at::kDouble || (work.dtype == at::kFloat && !tf32)) return false;
+  if (work.dtype == at::kDouble) return false;  // It has only the stepwise path.
+  if (work.dtype == at::kFloat && !tf32) return true;
   // Here matrix products take all the time, and cuDNN leaves out the rows that have ended.
   const auto is_past = [&](int64_t hidden, int64_t batch) {
     return work.hidden >= hidden && work.batch > batch;
@@ -110,7 +111,7 @@ at::DimVector PlainCall::shape_of_state(size_t part) const {
 }
 
 bool PlainCall::is_faster() const {
-  if (steps_ == 0 || layer_.proj_size > 0) return false;
+  if (steps_ == 0 || (layer_.proj_size > 0 && !input_.is_cuda())) return false;
   if (prefers_kernels) return true;
   const Work work{.is_gru = layer_.is_gru,
                   .hidden = layer_.hidden,
@@ -127,7 +128,7 @@ bool PlainCall::is_faster() const {
   if constexpr (kWithCuda) {
     if (input_.is_cuda()) {
       return is_faster_on_gpu(work, on_gpu::allows_tf32()) &&
-             on_gpu::suits_the_card(input_.device(), sizes_of(work, layer_.features));
+             on_gpu::suits_the_card(input_.device(), sizes_of(work, layer_));
     }
   }
   return is_faster_on_cpu(work);
@@ -152,7 +153,7 @@ bool PlainCall::is_ordinary(at::TensorList weights, at::TensorList state) const 
 
 std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::TensorList state,
                                       const OptionalTensor& resets) const {
-  if (layer_.proj_size > 0) return std::nullopt;
+  if (layer_.proj_size > 0 && !input_.is_cuda()) return std::nullopt;
   const bool is_batched = input_.dim() == 3, transposes = is_batched && layer_.batch_first;
   const auto time_major = [&](const at::Tensor& tensor) {
     return transposes ? tensor.transpose(0, 1) : is_batched ? tensor : tensor.unsqueeze(1);
@@ -163,6 +164,7 @@ std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::Tenso
               .ways = layer_.bidirectional ? 2 : 1,
               .has_bias_ih = layer_.bias,
               .has_bias_hh = layer_.bias,
+              .has_weight_hr = layer_.proj_size > 0,
               .dtype = autocast_};
   if (resets) {
     const bool fits = resets->layout() == at::kStrided && !resets->is_nested() &&
@@ -179,7 +181,9 @@ std::optional<Results> PlainCall::run(std::vector<at::Tensor> weights, at::Tenso
   }
   if (layer_.dropout > 0 && layer_.layers > 1) {
     stack.keep =
-        input_.new_empty({layer_.layers - 1, steps_, batch_, stack.ways * layer_.hidden}, at::kBool)
+        input_
+            .new_empty({layer_.layers - 1, steps_, batch_, stack.ways * shape_of_state(0).back()},
+                       at::kBool)
             .bernoulli_(1 - layer_.dropout);
     stack.scales.assign(layer_.layers - 1, layer_.dropout < 1 ? 1 / (1 - layer_.dropout) : 0);
   }

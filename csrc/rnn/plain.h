@@ -34,7 +34,7 @@ struct PlainLayer {
   bool is_gru;
   int64_t features;
   int64_t hidden;
-  int64_t proj_size;  // The kernels take only zero.
+  int64_t proj_size;  // The CPU kernels take only zero.
   int64_t layers;
   bool bidirectional;
   bool bias;

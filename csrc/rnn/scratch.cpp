@@ -19,6 +19,7 @@ Source Source::of(const at::Tensor& tensor) {
 }
 
 Source Source::of_weight(const at::Tensor& weight, int64_t hidden) {
+  if (!weight.defined()) return {};
   return {bytes_of(weight),
           dtype_of(weight),
           {weight.size(0) / hidden, hidden, weight.size(1)},
@@ -93,6 +94,7 @@ Matrix Scratch::contiguous(const Source& source) {
 
 Matrix Scratch::padded(const Source& source, int64_t rows, int64_t columns,
                        const int32_t* lengths) {
+  if (source.data == nullptr) return {};
   const bool ready = serves_as_it_is(source) && source.sizes[1] == rows &&
                      source.sizes[2] == columns && lengths == nullptr &&
                      reinterpret_cast<uintptr_t>(source.data) % 16 == 0;

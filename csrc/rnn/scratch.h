@@ -20,7 +20,7 @@ struct Source {
 
   // The tensor has one or three dimensions, or is undefined.
   static Source of(const at::Tensor& tensor);
-  // Sees a [blocks * hidden, any] weight as [blocks, hidden, any].
+  // Sees a [blocks * hidden, any] weight as [blocks, hidden, any]. It may be undefined.
   static Source of_weight(const at::Tensor& weight, int64_t hidden);
 
   // Whether one stride leads from each line to the next, so that `as_matrix` applies.

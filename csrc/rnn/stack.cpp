@@ -22,12 +22,15 @@ Stack Stack::unboxed(at::ArrayRef<c10::IValue> values) {
           .reverse = (next++)->toIntVector(),
           .has_bias_ih = (next++)->toBool(),
           .has_bias_hh = (next++)->toBool(),
+          .has_weight_hr = (next++)->toBool(),
+          .follows_matmul = (next++)->toBool(),
           .dtype = next->toOptional<at::ScalarType>()};
 }
 
 std::vector<c10::IValue> Stack::boxed() const {
-  return {input,  weights, h_0,  c_0,  lengths, starts,      resets,      masks, keep,
-          scales, longest, cell, ways, reverse, has_bias_ih, has_bias_hh, dtype};
+  return {input,         weights,        h_0,     c_0,  lengths, starts,  resets,      masks,
+          keep,          scales,         longest, cell, ways,    reverse, has_bias_ih, has_bias_hh,
+          has_weight_hr, follows_matmul, dtype};
 }
 
 }  // namespace highway_ext::rnn

@@ -15,7 +15,7 @@ namespace highway_ext::rnn::on_gpu {
 namespace {
 
 using RunPlan = c10::function_ref<void(const cuda::Plan&)>;
-using TimedShape = std::array<int64_t, 10>;
+using TimedShape = std::array<int64_t, 12>;
 
 constexpr float kNever = std::numeric_limits<float>::infinity();
 
@@ -33,17 +33,20 @@ int64_t class_of_steps(int steps) {
   return steps <= kFewSteps ? steps : rounded;
 }
 
-TimedShape timed_shape(cuda::Pass pass, const Layer& layer, int64_t ways) {
+TimedShape timed_shape(const Workload& workload) {
+  const Layer& layer = workload.layer;
   return {c10::cuda::current_device(),
-          static_cast<int64_t>(pass),
+          workload.backward ? 1 : 0,
           static_cast<int64_t>(layer.dtype),
-          allows_tf32() ? 1 : 0,
+          allows_tf32(workload.follows_matmul) ? 1 : 0,
           layer.cell.index,
           layer.features,
           layer.hidden,
+          layer.proj_size,
           layer.batch,
           class_of_steps(layer.steps),
-          ways};
+          workload.ways,
+          workload.overlapping};
 }
 
 // Takes the least of a few runs, the first of which may have to load the kernel.
@@ -79,12 +82,12 @@ cuda::Plan quickest_of(const std::vector<cuda::Plan>& candidates, RunPlan run) {
 
 }  // namespace
 
-cuda::Plan pick_plan(const std::vector<cuda::Plan>& candidates, cuda::Pass pass, const Layer& layer,
-                     int64_t ways, RunPlan run) {
+cuda::Plan pick_plan(const std::vector<cuda::Plan>& candidates, const Workload& workload,
+                     RunPlan run) {
   if (candidates.size() == 1 || !wants_timing()) return candidates.front();
   static std::map<TimedShape, cuda::Plan> winners;
   static std::mutex mutex;
-  const TimedShape shape = timed_shape(pass, layer, ways);
+  const TimedShape shape = timed_shape(workload);
   {
     const std::scoped_lock lock(mutex);
     if (const auto found = winners.find(shape); found != winners.end()) return found->second;

@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "rnn/cuda/plan.h"
+#include "rnn/executor.h"
 
 namespace highway_ext::rnn::on_gpu {
 
 // Returns the first candidate, unless PyTorch's settings ask for timing. It then returns the one
 // that was quickest for this shape, and waits for the card if it must find that out. `run` does the
 // whole pass on the current stream.
-cuda::Plan pick_plan(const std::vector<cuda::Plan>& candidates, cuda::Pass pass, const Layer& layer,
-                     int64_t ways, c10::function_ref<void(const cuda::Plan&)> run);
+cuda::Plan pick_plan(const std::vector<cuda::Plan>& candidates, const Workload& workload,
+                     c10::function_ref<void(const cuda::Plan&)> run);
 
 }  // namespace highway_ext::rnn::on_gpu

@@ -86,7 +86,7 @@ class _Encoder(Versioned, nn.Module):
                     sequence = between(sequence, rows)
                 first, count = len(finals) * len(part[0]), len(part) * len(part[0])
                 own = states_at(state, first, count), rows, masks_at(masks, first, count)
-                sequence, final = run_stack(cell, part, sequence, *own)
+                sequence, final = run_stack(cell, part, sequence, *own, follows_matmul=True)
                 finals.append(final)
             output, (h_n, c_n) = packing.tokens(sequence), joined_states(finals)
         if spare is not None:
@@ -401,7 +401,7 @@ class AlternatingHighwayLSTM(_Encoder):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for weight_ih, weight_hh, _, bias, _ in _weights.flat_directions(self):
+        for weight_ih, weight_hh, _, bias, *_ in _weights.flat_directions(self):
             assert bias is not None
             _weights.make_orthogonal(weight_ih, self.hidden_size)
             _weights.make_orthogonal(weight_hh, self.hidden_size)
@@ -418,7 +418,9 @@ class AlternatingHighwayLSTM(_Encoder):
         )
         layers = [[direction] for direction in _weights.flat_directions(self)]
         dropout = dropout_by(masks, probability, sequence, rows)
-        sequence, _ = run_stack(_cells.HIGHWAY, layers, sequence, None, rows, masks, dropout)
+        sequence, _ = run_stack(
+            _cells.HIGHWAY, layers, sequence, None, rows, masks, dropout, follows_matmul=True
+        )
         return packing.sequence(packing.tokens(sequence)), None
 
     def extra_repr(self) -> str:

@@ -55,9 +55,9 @@ class _Parameters(Versioned, nn.Module):
         directions = self.directions()
         if isinstance(input, PackedSequence):
             packing = packing_of(_check, input)
-            output, state = _run_layer(directions, packing, input.data, hx, None)
+            output, state = _run_layer(directions, packing, input.data, hx, None, as_cells=False)
             return packing.sequence(output), state
-        weight_ih, weight_hh, bias_ih, bias_hh, _ = directions[0]
+        weight_ih, weight_hh, bias_ih, bias_hh, *_ = directions[0]
         h, c = hx
         return apply_cell(F.linear(input, weight_ih, bias_ih), F.linear(h, weight_hh, bias_hh), c)
 
@@ -220,7 +220,10 @@ class HighwayLSTM(Versioned, nn.Module):
                 recurrent = output.data
             else:
                 own = masks_at(masks, index * ways, ways)
-                recurrent, final = _run_layer(layer.directions(), packing, tokens, initial, own)
+                as_cells = isinstance(layer.lstm, _Cells)
+                recurrent, final = _run_layer(
+                    layer.directions(), packing, tokens, initial, own, as_cells
+                )
             finals.append(final)
             carried = highway(tokens)
             if self.highway_func is not None:
@@ -249,7 +252,11 @@ def _run_layer(
     tokens: Tensor,
     state: State | None,
     masks: Tensor | None,
+    as_cells: bool,
 ) -> tuple[Tensor, State]:
+    """`as_cells` is whether Stanza has `nn.LSTMCell`s here, whose precision is `nn.Linear`'s."""
     joined = packing.join(tokens)
-    output, final = run_stack(_cells.LSTM, [directions], joined, state, packing.rows, masks)
+    output, final = run_stack(
+        _cells.LSTM, [directions], joined, state, packing.rows, masks, follows_matmul=as_cells
+    )
     return packing.tokens(output), final

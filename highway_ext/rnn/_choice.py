@@ -59,9 +59,9 @@ def overrides_checks(module: Any) -> bool:
 def has_kernels(module: Any, input: Any) -> bool:
     """Whether the kernels have this cell, on the input's device."""
     data, _ = _data_of(input)
-    if module.proj_size or not isinstance(data, Tensor):
+    if not isinstance(data, Tensor):
         return False
-    return data.is_cpu or (data.is_cuda and not BUILT["why_cpu_only"])
+    return (data.is_cpu and not module.proj_size) or (data.is_cuda and not BUILT["why_cpu_only"])
 
 
 def is_packing_faster(input: Tensor) -> bool:

@@ -39,7 +39,7 @@ def describe(module: Any) -> Description:
         return copies.get(id(tensor))
 
     copied = []
-    for *tensors, reverse in directions:
+    for *tensors, reverse, _ in directions:
         weight_ih, weight_hh, bias_ih, bias_hh = map(copy, tensors)
         if bias_ih is None and bias_hh is not None:
             bias_ih = nn.Parameter(bias_hh.new_zeros(len(weight_ih)), requires_grad=False)

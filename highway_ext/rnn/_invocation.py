@@ -28,6 +28,8 @@ class Invocation(NamedTuple):
     reverse: list[int]
     has_bias_ih: bool
     has_bias_hh: bool
+    has_weight_hr: bool
+    follows_matmul: bool
     dtype: torch.dtype | int | None  # autocast's
 
     def sources(self) -> list[Any]:
@@ -43,9 +45,11 @@ class Invocation(NamedTuple):
             return self.input.dtype
         return as_dtype(self.dtype)
 
-    def state_shape(self) -> tuple[int, int, int]:
+    def state_shapes(self) -> list[tuple[int, int, int]]:
+        """Those of h and of c."""
         batch = self.input.shape[1] if self.starts is None else self.starts.shape[0]
-        return len(self.reverse), batch, self.weights[1].shape[1]
+        weights = self.weights[1], self.weights[-1 if self.has_weight_hr else 1]
+        return [(len(self.reverse), batch, weight.shape[1]) for weight in weights]
 
 
 class Incoming(NamedTuple):

@@ -4,7 +4,6 @@ Each engine takes time-major tokens and the state's parts, each [layers * direct
 and returns the output and the final state. `_call.py` picks one.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,6 @@ class Network(NamedTuple):
     dropout: float
     recurrent_dropout: float
     uses_kernels: bool  # If not, it must be a stack that nn.LSTM or nn.GRU could hold.
-    projections: Sequence[Tensor] = ()  # each direction's weight_hr, if there is a proj_size
     variational_dropout: bool = False
     mask_output: bool = False
 
@@ -86,8 +84,8 @@ def run_on_torch(
     """Calls the operator behind `nn.LSTM` or `nn.GRU`. With `batch_sizes`, the input is packed."""
     weights = [
         weight
-        for index, direction in enumerate(network.directions())
-        for weight in (*direction[:4], *network.projections[index : index + 1])
+        for direction in network.directions()
+        for weight in (*direction[:4], direction.weight_hr)
         if weight is not None
     ]
     first = network.layers[0]
@@ -110,5 +108,5 @@ def run_in_steps(
     rows = Rows(lengths)
     drawn = network.draw(input, rows)
     call = invocation(network.cell, network.layers, input, state, rows, *drawn, resets)
-    output, *final = _steps.run_in_steps(call, network.projections)
+    output, *final = _steps.run_in_steps(call)
     return output, tuple(final)

@@ -168,9 +168,10 @@ def _fake_lengths(lengths: Tensor, input: Tensor) -> Tensor:
 
 
 def _saved_bytes_per_token(call: Invocation) -> int:
-    directions, _, hidden = call.state_shape()
+    (directions, _, h_size), (_, _, hidden) = call.state_shapes()
+    proj_size = h_size if call.has_weight_hr else 0
     on_cpu = call.input.device.type == "cpu"
-    sizes = map(int, (hidden, call.ways, directions // call.ways, len(call.scales)))
+    sizes = map(int, (hidden, proj_size, call.ways, directions // call.ways, len(call.scales)))
     return native._rnn_saved_bytes_per_token(call.cell, call.result_dtype(), on_cpu, *sizes)
 
 
@@ -182,11 +183,11 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
         require_one_device(
             "HighwayLSTM", "the input", call.input, **tensors, **{"a weight": weight}
         )
-    (steps, columns, _), state = call.input.shape, call.state_shape()
+    (steps, columns, _), (h, c) = call.input.shape, call.state_shapes()
     shapes = (
-        (steps, columns, call.ways * state[2]),
-        state,
-        state if len(CELLS[call.cell].states) == 2 else (0,),
+        (steps, columns, call.ways * h[2]),
+        h,
+        c if len(CELLS[call.cell].states) == 2 else (0,),
     )
     saved = steps * columns if save else 0, _saved_bytes_per_token(call)
     results = [call.input.new_empty(shape, dtype=call.result_dtype()) for shape in shapes]
@@ -196,7 +197,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 @torch.library.register_fake(_backward)
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     call, rest = split_arguments(arguments)
-    state = call.input.new_empty(call.state_shape(), dtype=call.result_dtype())
-    sources = call._replace(h_0=state, c_0=state).sources()
+    h, c = (call.input.new_empty(shape, dtype=call.result_dtype()) for shape in call.state_shapes())
+    sources = call._replace(h_0=h, c_0=c).sources()
     pairs = zip(sources, Incoming(*rest).wanted, strict=True)
     return [source.new_empty(source.shape) for source, is_wanted in pairs if is_wanted]

@@ -8,7 +8,7 @@ import torch
 
 from .._core.loader import native
 
-PATHS = ("cluster", "grid", "bulk", "stepwise", "direct")
+PATHS = ("cluster", "grid", "bulk", "tiled", "stepwise", "direct")
 PASSES = ("forward", "backward")
 
 
@@ -19,7 +19,7 @@ def force(path: str, *, one_replica: bool = False, cut: int | None = None) -> It
     The direct path has no backward pass, so that one goes stepwise.
 
     With `one_replica`, a small batch gets the tiles and rounds that it takes a large one to reach.
-    `cut` picks one of the grid path's plans, by its attribute of that name.
+    `cut` picks one of the grid or the tiled path's plans, by its attribute of that name.
     """
     native._lstm_force_path(getattr(native._LstmPath, path), one_replica, cut)
     try:
@@ -36,6 +36,16 @@ def force_in_turn() -> Iterator[None]:
         yield
     finally:
         native._lstm_force_in_turn(False)
+
+
+@contextmanager
+def force_wavefront(lanes: int, chunk_steps: int) -> Iterator[None]:
+    """Makes every stack in the process that can be a wavefront one, on the CPU too."""
+    native._rnn_force_wavefront(native._RnnWavefront(lanes, chunk_steps))
+    try:
+        yield
+    finally:
+        native._rnn_force_wavefront(None)
 
 
 @contextmanager
@@ -66,6 +76,7 @@ def plans(
     device: Any = None,
     has_mma: bool = True,
     both_ways: bool = False,
+    proj_size: int = 0,
 ) -> list[Any]:
     """The ways that a layer could run, with the one that should be quickest first.
 
@@ -83,6 +94,7 @@ def plans(
         steps,
         cell,
         both_ways,
+        proj_size,
     )
 
 

@@ -24,6 +24,7 @@ class Direction(NamedTuple):
     bias_ih: Tensor | None
     bias_hh: Tensor | None
     reverse: bool
+    weight_hr: Tensor | None = None  # If one direction has it, all have.
 
 
 class Dropout(NamedTuple):
@@ -42,18 +43,24 @@ def invocation(
     masks: Tensor | None = None,
     dropout: Dropout | None = None,
     resets: Tensor | None = None,
+    follows_matmul: bool = False,
 ) -> Invocation:
-    """`masks` is what `draw_masks` gave, and a `state` of None is zeros."""
+    """`masks` is what `draw_masks` gave, and a `state` of None is zeros.
+
+    With `follows_matmul`, TF32 follows the setting for `nn.Linear`, and not that for `nn.LSTM`.
+    """
     directions = [direction for layer in layers for direction in layer]
     has_bias_ih = any([direction.bias_ih is not None for direction in directions])  # noqa: C419
     has_bias_hh = any([direction.bias_hh is not None for direction in directions])  # noqa: C419
     weights = []
-    for weight_ih, weight_hh, bias_ih, bias_hh, _ in directions:
+    for weight_ih, weight_hh, bias_ih, bias_hh, _, weight_hr in directions:
         weights += [weight_ih, weight_hh]
         if has_bias_ih:
             weights.append(weight_ih.new_zeros(len(weight_ih)) if bias_ih is None else bias_ih)
         if has_bias_hh:
             weights.append(weight_hh.new_zeros(len(weight_hh)) if bias_hh is None else bias_hh)
+        if weight_hr is not None:
+            weights.append(weight_hr)
     return Invocation(
         input=input,
         weights=weights,
@@ -71,13 +78,15 @@ def invocation(
         reverse=[int(direction.reverse) for direction in directions],
         has_bias_ih=has_bias_ih,
         has_bias_hh=has_bias_hh,
+        has_weight_hr=directions[0].weight_hr is not None,
+        follows_matmul=follows_matmul,
         dtype=_tracing.autocast_dtype(input),
     )
 
 
-def run_stack(cell: Cell, *arguments: Any) -> tuple[Tensor, Any]:
+def run_stack(cell: Cell, *arguments: Any, follows_matmul: bool = False) -> tuple[Tensor, Any]:
     """Takes what `invocation` does. Returns the output, and a tuple of the final state's parts."""
-    call = invocation(cell, *arguments)
+    call = invocation(cell, *arguments, follows_matmul=follows_matmul)
     results = run_in_steps(call) if _tracing.needs_plain_operations() else _operators.run(call)
     return results[0], tuple(results[1 : 1 + len(cell.states)])
 

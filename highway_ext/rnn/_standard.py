@@ -218,7 +218,9 @@ def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Netwo
     for index in range(module.num_layers * ways):
         weight_ih, weight_hh, *rest = weights[index * count : (index + 1) * count]
         bias_ih, bias_hh = rest[:2] if module.bias else (None, None)
-        directions.append(Direction(weight_ih, weight_hh, bias_ih, bias_hh, index % ways == 1))
+        weight_hr = rest[-1] if module.proj_size else None
+        reverse = index % ways == 1
+        directions.append(Direction(weight_ih, weight_hh, bias_ih, bias_hh, reverse, weight_hr))
     sizes = module.proj_size or module.hidden_size, module.hidden_size
     return Network(
         module._rnn_check,
@@ -229,5 +231,4 @@ def _network(module: Any, recurrent_dropout: float, uses_kernels: bool) -> Netwo
         dropout=module.dropout if module.training else 0.0,
         recurrent_dropout=recurrent_dropout,
         uses_kernels=uses_kernels,
-        projections=weights[count - 1 :: count] if module.proj_size else (),
     )

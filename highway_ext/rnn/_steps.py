@@ -15,17 +15,15 @@ from ._invocation import Invocation
 from ._scan import scan
 
 
-def run_in_steps(call: Invocation, projections: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Returns the output and the final state's parts. It can do anything, and is the slowest.
-
-    `projections` has each direction's `weight_hr`, if there is a `proj_size`.
-    """
+def run_in_steps(call: Invocation) -> list[Tensor]:
+    """Returns the output and the final state's parts. It can do anything, and is the slowest."""
     if call.starts is not None:
         return _run_joined(call)
     cell, input, weights = CELLS[call.cell], call.input.to(call.result_dtype()), iter(call.weights)
-    present = True, True, call.has_bias_ih, call.has_bias_hh
+    present = True, True, call.has_bias_ih, call.has_bias_hh, call.has_weight_hr
     given = [call.h_0, call.c_0][: len(cell.states)]
-    initial = [input.new_zeros(call.state_shape()) if part is None else part for part in given]
+    shapes = call.state_shapes()
+    initial = [input.new_zeros(shapes[i]) if part is None else part for i, part in enumerate(given)]
     finals: list[list[Tensor]] = []
     for layer in range(len(call.reverse) // call.ways):
         outputs = []
@@ -34,7 +32,7 @@ def run_in_steps(call: Invocation, projections: Sequence[Tensor] = ()) -> list[T
             output, *final = _run_direction(
                 cell,
                 input,
-                [*own, *projections[index : index + 1]],
+                own,
                 [part[index] for part in initial],
                 bool(call.reverse[index]),
                 lengths=call.lengths,
@@ -81,14 +79,14 @@ def _run_direction(
 
     Args:
         input: [steps, batch, features]. The results have its dtype.
-        weights: `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and, if there is one, `weight_hr`.
+        weights: `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and `weight_hr`.
         state: each part is [batch, size].
         lengths: [batch].
         resets: bool [steps, batch].
         mask: [batch, size]; it multiplies the h that the recurrent weights read.
     """
     dtype, wide, device = input.dtype, wide_dtype(input.dtype), input.device.type
-    weight_ih, weight_hh, bias_ih, bias_hh, *weight_hr = (
+    weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = (
         None if weight is None else weight.to(wide) for weight in weights
     )
     assert weight_ih is not None and weight_hh is not None
@@ -109,7 +107,7 @@ def _run_direction(
         constants = _present(
             weight_hh=weight_hh.t(),
             bias_hh=bias_hh,
-            weight_hr=weight_hr[0].t() if weight_hr and weight_hr[0] is not None else None,
+            weight_hr=None if weight_hr is None else weight_hr.t(),
             mask=mask,
             zero=None if cuts is None else weight_hh.new_zeros(1),
         )

@@ -15,6 +15,7 @@ from benchmarks import (
     conv,
     cub_recipe,
     cudnn_int8,
+    cudnn_rnn,
     faults,
     histogram,
     int8,
@@ -23,6 +24,7 @@ from benchmarks import (
     lstm,
     measure,
     rnn,
+    rnn_flash,
     rnn_models,
     tiers,
 )
@@ -61,7 +63,8 @@ def tiny(monkeypatch, fresh_compiler):
 
     change(lstm, HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
     change(lstm, SHAPES=SHAPES["lstm"])
-    change(rnn, STEP_SIZES=[(8, 2, 3)], HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
+    change(rnn, STEP_SIZES=[(8, 2, 3)], PROJECTIONS=[(8, 3)], PROJECTED_TOKENS=(2, 5))
+    change(rnn_flash, SHAPES=[lstm.Shape(1, 64, 64, 8, 4)])
     padded, packed = (rnn_models.Model(3, 8, 2, True, n, 4, 20, n == 1) for n in (2, 1))
     change(rnn_models, MODELS={"padded": padded, "packed": packed})
     change(histogram, _PHOTOGRAPH=(30, 700), _SCAN=(20, 30, 3), _VGG_FEATURES=[(2, 3, 8, 8)])
@@ -89,6 +92,7 @@ def tables_of(tiny, device):
         tiny(measure, gpu_ms=once, peak_megabytes=once, captured=lambda work, _: work)
         tiny(measure, eager_ms=lambda *works: [*map(once, works)])
         tiny(cudnn_int8, best_engine=lambda *_: lambda: None)
+        tiny(cudnn_rnn, static_ms=lambda *_: 1.0)
         tiny(cub_recipe, prepared=lambda *sides: partial(histogram.sort_recipe, *sides))
         tiny(lstm._paths, last_taken=lambda _: "stepwise")
         tiny(int8._paths, force=contextlib.nullcontext)
@@ -108,11 +112,16 @@ def test_the_one_command_knows_every_suite():
 
 @pytest.mark.parametrize("name", ORDER)
 def test_a_suite_fills_its_places_in_the_page_and_gives_the_chart_its_figures(
-    tables_of, tiny, name
+    tables_of, tiny, name, device
 ):
+    if name == "rnn.flashrnn" and (device == "cpu" or not importlib.util.find_spec("flashrnn")):
+        pytest.skip("needs FlashRNN, and a GPU")
     if name in ("faults.speed", "faults.cpu"):
         pytest.importorskip("pytorchfi")
-    if name == "rnn.models":  # Without AVX-512, PyTorch's LSTM fails in oneDNN under autocast.
+    if name in (
+        "rnn.models",
+        "rnn.projected",
+    ):  # Without AVX-512, PyTorch's LSTM fails in oneDNN under autocast.
         tiny(torch.backends.mkldnn, enabled=False)
     tables = {table.name: table for table in tables_of(name)}
     assert [*tables] == [t for t in pages.blocks(pages.PAGE) if t.split("-")[0] == name]
@@ -161,6 +170,14 @@ def test_a_wrong_result_stops_a_suite_before_it_times_anything(tables_of, tiny, 
 def test_cudnn_gets_its_bfloat16_weights_in_one_piece():
     peer = lstm.Case(SHAPES["lstm"]["small"], "cuda", torch.bfloat16).plain
     assert len({weight.untyped_storage().data_ptr() for weight in peer.parameters()}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", rnn.KINDS)
+def test_cudnns_persistent_kernels_are_reached_in_both_passes(kind):
+    pair = rnn.Pair(kind, lstm.Shape(1, 256, 256, 1, 64), "cuda", torch.float16)
+    for grad in None, pair.grad:
+        assert 0 < cudnn_rnn.static_ms(pair.theirs, pair.input, grad, 1000) < 1000
 
 
 def test_a_wrong_gradient_fails_the_lstms_check():

@@ -29,7 +29,7 @@ def pytest_runtest_call(item):
 
 
 def on_path(request, value):
-    """float32 uses TF32 on every path but the stepwise one. The persistent paths need it."""
+    """float32 uses TF32 on every path but the stepwise one. test_float32.py tries the others."""
     path, hidden = request.param, request.node.callspec.params.get("hidden", 16)
     if not all(_paths.plan(hidden, 1, torch.half, pass_=p, path=path) for p in _paths.PASSES):
         pytest.skip(f"this card has no {path} path for hidden size {hidden}")

@@ -65,7 +65,8 @@ def make_inputs(lstm, steps, batch):
     """A time-major input and an initial state, all requiring gradients."""
     like = next(lstm.parameters())
     states = lstm.num_layers * (2 if lstm.direction == "bidirectional" else 1)
-    shapes = (steps, batch, lstm.input_size), *[(states, batch, lstm.hidden_size)] * 2
+    sizes = getattr(lstm, "proj_size", 0) or lstm.hidden_size, lstm.hidden_size
+    shapes = (steps, batch, lstm.input_size), *[(states, batch, size) for size in sizes]
     input, h_0, c_0 = (like.new_empty(shape).normal_().requires_grad_() for shape in shapes)
     return input, (h_0, c_0)
 

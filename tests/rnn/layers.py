@@ -105,8 +105,33 @@ def assert_matches_segments(layer, arguments, run=call, **options):
     assert_same(actual, with_gradients(expected, [*arguments, *wide.parameters()]))
 
 
+def errors_from_float64(layer, input, grad, *state):
+    """Our errors and PyTorch's, as shares of the norm: the output's, and then each gradient's."""
+    theirs, found = restore_rnns(copy.deepcopy(layer)), []
+    for module in layer, theirs, copy.deepcopy(theirs).double():
+        module.flatten_parameters()
+        like = module.weight_hh_l0
+        sources = [tensor.detach().to(like).requires_grad_() for tensor in (input, *state)]
+        output = call(module, *sources)[0]
+        gradients = torch.autograd.grad(output, [*sources, *module.parameters()], grad.to(like))
+        found.append([output.detach(), *gradients])
+    *both, exact = found
+    return [
+        [((a - b).norm() / b.norm()).item() for a, b in zip(each, exact, strict=True)]
+        for each in both
+    ]
+
+
 def some_resets(steps=5, batch=3, device="cpu"):
     """Random, but for one at step 0, a row without one there, and one at the last step."""
     resets = torch.rand(steps, batch) < 0.3
     resets[0, 0], resets[0, -1], resets[-1, 0] = True, False, True
     return resets.to(device)
+
+
+def twins(ours, theirs, *arguments, **options):
+    layers = []
+    for kind in ours, theirs:
+        torch.manual_seed(1)
+        layers.append(kind(*arguments, **options))
+    return layers

@@ -26,7 +26,7 @@ def gru_cell(projected, h, c, weight_hh, bias_hh, mask):
 
 def layer(input, parameters, h, c, lengths, mask, reverse, cell=cell, resets=None):
     """One direction over a [steps, batch, features] input. Rows hold their state over padding."""
-    weight_ih, weight_hh, bias_ih, bias_hh = parameters
+    weight_ih, weight_hh, bias_ih, bias_hh, *weight_hr = parameters
     steps = range(len(input))
     if lengths is not None:
         real = (torch.arange(len(input), device=input.device)[:, None] < lengths)[..., None]
@@ -38,6 +38,7 @@ def layer(input, parameters, h, c, lengths, mask, reverse, cell=cell, resets=Non
         if resets is not None and t + reverse < len(input):
             h, c = (part.masked_fill(resets[t + reverse, :, None], 0) for part in (h, c))
         new_h, new_c = cell(projected[t], h, c, weight_hh, bias_hh, mask)
+        new_h = F.linear(new_h, *weight_hr) if weight_hr else new_h
         if lengths is None:
             outputs[t], h, c = new_h, new_h, new_c
         else:
@@ -51,7 +52,7 @@ def stack(lstm, input, hx=None, lengths=None, masks=None, cell=cell, resets=None
     if lengths is not None:
         lengths = torch.as_tensor(lengths, device=input.device)
     zeros = input.new_zeros(input.shape[1], lstm.hidden_size)
-    final_h, final_c = [], []
+    final_h, final_c, proj_size = [], [], getattr(lstm, "proj_size", 0)
     for n in range(lstm.num_layers):
         passes = {
             "forward": {"": False},
@@ -64,7 +65,9 @@ def stack(lstm, input, hx=None, lengths=None, masks=None, cell=cell, resets=None
             index = len(final_h)
             names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
             parameters = [getattr(lstm, f"{name}_l{n}{suffix}", None) for name in names]
-            h, c = (zeros, zeros) if hx is None else (hx[0][index], hx[1][index])
+            parameters += [getattr(lstm, f"weight_hr_l{n}{suffix}")] if proj_size else []
+            h = zeros[:, : proj_size or None] if hx is None else hx[0][index]
+            c = zeros if hx is None else hx[1][index]
             mask = None if masks is None else masks[index]
             output, h, c = layer(input, parameters, h, c, lengths, mask, reverse, cell, resets)
             if lstm.mask_output and mask is not None:

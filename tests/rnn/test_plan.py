@@ -42,13 +42,13 @@ def card(name):
         ("H100", 1024, 64, torch.float16, "grid"),
         ("H100", 1024, 256, torch.float16, "bulk"),
         ("H100", 2048, 1, torch.float16, "grid"),
-        ("H100", 2048, 1024, torch.float16, "stepwise"),
-        ("H100", 4097, 2, torch.float16, "stepwise"),
+        ("H100", 2048, 1024, torch.float16, "tiled"),
+        ("H100", 4097, 200, torch.float16, "tiled"),
         ("H100", 2**24, 1, torch.float16, "stepwise"),
         ("H100", 256, 32, torch.float32, "cluster"),
         ("H100", 512, 64, torch.float32, "grid"),
         ("H100", 64, 8, torch.float64, "stepwise"),
-        ("a slice of an H100", 512, 8, torch.float16, "stepwise"),
+        ("a slice of an H100", 512, 8, torch.float16, "tiled"),
         ("A100", 256, 32, torch.float16, "grid"),
         ("RTX 3060", 512, 32, torch.float16, "grid"),
         ("RTX 3060", 1024, 32, torch.float16, "stepwise"),
@@ -103,9 +103,54 @@ def test_a_card_without_tensor_cores_goes_step_by_step():
     )
 
 
-def test_float32_without_tf32_stays_off_the_tensor_cores():
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("pass_", _paths.PASSES)
+def test_float32_without_tf32_is_split_on_any_tensor_cores_that_it_uses(name, pass_):
+    options = {"pass_": pass_, "device": card(name)}
     with tf32(False):
-        assert _paths.plan(256, 32, torch.float32, device=card("H100")).path.name == "stepwise"
+        plans = [
+            p
+            for path in _paths.PATHS
+            for p in _paths.plans(200, 32, torch.float32, path=path, **options)
+        ]
+        best = _paths.plan(200, 32, torch.float32, **options)
+    assert (best.path.name == "stepwise") == (name == "T4")
+    for plan in plans:
+        assert plan.path.name in ("cluster", "grid", "stepwise", "direct")
+        assert plan.mma_warps == 0 or (plan.is_split and plan.slices % 2 == 0)
+
+
+@pytest.mark.parametrize("path", _paths.PATHS)
+def test_every_path_can_be_asked_for_by_name(path):
+    assert _paths.plan(256, 32, torch.half, path=path, device=card("H100")).path.name == path
+
+
+@settings(max_examples=300)
+@given(
+    name=st.sampled_from(["H100", "a slice of an H100"]),
+    pass_=st.sampled_from(_paths.PASSES),
+    hidden=st.integers(2, 8192),
+    share=st.floats(0, 0.99) | st.just(0),
+    batch=st.integers(1, 300) | st.integers(1, 60000),
+    dtype=st.sampled_from([torch.float16, torch.float32]),
+)
+def test_tiles_cover_both_products_and_every_split_has_work(
+    name, pass_, hidden, share, batch, dtype
+):
+    device, proj_size = card(name), int(share * hidden)
+    options = {"pass_": pass_, "cell": "lstm", "proj_size": proj_size, "device": device}
+    plans = _paths.plans(hidden, batch, dtype, path="tiled", **options)
+    written = hidden * (1 if pass_ == "forward" else 4)
+    sizes = [(hidden, proj_size), (proj_size, written)] if proj_size else [(hidden, written)]
+    assert plans
+    for plan in plans:
+        assert (plan.tiles - 1) * plan.rows < batch <= plan.tiles * plan.rows
+        assert plan.shared_bytes <= device.shared_bytes and plan.stages >= 3
+        for product, (units, terms) in zip(plan.products, sizes, strict=False):
+            assert product.column_tiles * product.units >= units
+            assert product.panels * 128 >= terms * dtype.itemsize
+            assert (product.splits - 1) * -(-product.panels // product.splits) < product.panels
+            assert product.splits <= plan.blocks <= device.multiprocessors
 
 
 @settings(max_examples=1000)
@@ -122,7 +167,7 @@ def test_a_plan_covers_the_layer_and_fits_the_card(name, path, pass_, hidden, ba
     device = card(name)
     options = {"pass_": pass_, "cell": cell, "device": device}
     candidates = _paths.plans(hidden, batch, dtype, both_ways=True, **options)
-    persistent = [plan for plan in candidates if plan.path.name != "stepwise"]
+    persistent = [plan for plan in candidates if plan.path.name not in ("stepwise", "tiled")]
     for plan in _paths.plans(hidden, batch, dtype, path=path, **options) + persistent:
         assert_covers_and_fits(plan, device, hidden, batch, dtype, cell)
 

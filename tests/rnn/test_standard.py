@@ -16,17 +16,17 @@ from highway_ext.rnn import _call, _choice, _standard
 from . import reference
 from .harness import assert_identical
 from .kinds import LENGTHS, make_input, masks_of_seed_2, pack
-from .layers import assert_same, call, make_arguments, make_layer, some_resets, with_gradients
+from .layers import (
+    assert_same,
+    call,
+    make_arguments,
+    make_layer,
+    some_resets,
+    twins,
+    with_gradients,
+)
 
 PAIRS = pytest.mark.parametrize(("ours", "theirs"), [(LSTM, nn.LSTM), (GRU, nn.GRU)])
-
-
-def twins(ours, theirs, *arguments, **options):
-    layers = []
-    for kind in ours, theirs:
-        torch.manual_seed(1)
-        layers.append(kind(*arguments, **options))
-    return layers
 
 
 @PAIRS
@@ -211,7 +211,7 @@ SERVED = {"trains": False, "is_single": True}
         ({}, True),
         ({"is_gru": True}, True),
         ({"dtype": torch.float32}, True),
-        ({"dtype": torch.float32, "tf32": False}, False),
+        ({"dtype": torch.float32, "tf32": False}, True),
         ({"dtype": torch.float32, "tf32": False, "steps": 1}, True),
         ({"dtype": torch.float64}, False),
         ({"hidden": 2048, "batch": 100}, True),

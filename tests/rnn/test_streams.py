@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from highway_ext.rnn import _paths
 
-from ..cuda import capture
+from ..cuda import capture, finish
 from .harness import assert_identical, make_inputs, make_lstm, results_and_gradients
 
 pytestmark = pytest.mark.gpu
@@ -28,14 +27,6 @@ def training_step(hidden, batch, steps=40, **options):
         return {name: value.detach() for name, value in found.items()}
 
     return step
-
-
-def finish(*streams):
-    """Like a synchronisation, but a hang fails the test."""
-    deadline = time.monotonic() + 60
-    while not all(stream.query() for stream in streams):
-        assert time.monotonic() < deadline, "the GPU hangs"
-        time.sleep(0.001)
 
 
 def test_a_layer_ends_beside_a_stream_that_fills_the_card(gpu_path):

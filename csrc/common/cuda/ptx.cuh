@@ -174,6 +174,14 @@ __device__ inline void red_release_add_one(uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// It needs Hopper.
+__device__ inline void red_add(Vector<float, 4>& global, const Vector<float, 4>& terms) {
+  asm volatile(
+      "red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(&global)),
+      "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
+      : "memory");
+}
+
 __device__ inline uint32_t ld_acquire(const uint32_t* counter) {
   uint32_t value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

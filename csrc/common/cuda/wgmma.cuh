@@ -64,11 +64,13 @@ __device__ void fence_accumulators(Sum (&sums)[kCount]) {
 #define HIGHWAY_TEN(t) \
   "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define HIGHWAY_FIRST_30 HIGHWAY_TEN() HIGHWAY_TEN(1) HIGHWAY_TEN(2)
+#define HIGHWAY_FIRST_60 HIGHWAY_FIRST_30 HIGHWAY_TEN(3) HIGHWAY_TEN(4) HIGHWAY_TEN(5)
 
 #define HIGHWAY_FLOATS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define HIGHWAY_FLOATS_8(i) HIGHWAY_FLOATS_4(i), HIGHWAY_FLOATS_4(i + 4)
-#define HIGHWAY_FLOATS_32 \
-  HIGHWAY_FLOATS_8(0), HIGHWAY_FLOATS_8(8), HIGHWAY_FLOATS_8(16), HIGHWAY_FLOATS_8(24)
+#define HIGHWAY_FLOATS_16(i) HIGHWAY_FLOATS_8(i), HIGHWAY_FLOATS_8(i + 8)
+#define HIGHWAY_FLOATS_32 HIGHWAY_FLOATS_16(0), HIGHWAY_FLOATS_16(16)
+#define HIGHWAY_FLOATS_64 HIGHWAY_FLOATS_32, HIGHWAY_FLOATS_16(32), HIGHWAY_FLOATS_16(48)
 #define HIGHWAY_PRODUCT_OF(shape, operands, adds, options, ...)                        \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, " adds ", 0;"                      \
                " wgmma.mma_async.sync.aligned." shape " " operands ", adds, " options  \
@@ -86,23 +88,49 @@ __device__ void fence_accumulators(Sum (&sums)[kCount]) {
 // adds the old sums if `adds_to_sums`. A float is multiplied as TF32.
 template <typename T, int kSums, typename Matrix>
 __device__ void wgmma_float(float (&sums)[kSums], Matrix a, Matrix b, int adds_to_sums) {
-  if constexpr (kSums == 24) {
+  if constexpr (kSums == 16) {
+    HIGHWAY_PRODUCT("m64n32", "{" HIGHWAY_TEN() "%10,%11,%12,%13,%14,%15}, %16, %17", "%18",
+                    HIGHWAY_FLOATS_16(0))
+  } else if constexpr (kSums == 24) {
     HIGHWAY_PRODUCT("m64n48", "{" HIGHWAY_TEN() HIGHWAY_TEN(1) "%20,%21,%22,%23}, %24, %25", "%26",
                     HIGHWAY_FLOATS_8(0), HIGHWAY_FLOATS_8(8), HIGHWAY_FLOATS_8(16))
   } else if constexpr (kSums == 32) {
     HIGHWAY_PRODUCT("m64n64", "{" HIGHWAY_FIRST_30 "%30,%31}, %32, %33", "%34", HIGHWAY_FLOATS_32)
-  } else {
-    static_assert(kSums == 40);
+  } else if constexpr (kSums == 40) {
     HIGHWAY_PRODUCT("m64n80",
                     "{" HIGHWAY_FIRST_30 "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39}, %40, %41",
                     "%42", HIGHWAY_FLOATS_32, HIGHWAY_FLOATS_8(32))
+  } else if constexpr (kSums == 48) {
+    HIGHWAY_PRODUCT("m64n96",
+                    "{" HIGHWAY_FIRST_30 HIGHWAY_TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47}, %48, %49",
+                    "%50", HIGHWAY_FLOATS_32, HIGHWAY_FLOATS_16(32))
+  } else if constexpr (kSums == 64) {
+    HIGHWAY_PRODUCT("m64n128", "{" HIGHWAY_FIRST_60 "%60,%61,%62,%63}, %64, %65", "%66",
+                    HIGHWAY_FLOATS_64)
+  } else {
+    static_assert(kSums == 80);
+    HIGHWAY_PRODUCT("m64n160",
+                    "{" HIGHWAY_FIRST_60 HIGHWAY_TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79},"
+                    " %80, %81", "%82", HIGHWAY_FLOATS_64, HIGHWAY_FLOATS_16(64))
   }
+}
+
+// The same for float16, with `a` in registers, which each warp lays out as for mma.sync.
+template <typename Matrix>
+__device__ void wgmma_half(float (&sums)[64], const uint4& a, Matrix b, int adds_to_sums) {
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0;"
+               " wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16"
+               " {" HIGHWAY_FIRST_60 "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, adds, 1, 1, 0;}"
+               : HIGHWAY_FLOATS_64
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(adds_to_sums));
 }
 // clang-format on
 
 #undef HIGHWAY_PRODUCT
 #undef HIGHWAY_PRODUCT_OF
+#undef HIGHWAY_FLOATS_64
 #undef HIGHWAY_FLOATS_32
+#undef HIGHWAY_FLOATS_16
 #undef HIGHWAY_FLOATS_8
 #undef HIGHWAY_FLOATS_4
 

@@ -12,7 +12,6 @@ namespace highway_ext::ptx {
   HIGHWAY_SUMS_4(i), HIGHWAY_SUMS_4(i + 4), HIGHWAY_SUMS_4(i + 8), HIGHWAY_SUMS_4(i + 12)
 #define HIGHWAY_SUMS_32(i) HIGHWAY_SUMS_16(i), HIGHWAY_SUMS_16(i + 16)
 #define HIGHWAY_SUMS_64(i) HIGHWAY_SUMS_32(i), HIGHWAY_SUMS_32(i + 32)
-#define HIGHWAY_FIRST_60 HIGHWAY_FIRST_30 HIGHWAY_TEN(3) HIGHWAY_TEN(4) HIGHWAY_TEN(5)
 #define HIGHWAY_FIRST_120 HIGHWAY_FIRST_60 \
   HIGHWAY_TEN(6) HIGHWAY_TEN(7) HIGHWAY_TEN(8) HIGHWAY_TEN(9) HIGHWAY_TEN(10) HIGHWAY_TEN(11)
 #define HIGHWAY_WGMMA_OF(type, shape, operands, adds, ...)                      \
@@ -48,7 +47,6 @@ __device__ void wgmma_int8(int* sums, Input input, Weights weights, int adds) {
 #undef HIGHWAY_WGMMA
 #undef HIGHWAY_WGMMA_OF
 #undef HIGHWAY_FIRST_120
-#undef HIGHWAY_FIRST_60
 #undef HIGHWAY_SUMS_64
 #undef HIGHWAY_SUMS_32
 #undef HIGHWAY_SUMS_16

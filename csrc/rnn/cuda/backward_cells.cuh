@@ -30,7 +30,7 @@ class BackwardCells {
 
   // This must start as zeros, which then stand for any input that does not exist.
   struct Inputs {
-    Stored kept[kKept];
+    Stored kept[kKept + 1];  // An array cannot be empty.
     Values previous_c;
     typename UserTensor<T, kUnits>::Words h, grad_output;
     uint32_t cut;  // after this step
@@ -59,7 +59,7 @@ class BackwardCells {
     for (int block = 0; block < kKept; ++block) {
       prefetcher_.template assign<T>(block, unit, args.gates, kSaved * padded, block * padded);
     }
-    prefetcher_.template assign<AccType<T>>(kKept, unit, args.cells, padded);
+    prefetcher_.template assign<AccType<T>>(kKept, unit, kKept > 0 ? args.cells : nullptr, padded);
     prefetcher_.template assign<T>(kKept + 1, unit, args.grad_output.data,
                                    args.grad_output.token_stride, 0, args.grad_output.unit_stride);
     if (kReadsOutput) {
@@ -73,10 +73,22 @@ class BackwardCells {
     State state{};
     state.sequence = sequence_for(args_.layer, row, unit_);
     if (state.sequence.length == kAbsent) return state;
-    if (kHasMemory) state.grad_c = user_tensor(args_.grad_c_n).read(row);
+    const auto given = [&](const void* data) {
+      return StateTensor<T, kUnits>{data, args_.layer, unit_, args_.layer.resumes}.read(row);
+    };
     state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
-    state.grad_h_n = Stored::from(user_tensor(args_.grad_h_n).read(row));
+    if (!kHasMemory && args_.layer.resumes) {
+      state.grad_c = given(args_.grad_h_n);  // There it is not rounded.
+      return state;
+    }
+    if (kHasMemory) state.grad_c = given(args_.grad_c_n);
+    state.grad_h_n = Stored::from(given(args_.grad_h_n));
     return state;
+  }
+
+  // Returns the state of a row whose later steps another launch has taken.
+  __device__ State resume(int row, Sequence sequence, const Values& grad_c) const {
+    return {grad_c, user_tensor<AccType<T>>(args_.layer.mask).read(row, 1), {}, sequence};
   }
 
   __device__ void prefetch(Sequence sequence, int step) const {
@@ -104,7 +116,7 @@ class BackwardCells {
     const int token = args_.layer.token_of(sequence, step);
 #pragma unroll
     for (int block = 0; block < kKept; ++block) inputs.kept[block] = gates_.at(token, block);
-    inputs.previous_c = cells_.template at<Values>(token);
+    if (kKept > 0) inputs.previous_c = cells_.template at<Values>(token);
     if (kReadsOutput) output_.load(token, inputs.h);
     grad_output_.load(token, inputs.grad_output);
     inputs.cut = args_.layer.cut_after(sequence, step);
@@ -115,7 +127,7 @@ class BackwardCells {
     derivatives.cut = inputs.cut;
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      AccType<T> kept[kKept];
+      AccType<T> kept[kKept + 1];
 #pragma unroll
       for (int block = 0; block < kKept; ++block) kept[block] = inputs.kept[block][i];
       derivatives.slopes[i] =
@@ -171,8 +183,11 @@ class BackwardCells {
 #pragma unroll
     for (int i = 0; i < kUnits && !kHasMemory; ++i) grad_h[i] += grad_c[i];
     if (args_.layer.drops_initial_state(state.sequence)) grad_h = grad_c = {};
-    user_tensor(args_.grad_h_0).write(row, Stored::from(grad_h));
-    if (kHasMemory) user_tensor(args_.grad_c_0).write(row, Stored::from(grad_c));
+    const auto give = [&](void* data, const Values& values) {
+      StateTensor<T, kUnits>{data, args_.layer, unit_, args_.layer.pauses}.write(row, values);
+    };
+    give(args_.grad_h_0, grad_h);
+    if (kHasMemory) give(args_.grad_c_0, grad_c);
   }
 
   // Stores the sum of all the gate gradients that this thread has computed. The biases' gradients
@@ -183,6 +198,15 @@ class BackwardCells {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       buffer.template at<Values>(term_row, block) = bias_terms_[block];
+    }
+  }
+
+  // Adds it to what is there instead. It needs Hopper.
+  __device__ void add_bias_terms(float* terms, int term_row) const {
+    const PaddedBuffer<float, kUnits> buffer(terms, args_.layer, kBlocks, unit_);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      ptx::red_add(buffer.template at<Values>(term_row, block), bias_terms_[block]);
     }
   }
 

@@ -7,14 +7,12 @@
 //
 // A tile's producer waits until the operand is complete in global memory. It then streams the
 // operand through a ring buffer in shared memory, so the product can start when the first stage is
-// in. The barrier `full` counts a stage's bytes, and `empty` counts the warps that are done with
-// it.
+// in.
 #pragma once
 
 #include "common/cuda/launch.cuh"
-#include "common/cuda/tma.cuh"
-#include "common/cuda/wgmma.cuh"
 #include "rnn/cuda/exchange.cuh"
+#include "rnn/cuda/panels.cuh"
 #include "rnn/cuda/weights.cuh"
 
 namespace highway_ext::rnn::cuda::bulk {
@@ -32,38 +30,11 @@ __device__ constexpr int sum_index(int fragment_row, int row, int unit) {
   return fragment_row * kFragmentSums + unit / 2 * 4 + row * 2 + unit % 2;
 }
 
-// Both factors are stored in panels that are one stage wide, swizzled in units of 16 bytes.
-inline constexpr int kPitch = kStageSlices * kSliceBytes;
-using Panel = ptx::SwizzledMatrix<kPitch>;
-
-__device__ inline int place_in_panels(int rows, int row, int byte) {
-  return (byte / kPitch * rows + row) * kPitch + (byte % kPitch ^ row % 8 * 16);
+__device__ inline Ring ring_of(const Plan& plan, int tile) {
+  return {shared_memory() + plan.spilled_bytes + tile * plan.stages * kStageBytes,
+          shared_memory() + plan.shared_bytes() - (tile + 1) * kBarrierBytes, plan.stages,
+          kStageBytes};
 }
-
-// A position in a tile's ring buffer. The producer and each consumer advance through it alike.
-class Ring {
- public:
-  __device__ Ring(const Plan& plan, int tile)
-      : first_(ptx::cvta_to_shared(shared_memory()) + plan.spilled_bytes +
-               tile * plan.stages * kStageBytes),
-        barriers_(reinterpret_cast<ptx::Mbarrier*>(shared_memory() + plan.shared_bytes() -
-                                                   (tile + 1) * kBarrierBytes)),
-        stages_(plan.stages) {}
-
-  __device__ ptx::Mbarrier& full() const { return barriers_[2 * stage_]; }
-  __device__ ptx::Mbarrier& empty() const { return barriers_[2 * stage_ + 1]; }
-  __device__ uint32_t address() const { return first_ + stage_ * kStageBytes; }
-  __device__ int phase() const { return phase_; }
-
-  __device__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, ++phase_;
-  }
-
- private:
-  uint32_t first_;
-  ptx::Mbarrier* barriers_;
-  int stages_, stage_ = 0, phase_ = 0;
-};
 
 // A consumer warpgroup, whose weights are kHeight fragments high.
 template <typename T, int kHeight>
@@ -79,7 +50,7 @@ class Warpgroup {
         tile(block_warp / kWarpgroupWarps / plan.groups),
         group(block_warp / kWarpgroupWarps % plan.groups),
         plan_(plan),
-        ring_(plan, tile),
+        ring_(ring_of(plan, tile)),
         weights_{(ptx::cvta_to_shared(shared_memory()) +
                   group * kHeight * plan.slices * kFragmentBytes) /
                  16} {}
@@ -92,7 +63,7 @@ class Warpgroup {
                                 const Packed<T, kUnits>& values) const {
     const int byte = (index * kGroupUnits + unit()) * sizeof(T);
     *reinterpret_cast<Packed<T, kUnits>*>(operand + place_in_panels(kBulkTileRows, row(i), byte)) =
-        CellCoords<T, kUnits>::rounded(values);
+        to_tf32(values);
   }
 
   // Returns whether this thread prefetches the next token of its `i`-th row into L2. DRAM is much
@@ -137,13 +108,8 @@ class Warpgroup {
 template <int kHeight, typename Find>
 __device__ void set_up(const Plan& plan, const Workspace& workspace, FragmentShape shape,
                        Find find) {
-  if (threadIdx.x < plan.tiles) {
-    for (Ring ring(plan, threadIdx.x); ring.phase() == 0; ring.advance()) {
-      ring.full().init(1);
-      ring.empty().init(plan.groups * kWarpgroupWarps);
-    }
-  }
-  const auto* fragments = reinterpret_cast<const uint4*>(workspace.fragments) + lane_index();
+  if (threadIdx.x < plan.tiles) ring_of(plan, threadIdx.x).init(1, plan.groups * kWarpgroupWarps);
+  const auto* fragments = reinterpret_cast<const uint4*>(workspace.packed) + lane_index();
   for (int i = warp_index(); i < plan.groups * plan.slices; i += kThreads / kWarpSize) {
 #pragma unroll
     for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
@@ -164,16 +130,13 @@ __device__ void set_up(const Plan& plan, const Workspace& workspace, FragmentSha
 __device__ inline void produce(const Plan& plan, const Workspace& workspace, int tile, int slot,
                                int total_steps) {
   const auto exchange = Exchange::for_operands(plan, workspace);
-  Ring ring(plan, tile);
+  Ring ring = ring_of(plan, tile);
   for (int steps_done = 0; steps_done < total_steps; ++steps_done) {
     const int buffer = exchange.buffer_of(tile, slot, steps_done);
     exchange.wait_for_senders(buffer, steps_done);
     ptx::fence_proxy_async_global();
     for (int done = 0; done < plan.operand_exchange.bytes; done += kStageBytes, ring.advance()) {
-      if (ring.phase() > 0) ring.empty().wait(ring.phase() - 1);
-      ring.full().arrive_expect_tx(kStageBytes);
-      ptx::cp_async_bulk(ring.address(), exchange.contents(buffer) + done, kStageBytes,
-                         ring.full());
+      ring.fill(0, exchange.contents(buffer) + done, kStageBytes);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <utility>
 
@@ -19,16 +20,60 @@ constexpr double kUsualMultiprocessors = 132;
 // One row of h, in KB.
 double row_size(const Layer& layer) { return layer.hidden / 1024.0 * size_of(layer.dtype); }
 
+// A cell's products, as a multiple of the highway's.
+double gate_share(const Layer& layer) { return 1.0 * layer.cell.gates / Highway::shape().gates; }
+
 Terms stepwise_terms(const Layer& layer, const Device& device) {
-  const double share = kUsualMultiprocessors / device.multiprocessors;
-  const double weights = row_size(layer) * layer.hidden / 1024;
-  const double states = row_size(layer) * layer.batch / 1024;
-  return {1, share * weights, share * states, share * weights * layer.batch / 1024};
+  const double share = gate_share(layer) * kUsualMultiprocessors / device.multiprocessors;
+  const bool has_projection = layer.proj_size > 0;
+  const double depth =
+      has_projection ? layer.proj_size * (1 + 1.0 / layer.cell.gates) : layer.hidden;
+  const double weights = row_size(layer) * depth / 1024;
+  const double states = layer.hidden / 512.0 * layer.batch / 1024;
+  return {has_projection ? 2.0 : 1.0, share * weights, share * states,
+          share * weights * layer.batch / 1024};
 }
 
 Terms cluster_or_bulk_terms(const Plan& plan, const Layer& layer) {
   const double tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
-  return {1, row_size(layer), tiles, tiles * row_size(layer)};
+  const double row = row_size(layer), gates = gate_share(layer), products = row * gates;
+  return {1,
+          row,
+          tiles,
+          tiles * row,
+          gates,
+          products,
+          tiles * gates,
+          tiles * products,
+          plan.path == Path::kBulk ? 0 : tiles * plan.spilled_bytes / 1e5};
+}
+
+// With one tile of rows, a round starts only when the last has ended, so its items come in whole
+// waves and its last cells are exposed. With many, the cells hide behind other tiles' products.
+Terms tiled_terms(const Plan& plan) {
+  Terms terms{};
+  for (const TiledProduct& product : plan.products) {
+    if (product.units == 0) break;
+    const double share = 1.0 * plan.tiles * product.row_items() / plan.blocks;
+    const double waves = plan.tiles == 1 ? std::ceil(share) : std::max(share, 1.0);
+    const double exposed = plan.tiles == 1 ? 1 : std::clamp(2 - share, 0.0, 1.0);
+    const double panels = waves * product.split_panels() / 10;
+    const double passes = ceil_div(ceil_div(plan.rows, product.splits), product.cell_rows());
+    const double handoffs = product.splits > 1 ? 1 : 0;
+    const double sums = plan.rows * product.columns / 1e4;
+    const Terms own{exposed,
+                    waves,
+                    panels,
+                    panels * (plan.rows + product.columns) / 256,
+                    panels * round_up(plan.rows, kBulkTileRows) * product.columns / 1e4,
+                    exposed * passes,
+                    waves * passes,
+                    exposed * handoffs,
+                    waves * handoffs * sums,
+                    waves * sums};
+    std::transform(terms.begin(), terms.end(), own.begin(), terms.begin(), std::plus{});
+  }
+  return terms;
 }
 
 Terms grid_terms(const Plan& plan, Pass pass) {
@@ -45,20 +90,15 @@ Terms grid_terms(const Plan& plan, Pass pass) {
 }
 
 bool overlaps_its_partner(const Plan& plan, const Layer& layer, const Device& device) {
-  return fit_side_by_side(plan, layer, device) &&
-         (plan.path != Path::kCluster ||
-          2 * plan.replicas <= device.resident_clusters[plan.blocks]);
+  return fit_side_by_side(plan, layer, device) && launches_at_once(plan, device) >= 2;
 }
 
 double cost_of(const Plan& plan, Pass pass, const Layer& layer, const Target& target) {
-  const Terms terms = terms_of(plan, pass, layer, target.device);
-  const Terms& rates = rates_of(target.device.tier, plan, pass);
-  double time = std::inner_product(terms.begin(), terms.end(), rates.begin(), 0.0);
-  if (plan.path == Path::kStepwise) time = std::max(time, kLaunches);
+  const double time = step_microseconds(plan, pass, layer, target.device);
   return target.both_ways && !overlaps_its_partner(plan, layer, target.device) ? 2 * time : time;
 }
 
-// Returns the grid plans that crowd a direction into half of the card, to leave room for the other.
+// Returns the plans that crowd a direction into half of the card, to leave room for the other.
 std::vector<Plan> crowded_plans(Pass pass, const Layer& layer, const Target& target) {
   Target half = target;
   half.device.multiprocessors /= 2;
@@ -66,6 +106,9 @@ std::vector<Plan> crowded_plans(Pass pass, const Layer& layer, const Target& tar
   for (const Plan& plan : plans_on(Path::kGrid, pass, layer, half)) {
     const bool is_crowded = plan.tiles * plan.rounds > 1;
     if (is_crowded && fit_side_by_side(plan, layer, target.device)) plans.push_back(plan);
+  }
+  for (const Plan& plan : plans_on(Path::kTiled, pass, layer, half)) {
+    if (fit_side_by_side(plan, layer, target.device)) plans.push_back(plan);
   }
   return plans;
 }
@@ -111,6 +154,7 @@ bool fit_side_by_side(const Plan& plan, const Layer& layer, const Device& device
 
 Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
   if (!is_persistent(plan.path)) return stepwise_terms(layer, device);
+  if (plan.path == Path::kTiled) return tiled_terms(plan);
   Terms terms =
       plan.path == Path::kGrid ? grid_terms(plan, pass) : cluster_or_bulk_terms(plan, layer);
   const int rounds = plan.path == Path::kCluster
@@ -120,14 +164,29 @@ Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& de
   return terms;
 }
 
+double step_microseconds(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
+  const Terms terms = terms_of(plan, pass, layer, device);
+  const Terms& rates = rates_of(device.tier, plan, pass);
+  const double time = std::inner_product(terms.begin(), terms.end(), rates.begin(), 0.0);
+  return plan.path == Path::kStepwise ? std::max(time, kLaunches * terms[0]) : time;
+}
+
+int launches_at_once(const Plan& plan, const Device& device) {
+  const bool is_cluster = plan.path == Path::kCluster;
+  return (is_cluster ? device.resident_clusters[plan.blocks]
+                     : device.multiprocessors / plan.blocks) /
+         plan.replicas;
+}
+
 std::vector<Plan> ranked_plans_on(Path path, Pass pass, const Layer& layer, const Target& target) {
-  return ranked(plans_on(path, pass, layer, target), pass, layer, target);
+  std::vector<Plan> plans = plans_on(path, pass, layer, target);
+  return plans.size() > 1 ? ranked(plans, pass, layer, target) : plans;
 }
 
 std::vector<Plan> candidate_plans(Pass pass, const Layer& layer, const Target& target) {
   const Device& device = target.device;
-  std::vector<Plan> plans{stepwise_plan()};
-  for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk}) {
+  std::vector<Plan> plans = plans_on(Path::kStepwise, pass, layer, target);
+  for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk, Path::kTiled}) {
     if (layer.steps == 1) break;  // Packing the weights would take longer than using them.
     for (const Plan& plan : plans_on(path, pass, layer, target)) plans.push_back(plan);
   }

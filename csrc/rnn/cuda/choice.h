@@ -13,6 +13,11 @@ bool fit_side_by_side(const Plan& plan, const Layer& layer, const Device& device
 // Returns the amounts of work in one step of a plan. Times their rates, they add up to its time.
 Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device);
 
+double step_microseconds(const Plan& plan, Pass pass, const Layer& layer, const Device& device);
+
+// Returns how many launches of a persistent plan the card can run at once.
+int launches_at_once(const Plan& plan, const Device& device);
+
 // Returns the layer's plans on one path, with the one that should be quickest first.
 std::vector<Plan> ranked_plans_on(Path path, Pass pass, const Layer& layer, const Target& target);
 

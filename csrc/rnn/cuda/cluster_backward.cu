@@ -11,7 +11,7 @@
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/cluster.cuh"
-#include "rnn/cuda/weights.cuh"
+#include "rnn/cuda/split_weights.cuh"
 
 namespace highway_ext::rnn::cuda {
 namespace {
@@ -22,27 +22,31 @@ template <typename T, int kGates, int kHeight>
 __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
                          int warp) {
   constexpr int kSlices = kClusterBlockGroups * kGates * slices_per_group(sizeof(T));
-  const Weights<T, kHeight, kClusterResidentFragments> weights(
-      workspace, fragment_shape(Pass::kBackward, layer), warp * kHeight, blockIdx.x * kSlices,
-      kSlices, warp);
+  const int first_slice = blockIdx.x * kSlices;
+  const WeightShare share{workspace,      fragment_shape(Pass::kBackward, layer),
+                          warp * kHeight, first_slice,
+                          kSlices,        warp};
   const int partial_offset =
       blockIdx.x * kClusterBlockGroups * kPartialBytes + partial_offset_of_lane();
 
-  for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
-    const BackwardTile tile(plan, work.tile);
-    tile.barriers().operand_ready[0].wait(work.steps_done);
-    float4 sums[kHeight];
-    weights.multiply(tile.operand(), sums);
+  with_weights<T, kHeight, kClusterResidentFragments>(plan, share, [&](const auto& weights) {
+    for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
+      const BackwardTile tile(plan, work.tile);
+      tile.barriers().operand_ready[0].wait(work.steps_done);
+      float4 sums[kHeight];
+      weights.multiply(tile.operand(), sums);
 #pragma unroll
-    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-      const unsigned group = warp * kHeight + fragment_row, owner = group / kClusterBlockGroups;
-      ptx::st_async(owner, plan.blocks,
-                    tile.partials(work.buffer()) + partial_offset +
-                        group % kClusterBlockGroups * kPartialBytes,
-                    as_partial(sums[fragment_row]), tile.barriers().partials_ready[work.buffer()]);
+      for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+        const unsigned group = warp * kHeight + fragment_row, owner = group / kClusterBlockGroups;
+        ptx::st_async(owner, plan.blocks,
+                      tile.partials(work.buffer()) + partial_offset +
+                          group % kClusterBlockGroups * kPartialBytes,
+                      as_partial(sums[fragment_row]),
+                      tile.barriers().partials_ready[work.buffer()]);
+      }
+      tile.barriers().multiplied.arrive();
     }
-    tile.barriers().multiplied.arrive();
-  }
+  });
 }
 
 template <typename T, typename Cell>
@@ -50,7 +54,7 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, float* bia
                           int thread) {
   using ThreadCells = BackwardCells<T, Cell, kClusterCellUnits>;
   using State = typename ThreadCells::State;
-  const CellCoords<T, kClusterCellUnits> coords(thread);
+  const CellCoords<T, kClusterCellUnits> coords(plan, thread);
   ThreadCells cells(args,
                     (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
   const int first_row = plan.first_row(0, blockIdx.y, 0) + coords.row;

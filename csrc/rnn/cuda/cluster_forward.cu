@@ -10,7 +10,7 @@
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/cluster.cuh"
 #include "rnn/cuda/forward_cells.cuh"
-#include "rnn/cuda/weights.cuh"
+#include "rnn/cuda/split_weights.cuh"
 
 namespace highway_ext::rnn::cuda {
 namespace {
@@ -22,24 +22,26 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
                          int warp) {
   const int group = blockIdx.x * kClusterBlockGroups + warp % kClusterBlockGroups;
   const int first_slice = warp / kClusterBlockGroups * plan.slices;
-  const Weights<T, kGates, kClusterResidentFragments> weights(
-      workspace, fragment_shape(Pass::kForward, layer), group * kGates, first_slice, plan.slices,
-      warp);
+  const WeightShare share{workspace,      fragment_shape(Pass::kForward, layer),
+                          group * kGates, first_slice,
+                          plan.slices,    warp};
   const int operand_offset = first_slice * kOperandSliceBytes;
   const int partial_offset = warp * kGates * kPartialBytes + partial_offset_of_lane();
 
-  for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
-    const ForwardTile tile(plan, work.tile);
-    tile.barriers().operand_ready[work.buffer()].wait(work.phase());
-    float4 sums[kGates];
-    weights.multiply(tile.operand(work.buffer()) + operand_offset, sums);
+  with_weights<T, kGates, kClusterResidentFragments>(plan, share, [&](const auto& weights) {
+    for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
+      const ForwardTile tile(plan, work.tile);
+      tile.barriers().operand_ready[work.buffer()].wait(work.phase());
+      float4 sums[kGates];
+      weights.multiply(tile.operand(work.buffer()) + operand_offset, sums);
 #pragma unroll
-    for (int gate = 0; gate < kGates; ++gate) {
-      *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
-          as_partial(sums[gate]);
+      for (int gate = 0; gate < kGates; ++gate) {
+        *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
+            as_partial(sums[gate]);
+      }
+      tile.barriers().multiplied.arrive();
     }
-    tile.barriers().multiplied.arrive();
-  }
+  });
 }
 
 // Sends a warp's share of h to every block. Neighbouring lanes pool their units into one 16-byte
@@ -71,7 +73,7 @@ template <typename T, typename Cell>
 __device__ void run_cells(const ForwardArgs& args, const Plan& plan, int thread) {
   using ThreadCells = ForwardCells<T, Cell, kClusterCellUnits>;
   using State = typename ThreadCells::State;
-  const CellCoords<T, kClusterCellUnits> coords(thread);
+  const CellCoords<T, kClusterCellUnits> coords(plan, thread);
   const ThreadCells cells(
       args, (blockIdx.x * kClusterBlockGroups + coords.group) * kGroupUnits + coords.unit);
   const int first_row = plan.first_row(0, blockIdx.y, 0) + coords.row;

@@ -68,8 +68,8 @@ class ForwardCells {
     State state{};
     state.sequence = sequence_for(args_.layer, row, unit_);
     if (state.sequence.length == kAbsent) return state;
-    Values h = user_tensor(args_.h_0).read(row);
-    state.c = kHasMemory ? user_tensor(args_.c_0).read(row) : h;
+    Values h = initial(args_.h_0).read(row);
+    state.c = kHasMemory ? initial(args_.c_0).read(row) : h;
     if (args_.layer.drops_initial_state(state.sequence)) h = state.c = {};
     state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
     state.operand = masked(h, state.mask);
@@ -149,7 +149,7 @@ class ForwardCells {
       const int token = args_.layer.token_of(state.sequence, step);
       output_.write(token, activations.h);
       if (saving) {
-        cells_.template at<Values>(token) = activations.previous_c;
+        if (kKept > 0) cells_.template at<Values>(token) = activations.previous_c;
 #pragma unroll
         for (int block = 0; block < kKept; ++block) {
           gates_.at(token, block) = Stored::from(activations.z[block]);
@@ -176,9 +176,20 @@ class ForwardCells {
     return {data, args_.layer, unit_};
   }
 
+  __device__ StateTensor<T, kUnits> initial(const void* data) const {
+    return {data, args_.layer, unit_, args_.layer.resumes};
+  }
+
+  // A cell that has no memory, but keeps blocks, carries h unrounded in c's place.
   __device__ void store_final(int row, const Stored& h, const Values& c) const {
-    user_tensor(args_.h_n).write(row, h);
-    if (kHasMemory) user_tensor(args_.c_n).write(row, Stored::from(c));
+    const auto final = [&](void* data) -> StateTensor<T, kUnits> {
+      return {data, args_.layer, unit_, args_.layer.pauses};
+    };
+    Values widened;
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) widened[i] = h[i];
+    final(args_.h_n).write(row, kHasMemory || kKept == 0 ? widened : c);
+    if (kHasMemory) final(args_.c_n).write(row, c);
   }
 
   const ForwardArgs& args_;

@@ -50,6 +50,11 @@ HIGHWAY_INLINE constexpr int forward_resident_fragments(bool is_counted, bool mo
   return !is_counted ? 25 : moves_registers ? kClusterResidentFragments : kGridResidentFragments;
 }
 
+// Split weights (split_weights.cuh) lie in pairs of slices, and leave more registers to the sums.
+HIGHWAY_INLINE constexpr int resident_slices(int fragments, int height, bool is_split) {
+  return is_split ? fragments * 4 / 5 / height / 2 * 2 : fragments / height;
+}
+
 // A cell thread of the grid path's backward kernel has registers for this many partials.
 inline constexpr int kGridMostSplits = 16;
 
@@ -77,6 +82,16 @@ inline constexpr int kStageSlices = 4;
 inline constexpr int kStageBytes = kStageSlices * kBulkSliceBytes;
 inline constexpr int kFewestStages = 3;
 inline constexpr int kMostStages = kBarrierBytes / 16;
+
+// The tiled kernels stream both factors through a ring, in *panels* of this many bytes of the K
+// dimension. A tile has up to two wgmmas' rows. A cell thread takes a few units of one row at a
+// time.
+inline constexpr int kPanelBytes = kStageSlices * kSliceBytes;
+inline constexpr int kTiledRows = 2 * kBulkTileRows;
+inline constexpr int kNarrowUnits = 32, kWideUnits = 128;
+inline constexpr int kTiledCellThreads = 2 * kWarpgroupThreads, kTiledCellUnits = 4;
+inline constexpr int kTiledMostSplits = 8, kTiledMostStages = 16;
+inline constexpr int kTiledBarrierBytes = 16 * (kTiledMostStages + 1);
 
 // A block of the direct path owns this many units, of a tile whose rows depend on how it
 // multiplies.

@@ -14,7 +14,7 @@
 // other for its next step, so two buffers are enough for each exchange slot.
 #include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/grid.cuh"
-#include "rnn/cuda/weights.cuh"
+#include "rnn/cuda/split_weights.cuh"
 
 namespace highway_ext::rnn::cuda {
 namespace {
@@ -26,33 +26,37 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   const int own_split = warp / column_warps, split = blockIdx.x / plan.pool + own_split;
   const int groups = column_groups - warp % column_warps * kHeight;
   const int first_group = (blockIdx.x % plan.pool + 1) * column_groups - groups;
-  const Weights<T, kHeight, kGridResidentFragments, kAsTuring> weights(
-      workspace, fragment_shape(Pass::kBackward, layer), first_group, split * plan.slices,
-      plan.slices, warp);
+  const WeightShare share{workspace,   fragment_shape(Pass::kBackward, layer),
+                          first_group, split * plan.slices,
+                          plan.slices, warp};
   const auto exchange = Exchange::for_partials(plan, workspace);
 
-  for (TileStep work; work.steps_done < plan.rounds * layer.steps; work = work.next(plan)) {
-    const GridTile tile(plan, work.tile);
-    const Stamp stamp(work.steps_done);
-    std::byte* slot =
-        ptx::keep_in_register(exchange.contents(exchange.buffer_of(work.tile, 0, work.steps_done)));
-    tile.await_cell_warps(work.steps_done);
-    float4 sums[kHeight];
-    weights.multiply(tile.operand() + own_split * plan.slices * kOperandSliceBytes, sums);
+  with_weights<T, kHeight, kGridResidentFragments, kAsTuring>(
+      plan, share, [&](const auto& weights) {
+        for (TileStep work; work.steps_done < plan.rounds * layer.steps; work = work.next(plan)) {
+          const GridTile tile(plan, work.tile);
+          const Stamp stamp(work.steps_done);
+          std::byte* slot = ptx::keep_in_register(
+              exchange.contents(exchange.buffer_of(work.tile, 0, work.steps_done)));
+          tile.await_cell_warps(work.steps_done);
+          float4 sums[kHeight];
+          weights.multiply(tile.operand() + own_split * plan.slices * kOperandSliceBytes, sums);
 #pragma unroll
-    for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-      if (fragment_row >= groups) break;
-      const int partial = ((first_group + fragment_row) * plan.partials + split) * kPartialBytes;
-      if (plan.is_alone()) {
-        store_partial(tile.partials() + partial, sums[fragment_row]);
-      } else {
-        for_words_of(sums[fragment_row], [&](int offset, uint2 word) {
-          ptx::st_relaxed(slot + (partial + offset), stamp.on(word));
-        });
-      }
-    }
-    tile.give_to_cell_warps();
-  }
+          for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
+            if (fragment_row >= groups) break;
+            const int partial =
+                ((first_group + fragment_row) * plan.partials + split) * kPartialBytes;
+            if (plan.is_alone()) {
+              store_partial(tile.partials() + partial, sums[fragment_row]);
+            } else {
+              for_words_of(sums[fragment_row], [&](int offset, uint2 word) {
+                ptx::st_relaxed(slot + (partial + offset), stamp.on(word));
+              });
+            }
+          }
+          tile.give_to_cell_warps();
+        }
+      });
 }
 
 // Copies a cell warp's share of its split's pooled gradients into shared memory.
@@ -76,7 +80,7 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
   using ThreadCells = BackwardCells<T, Cell, kGridCellUnits>;
   constexpr int kGates = ThreadCells::kGates;
   const int group = blockIdx.x * plan.groups + own_group;
-  const CellCoords<T, kGridCellUnits> coords(lane_index());
+  const CellCoords<T, kGridCellUnits> coords(plan, lane_index());
   ThreadCells cells(args, group * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
   const int split = blockIdx.x / plan.pool, pooled_group = group - split * plan.pool * plan.groups;

@@ -15,7 +15,7 @@
 // another, since its next step needs that one's h, so the slot's two buffers are enough.
 #include "rnn/cuda/forward_cells.cuh"
 #include "rnn/cuda/grid.cuh"
-#include "rnn/cuda/weights.cuh"
+#include "rnn/cuda/split_weights.cuh"
 
 namespace highway_ext::rnn::cuda {
 namespace {
@@ -29,24 +29,20 @@ __device__ __forceinline__ void with_at_most(int count, Function function) {
   function(std::integral_constant<int, kMost>{});
 }
 
-template <typename T, int kGates, bool kAsTuring, int kResident, bool kCounts>
-__device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
-                         int warp) {
-  const int group = blockIdx.x * plan.groups + warp / plan.partials;
-  const int first_slice = warp % plan.partials * plan.slices;
-  const Weights<T, kGates, kResident, kAsTuring> weights(
-      workspace, fragment_shape(Pass::kForward, layer), group * kGates, first_slice, plan.slices,
-      warp);
+template <typename T, int kGates, bool kCounts, typename AnyWeights>
+__device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
+                                         const WeightShare& share, const AnyWeights& weights) {
+  const int first_slice = share.first_slice;
   const auto for_each_tile = [&](auto add_products) {
     for (TileStep work; work.steps_done < plan.rounds * layer.steps; work = work.next(plan)) {
       const GridTile tile(plan, work.tile);
-      float4 sums[kGates] = {};
+      float4 sums[kGates];
       // The other blocks send at about the same time as this one. Earlier polls would only load L2.
       tile.await_cell_warps(work.steps_done);
       add_products(work, sums);
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
-        store_partial(tile.partials() + (warp * kGates + gate) * kPartialBytes, sums[gate]);
+        store_partial(tile.partials() + (share.warp * kGates + gate) * kPartialBytes, sums[gate]);
       }
       tile.give_to_cell_warps();
     }
@@ -58,22 +54,23 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
                        sums);
     });
   }
-  static_assert(kCounts || kResident / kGates <= kPolledSlices);
-  // The instructions for slices that a warp does not have would cost as much as those that it has.
-  const int slices = min(plan.slices, plan.exchanged_slices - first_slice);
-  with_at_most<kPolledSlices>(slices, [&](auto run) {
-    constexpr int kRun = decltype(run)::value;
-    for_each_tile([&](TileStep work, auto& sums) {
-      const OperandBuffer buffer = operand_buffer(plan, workspace, work.tile, 0, work.steps_done);
-      weights.add_first(await_slices<T, kRun>(buffer, first_slice, kRun), sums);
-#pragma unroll 1
-      for (int done = kRun; kRun == kPolledSlices && done < slices; done += kRun) {
-        const int left = slices - done;
-        weights.add_later(await_slices<T, kRun>(buffer, first_slice + done, left), done, left,
-                          sums);
-      }
+  if constexpr (!kCounts) {
+    // The instructions for slices that a warp does not have would cost as much as those that it
+    // has.
+    constexpr int kAtOnce = AnyWeights::kSlicesAtOnce;
+    const int slices = min(plan.slices, plan.exchanged_slices - first_slice);
+    with_at_most<kPolledSlices / kAtOnce>(slices / kAtOnce, [&](auto run) {
+      constexpr int kRun = decltype(run)::value * kAtOnce;
+      for_each_tile([&](TileStep work, auto& sums) {
+        const OperandBuffer buffer =
+            operand_buffer(plan, share.workspace, work.tile, 0, work.steps_done);
+        const auto await = [&](int done, int count) {
+          return await_slices<T, kRun>(buffer, first_slice + done, count);
+        };
+        weights.template multiply_runs<kRun>(slices, await, sums);
+      });
     });
-  });
+  }
 }
 
 template <typename T, typename Cell, bool kCounts>
@@ -81,7 +78,7 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
                           int index, int own_group) {
   using ThreadCells = ForwardCells<T, Cell, kGridCellUnits>;
   const int group = blockIdx.x * plan.groups + own_group;
-  const CellCoords<T, kGridCellUnits> coords(lane_index());
+  const CellCoords<T, kGridCellUnits> coords(plan, lane_index());
   const ThreadCells cells(args, group * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
   const std::byte* partials = tile.partials() +
@@ -135,8 +132,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         plan,
         [&](int warp, auto as_turing) {
           constexpr bool kAsTuring = decltype(as_turing)::value && !kCounts;
-          multiply<T, Cell::shape().gates, kAsTuring, kResident, kCounts>(args.layer, plan,
-                                                                          workspace, warp);
+          constexpr int kGates = Cell::shape().gates;
+          const int group = blockIdx.x * plan.groups + warp / plan.partials;
+          const WeightShare share{workspace,      fragment_shape(Pass::kForward, args.layer),
+                                  group * kGates, warp % plan.partials * plan.slices,
+                                  plan.slices,    warp};
+          with_weights<T, kGates, kResident, kAsTuring>(plan, share, [&](const auto& weights) {
+            multiply<T, kGates, kCounts>(args.layer, plan, share, weights);
+          });
         },
         [&](auto tile, int group) {
           run_cells<T, Cell, kCounts>(args, plan, workspace, tile, group);

@@ -18,9 +18,13 @@ void grid_forward(const ForwardArgs& args, const Plan& plan, const Workspace& wo
                   cudaStream_t stream);
 void bulk_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                   cudaStream_t stream);
+void tiled_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
+                   cudaStream_t stream);
 
 // `bias_terms` is [bias_term_rows, blocks, padded]. Its rows add up to those of grad_gates.
 inline int bias_term_rows(const Plan& plan) {
+  const TiledProduct& product = plan.products[0];
+  if (plan.path == Path::kTiled) return plan.tiles * product.splits * product.cell_rows();
   if (plan.path == Path::kBulk) return plan.replicas * plan.tiles * kBulkTileRows / 2;
   return plan.replicas * (plan.path == Path::kGrid ? plan.tiles : 1) * kTileRows;
 }
@@ -30,6 +34,8 @@ void grid_backward(const BackwardArgs& args, const Plan& plan, const Workspace& 
                    float* bias_terms, cudaStream_t stream);
 void bulk_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream);
+void tiled_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
+                    float* bias_terms, cudaStream_t stream);
 
 // The paths that have a launch for each step
 
@@ -45,8 +51,8 @@ struct StepBuffers {
   }
 };
 
-// Takes a step, whose sums are not read if it is the first and there is no h_0. Step -1 only writes
-// the first operand, for when h_0 itself will not do.
+// These take a Projection's arguments too. A forward step's sums may be null, for zeros. Step -1
+// only writes the first operand, for when h_0 itself will not do.
 void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int step,
                   cudaStream_t stream);
 // Call this with each step from the last down to -1, and compute the sums between two calls.

@@ -1,5 +1,6 @@
 #include "rnn/cuda/paths.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 
@@ -28,9 +29,18 @@ std::optional<Plan> first_with(int cut, const std::vector<Plan>& plans) {
 }
 
 std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, Target target) {
-  const int cut = pass == Pass::kBackward && forced_cut == kCountedCut ? 0 : forced_cut.load();
-  const auto plan = first_with(cut, ranked_plans_on(path, pass, layer, target));
+  const std::vector<Plan> plans = ranked_plans_on(path, pass, layer, target);
+  int cut = forced_cut;
+  // The two passes have different cuts.
+  if (path == Path::kGrid && pass == Pass::kBackward && cut == kCountedCut) cut = 0;
+  if (path == Path::kTiled) cut = std::min(cut, static_cast<int>(plans.size()) - 1);
+  std::optional<Plan> plan = first_with(cut, plans);
   if (!plan || !forced_one_replica || !is_persistent(path)) return plan;
+  if (path == Path::kTiled) {
+    plan->blocks =
+        std::min(plan->blocks, std::max(plan->products[0].splits, plan->products[1].splits) + 1);
+    return plan;
+  }
   target.device.multiprocessors = plan->blocks;
   target.device.resident_clusters.fill(1);
   return first_with(plan->cut, plans_on(path, pass, layer, target));

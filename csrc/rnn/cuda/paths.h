@@ -10,7 +10,8 @@
 namespace highway_ext::rnn::cuda {
 
 // Makes every layer take this path. With `one_replica`, the plan has a single replica, so that a
-// small batch gets as many tiles and rounds as a large one would. With `cut`, it is the plan of
+// small batch gets as many tiles and rounds as a large one would; on the tiled path, it has as few
+// blocks as it can. With `cut`, it is the plan of
 // that number, and not the one that should be quickest.
 void force_path(std::optional<Path> path, bool one_replica, std::optional<int> cut);
 

@@ -16,8 +16,14 @@ constexpr int kGridVariants = 2;
 static_assert(kCountedCut == kGridMostSharedGroups * kGridVariants);
 
 int spilled_bytes(const Plan& plan, int resident) {
-  const int spilled_slices = std::max(plan.slices - resident / plan.height, 0);
+  const int spilled_slices =
+      std::max(plan.slices - resident_slices(resident, plan.height, plan.is_split), 0);
   return plan.mma_warps * plan.height * spilled_slices * kFragmentBytes;
+}
+
+// Returns a warp's share of the slices, if `parts` warps divide them.
+int slices_each(const Plan& plan, int slices, int parts) {
+  return round_up(ceil_div(slices, parts), plan.is_split ? 2 : 1);
 }
 
 // Spreads the rows evenly over as few rounds as possible, and as many replicas as can run at once.
@@ -31,9 +37,7 @@ bool share_rows(Plan& plan, int batch, int resident_replicas, int max_tiles, con
   return true;
 }
 
-std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& device) {
-  Plan plan{};
-  plan.path = Path::kCluster;
+std::optional<Plan> plan_cluster(Plan plan, Pass pass, const Layer& layer, const Device& device) {
   // st.async is not allowed in a cluster of one, so a tiny layer gets a block with no units.
   plan.blocks = std::max(ceil_div(layer.hidden, kClusterBlockGroups * kGroupUnits), 2);
   if (device.tier != Tier::kHopper || plan.blocks > kMaxClusterBlocks) return std::nullopt;
@@ -45,9 +49,10 @@ std::optional<Plan> plan_cluster(Pass pass, const Layer& layer, const Device& de
     // Partials cost shared-memory traffic, so use one warp per scheduler if the weights then fit.
     const int slices = groups * group_slices;
     plan.height = gates;
-    plan.partials = slices <= 2 * (kClusterResidentFragments / gates) ? 2 : 4;
+    plan.partials =
+        slices <= 2 * resident_slices(kClusterResidentFragments, gates, plan.is_split) ? 2 : 4;
     plan.mma_warps = plan.partials * kClusterBlockGroups;
-    plan.slices = ceil_div(slices, plan.partials);
+    plan.slices = slices_each(plan, slices, plan.partials);
     plan.operand_bytes = plan.partials * plan.slices * kOperandSliceBytes;
     plan.partial_bytes = plan.mma_warps * gates * kPartialBytes;
     plan.tile_bytes = 2 * plan.operand_bytes + plan.partial_bytes;
@@ -84,7 +89,7 @@ void cut_grid_forward(Plan& plan, int variant, const Layer& layer) {
   const int slices = ceil_div(layer.hidden, kGroupUnits) * slices_per_group(size_of(layer.dtype));
   const int parts = plan.is_alone() ? 1 : kMmaWarps / plan.groups >> variant;
   plan.height = gates;
-  plan.slices = ceil_div(slices, parts);
+  plan.slices = slices_each(plan, slices, parts);
   plan.partials = ceil_div(slices, plan.slices);
   plan.mma_warps = plan.groups * plan.partials;
   plan.partial_bytes = plan.mma_warps * gates * kPartialBytes;
@@ -119,10 +124,8 @@ void cut_grid_backward(Plan& plan, int variant, const Layer& layer) {
   plan.operand_exchange = stamped_operands(plan, plan.partials, layer);
 }
 
-std::optional<Plan> plan_grid_with(int groups, int variant, Pass pass, const Layer& layer,
-                                   const Device& device) {
-  Plan plan{};
-  plan.path = Path::kGrid;
+std::optional<Plan> plan_grid_with(Plan plan, int groups, int variant, Pass pass,
+                                   const Layer& layer, const Device& device) {
   plan.groups = groups;
   plan.as_turing = device.tier == Tier::kBasic;
   plan.blocks = ceil_div(layer.hidden, groups * kGroupUnits);
@@ -137,9 +140,7 @@ std::optional<Plan> plan_grid_with(int groups, int variant, Pass pass, const Lay
   return plan;
 }
 
-std::optional<Plan> plan_counted(const Layer& layer, const Device& device) {
-  Plan plan{};
-  plan.path = Path::kGrid;
+std::optional<Plan> plan_counted(Plan plan, const Layer& layer, const Device& device) {
   plan.groups = 1;
   plan.cut = kCountedCut;
   plan.blocks = ceil_div(layer.hidden, kGroupUnits);
@@ -161,18 +162,20 @@ std::vector<Plan> listed(const std::optional<Plan>& plan) {
   return plan ? std::vector{*plan} : std::vector<Plan>{};
 }
 
-std::vector<Plan> plan_grid(Pass pass, const Layer& layer, const Device& device) {
+std::vector<Plan> plan_grid(const Plan& blank, Pass pass, const Layer& layer,
+                            const Device& device) {
   const int all_groups = ceil_div(layer.hidden, kGroupUnits);
-  if (all_groups <= kCellWarps) return listed(plan_grid_with(all_groups, 0, pass, layer, device));
+  if (all_groups <= kCellWarps)
+    return listed(plan_grid_with(blank, all_groups, 0, pass, layer, device));
   std::vector<Plan> plans;
   for (int groups = 1; device.cooperative && groups <= kGridMostSharedGroups; ++groups) {
     for (int variant = 0; variant < kGridVariants; ++variant) {
-      const std::optional<Plan> plan = plan_grid_with(groups, variant, pass, layer, device);
+      const std::optional<Plan> plan = plan_grid_with(blank, groups, variant, pass, layer, device);
       if (plan) plans.push_back(*plan);
     }
   }
   if (pass == Pass::kForward && device.cooperative && device.tier != Tier::kBasic) {
-    if (const std::optional<Plan> plan = plan_counted(layer, device)) plans.push_back(*plan);
+    if (const std::optional<Plan> plan = plan_counted(blank, layer, device)) plans.push_back(*plan);
   }
   return plans;
 }
@@ -230,7 +233,7 @@ std::optional<Plan> plan_direct(const Layer& layer, bool tensor_cores) {
 
 bool may_use_tensor_cores(Dtype dtype, const Target& target) {
   if (target.device.tier == Tier::kBasic) return target.has_mma && dtype == Dtype::kFloat16;
-  return size_of(dtype) == 2 || (dtype == Dtype::kFloat32 && target.tf32);
+  return dtype != Dtype::kFloat64;
 }
 
 }  // namespace
@@ -242,19 +245,23 @@ Plan stepwise_plan() {
 }
 
 std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Target& target) {
-  if (path == Path::kStepwise || (path == Path::kDirect && pass == Pass::kBackward)) {
-    return {stepwise_plan()};
-  }
   const Device& device = target.device;
   const bool tensor_cores = may_use_tensor_cores(layer.dtype, target);
+  Plan blank{};
+  blank.path = path == Path::kDirect && pass == Pass::kBackward ? Path::kStepwise : path;
+  blank.is_split = tensor_cores && layer.dtype == Dtype::kFloat32 && !target.tf32;
+  if (blank.path == Path::kStepwise) return {blank};
+  if (layer.proj_size > 0 && path != Path::kTiled) return {};
   if (path == Path::kDirect) {
-    return listed(plan_direct(layer, tensor_cores && device.tier != Tier::kBasic));
+    return listed(
+        plan_direct(layer, tensor_cores && !blank.is_split && device.tier != Tier::kBasic));
   }
-  if (!tensor_cores || layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) {
-    return {};
-  }
-  if (path == Path::kGrid) return plan_grid(pass, layer, device);
-  return listed((path == Path::kBulk ? plan_bulk : plan_cluster)(pass, layer, device));
+  if (!tensor_cores || (blank.is_split && path > Path::kGrid)) return {};
+  if (path == Path::kTiled) return tiled_plans(pass, layer, device);
+  if (layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) return {};
+  if (path == Path::kGrid) return plan_grid(blank, pass, layer, device);
+  return listed(path == Path::kBulk ? plan_bulk(pass, layer, device)
+                                    : plan_cluster(blank, pass, layer, device));
 }
 
 }  // namespace highway_ext::rnn::cuda

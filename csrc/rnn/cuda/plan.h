@@ -16,6 +16,7 @@ enum class Path : uint8_t {
   kCluster,   // persistent; a replica is a cluster, and exchanges through shared memory
   kGrid,      // persistent; a replica is any set of blocks, and exchanges through L2
   kBulk,      // persistent, for large batches; it too exchanges through L2
+  kTiled,     // persistent, for weights that no chip holds, and for a proj_size
   kStepwise,  // a cuBLAS product and a cell kernel for each step
   kDirect,    // forward only: one kernel for each step, which reads the weights where they lie
 };
@@ -26,7 +27,7 @@ inline bool is_persistent(Path path) { return path < Path::kStepwise; }
 struct Target {
   Device device;
   bool has_mma;    // false for Pascal and Volta, whose tier is Turing's
-  bool tf32;       // whether a float32 layer may use tensor cores
+  bool tf32;       // whether a float32 layer may round its factors to TF32
   bool both_ways;  // whether the layer has two directions, which then share the card
 };
 
@@ -40,8 +41,25 @@ struct ExchangePlan {
 // The grid path's last cut, which only its forward pass has: see grid_forward.cu.
 inline constexpr int kCountedCut = 4;
 
+// The product that gives one cell its sums, on the tiled path. An *item* of work is one *split* of
+// the K dimension of one tile.
+struct TiledProduct {
+  int units;    // of a tile
+  int columns;  // of a tile, which has each of the units' gates in the forward pass
+  int column_tiles;
+  int panels;  // in the K dimension
+  int splits;
+  int band;  // tiles of rows that take a column of weights one after the other
+
+  HIGHWAY_INLINE int split_panels() const { return ceil_div(panels, splits); }
+  HIGHWAY_INLINE int row_items() const { return column_tiles * splits; }
+  // Returns how many rows the cell threads take at once.
+  HIGHWAY_INLINE int cell_rows() const { return kTiledCellThreads * kTiledCellUnits / units; }
+};
+
 struct Plan {
   Path path;
+  bool is_split;  // whether each float32 is multiplied as two float16s: see halves.cuh
 
   int replicas;  // in the launch
   int blocks;    // in a replica
@@ -54,7 +72,7 @@ struct Plan {
   int partials;   // that add up to one sum
 
   int groups;  // that a block owns, on the grid and bulk paths
-  int stages;  // in a tile's ring buffer, on the bulk path
+  int stages;  // in a tile's ring buffer, on the bulk and tiled paths
 
   // These are the grid path's.
   int cut;               // numbers the ways to cut the layer, alike for any card and batch
@@ -62,6 +80,11 @@ struct Plan {
   int exchanged_slices;  // in an operand that travels through L2
   bool moves_registers;  // from the cell warps to the MMA warps, as Hopper can
   bool as_turing;        // whether to use only the mma and the barriers that Turing has
+
+  // These are the tiled path's. Its `tiles` are those of rows, and its `cut` numbers its plans.
+  TiledProduct products[2];  // the layer's own cell's, and any Projection's
+  int rows;                  // of a tile
+  int stage_bytes;
 
   // A block's shared memory holds the spilled weights, and then each tile's barriers, operands,
   // partials and state. The sizes of an operand and of a set of partials are for one buffer.
@@ -73,9 +96,14 @@ struct Plan {
   ExchangePlan operand_exchange;
   ExchangePlan partial_exchange;
 
-  HIGHWAY_INLINE int shared_bytes() const { return spilled_bytes + tiles * tile_bytes; }
+  HIGHWAY_INLINE int shared_bytes() const {
+    if (path == Path::kTiled) return stages * stage_bytes + partial_bytes + kTiledBarrierBytes;
+    return spilled_bytes + tiles * tile_bytes;
+  }
   HIGHWAY_INLINE bool is_alone() const { return blocks == 1; }
-  HIGHWAY_INLINE bool is_counted() const { return cut == kCountedCut; }
+  HIGHWAY_INLINE bool is_counted() const { return path == Path::kGrid && cut == kCountedCut; }
+  // Returns whether a launch leaves the workspace fit for another, as a wavefront needs.
+  HIGHWAY_INLINE bool runs_in_chunks() const { return path <= Path::kGrid && !is_counted(); }
   // Returns how many groups a block computes partials for, in the grid path's backward pass.
   HIGHWAY_INLINE int column_groups() const { return blocks / pool * groups; }
   HIGHWAY_INLINE int tile_rows() const { return path == Path::kBulk ? kBulkTileRows : kTileRows; }
@@ -87,8 +115,11 @@ struct Plan {
 // Any layer can take this one, on any card.
 Plan stepwise_plan();
 
-// Returns the layer's plans on this path, which are none if it cannot run there. Only the grid path
-// may have several. It reads only `layer`'s sizes.
+// Returns the layer's plans on this path, which are none if it cannot run there. Only the grid and
+// tiled paths may have several. It reads only `layer`'s sizes.
 std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Target& target);
+
+// plans_on's part for the tiled path.
+std::vector<Plan> tiled_plans(Pass pass, const Layer& layer, const Device& device);
 
 }  // namespace highway_ext::rnn::cuda

@@ -3,16 +3,13 @@
 
 #include <cuda_runtime_api.h>
 
-#include <vector>
-
 #include "rnn/cuda/workspace.h"
 #include "rnn/staging.h"
 
 namespace highway_ext::rnn::cuda {
 
 // Does all the jobs, in one launch unless they are very many. `dtype` is the layer's.
-void stage(const Staging& staging, const std::vector<Packing>& packings, Dtype dtype,
-           cudaStream_t stream);
+void stage(const Staging& staging, const WeightJobs& weights, Dtype dtype, cudaStream_t stream);
 
 void drop(const Dropout& job, cudaStream_t stream);
 

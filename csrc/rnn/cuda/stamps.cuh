@@ -5,7 +5,7 @@
 // value of the data can pass for a stamp, since that bit never holds data:
 //
 //   partials          give up the last bit of every other float32.
-//   TF32 operands     do not use that bit.
+//   float32 operands  do the same, and TF32 does not use that bit.
 //   16-bit operands   lose nothing. The bits that a slice's stamps *displace* follow in two words
 //                     of 4 bytes, one for each half of the warp, with stamps of their own.
 #pragma once

@@ -3,7 +3,6 @@
 // The host multiplies with cuBLAS between two launches. It reads weight_hh as it lies, so the sums
 // and the backward operand have their gates in that tensor's order.
 #include "common/cuda/launch.cuh"
-#include "rnn/cuda/backward_cells.cuh"
 #include "rnn/cuda/steps.cuh"
 
 namespace highway_ext::rnn::cuda {
@@ -38,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   const PaddedBuffer<AccType<T>, kStepUnits> products(buffers.sums, layer, kShape.gates,
                                                       coords.unit);
-  const bool multiplied = step > 0 || args.h_0 != nullptr;
+  const bool multiplied = buffers.sums != nullptr;
   Packed<AccType<T>, kStepUnits> sums[kShape.gates] = {};
 #pragma unroll
   for (int block = 0; block < kShape.gates; ++block) {
@@ -46,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   take_step<T, Cell, /*kProjected=*/true>(
       args, buffers, step, coords.row, coords.unit, [&](Sequence sequence, auto& z) {
-        if (step == 0 && layer.drops_initial_state(sequence)) return;
+        if (step == 0 && !kIsProjection<Cell> && layer.drops_initial_state(sequence)) return;
 #pragma unroll
         for (int i = 0; i < Cell::shape().gates * kStepUnits; ++i) {
           z[i / kStepUnits][i % kStepUnits] += sums[i / kStepUnits][i % kStepUnits];
@@ -57,36 +56,27 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T, typename Cell>
 __global__ void __launch_bounds__(kThreads)
     rnn_backward_step(BackwardArgs args, StepBuffers buffers, int step) {
-  using ThreadCells = BackwardCells<T, Cell, kStepUnits>;
-  using Values = typename ThreadCells::Values;
-  constexpr CellShape kShape = Cell::shape();
+  using Step = BackwardStep<T, Cell, kStepUnits>;
   const Layer& layer = args.layer;
   const ThreadCoords coords(layer);
   ptx::griddepcontrol_launch_and_wait();
   if (coords.row >= layer.batch) return;
-  const auto own = [&](const void* buffer) -> Values& {
-    return PaddedBuffer<AccType<T>, kStepUnits>(buffer, layer, 1, coords.unit)
-        .template at<Values>(coords.row);
-  };
-  ThreadCells cells(args, coords.unit);
-  auto state = cells.start(coords.row);
-  Values sums{};
-  if (step + 1 < state.sequence.length) {
-    sums = own(buffers.sums), state.grad_c = own(buffers.carried), state.grad_h_n = {};
-  }
-  if (step < 0) return cells.finish(coords.row, sums, state);
-
-  typename ThreadCells::Inputs inputs{};
-  cells.load(state.sequence, step, inputs);
-  const auto gradients = cells.backpropagate(step, cells.differentiate(inputs), sums, state);
-  cells.store(coords.row, state.sequence, step, gradients);
-  own(buffers.carried) = state.grad_c;
-  const PaddedBuffer<T, kStepUnits> operand(buffers.operand_of(0), layer, kShape.gates,
+  const PaddedBuffer<AccType<T>, kStepUnits> sums(buffers.sums, layer, 1, coords.unit);
+  const PaddedBuffer<T, kStepUnits> operand(buffers.operand_of(0), layer, Cell::shape().gates,
                                             coords.unit);
-#pragma unroll
-  for (int block = 0; block < kShape.gates; ++block) {
-    operand.at(coords.row, kShape.gate_of(block)) = gradients.z[block];
-  }
+  Step cells(args, buffers.carried, coords.unit, step);
+  cells.take(
+      coords.row, cells.load(coords.row),
+      [&] { return sums.template at<typename Step::Values>(coords.row); },
+      [&](int block, const auto& values) {
+        operand.at(coords.row, Cell::shape().gate_of(block)) = values;
+      });
+}
+
+template <typename Function>
+void dispatch_any_cell(const Layer& layer, Function function) {
+  if (layer.cell.index != kProjectionIndex) return dispatch_cell(layer, function);
+  dispatch_dtype(layer.dtype, [&](auto element) { function(element, Projection{}); });
 }
 
 template <typename Kernel, typename Args>
@@ -102,14 +92,14 @@ void launch(Kernel kernel, const Args& args, const StepBuffers& buffers, int ste
 
 void forward_step(const ForwardArgs& args, const StepBuffers& buffers, int step,
                   cudaStream_t stream) {
-  dispatch_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_any_cell(args.layer, [&](auto element, auto cell) {
     launch(rnn_forward_step<decltype(element), decltype(cell)>, args, buffers, step, stream);
   });
 }
 
 void backward_step(const BackwardArgs& args, const StepBuffers& buffers, int step,
                    cudaStream_t stream) {
-  dispatch_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_any_cell(args.layer, [&](auto element, auto cell) {
     launch(rnn_backward_step<decltype(element), decltype(cell)>, args, buffers, step, stream);
   });
 }

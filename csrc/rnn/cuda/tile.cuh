@@ -108,6 +108,16 @@ __device__ inline uint4 as_partial(const float4& sums) {
           __float_as_uint(sums.w)};
 }
 
+// Other types than float pass through.
+template <typename T, int kUnits>
+__device__ Packed<T, kUnits> to_tf32(Packed<T, kUnits> values) {
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) values.words[i] = ptx::cvt_rna_tf32(values.words[i]);
+  }
+  return values;
+}
+
 // A cell thread's coordinates in a tile, when each thread has kUnits units of one row.
 template <typename T, int kUnits>
 struct CellCoords {
@@ -116,11 +126,13 @@ struct CellCoords {
   int group;  // among the block's
   int row;
   int unit;  // within the group
+  const Plan& plan;
 
-  __device__ explicit CellCoords(unsigned thread)
+  __device__ CellCoords(const Plan& plan, unsigned thread)
       : group(thread / (kRowThreads * kTileRows)),
         row(thread / kRowThreads % kTileRows),
-        unit(thread % kRowThreads * kUnits) {}
+        unit(thread % kRowThreads * kUnits),
+        plan(plan) {}
 
   // Returns the offset of the thread's units in the operand's `index`-th set of 16 columns.
   __device__ int operand_offset(int index) const {
@@ -129,12 +141,8 @@ struct CellCoords {
            row * kSliceBytes + bytes % kSliceBytes;
   }
 
-  __device__ static Packed<T, kUnits> rounded(Packed<T, kUnits> values) {
-    if constexpr (std::is_same_v<T, float>) {
-#pragma unroll
-      for (int i = 0; i < kUnits; ++i) values.words[i] = ptx::cvt_rna_tf32(values.words[i]);
-    }
-    return values;
+  __device__ Packed<T, kUnits> rounded(const Packed<T, kUnits>& values) const {
+    return sizeof(T) == 4 && !plan.is_split ? to_tf32(values) : values;
   }
 
   __device__ void write_operand(std::byte* operand, int index,

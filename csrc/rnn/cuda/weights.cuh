@@ -18,37 +18,53 @@ inline constexpr bool kHasMma = HIGHWAY_HAS_AMPERE
                                     ? sizeof(T) <= 4
                                     : (HIGHWAY_HAS_TURING != 0) && std::is_same_v<T, __half>;
 
+// Which of the packed fragments one MMA warp holds.
+struct WeightShare {
+  const Workspace& workspace;
+  FragmentShape shape;
+  int top;
+  int first_slice;
+  int slices;
+  int warp;
+
+  // Returns the lane's part of a fragment, which is zeros outside the share or the weights.
+  __device__ uint4 fragment(int fragment_row, int slice) const {
+    const bool exists =
+        slice < slices && top + fragment_row < shape.height && first_slice + slice < shape.slices;
+    const int index = (top + fragment_row) * shape.slices + first_slice + slice;
+    return exists
+               ? reinterpret_cast<const uint4*>(workspace.packed)[index * kWarpSize + lane_index()]
+               : uint4{};
+  }
+
+  // Returns the lane's first place in the shared memory for what its registers do not hold.
+  __device__ uint4* spilled(int resident_slices, int height) const {
+    return reinterpret_cast<uint4*>(shared_memory()) +
+           warp * (slices - resident_slices) * height * kWarpSize + lane_index();
+  }
+};
+
 // One warp's kHeight x `slices` fragments. The first kResidentFragments stay in registers for the
 // whole sequence, and the rest stay in shared memory that only this warp uses. With kAsTuring,
 // T is float16 and the products use only the mma that Turing has.
 template <typename T, int kHeight, int kResidentFragments, bool kAsTuring = false>
 class Weights {
  public:
-  static constexpr int kResidentSlices = kResidentFragments / kHeight;
+  static constexpr int kResidentSlices = resident_slices(kResidentFragments, kHeight, false);
+  static constexpr int kSlicesAtOnce = 1;
 
-  __device__ Weights(const Workspace& workspace, FragmentShape shape, int top, int first_slice,
-                     int slices, int warp)
-      : slices_(slices),
-        spilled_(reinterpret_cast<uint4*>(shared_memory()) +
-                 warp * (slices - kResidentSlices) * kHeight * kWarpSize + lane_index()) {
-    const uint4* fragments = reinterpret_cast<const uint4*>(workspace.fragments) + lane_index();
-    const auto fragment = [&](int fragment_row, int slice) {
-      const bool exists =
-          slice < slices && top + fragment_row < shape.height && first_slice + slice < shape.slices;
-      return exists ? fragments[((top + fragment_row) * shape.slices + first_slice + slice) *
-                                kWarpSize]
-                    : uint4{};
-    };
-    for (int slice = kResidentSlices; slice < slices; ++slice) {
+  __device__ explicit Weights(const WeightShare& share)
+      : slices_(share.slices), spilled_(share.spilled(kResidentSlices, kHeight)) {
+    for (int slice = kResidentSlices; slice < slices_; ++slice) {
 #pragma unroll
       for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row)
-        spilled(fragment_row, slice) = fragment(fragment_row, slice);
+        spilled(fragment_row, slice) = share.fragment(fragment_row, slice);
     }
 #pragma unroll
     for (int slice = 0; slice < kResidentSlices; ++slice) {
 #pragma unroll
       for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-        resident_[slice][fragment_row] = fragment(fragment_row, slice);
+        resident_[slice][fragment_row] = share.fragment(fragment_row, slice);
       }
     }
   }
@@ -75,25 +91,28 @@ class Weights {
     }
   }
 
-  // For an operand that arrives in registers. These add the products of its first run of slices,
-  // and of a later one, which starts at `first`, past the resident slices. `count` may be past the
-  // run's end.
-  template <int kRun>
-  __device__ __forceinline__ void add_first(const Vector<uint2, kRun>& run,
-                                            float4 (&sums)[kHeight]) const {
+  // The same for an operand of `slices` that arrives in registers, in runs of kRun. Only a run of
+  // kPolledSlices can have another after it. `await(first, count)` returns a run.
+  template <int kRun, typename Await>
+  __device__ __forceinline__ void multiply_runs(int slices, Await await,
+                                                float4 (&sums)[kHeight]) const {
+    static_assert(kResidentSlices <= kPolledSlices);
+    auto run = await(0, kRun);
+#pragma unroll
+    for (float4& sum : sums) sum = {};
 #pragma unroll
     for (int slice = 0; slice < kRun; ++slice) {
       slice < kResidentSlices ? add_resident(slice, run[slice], sums)
                               : add_spilled(slice, run[slice], sums);
     }
-  }
-
-  template <int kRun>
-  __device__ __forceinline__ void add_later(const Vector<uint2, kRun>& run, int first, int count,
-                                            float4 (&sums)[kHeight]) const {
+#pragma unroll 1
+    for (int done = kRun; kRun == kPolledSlices && done < slices; done += kRun) {
+      const int left = slices - done;
+      run = await(done, left);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (i < count) add_spilled(first + i, run[i], sums);
+      for (int i = 0; i < kRun; ++i) {
+        if (i < left) add_spilled(done + i, run[i], sums);
+      }
     }
   }
 

@@ -1,5 +1,7 @@
 #include "rnn/cuda/workspace.h"
 
+#include "rnn/cuda/tiled_workspace.h"
+
 namespace highway_ext::rnn::cuda {
 namespace {
 
@@ -15,35 +17,44 @@ int64_t counter_bytes(const Plan& plan) {
 
 }  // namespace
 
-int64_t exchange_bytes(const Plan& plan) {
+int64_t exchange_bytes(const Plan& plan, const Layer& layer) {
+  if (plan.path == Path::kTiled) return TiledLayout(plan, layer).exchange_bytes;
   return counter_bytes(plan) +
          buffer_count(plan, plan.operand_exchange) * plan.operand_exchange.bytes +
          buffer_count(plan, plan.partial_exchange) * plan.partial_exchange.bytes;
 }
 
-int64_t fragment_bytes(const Layer& layer) {
+int64_t packed_bytes(const Plan& plan, const Layer& layer) {
+  if (plan.path == Path::kTiled) return TiledLayout(plan, layer).packed_bytes;
   const FragmentShape shape = fragment_shape(Pass::kForward, layer);
   return int64_t{kFragmentBytes} * shape.height * shape.slices;
 }
 
-Workspace workspace_in(std::byte* exchange, std::byte* fragments, const Plan& plan) {
-  return {exchange, exchange + counter_bytes(plan), fragments};
+Workspace workspace_in(std::byte* exchange, std::byte* packed, const Plan& plan) {
+  return {exchange, exchange + counter_bytes(plan), packed};
 }
 
-Packing packing_for(Pass pass, const Layer& layer, const Plan& plan, const Matrix& weight_hh,
-                    const Workspace& workspace) {
-  return {.weight_hh = weight_hh.data,
-          .row_stride = weight_hh.row_stride,
-          .column_stride = weight_hh.column_stride,
-          .fragments = workspace.fragments,
-          .zeroed = workspace.counters,
-          .zeroed_vectors = static_cast<uint32_t>(exchange_bytes(plan) / 16),
-          .shape = fragment_shape(pass, layer),
-          .hidden = layer.hidden,
-          .dtype = weight_hh.dtype,
-          .pass = pass,
-          .path = plan.path,
-          .cell = layer.cell};
+void add_weight_jobs(Pass pass, const Layer& layer, const Plan& plan,
+                     const RecurrentWeights& weights, const Workspace& workspace,
+                     WeightJobs& jobs) {
+  const Matrix& weight_hh = weights.weight_hh;
+  const bool is_tiled = plan.path == Path::kTiled;
+  const int64_t zeroed =
+      is_tiled ? TiledLayout(plan, layer).zeroed_bytes : exchange_bytes(plan, layer);
+  jobs.packings.push_back({.weight_hh = weight_hh.data,
+                           .row_stride = weight_hh.row_stride,
+                           .column_stride = weight_hh.column_stride,
+                           .fragments = workspace.packed,
+                           .zeroed = workspace.counters,
+                           .zeroed_vectors = static_cast<uint32_t>(zeroed / 16),
+                           .shape = is_tiled ? FragmentShape{0, 0} : fragment_shape(pass, layer),
+                           .hidden = layer.hidden,
+                           .dtype = weight_hh.dtype,
+                           .pass = pass,
+                           .path = plan.path,
+                           .cell = layer.cell,
+                           .is_split = plan.is_split});
+  if (is_tiled) add_tilings(pass, layer, plan, weights, workspace, jobs.tilings);
 }
 
 }  // namespace highway_ext::rnn::cuda

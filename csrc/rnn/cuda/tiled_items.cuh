@@ -1,0 +1,100 @@
+// The order of work on the tiled path, and a block's shared memory.
+//
+// A *round* is one product followed by one cell. The first has no product, and only writes an
+// operand. With a proj_size, the Projection has the even rounds and the layer's own cell the odd.
+//
+// The items of all rounds are numbered in one run, and are dealt to the blocks in turn. An item
+// waits only for its own rows' items of the round before, and for the other splits of its tile,
+// which lie on other blocks. So the earliest unfinished tile can always go on.
+#pragma once
+
+#include "rnn/cuda/panels.cuh"
+#include "rnn/cuda/tile.cuh"
+#include "rnn/cuda/tiled_workspace.h"
+
+namespace highway_ext::rnn::cuda::tiled {
+
+struct Item {
+  const TiledPhase& phase;
+  int round;
+  int row_tile;
+  int column_tile;
+  int split;
+  uint32_t earlier;  // items of these rows in the rounds before
+
+  __device__ int tile() const { return row_tile * phase.product.column_tiles + column_tile; }
+  __device__ int first_panel() const { return split * phase.product.split_panels(); }
+  __device__ int panels() const {
+    return min(phase.product.split_panels(), phase.product.panels - first_panel());
+  }
+};
+
+// Calls `take` with each of the block's items, from a given round on.
+template <typename Take>
+__device__ __forceinline__ void for_each_item(const Plan& plan, const TiledLaunch& launch,
+                                              int first_round, Take take) {
+  uint32_t index = blockIdx.x, earlier = 0;
+#pragma unroll 1
+  for (int round = 0; round < launch.rounds; ++round) {
+    const TiledPhase& phase = launch.phases[round % 2];
+    const TiledProduct& product = phase.product;
+    const uint32_t count = plan.tiles * product.row_items();
+#pragma unroll 1
+    for (; index < count; index += gridDim.x) {
+      if (round < first_round) continue;
+      const uint32_t tile = index / product.splits,
+                     band_tiles = product.band * product.column_tiles;
+      const int top = tile / band_tiles * product.band,
+                height = min(product.band, plan.tiles - top);
+      const int within = tile % band_tiles;
+      take(Item{phase, round, top + within % height, within / height,
+                static_cast<int>(index % product.splits), earlier});
+    }
+    index -= count, earlier += product.row_items();
+  }
+}
+
+__device__ inline uint32_t* counter_at(std::byte* counters, int index) {
+  return reinterpret_cast<uint32_t*>(counters + int64_t{index} * kCounterBytes);
+}
+
+// A count may wrap around.
+__device__ inline void await_count(const uint32_t* counter, uint32_t count) {
+  while (static_cast<int32_t>(ptx::ld_acquire(counter) - count) < 0) {
+  }
+}
+
+// Returns the operand of the item's rows.
+__device__ inline std::byte* operand_of(const Plan& plan, const TiledPhase& phase, int row_tile) {
+  return phase.operand + int64_t{row_tile} * phase.product.panels * plan.rows * kPanelBytes;
+}
+
+// The ring is followed by one item's sums, and then by the barriers.
+class SharedMemory {
+ public:
+  __device__ explicit SharedMemory(const Plan& plan) : plan_(plan) {}
+
+  __device__ Ring ring() const {
+    return {shared_memory(), barriers() + 2 * sizeof(ptx::Mbarrier), plan_.stages,
+            plan_.stage_bytes};
+  }
+  __device__ std::byte* sums() const { return shared_memory() + plan_.stages * plan_.stage_bytes; }
+  __device__ ptx::Mbarrier& sums_written() const {
+    return reinterpret_cast<ptx::Mbarrier*>(barriers())[0];
+  }
+  __device__ ptx::Mbarrier& sums_read() const {
+    return reinterpret_cast<ptx::Mbarrier*>(barriers())[1];
+  }
+
+ private:
+  __device__ std::byte* barriers() const { return sums() + plan_.partial_bytes; }
+
+  const Plan& plan_;
+};
+
+// The sums are [rows, columns] floats, swizzled so that a wgmma's layout has no bank conflicts.
+__device__ inline int place_of_sum(int columns, int row, int column) {
+  return (row * columns + (column ^ row % 4 * 8)) * sizeof(float);
+}
+
+}  // namespace highway_ext::rnn::cuda::tiled
