@@ -44,6 +44,7 @@ void bind_rnn_paths(py::module_& module) {
       .value("forward", Pass::kForward)
       .value("backward", Pass::kBackward);
   py::enum_<Path>(module, "_LstmPath", py::module_local())
+      .value("block", Path::kBlock)
       .value("cluster", Path::kCluster)
       .value("grid", Path::kGrid)
       .value("bulk", Path::kBulk)

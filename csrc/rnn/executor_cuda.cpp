@@ -85,16 +85,16 @@ class GpuExecutor final : public Executor {
 
   void recur(ForwardArgs args, const Recurrence& recurrence, const InputFactors& input) override {
     if (!is_persistent(plan_.path)) return stepper_.recur(args, recurrence, input);
-    constexpr std::array kKernels{cuda::cluster_forward, cuda::grid_forward, cuda::bulk_forward,
-                                  cuda::tiled_forward};
+    constexpr std::array kKernels{cuda::block_forward, cuda::cluster_forward, cuda::grid_forward,
+                                  cuda::bulk_forward, cuda::tiled_forward};
     kKernels.at(static_cast<int>(plan_.path))(args, plan_, workspace_of(recurrence),
                                               lanes_.stream());
   }
 
   void recur(BackwardArgs args, const Recurrence& recurrence, const Matrix& bias_terms) override {
     if (!is_persistent(plan_.path)) return stepper_.recur(args, recurrence);
-    constexpr std::array kKernels{cuda::cluster_backward, cuda::grid_backward, cuda::bulk_backward,
-                                  cuda::tiled_backward};
+    constexpr std::array kKernels{cuda::block_backward, cuda::cluster_backward, cuda::grid_backward,
+                                  cuda::bulk_backward, cuda::tiled_backward};
     kKernels.at(static_cast<int>(plan_.path))(args, plan_, workspace_of(recurrence),
                                               static_cast<float*>(bias_terms.data),
                                               lanes_.stream());

@@ -8,7 +8,7 @@ import torch
 
 from .._core.loader import native
 
-PATHS = ("cluster", "grid", "bulk", "tiled", "stepwise", "direct")
+PATHS = ("block", "cluster", "grid", "bulk", "tiled", "stepwise", "direct")
 PASSES = ("forward", "backward")
 
 
@@ -19,7 +19,7 @@ def force(path: str, *, one_replica: bool = False, cut: int | None = None) -> It
     The direct path has no backward pass, so that one goes stepwise.
 
     With `one_replica`, a small batch gets the tiles and rounds that it takes a large one to reach.
-    `cut` picks one of the grid or the tiled path's plans, by its attribute of that name.
+    `cut` picks one of a path's plans, by its attribute of that name.
     """
     native._lstm_force_path(getattr(native._LstmPath, path), one_replica, cut)
     try:

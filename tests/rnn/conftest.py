@@ -7,11 +7,11 @@ from highway_ext.rnn import _call, _choice, _paths, _standard
 from .harness import tf32
 
 GPU_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in _paths.PATHS]
-HAS_NO_ROOM = pytest.StashKey[bool]()
+HAS_NO_ROOM, PATH = pytest.StashKey[bool](), pytest.StashKey[str]()
 
 
 def is_a_lesser_card():
-    """A whole H100 has every path for every layer that these tests force."""
+    """A whole H100 has every path but the block path for every layer that these tests force."""
     device = native._current_device()
     return device.tier.name != "hopper" or device.multiprocessors < 132
 
@@ -22,7 +22,8 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except NotImplementedError as error:
-        if "forced path cannot run" not in str(error) or not is_a_lesser_card():
+        is_small = item.stash.get(PATH, None) == "block"
+        if "forced path cannot run" not in str(error) or not (is_small or is_a_lesser_card()):
             raise
         item.stash[HAS_NO_ROOM] = True
         pytest.skip(str(error))
@@ -33,6 +34,7 @@ def on_path(request, value):
     path, hidden = request.param, request.node.callspec.params.get("hidden", 16)
     if not all(_paths.plan(hidden, 1, torch.half, pass_=p, path=path) for p in _paths.PASSES):
         pytest.skip(f"this card has no {path} path for hidden size {hidden}")
+    request.node.stash[PATH] = path
     with _paths.force(path), tf32(path != "stepwise"):
         yield value
         assert HAS_NO_ROOM in request.node.stash or _paths.last_taken("forward") == path

@@ -45,7 +45,7 @@ def test_each_way_matches_the_reference(path, cut, cell, hidden, batch):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("path", "hidden", "cut"),
-    [("cluster", 230, None), ("grid", 40, 0), ("grid", 150, 3), ("grid", 70, 4)],
+    [("cluster", 230, None), ("grid", 150, 3), ("grid", 70, 4)],
 )
 def test_split_weights_in_shared_memory_and_in_runs_match_the_reference(path, hidden, cut):
     layer = build("highway", 5, hidden, device="cuda")

@@ -44,10 +44,9 @@ def test_blocks_that_take_several_tiles_and_rounds_match_the_reference(cut):
     assert_cut_matches(cut, torch.float16, 70, 41, steps=3, one_replica=True)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("hidden", [16, 17, 33, 64])
-def test_a_block_that_is_alone_matches_the_reference(hidden):
-    assert_cut_matches(0, torch.float16, hidden, 41, steps=3, one_replica=True)
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_replica_of_one_block_matches_the_reference(cut):
+    assert_cut_matches(cut, torch.float16, 16, 41, steps=7)
 
 
 @pytest.mark.parametrize(("hidden", "batch"), [(128, 32), (256, 64), (320, 80), (448, 64)])

@@ -54,7 +54,7 @@ def test_more_rows_than_run_at_once_match_the_reference(everywhere, hidden, batc
 # Each has the layer's dtype, cell, hidden size and batch, and the paths that it is sanitized on.
 WAYS = {
     "several tiles": (torch.float16, True, 33, 20, _paths.PATHS),
-    "several rounds": (torch.bfloat16, False, 20, 43, ("cluster", "grid")),
+    "several rounds": (torch.bfloat16, False, 20, 43, ("block", "cluster", "grid")),
     "spilled weights": (torch.float32, True, 390, 3, ("cluster", "grid")),
 }
 

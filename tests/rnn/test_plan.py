@@ -35,7 +35,7 @@ def card(name):
 @pytest.mark.parametrize(
     ("name", "hidden", "batch", "dtype", "path"),
     [
-        ("H100", 1, 1, torch.float16, "cluster"),
+        ("H100", 1, 1, torch.float16, "block"),
         ("H100", 512, 32, torch.bfloat16, "cluster"),
         ("H100", 512, 512, torch.bfloat16, "bulk"),
         ("H100", 513, 8, torch.float16, "grid"),
@@ -82,9 +82,9 @@ def test_a_few_steps_pack_no_weights(name, hidden, batch, steps, path):
 @pytest.mark.parametrize("pass_", _paths.PASSES)
 def test_a_small_layer_takes_one_block_and_no_exchange(name, pass_):
     options = {"pass_": pass_, "device": card(name)}
-    for hidden in range(1, 65):
-        (plan,) = _paths.plans(hidden, 9, torch.half, path="grid", **options)
-        assert plan.blocks == 1 and not plan.is_counted
+    for hidden in range(1, 129):
+        plans = _paths.plans(hidden, 9, torch.half, path="block", **options)
+        assert {(plan.blocks, plan.rows, plan.replicas) for plan in plans} == {(1, 4, 3), (1, 8, 2)}
         assert _paths.plan(hidden, 9, torch.half, **options).path.name != "stepwise"
 
 
@@ -116,13 +116,13 @@ def test_float32_without_tf32_is_split_on_any_tensor_cores_that_it_uses(name, pa
         best = _paths.plan(200, 32, torch.float32, **options)
     assert (best.path.name == "stepwise") == (name == "T4")
     for plan in plans:
-        assert plan.path.name in ("cluster", "grid", "stepwise", "direct")
+        assert plan.path.name in ("block", "cluster", "grid", "stepwise", "direct")
         assert plan.mma_warps == 0 or (plan.is_split and plan.slices % 2 == 0)
 
 
 @pytest.mark.parametrize("path", _paths.PATHS)
 def test_every_path_can_be_asked_for_by_name(path):
-    assert _paths.plan(256, 32, torch.half, path=path, device=card("H100")).path.name == path
+    assert _paths.plan(128, 32, torch.half, path=path, device=card("H100")).path.name == path
 
 
 @settings(max_examples=300)
@@ -156,7 +156,7 @@ def test_tiles_cover_both_products_and_every_split_has_work(
 @settings(max_examples=1000)
 @given(
     name=st.sampled_from(list(CARDS)),
-    path=st.sampled_from(["cluster", "grid", "bulk"]),
+    path=st.sampled_from(["block", "cluster", "grid", "bulk"]),
     pass_=st.sampled_from(_paths.PASSES),
     hidden=st.integers(1, 600) | st.integers(1, 5000),
     batch=st.integers(1, 1000) | st.integers(1, 2**31 - 1),
@@ -174,16 +174,15 @@ def test_a_plan_covers_the_layer_and_fits_the_card(name, path, pass_, hidden, ba
 
 def assert_covers_and_fits(plan, device, hidden, batch, dtype, cell):
     path = plan.path.name
-    rows, holders = (64, plan.groups) if path == "bulk" else (8, plan.mma_warps)
+    rows, holders = (64, plan.groups) if path == "bulk" else (plan.rows or 8, plan.mma_warps)
     assert batch <= rows * plan.tiles * plan.replicas * plan.rounds < 2**31
     held = plan.blocks * holders * plan.height * plan.slices * 512
     assert held >= GATES[cell] * hidden**2 * dtype.itemsize
     assert plan.mma_warps <= 8
-    assert not (plan.is_counted and plan.blocks == 1)
     assert plan.shared_bytes <= device.shared_bytes
     if path == "cluster":
         assert 2 <= plan.blocks <= 16
-    else:
+    elif path != "block":
         assert plan.tiles <= (2 if path == "bulk" else 4) // plan.groups
         assert plan.replicas * plan.blocks <= device.multiprocessors
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("always_faster")
 
 on_each_path = pytest.mark.parametrize(
     "everywhere",
-    ["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("cluster", "grid"))],
+    ["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("block", "cluster", "grid"))],
     indirect=True,
 )
 

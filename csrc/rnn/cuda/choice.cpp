@@ -34,6 +34,28 @@ Terms stepwise_terms(const Layer& layer, const Device& device) {
           share * weights * layer.batch / 1024};
 }
 
+// Returns how many of the block path's blocks a multiprocessor holds.
+int resident_blocks(const Plan& plan, const Device& device) {
+  return std::min(kBlockMostGroups / plan.groups, device.shared_bytes / plan.shared_bytes());
+}
+
+// Each of a multiprocessor's four schedulers has a few warps, which take turns.
+Terms block_terms(const Plan& plan, const Layer& layer, const Device& device) {
+  const int each = ceil_div(plan.replicas, device.multiprocessors),
+            resident = resident_blocks(plan, device);
+  const double waves = ceil_div(each, resident),
+               warps = waves * ceil_div(std::min(each, resident) * plan.groups, 4);
+  const double rows = 2.0 * plan.rows / kTileRows, products = plan.height * plan.slices / 100.0;
+  return {waves,
+          waves * rows,
+          waves * products,
+          warps,
+          warps * rows,
+          warps * products,
+          each * plan.spilled_bytes / 1e5,
+          each * rows * row_size(layer) * gate_share(layer)};
+}
+
 Terms cluster_or_bulk_terms(const Plan& plan, const Layer& layer) {
   const double tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
   const double row = row_size(layer), gates = gate_share(layer), products = row * gates;
@@ -77,7 +99,7 @@ Terms tiled_terms(const Plan& plan) {
 }
 
 Terms grid_terms(const Plan& plan, Pass pass) {
-  const double tiles = plan.tiles, handoffs = plan.is_alone() ? 0 : plan.pool > 1 ? 2 : 1;
+  const double tiles = plan.tiles, handoffs = plan.pool > 1 ? 2 : 1;
   const double products = plan.height * plan.slices / 100.0;  // of a warp
   const double spilled = plan.spilled_bytes / 1e5;
   // The round trips to L2 that a warp makes one after another, for an operand.
@@ -154,6 +176,7 @@ bool fit_side_by_side(const Plan& plan, const Layer& layer, const Device& device
 
 Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
   if (!is_persistent(plan.path)) return stepwise_terms(layer, device);
+  if (plan.path == Path::kBlock) return block_terms(plan, layer, device);
   if (plan.path == Path::kTiled) return tiled_terms(plan);
   Terms terms =
       plan.path == Path::kGrid ? grid_terms(plan, pass) : cluster_or_bulk_terms(plan, layer);
@@ -186,7 +209,7 @@ std::vector<Plan> ranked_plans_on(Path path, Pass pass, const Layer& layer, cons
 std::vector<Plan> candidate_plans(Pass pass, const Layer& layer, const Target& target) {
   const Device& device = target.device;
   std::vector<Plan> plans = plans_on(Path::kStepwise, pass, layer, target);
-  for (const Path path : {Path::kCluster, Path::kGrid, Path::kBulk, Path::kTiled}) {
+  for (const Path path : {Path::kBlock, Path::kCluster, Path::kGrid, Path::kBulk, Path::kTiled}) {
     if (layer.steps == 1) break;  // Packing the weights would take longer than using them.
     for (const Plan& plan : plans_on(path, pass, layer, target)) plans.push_back(plan);
   }

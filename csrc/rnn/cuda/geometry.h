@@ -34,10 +34,9 @@ HIGHWAY_INLINE constexpr int slices_per_group(int element_bytes) {
   return kGroupUnits * element_bytes / kSliceBytes;
 }
 
-// The number of groups that a block owns. On the grid path it has a cell warp for each, and owns
-// more than two only if it is then *alone*, which means that it is the whole replica.
+// The number of groups that a block owns. On the grid path it has a cell warp for each.
 inline constexpr int kClusterBlockGroups = 2;
-inline constexpr int kGridMostSharedGroups = 2;
+inline constexpr int kGridMostGroups = 2;
 
 // An MMA warp keeps this many fragments in registers, at four registers each. The rest spill into
 // shared memory. The cluster kernels move registers from the cell warps to the MMA warps.
@@ -70,6 +69,12 @@ inline constexpr int kBackwardPartialsAtOnce = 8;
 // thread's state. The state is an odd number of 8-byte words, which avoids bank conflicts.
 inline constexpr int kBarrierBytes = 128;
 inline constexpr int kStateBytes = 40;
+
+// On the block path a replica is one block, with a warp for each group, which has both roles.
+inline constexpr int kBlockMostGroups = 8;
+inline constexpr int kBlockResidentFragments = 32;
+// A warp whose weights are one fragment high keeps this many sums, and its slices are a multiple.
+inline constexpr int kFlatAccumulators = 4;
 
 // The bulk kernels do not divide these roles. A consumer warpgroup multiplies a tile of 64 rows by
 // the weights of one group, and applies the cell to the sums in its registers. A producer warp

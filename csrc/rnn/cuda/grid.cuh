@@ -120,18 +120,13 @@ __device__ inline OperandBuffer operand_buffer(const Plan& plan, const Workspace
 template <typename T, bool kMovesRegisters = false, typename Multiply, typename RunCells>
 __device__ __forceinline__ void run_grid_roles(const Plan& plan, Multiply multiply,
                                                RunCells run_cells) {
-  constexpr bool kIsHalf = std::is_same_v<T, __half>;
   if constexpr (kHasMma<T>) {
     GridTile::init_all(plan);
     const int warp = warp_index(), cell_warp = warp - kMmaWarps;
     if (warp < kMmaWarps) {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<200>();
       if (warp >= plan.mma_warps) return;
-      if (kIsHalf && (plan.as_turing || !HIGHWAY_HAS_AMPERE)) {
-        multiply(warp, std::bool_constant<kIsHalf>{});
-      } else {
-        multiply(warp, std::bool_constant<!HIGHWAY_HAS_AMPERE>{});
-      }
+      with_mma_kind<T>(plan, [&](auto as_turing) { multiply(warp, as_turing); });
     } else {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<104>();
       if (cell_warp < plan.tiles * plan.groups) {
@@ -145,9 +140,10 @@ __device__ __forceinline__ void run_grid_roles(const Plan& plan, Multiply multip
 template <typename Kernel, typename... Arguments>
 void launch_grid(Kernel kernel, const Plan& plan, cudaStream_t stream,
                  const Arguments&... arguments) {
-  Launch launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream);
-  if (!plan.is_alone()) launch.cooperatively();
-  launch.with_shared(plan.shared_bytes()).run(kernel, arguments...);
+  Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
+      .cooperatively()
+      .with_shared(plan.shared_bytes())
+      .run(kernel, arguments...);
 }
 
 }  // namespace highway_ext::rnn::cuda

@@ -1,4 +1,4 @@
-// Backward recurrence by blocks that exchange through L2, or by one block alone.
+// Backward recurrence by blocks that exchange through L2.
 //
 // A block's operand is the gate gradients of its own groups. Its MMA warps compute a partial from
 // them for every group in the layer, and send each to the cell warp that owns the group.
@@ -7,8 +7,6 @@
 // weights are cut along both dimensions, at the price of a second exchange. The few blocks of one
 // *split* of the K dimension pool their gate gradients. They divide the layer's groups between
 // them, and each computes partials for its own *column* of groups.
-//
-// A block that is alone makes each of its groups a split, and keeps the partials in shared memory.
 //
 // The tile's barriers protect what is in shared memory. Every split needs a partial from every
 // other for its next step, so two buffers are enough for each exchange slot.
@@ -22,9 +20,8 @@ namespace {
 template <typename T, int kHeight, bool kAsTuring>
 __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& workspace,
                          int warp) {
-  const int column_groups = plan.column_groups(), column_warps = ceil_div(column_groups, kHeight);
-  const int own_split = warp / column_warps, split = blockIdx.x / plan.pool + own_split;
-  const int groups = column_groups - warp % column_warps * kHeight;
+  const int column_groups = plan.column_groups(), split = blockIdx.x / plan.pool;
+  const int groups = column_groups - warp * kHeight;
   const int first_group = (blockIdx.x % plan.pool + 1) * column_groups - groups;
   const WeightShare share{workspace,   fragment_shape(Pass::kBackward, layer),
                           first_group, split * plan.slices,
@@ -40,19 +37,15 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
               exchange.contents(exchange.buffer_of(work.tile, 0, work.steps_done)));
           tile.await_cell_warps(work.steps_done);
           float4 sums[kHeight];
-          weights.multiply(tile.operand() + own_split * plan.slices * kOperandSliceBytes, sums);
+          weights.multiply(tile.operand(), sums);
 #pragma unroll
           for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
             if (fragment_row >= groups) break;
             const int partial =
                 ((first_group + fragment_row) * plan.partials + split) * kPartialBytes;
-            if (plan.is_alone()) {
-              store_partial(tile.partials() + partial, sums[fragment_row]);
-            } else {
-              for_words_of(sums[fragment_row], [&](int offset, uint2 word) {
-                ptx::st_relaxed(slot + (partial + offset), stamp.on(word));
-              });
-            }
+            for_words_of(sums[fragment_row], [&](int offset, uint2 word) {
+              ptx::st_relaxed(slot + (partial + offset), stamp.on(word));
+            });
           }
           tile.give_to_cell_warps();
         }
@@ -87,15 +80,10 @@ __device__ void run_cells(const BackwardArgs& args, const Plan& plan, const Work
   const int first_partial =
       group * plan.partials * kPartialBytes + quad_offset(coords.row, coords.unit / kGridCellUnits);
   const auto collect = [&](int steps_done) {
-    typename ThreadCells::Values sums{};
     const auto exchange = Exchange::for_partials(plan, workspace);
     const std::byte* first =
         exchange.contents(exchange.buffer_of(index, 0, steps_done)) + first_partial;
     tile.await_mma_warps(steps_done);
-    if (plan.is_alone()) {
-      add_quads<1>(&sums, tile.partials() + first_partial, plan.partials);
-      return sums;
-    }
     return plan.partials <= kGridMostSplits / 2
                ? await_partials<kGridMostSplits / 2>(first, plan.partials, Stamp(steps_done))
                : await_partials<kGridMostSplits>(first, plan.partials, Stamp(steps_done));

@@ -1,4 +1,4 @@
-// Forward recurrence by blocks that exchange h through L2, or by one block alone.
+// Forward recurrence by blocks that exchange h through L2.
 //
 // A block holds every gate of its groups, and each group's MMA warps split the sum over h between
 // them. Their partials stay in the block. A cell warp sends its share of the new h to the replica's
@@ -8,8 +8,6 @@
 //             tile, but the warp can do nothing else meanwhile.
 //   counted   The cell warp waits at a counter, and then copies all of h into shared memory. This
 //             takes longer, but the MMA warps work on the other tiles. It needs Ampere.
-//
-// A block that is alone keeps h in shared memory instead.
 //
 // The tile's barriers protect what is in shared memory. A block can be only one step ahead of
 // another, since its next step needs that one's h, so the slot's two buffers are enough.
@@ -48,13 +46,12 @@ __device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
     }
   };
 
-  if (kCounts || plan.is_alone()) {
-    return for_each_tile([&](TileStep work, auto& sums) {
+  if constexpr (kCounts) {
+    for_each_tile([&](TileStep work, auto& sums) {
       weights.multiply(GridTile(plan, work.tile).operand() + first_slice * kOperandSliceBytes,
                        sums);
     });
-  }
-  if constexpr (!kCounts) {
+  } else {
     // The instructions for slices that a warp does not have would cost as much as those that it
     // has.
     constexpr int kAtOnce = AnyWeights::kSlicesAtOnce;
@@ -90,12 +87,10 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
       const int buffer = exchange.buffer_of(index, 0, steps_done);
       coords.write_operand(exchange.contents(buffer), group, h);
       exchange.signal(buffer, lane_index() == 0);
-    } else if (plan.is_alone()) {
-      coords.write_operand(tile.operand(), group, h);
     } else {
       operand_buffer(plan, workspace, index, 0, steps_done).send(coords, group, h);
+      tile.give_to_mma_warps();
     }
-    if constexpr (!kCounts) tile.give_to_mma_warps();
   };
 
   typename ThreadCells::Inputs inputs{};

@@ -13,7 +13,7 @@ constexpr int kMaxPersistentHidden = 4096;
 constexpr int kMaxPersistentBatch = 1 << 30;
 constexpr int kMaxGridHeight = 65535;
 constexpr int kGridVariants = 2;
-static_assert(kCountedCut == kGridMostSharedGroups * kGridVariants);
+static_assert(kCountedCut == kGridMostGroups * kGridVariants);
 
 int spilled_bytes(const Plan& plan, int resident) {
   const int spilled_slices =
@@ -35,6 +35,29 @@ bool share_rows(Plan& plan, int batch, int resident_replicas, int max_tiles, con
   plan.tiles = ceil_div(tiles, resident_replicas * plan.rounds);
   plan.replicas = ceil_div(tiles, plan.tiles * plan.rounds);
   return true;
+}
+
+// A thread has one row in the first cut, which is the quicker while the blocks are few, and two in
+// the second. Its operand has two buffers.
+std::vector<Plan> plan_block(Plan plan, Pass pass, const Layer& layer, const Device& device) {
+  plan.groups = plan.mma_warps = ceil_div(layer.hidden, kGroupUnits);
+  if (plan.groups > kBlockMostGroups) return {};
+  const int gates = layer.cell.gates, slices = plan.groups * slices_per_group(size_of(layer.dtype));
+  plan.blocks = plan.tiles = plan.rounds = 1;
+  plan.height = pass == Pass::kForward ? gates : 1;
+  plan.slices = pass == Pass::kForward ? slices : round_up(gates * slices, kFlatAccumulators);
+  plan.operand_bytes = plan.slices * kOperandSliceBytes;
+  plan.tile_bytes = 2 * plan.operand_bytes;
+  plan.spilled_bytes = spilled_bytes(plan, kBlockResidentFragments);
+  if (plan.shared_bytes() > device.shared_bytes) return {};
+  std::vector<Plan> plans;
+  for (const int rows : {kTileRows / 2, kTileRows}) {
+    plan.cut = static_cast<int>(plans.size());
+    plan.rows = rows;
+    plan.replicas = ceil_div(layer.batch, rows);
+    plans.push_back(plan);
+  }
+  return plans;
 }
 
 std::optional<Plan> plan_cluster(Plan plan, Pass pass, const Layer& layer, const Device& device) {
@@ -87,18 +110,14 @@ ExchangePlan stamped_operands(const Plan& plan, int count, const Layer& layer) {
 void cut_grid_forward(Plan& plan, int variant, const Layer& layer) {
   const int gates = layer.cell.gates;
   const int slices = ceil_div(layer.hidden, kGroupUnits) * slices_per_group(size_of(layer.dtype));
-  const int parts = plan.is_alone() ? 1 : kMmaWarps / plan.groups >> variant;
+  const int parts = kMmaWarps / plan.groups >> variant;
   plan.height = gates;
   plan.slices = slices_each(plan, slices, parts);
   plan.partials = ceil_div(slices, plan.slices);
   plan.mma_warps = plan.groups * plan.partials;
   plan.partial_bytes = plan.mma_warps * gates * kPartialBytes;
-  if (plan.is_alone()) {
-    plan.operand_bytes = slices * kOperandSliceBytes;
-  } else {
-    plan.exchanged_slices = plan.blocks * plan.groups * slices_per_group(size_of(layer.dtype));
-    plan.operand_exchange = stamped_operands(plan, 1, layer);
-  }
+  plan.exchanged_slices = plan.blocks * plan.groups * slices_per_group(size_of(layer.dtype));
+  plan.operand_exchange = stamped_operands(plan, 1, layer);
 }
 
 // The second variant has a larger pool, and so fewer partials.
@@ -109,14 +128,8 @@ void cut_grid_backward(Plan& plan, int variant, const Layer& layer) {
   plan.height = std::max(ceil_div(plan.column_groups(), kMmaWarps), 2);
   plan.mma_warps = ceil_div(plan.column_groups(), plan.height);
   plan.operand_bytes = plan.pool * plan.groups * group_slices * kOperandSliceBytes;
-  plan.partials = plan.is_alone() ? plan.groups : plan.blocks / plan.pool;
+  plan.partials = plan.blocks / plan.pool;
   const int partial_bytes = plan.blocks * plan.groups * plan.partials * kPartialBytes;
-  if (plan.is_alone()) {
-    plan.mma_warps *= plan.partials;
-    plan.slices = group_slices;
-    plan.partial_bytes = partial_bytes;
-    return;
-  }
   plan.slices = plan.pool * plan.groups * group_slices;
   plan.partial_exchange = {1, partial_bytes, 0};
   if (plan.pool == 1) return;
@@ -127,9 +140,8 @@ void cut_grid_backward(Plan& plan, int variant, const Layer& layer) {
 std::optional<Plan> plan_grid_with(Plan plan, int groups, int variant, Pass pass,
                                    const Layer& layer, const Device& device) {
   plan.groups = groups;
-  plan.as_turing = device.tier == Tier::kBasic;
   plan.blocks = ceil_div(layer.hidden, groups * kGroupUnits);
-  plan.cut = plan.is_alone() ? 0 : (groups - 1) * kGridVariants + variant;
+  plan.cut = (groups - 1) * kGridVariants + variant;
   (pass == Pass::kForward ? cut_grid_forward : cut_grid_backward)(plan, variant, layer);
   plan.tile_bytes = kBarrierBytes + plan.operand_bytes + plan.partial_bytes;
   plan.spilled_bytes =
@@ -164,11 +176,8 @@ std::vector<Plan> listed(const std::optional<Plan>& plan) {
 
 std::vector<Plan> plan_grid(const Plan& blank, Pass pass, const Layer& layer,
                             const Device& device) {
-  const int all_groups = ceil_div(layer.hidden, kGroupUnits);
-  if (all_groups <= kCellWarps)
-    return listed(plan_grid_with(blank, all_groups, 0, pass, layer, device));
   std::vector<Plan> plans;
-  for (int groups = 1; device.cooperative && groups <= kGridMostSharedGroups; ++groups) {
+  for (int groups = 1; device.cooperative && groups <= kGridMostGroups; ++groups) {
     for (int variant = 0; variant < kGridVariants; ++variant) {
       const std::optional<Plan> plan = plan_grid_with(blank, groups, variant, pass, layer, device);
       if (plan) plans.push_back(*plan);
@@ -249,6 +258,7 @@ std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Targe
   const bool tensor_cores = may_use_tensor_cores(layer.dtype, target);
   Plan blank{};
   blank.path = path == Path::kDirect && pass == Pass::kBackward ? Path::kStepwise : path;
+  blank.as_turing = device.tier == Tier::kBasic;
   blank.is_split = tensor_cores && layer.dtype == Dtype::kFloat32 && !target.tf32;
   if (blank.path == Path::kStepwise) return {blank};
   if (layer.proj_size > 0 && path != Path::kTiled) return {};
@@ -259,6 +269,7 @@ std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Targe
   if (!tensor_cores || (blank.is_split && path > Path::kGrid)) return {};
   if (path == Path::kTiled) return tiled_plans(pass, layer, device);
   if (layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) return {};
+  if (path == Path::kBlock) return plan_block(blank, pass, layer, device);
   if (path == Path::kGrid) return plan_grid(blank, pass, layer, device);
   return listed(path == Path::kBulk ? plan_bulk(pass, layer, device)
                                     : plan_cluster(blank, pass, layer, device));

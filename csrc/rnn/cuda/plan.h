@@ -13,6 +13,7 @@ namespace highway_ext::rnn::cuda {
 enum class Pass : uint8_t { kForward, kBackward };
 
 enum class Path : uint8_t {
+  kBlock,     // persistent; one block holds all the weights
   kCluster,   // persistent; a replica is a cluster, and exchanges through shared memory
   kGrid,      // persistent; a replica is any set of blocks, and exchanges through L2
   kBulk,      // persistent, for large batches; it too exchanges through L2
@@ -71,7 +72,8 @@ struct Plan {
   int slices;     // that an MMA warp holds
   int partials;   // that add up to one sum
 
-  int groups;  // that a block owns, on the grid and bulk paths
+  int groups;  // that a block owns, on the block, grid and bulk paths
+  int rows;    // of a tile, on the block and tiled paths
   int stages;  // in a tile's ring buffer, on the bulk and tiled paths
 
   // These are the grid path's.
@@ -83,7 +85,6 @@ struct Plan {
 
   // These are the tiled path's. Its `tiles` are those of rows, and its `cut` numbers its plans.
   TiledProduct products[2];  // the layer's own cell's, and any Projection's
-  int rows;                  // of a tile
   int stage_bytes;
 
   // A block's shared memory holds the spilled weights, and then each tile's barriers, operands,
@@ -100,7 +101,6 @@ struct Plan {
     if (path == Path::kTiled) return stages * stage_bytes + partial_bytes + kTiledBarrierBytes;
     return spilled_bytes + tiles * tile_bytes;
   }
-  HIGHWAY_INLINE bool is_alone() const { return blocks == 1; }
   HIGHWAY_INLINE bool is_counted() const { return path == Path::kGrid && cut == kCountedCut; }
   // Returns whether a launch leaves the workspace fit for another, as a wavefront needs.
   HIGHWAY_INLINE bool runs_in_chunks() const { return path <= Path::kGrid && !is_counted(); }
@@ -115,8 +115,8 @@ struct Plan {
 // Any layer can take this one, on any card.
 Plan stepwise_plan();
 
-// Returns the layer's plans on this path, which are none if it cannot run there. Only the grid and
-// tiled paths may have several. It reads only `layer`'s sizes.
+// Returns the layer's plans on this path, which are none if it cannot run there. The block, grid
+// and tiled paths may have several. It reads only `layer`'s sizes.
 std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Target& target);
 
 // plans_on's part for the tiled path.

@@ -17,6 +17,16 @@ struct Line {
 
 // clang-format off
 constexpr Line kTable[]{
+    {Tier::kBasic, Path::kBlock, Pass::kForward, false, false, {0.1, 0.05, 0.2, 0.05, 0.1, 0.4, 0.3, 0.3}},
+    {Tier::kBasic, Path::kBlock, Pass::kBackward, false, false, {0.1, 0.05, 0.2, 0.05, 0.1, 0.4, 0.3, 0.3}},
+    {Tier::kAmpere, Path::kBlock, Pass::kForward, false, false, {0.1, 0.05, 0.2, 0.05, 0.1, 0.4, 0.3, 0.3}},
+    {Tier::kAmpere, Path::kBlock, Pass::kForward, false, true, {0.1, 0.05, 0.2, 0.05, 0.1, 1, 0.3, 0.3}},
+    {Tier::kAmpere, Path::kBlock, Pass::kBackward, false, false, {0.1, 0.05, 0.2, 0.05, 0.1, 0.4, 0.3, 0.3}},
+    {Tier::kAmpere, Path::kBlock, Pass::kBackward, false, true, {0.1, 0.05, 0.2, 0.05, 0.1, 1, 0.3, 0.3}},
+    {Tier::kHopper, Path::kBlock, Pass::kForward, false, false, {0.1, 0.05, 0.2, 0.05, 0.1, 0.4, 0.3, 0.3}},
+    {Tier::kHopper, Path::kBlock, Pass::kForward, false, true, {0.1, 0.05, 0.2, 0.05, 0.1, 1, 0.3, 0.3}},
+    {Tier::kHopper, Path::kBlock, Pass::kBackward, false, false, {0.1, 0.05, 0.2, 0.05, 0.1, 0.4, 0.3, 0.3}},
+    {Tier::kHopper, Path::kBlock, Pass::kBackward, false, true, {0.1, 0.05, 0.2, 0.05, 0.1, 1, 0.3, 0.3}},
     {Tier::kBasic, Path::kGrid, Pass::kForward, false, false, {0.266, 0.179, 0.087, 0.498, 0.232, 0.294, 0, 0.966, 0.0558, 0.466}},
     {Tier::kBasic, Path::kGrid, Pass::kBackward, false, false, {0.714, 0.278, 0.681, 0.299, 0.228, 0.167, 0.0573, 0.154, 0, 0.531}},
     {Tier::kBasic, Path::kStepwise, Pass::kForward, false, false, {4.18, 0.658, 9.31, 5.45}},

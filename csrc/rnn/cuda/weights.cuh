@@ -18,6 +18,17 @@ inline constexpr bool kHasMma = HIGHWAY_HAS_AMPERE
                                     ? sizeof(T) <= 4
                                     : (HIGHWAY_HAS_TURING != 0) && std::is_same_v<T, __half>;
 
+// Calls `function` with whether the products are to use only Turing's mma, as a type.
+template <typename T, typename Function>
+__device__ __forceinline__ void with_mma_kind(const Plan& plan, Function function) {
+  constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  if (kIsHalf && (plan.as_turing || !HIGHWAY_HAS_AMPERE)) {
+    function(std::bool_constant<kIsHalf>{});
+  } else {
+    function(std::bool_constant<!HIGHWAY_HAS_AMPERE>{});
+  }
+}
+
 // Which of the packed fragments one MMA warp holds.
 struct WeightShare {
   const Workspace& workspace;
@@ -77,17 +88,22 @@ class Weights {
       multiply_resident(columns, slices_, accumulators);
     } else {
       multiply_resident(columns, kResidentSlices, accumulators);
-#pragma unroll kAccumulators
-      for (int slice = kResidentSlices; slice < slices_; ++slice) {
-        add_spilled(slice, columns[slice * kWarpSize], accumulators[0]);
+#pragma unroll(kAccumulators / kTogether)
+      for (int slice = kResidentSlices; slice < slices_; slice += kTogether) {
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          add_spilled(slice + i, columns[(slice + i) * kWarpSize], accumulators[i]);
+        }
       }
     }
 #pragma unroll
     for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
-      const float4 &a = accumulators[0][fragment_row],
-                   &b = accumulators[kAccumulators - 1][fragment_row];
-      sums[fragment_row] =
-          kAccumulators == 1 ? a : float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+      float4& sum = sums[fragment_row] = accumulators[0][fragment_row];
+#pragma unroll
+      for (int i = 1; i < kAccumulators; ++i) {
+        const float4& other = accumulators[i][fragment_row];
+        sum = {sum.x + other.x, sum.y + other.y, sum.z + other.z, sum.w + other.w};
+      }
     }
   }
 
@@ -118,7 +134,8 @@ class Weights {
 
  private:
   // A tensor core needs about four independent sums in flight to stay busy.
-  static constexpr int kAccumulators = kHeight <= 2 ? 2 : 1;
+  static constexpr int kAccumulators = kHeight == 1 ? kFlatAccumulators : kHeight == 2 ? 2 : 1;
+  static constexpr int kTogether = kHeight == 1 ? kFlatAccumulators : 1;  // slices
 
   __device__ static void add_product(float4& sum, const uint4& fragment, const uint2& column) {
     if constexpr (kAsTuring) {
@@ -156,8 +173,8 @@ class Weights {
     uint2 loaded[kResidentSlices + kAccumulators] = {};
 #pragma unroll
     for (int slice = -kAccumulators; slice < kResidentSlices; ++slice) {
-      if (slice >= count) return;
-      if (slice + kAccumulators < count)
+      if (slice % kTogether == 0 && slice >= count) return;
+      if ((slice + kAccumulators) / kTogether * kTogether < count)
         loaded[slice + kAccumulators] = columns[(slice + kAccumulators) * kWarpSize];
       if (slice >= 0) add_resident(slice, loaded[slice], accumulators[slice % kAccumulators]);
     }
