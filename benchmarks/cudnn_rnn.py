@@ -90,7 +90,7 @@ class _Static:
         dropout, layer = self._descriptor("Dropout"), self._descriptor("RNN")
         nothing = ctypes.c_float(0), None, ctypes.c_size_t(0), ctypes.c_ulonglong(0)
         _call("SetDropoutDescriptor", dropout, _handle(), *nothing)
-        tf32 = torch.backends.cudnn.rnn.fp32_precision == "tf32"
+        tf32 = torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
         unit = _TENSOR_CORES if self.input.itemsize == 2 else _DEFAULT_MATH if tf32 else _FMA_ONLY
         kind = _PERSIST_STATIC, _CELLS[module.mode], _TWO_BIASES, int(module.bidirectional), 0
         types = self.dtype, _DTYPES[torch.float32], unit

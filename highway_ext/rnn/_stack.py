@@ -84,9 +84,9 @@ def invocation(
     )
 
 
-def run_stack(cell: Cell, *arguments: Any, follows_matmul: bool = False) -> tuple[Tensor, Any]:
+def run_stack(cell: Cell, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
     """Takes what `invocation` does. Returns the output, and a tuple of the final state's parts."""
-    call = invocation(cell, *arguments, follows_matmul=follows_matmul)
+    call = invocation(cell, *arguments, **options)
     results = run_in_steps(call) if _tracing.needs_plain_operations() else _operators.run(call)
     return results[0], tuple(results[1 : 1 + len(cell.states)])
 
