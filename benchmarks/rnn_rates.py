@@ -21,11 +21,11 @@ from . import fitting
 HIDDEN_SIZES = 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048
 BATCH_SIZES = 1, 16, 32, 64, 128, 256, 512, 1024
 PROJECTIONS = (512, 128), (1024, 256), (2048, 640), (4096, 512)
-STEPS = 48
+STEPS = 64
 _CELLS: dict[str, Any] = {"highway": HighwayLSTM, "lstm": LSTM, "gru": GRU}
 _PRECISIONS = {"float16": torch.float16, "tf32": torch.float32, "float32": torch.float32}
-# The card waits this many cycles while the host queues a stepwise pass, which then runs unhindered.
-_HEAD_START = 3_000_000
+# The card waits this many cycles while the host queues the first steps of a stepwise pass.
+_HEAD_START, _TIMED_STEPS = 2_000_000, 8
 
 
 class Kind(NamedTuple):
@@ -75,8 +75,11 @@ def _recurrence(kernels: list[Any], is_stepwise: bool) -> float:
     own = [kernel for kernel in kernels if "rnn_" in kernel.name()]
     if not is_stepwise:
         return next(k.duration_ns() for k in own if "ward" in k.name()) / 1000 / STEPS
-    first = next(kernel for kernel in own if "_step" in kernel.name())
-    return (own[-1].start_ns() + own[-1].duration_ns() - first.start_ns()) / 1000 / (STEPS - 1)
+    ends = [kernel.start_ns() + kernel.duration_ns() for kernel in own if "_step" in kernel.name()]
+    each = round(len(ends) / STEPS)
+    # The host may fall behind the card, but not in the first steps.
+    step = (ends[(_TIMED_STEPS + 1) * each] - ends[each]) / _TIMED_STEPS
+    return (step + own[-1].duration_ns() * ("stage" in own[-1].name()) / STEPS) / 1000
 
 
 def samples_of(kind: Kind, batches: tuple[int, ...] = BATCH_SIZES) -> Iterator[Sample]:

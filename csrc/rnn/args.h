@@ -32,17 +32,13 @@ struct Layer {
   Dtype dtype;
   CellKind cell;
   bool reverse;
-  // A *chunk* is a run of a layer's steps: see wavefront.h. These say whether it takes its state
-  // from another, and whether it hands its own on. That state is then "acc".
-  bool resumes;
-  bool pauses;
   int steps;
   int batch;
   int features;  // of the input; where a plan serves a whole stack, the most in any layer
   int hidden;
   int padded;     // hidden, rounded up to kAlignment
   int proj_size;  // or zero; cuda/projection.h says what changes with one
-  int skipped;    // steps of the padded input before a chunk's own, which `lengths` counts too
+  int skipped;    // steps before a chunk's own, which `lengths` counts too: see wavefront.h
   int tokens;
   int token_stride;        // from the token of one step to that of the next
   const int32_t* lengths;  // [batch], or null when every row is full
@@ -99,6 +95,14 @@ struct StridedMatrix {
 };
 inline constexpr int64_t kMaxStride = int64_t{1} << 28;
 
+// What one chunk of a wavefront leaves for the next besides its final state, which is rounded: c or
+// its gradient, or h's if the cell has no memory. Each is acc [batch, padded], or null. The CPU
+// rounds nothing, and has no use for them.
+struct Carried {
+  const void* before;
+  void* after;
+};
+
 // A cell with no memory has no c_0 and no c_n, and no gradients of them.
 struct ForwardArgs {
   Layer layer;
@@ -117,6 +121,7 @@ struct ForwardArgs {
   void* c_n;              // [batch, hidden]
   void*
       masked_h;  // Only with a proj_size: [tokens, that padded], in place of the block of `gates`.
+  Carried carried;
 };
 
 struct BackwardArgs {
@@ -132,6 +137,7 @@ struct BackwardArgs {
   void* grad_c_0;             // [batch, hidden]
   void* grad_h;               // Only with a proj_size: [tokens, that padded]; zero in padding.
   bool wants_state;           // If not, those two may be left with any values.
+  Carried carried;
 };
 
 // The recurrence on the CPU, for float32 and float64 layers with at least one token. Its results

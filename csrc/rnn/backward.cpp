@@ -294,7 +294,8 @@ class BackwardPass {
                      .grad_h_0 = after.h,
                      .grad_c_0 = after.c,
                      .grad_h = buffers.grad_h.data,
-                     .wants_state = wants_state_ || !chunk.is_last},
+                     .wants_state = wants_state_ || !chunk.is_last,
+                     .carried = handover_.carried(lane, chunk)},
                     recurrences_[index], buffers.bias_terms.row_range(chunk.index * terms, terms));
   }
 

@@ -95,10 +95,12 @@ Layer Call::layer_of(int64_t direction) const {
 Workload Call::workload(bool backward) const {
   const Layer layer = layer_of(0);
   const auto runs_alike = [&](int64_t reverse) { return (reverse != 0) == layer.reverse; };
-  // A chunk of joined rows is no matrix. A reset at the end of a backward chunk would be lost.
-  const bool may_overlap = sizes.ways == 1 && sizes.proj_size == 0 && !layer.is_joined() &&
-                           !(layer.reverse && layer.resets != nullptr) &&
-                           std::all_of(stack.reverse.begin(), stack.reverse.end(), runs_alike);
+  // A chunk of joined rows is no matrix. Going backward, a reset at the end of a chunk would be
+  // lost, and a row that starts within one would hand on only a rounded c.
+  const bool may_overlap =
+      sizes.ways == 1 && sizes.proj_size == 0 && !layer.is_joined() &&
+      !(layer.reverse && (layer.resets != nullptr || layer.lengths != nullptr)) &&
+      std::all_of(stack.reverse.begin(), stack.reverse.end(), runs_alike);
   return {backward, layer, sizes.ways, may_overlap ? sizes.layers : 1, stack.follows_matmul};
 }
 

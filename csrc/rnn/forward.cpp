@@ -154,7 +154,8 @@ class ForwardPass {
                      .output_stride = output.row_stride,
                      .h_n = after.h,
                      .c_n = after.c,
-                     .masked_h = save_ ? call_.saved_masked_h(saved, index).data : nullptr},
+                     .masked_h = save_ ? call_.saved_masked_h(saved, index).data : nullptr,
+                     .carried = handover_.carried(lane, chunk)},
                     recurrences_[index], input_factors(index));
   }
 

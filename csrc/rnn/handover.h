@@ -16,11 +16,14 @@ struct StatePointers {
 class Handover {
  public:
   Handover() = default;
-  Handover(const Sizes& sizes, const Wavefront& wavefront, Scratch& scratch)
-      : has_memory_(sizes.cell.has_memory) {
+  Handover(const Sizes& sizes, const Wavefront& wavefront, Scratch& scratch) {
     if (wavefront.lanes == 1) return;
-    buffers_ = scratch.matrix(int64_t{4} * wavefront.lanes, sizes.batch * sizes.padded,
-                              scratch.acc_dtype());
+    const auto buffers = [&](Dtype dtype) {
+      return scratch.matrix(int64_t{2} * wavefront.lanes, sizes.batch * sizes.padded, dtype);
+    };
+    h_ = buffers(scratch.dtype());
+    if (sizes.cell.has_memory) c_ = buffers(scratch.dtype());
+    carried_ = buffers(scratch.acc_dtype());
   }
 
   // These return the state that a lane's chunk reads, and that which it writes. At the two ends of
@@ -32,14 +35,18 @@ class Handover {
     return chunk.is_last ? own : written_by(lane, chunk.index);
   }
 
- private:
-  StatePointers written_by(int lane, int index) const {
-    const int first = 4 * lane + index % 2 * 2;
-    return {buffers_.row(first), has_memory_ ? buffers_.row(first + 1) : nullptr};
+  Carried carried(int lane, const Chunk& chunk) const {
+    return {chunk.index == 0 ? nullptr : carried_.row(row_of(lane, chunk.index - 1)),
+            chunk.is_last ? nullptr : carried_.row(row_of(lane, chunk.index))};
   }
 
-  bool has_memory_ = false;
-  Matrix buffers_{};
+ private:
+  static int row_of(int lane, int index) { return 2 * lane + index % 2; }
+  StatePointers written_by(int lane, int index) const {
+    return {h_.row(row_of(lane, index)), c_.row(row_of(lane, index))};
+  }
+
+  Matrix h_{}, c_{}, carried_{};
 };
 
 }  // namespace highway_ext::rnn

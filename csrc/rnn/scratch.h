@@ -42,6 +42,7 @@ class Scratch {
   // Returns the copies that were asked for since the last call of this.
   std::vector<Copy> hand_over_copies() { return std::exchange(copies_, {}); }
 
+  Dtype dtype() const { return dtype_; }
   Dtype acc_dtype() const { return dtype_ == Dtype::kFloat64 ? dtype_ : Dtype::kFloat32; }
 
   std::byte* take(int64_t bytes);

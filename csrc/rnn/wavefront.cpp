@@ -20,8 +20,6 @@ std::atomic<Wavefront> forced{kUnforced};
 }  // namespace
 
 Layer Chunk::of(Layer layer) const {
-  layer.resumes = index > 0;
-  layer.pauses = !is_last;
   layer.skipped = first_step;
   layer.steps = steps;
   layer.tokens = static_cast<int>(tokens);

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 def cell(projected, h, c, weight_hh, bias_hh, mask):
     """One step, from the input's projection. A highway cell has one block more there than gates."""
-    hidden, rows = h.shape[-1], weight_hh.shape[0]
+    hidden, rows = c.shape[-1], weight_hh.shape[0]
     z = projected[:, :rows] + F.linear(h if mask is None else mask * h, weight_hh, bias_hh)
     i, f, g, o, *highway = z.split(hidden, dim=1)
     c = i.sigmoid() * g.tanh() + f.sigmoid() * c

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("always_faster")
 
 # Ours may be this many times cuDNN's.
 MOST_ERROR = 3
-WAYS = [("cluster", None), *(("grid", cut) for cut in range(5)), ("stepwise", None)]
+WAYS = [("cluster", 0), ("cluster", 1), *(("grid", cut) for cut in range(5)), ("stepwise", None)]
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def no_tf32():
 def test_each_way_matches_the_reference(path, cut, cell, hidden, batch):
     for pass_ in _paths.PASSES:
         plans = _paths.plans(hidden, batch, torch.float32, pass_=pass_, path=path, cell=cell)
-        wanted = 0 if pass_ == "backward" and cut == 4 else cut
+        wanted = 0 if pass_ == "backward" and (cut == 4 or path == "cluster") else cut
         if not any(wanted in (None, plan.cut) for plan in plans):
             pytest.skip(f"this card has no such plan for hidden size {hidden}")
     layer = build(cell, 5, hidden, recurrent_dropout=0.25, device="cuda")

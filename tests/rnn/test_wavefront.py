@@ -42,12 +42,12 @@ def test_a_wavefront_matches_the_reference(everywhere, cell, dtype, layers, lane
 
 
 @on_each_path
-@pytest.mark.parametrize("has_resets", [False, True])
-def test_a_stack_that_runs_backward_matches_the_reference(everywhere, has_resets):
+@pytest.mark.parametrize("given", [None, "lengths", "resets"])
+def test_a_stack_that_runs_backward_matches_the_reference(everywhere, given):
     layer = make_lstm(5, 21, 3, direction="backward", device=everywhere, dtype=torch.float16)
-    options = {"resets": resets_for(14, 9, everywhere)} if has_resets else {}
+    options = {"lengths": ragged(14, 9), "resets": resets_for(14, 9, everywhere)}
     with _paths.force_wavefront(3, 4):
-        assert_matches(layer, 14, 9, lengths=ragged(14, 9), **options)
+        assert_matches(layer, 14, 9, **({given: options[given]} if given else {}))
 
 
 @on_each_path

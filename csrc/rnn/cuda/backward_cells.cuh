@@ -73,16 +73,12 @@ class BackwardCells {
     State state{};
     state.sequence = sequence_for(args_.layer, row, unit_);
     if (state.sequence.length == kAbsent) return state;
-    const auto given = [&](const void* data) {
-      return StateTensor<T, kUnits>{data, args_.layer, unit_, args_.layer.resumes}.read(row);
-    };
+    if (kHasMemory) state.grad_c = user_tensor(args_.grad_c_n).read(row);
     state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
-    if (!kHasMemory && args_.layer.resumes) {
-      state.grad_c = given(args_.grad_h_n);  // There it is not rounded.
-      return state;
-    }
-    if (kHasMemory) state.grad_c = given(args_.grad_c_n);
-    state.grad_h_n = Stored::from(given(args_.grad_h_n));
+    const bool resumes = args_.carried.before != nullptr;
+    if (kHasMemory || !resumes)
+      state.grad_h_n = Stored::from(user_tensor(args_.grad_h_n).read(row));
+    if (resumes) state.grad_c = carried(args_.carried.before, row);
     return state;
   }
 
@@ -183,11 +179,10 @@ class BackwardCells {
 #pragma unroll
     for (int i = 0; i < kUnits && !kHasMemory; ++i) grad_h[i] += grad_c[i];
     if (args_.layer.drops_initial_state(state.sequence)) grad_h = grad_c = {};
-    const auto give = [&](void* data, const Values& values) {
-      StateTensor<T, kUnits>{data, args_.layer, unit_, args_.layer.pauses}.write(row, values);
-    };
-    give(args_.grad_h_0, grad_h);
-    if (kHasMemory) give(args_.grad_c_0, grad_c);
+    user_tensor(args_.grad_h_0).write(row, Stored::from(grad_h));
+    if (kHasMemory) user_tensor(args_.grad_c_0).write(row, Stored::from(grad_c));
+    if (args_.carried.after != nullptr)
+      carried(args_.carried.after, row) = kHasMemory ? grad_c : grad_h;
   }
 
   // Stores the sum of all the gate gradients that this thread has computed. The biases' gradients
@@ -211,6 +206,10 @@ class BackwardCells {
   }
 
  private:
+  __device__ Values& carried(const void* data, int row) const {
+    return PaddedBuffer<AccType<T>, kUnits>(data, args_.layer, 1, unit_).template at<Values>(row);
+  }
+
   __device__ static Values grad_h_of(const Values& sums, const State& state) {
     Values grad_h;
 #pragma unroll

@@ -20,12 +20,16 @@ __device__ __forceinline__ void recur(const ForwardArgs& args, const block::Thre
 #pragma unroll 1
   for (int step = 0; step < args.layer.steps; ++step) {
     float4 sums[ThreadCells::kGates];
+    typename ThreadCells::Inputs current[block::kMostRows];
+    thread.for_each_row([&](int i) {
+      current[i] = inputs[i];
+      cells.load(state[i].sequence, step + 1, inputs[i]);
+      cells.prefetch(state[i].sequence, step + 1 + kPrefetchSteps);
+    });
     __syncthreads();
     weights.multiply(thread.operand(step), sums);
     thread.for_each_row([&](int i) {
-      auto activations = cells.add_bias(inputs[i]);
-      cells.load(state[i].sequence, step + 1, inputs[i]);
-      cells.prefetch(state[i].sequence, step + 1 + kPrefetchSteps);
+      auto activations = cells.add_bias(current[i]);
 #pragma unroll
       for (int at = 0; at < ThreadCells::kGates * block::kUnits; ++at) {
         activations.z[at / block::kUnits][at % block::kUnits] +=
@@ -36,6 +40,7 @@ __device__ __forceinline__ void recur(const ForwardArgs& args, const block::Thre
       cells.store(thread.row(i), step, activations, state[i]);
     });
   }
+  thread.for_each_row([&](int i) { cells.pause(thread.row(i), state[i]); });
 }
 
 template <typename T, typename Cell>

@@ -17,6 +17,9 @@ constexpr double kMostTimedRatio = 3;
 // A card's work for each multiprocessor is counted as a multiple of what it is with this many.
 constexpr double kUsualMultiprocessors = 132;
 
+// Weights beyond these come from DRAM at every step.
+constexpr double kCachedMegabytes = 20;
+
 // One row of h, in KB.
 double row_size(const Layer& layer) { return layer.hidden / 1024.0 * size_of(layer.dtype); }
 
@@ -53,21 +56,26 @@ Terms block_terms(const Plan& plan, const Layer& layer, const Device& device) {
           warps * rows,
           warps * products,
           each * plan.spilled_bytes / 1e5,
-          each * rows * row_size(layer) * gate_share(layer)};
+          each * rows * row_size(layer) * gate_share(layer),
+          waves * (size_of(layer.dtype) - 2),
+          waves * gate_share(layer)};
 }
 
-Terms cluster_or_bulk_terms(const Plan& plan, const Layer& layer) {
-  const double tiles = plan.path == Path::kBulk ? plan.tiles * plan.groups : plan.tiles;
+Terms cluster_terms(const Plan& plan, const Layer& layer) {
+  const double tiles = plan.tiles, row = row_size(layer), spilled = plan.spilled_bytes / 1e5;
+  const double products = plan.height * plan.slices * ceil_div(plan.mma_warps, 4) / 100.0;
+  const double partials = plan.partial_bytes / 1e4;
+  return {1,     row,         products,         partials,         spilled,
+          tiles, tiles * row, tiles * products, tiles * partials, tiles * spilled};
+}
+
+Terms bulk_terms(const Plan& plan, const Layer& layer) {
+  const double tiles = plan.tiles * plan.groups;
   const double row = row_size(layer), gates = gate_share(layer), products = row * gates;
-  return {1,
-          row,
-          tiles,
-          tiles * row,
-          gates,
-          products,
-          tiles * gates,
-          tiles * products,
-          plan.path == Path::kBulk ? 0 : tiles * plan.spilled_bytes / 1e5};
+  const double rows =
+      std::min(layer.batch, kBulkTileRows) * plan.blocks * plan.replicas * tiles / 1e4;
+  return {1,           row, tiles, tiles * row, gates, products, tiles * gates, tiles * products,
+          rows * gates};
 }
 
 // With one tile of rows, a round starts only when the last has ended, so its items come in whole
@@ -83,6 +91,10 @@ Terms tiled_terms(const Plan& plan) {
     const double passes = ceil_div(ceil_div(plan.rows, product.splits), product.cell_rows());
     const double handoffs = product.splits > 1 ? 1 : 0;
     const double sums = plan.rows * product.columns / 1e4;
+    const double megabytes =
+        1e-6 * product.column_tiles * product.columns * product.panels * kPanelBytes;
+    const double missed = std::max(megabytes - kCachedMegabytes, 0.0) / 10;
+    const double partials = plan.tiles * product.row_items() * handoffs * sums / 100;
     const Terms own{exposed,
                     waves,
                     panels,
@@ -92,7 +104,11 @@ Terms tiled_terms(const Plan& plan) {
                     waves * passes,
                     exposed * handoffs,
                     waves * handoffs * sums,
-                    waves * sums};
+                    waves * sums,
+                    missed,
+                    missed * ceil_div(plan.tiles, product.band),
+                    missed * handoffs,
+                    partials * partials};
     std::transform(terms.begin(), terms.end(), own.begin(), terms.begin(), std::plus{});
   }
   return terms;
@@ -178,8 +194,9 @@ Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& de
   if (!is_persistent(plan.path)) return stepwise_terms(layer, device);
   if (plan.path == Path::kBlock) return block_terms(plan, layer, device);
   if (plan.path == Path::kTiled) return tiled_terms(plan);
-  Terms terms =
-      plan.path == Path::kGrid ? grid_terms(plan, pass) : cluster_or_bulk_terms(plan, layer);
+  Terms terms = plan.path == Path::kGrid
+                    ? grid_terms(plan, pass)
+                    : (plan.path == Path::kBulk ? bulk_terms : cluster_terms)(plan, layer);
   const int rounds = plan.path == Path::kCluster
                          ? ceil_div(plan.replicas, device.resident_clusters[plan.blocks])
                          : plan.rounds;

@@ -111,6 +111,9 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, int thread)
     tile.state<State>(thread) = state;
     cells.store(row_of(work.tile), work.steps_done, activations, state);
   }
+  for (int index = 0; index < plan.tiles; ++index) {
+    cells.pause(row_of(index), ForwardTile(plan, index).state<State>(thread));
+  }
 }
 
 template <typename T, typename Cell>

@@ -68,8 +68,10 @@ class ForwardCells {
     State state{};
     state.sequence = sequence_for(args_.layer, row, unit_);
     if (state.sequence.length == kAbsent) return state;
-    Values h = initial(args_.h_0).read(row);
-    state.c = kHasMemory ? initial(args_.c_0).read(row) : h;
+    Values h = user_tensor(args_.h_0).read(row);
+    state.c = kHasMemory ? user_tensor(args_.c_0).read(row) : h;
+    if (args_.carried.before != nullptr && state.sequence.length > 0)
+      state.c = carried(args_.carried.before, row);
     if (args_.layer.drops_initial_state(state.sequence)) h = state.c = {};
     state.mask = user_tensor<AccType<T>>(args_.layer.mask).read(row, 1);
     state.operand = masked(h, state.mask);
@@ -164,6 +166,13 @@ class ForwardCells {
     }
   }
 
+  // A kernel that runs in chunks calls this after its last step. It is not read for a row that
+  // ended.
+  __device__ void pause(int row, const State& state) const {
+    if (args_.carried.after != nullptr && state.sequence.length > 0)
+      carried(args_.carried.after, row) = state.c;
+  }
+
  private:
   __device__ static Stored masked(Values h, const Values& mask) {
 #pragma unroll
@@ -176,20 +185,13 @@ class ForwardCells {
     return {data, args_.layer, unit_};
   }
 
-  __device__ StateTensor<T, kUnits> initial(const void* data) const {
-    return {data, args_.layer, unit_, args_.layer.resumes};
+  __device__ Values& carried(const void* data, int row) const {
+    return PaddedBuffer<AccType<T>, kUnits>(data, args_.layer, 1, unit_).template at<Values>(row);
   }
 
-  // A cell that has no memory, but keeps blocks, carries h unrounded in c's place.
   __device__ void store_final(int row, const Stored& h, const Values& c) const {
-    const auto final = [&](void* data) -> StateTensor<T, kUnits> {
-      return {data, args_.layer, unit_, args_.layer.pauses};
-    };
-    Values widened;
-#pragma unroll
-    for (int i = 0; i < kUnits; ++i) widened[i] = h[i];
-    final(args_.h_n).write(row, kHasMemory || kKept == 0 ? widened : c);
-    if (kHasMemory) final(args_.c_n).write(row, c);
+    user_tensor(args_.h_n).write(row, h);
+    if (kHasMemory) user_tensor(args_.c_n).write(row, Stored::from(c));
   }
 
   const ForwardArgs& args_;

@@ -18,15 +18,6 @@
 namespace highway_ext::rnn::cuda {
 namespace {
 
-// Calls `function` with `count` as a constant, or with kMost if it is larger.
-template <int kMost, typename Function>
-__device__ __forceinline__ void with_at_most(int count, Function function) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_at_most<kMost - 1>(count, function);
-  }
-  function(std::integral_constant<int, kMost>{});
-}
-
 template <typename T, int kGates, bool kCounts, typename AnyWeights>
 __device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
                                          const WeightShare& share, const AnyWeights& weights) {
@@ -56,7 +47,7 @@ __device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
     // has.
     constexpr int kAtOnce = AnyWeights::kSlicesAtOnce;
     const int slices = min(plan.slices, plan.exchanged_slices - first_slice);
-    with_at_most<kPolledSlices / kAtOnce>(slices / kAtOnce, [&](auto run) {
+    with_constant<1, kPolledSlices / kAtOnce>(slices / kAtOnce, [&](auto run) {
       constexpr int kRun = decltype(run)::value * kAtOnce;
       for_each_tile([&](TileStep work, auto& sums) {
         const OperandBuffer buffer =
@@ -115,6 +106,7 @@ __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Works
       if (step + 1 < args.layer.steps) publish(steps_done + 1, state.operand);
       cells.store(row, step, activations, state);
     }
+    if constexpr (!kCounts) cells.pause(row, state);
   }
 }
 

@@ -33,7 +33,8 @@ std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, Target
   int cut = forced_cut;
   // The two passes have different cuts.
   if (path == Path::kGrid && pass == Pass::kBackward && cut == kCountedCut) cut = 0;
-  if (path == Path::kTiled) cut = std::min(cut, static_cast<int>(plans.size()) - 1);
+  if (path == Path::kTiled || (path == Path::kCluster && pass == Pass::kBackward))
+    cut = std::min(cut, static_cast<int>(plans.size()) - 1);
   std::optional<Plan> plan = first_with(cut, plans);
   if (!plan || !forced_one_replica || !is_persistent(path)) return plan;
   if (path == Path::kBlock) return first_with(/*cut=*/1, plans);

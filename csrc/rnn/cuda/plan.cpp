@@ -60,7 +60,9 @@ std::vector<Plan> plan_block(Plan plan, Pass pass, const Layer& layer, const Dev
   return plans;
 }
 
-std::optional<Plan> plan_cluster(Plan plan, Pass pass, const Layer& layer, const Device& device) {
+// In the forward pass the second cut has twice the MMA warps, and so twice the partials.
+std::optional<Plan> plan_cluster(Plan plan, int cut, Pass pass, const Layer& layer,
+                                 const Device& device) {
   // st.async is not allowed in a cluster of one, so a tiny layer gets a block with no units.
   plan.blocks = std::max(ceil_div(layer.hidden, kClusterBlockGroups * kGroupUnits), 2);
   if (device.tier != Tier::kHopper || plan.blocks > kMaxClusterBlocks) return std::nullopt;
@@ -69,11 +71,10 @@ std::optional<Plan> plan_cluster(Plan plan, Pass pass, const Layer& layer, const
   const int groups = plan.blocks * kClusterBlockGroups;
   const int group_slices = slices_per_group(size_of(layer.dtype));
   if (pass == Pass::kForward) {
-    // Partials cost shared-memory traffic, so use one warp per scheduler if the weights then fit.
     const int slices = groups * group_slices;
     plan.height = gates;
-    plan.partials =
-        slices <= 2 * resident_slices(kClusterResidentFragments, gates, plan.is_split) ? 2 : 4;
+    plan.cut = cut;
+    plan.partials = 2 << cut;
     plan.mma_warps = plan.partials * kClusterBlockGroups;
     plan.slices = slices_each(plan, slices, plan.partials);
     plan.operand_bytes = plan.partials * plan.slices * kOperandSliceBytes;
@@ -271,8 +272,12 @@ std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Targe
   if (layer.hidden > kMaxPersistentHidden || layer.batch > kMaxPersistentBatch) return {};
   if (path == Path::kBlock) return plan_block(blank, pass, layer, device);
   if (path == Path::kGrid) return plan_grid(blank, pass, layer, device);
-  return listed(path == Path::kBulk ? plan_bulk(pass, layer, device)
-                                    : plan_cluster(blank, pass, layer, device));
+  if (path == Path::kBulk) return listed(plan_bulk(pass, layer, device));
+  std::vector<Plan> plans;
+  for (int cut = 0; cut < (pass == Pass::kForward ? 2 : 1); ++cut) {
+    if (const auto plan = plan_cluster(blank, cut, pass, layer, device)) plans.push_back(*plan);
+  }
+  return plans;
 }
 
 }  // namespace highway_ext::rnn::cuda

@@ -50,6 +50,7 @@ struct TiledProduct {
   int column_tiles;
   int panels;  // in the K dimension
   int splits;
+  int stage_panels;
   int band;  // tiles of rows that take a column of weights one after the other
 
   HIGHWAY_INLINE int split_panels() const { return ceil_div(panels, splits); }
@@ -115,8 +116,8 @@ struct Plan {
 // Any layer can take this one, on any card.
 Plan stepwise_plan();
 
-// Returns the layer's plans on this path, which are none if it cannot run there. The block, grid
-// and tiled paths may have several. It reads only `layer`'s sizes.
+// Returns the layer's plans on this path, which are none if it cannot run there. Most paths
+// may have several. It reads only `layer`'s sizes.
 std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Target& target);
 
 // plans_on's part for the tiled path.

@@ -52,24 +52,17 @@ class SplitWeights {
     }
     const Scale scale(largest_in_lanes<kRowLanes>(most));
     const auto columns_of = [&](int pair) {
-      const int slice = min(2 * pair, slices_ - 2);
-      return split_pair(scale, own[slice * kWarpSize], own[(slice + 1) * kWarpSize]);
+      return split_pair(scale, own[2 * pair * kWarpSize], own[(2 * pair + 1) * kWarpSize]);
     };
     Sums both{};
-    // Each pair is split while the one before is multiplied.
-    Columns next = columns_of(0);
-    const auto add_pair = [&](int pair, auto is_resident) {
-      const Columns columns = next;
-      next = columns_of(pair + 1);
-      add<decltype(is_resident)::value>(pair, columns, both);
-    };
+    with_constant<1, kResidentPairs>(slices_ / 2, [&](auto count) {
 #pragma unroll
-    for (int pair = 0; pair < kResidentPairs; ++pair) {
-      if (2 * pair >= slices_) break;
-      add_pair(pair, std::true_type{});
-    }
-#pragma unroll 1
-    for (int pair = kResidentPairs; 2 * pair < slices_; ++pair) add_pair(pair, std::false_type{});
+      for (int pair = 0; pair < decltype(count)::value; ++pair)
+        add<true>(pair, columns_of(pair), both);
+    });
+#pragma unroll 2
+    for (int pair = kResidentPairs; 2 * pair < slices_; ++pair)
+      add<false>(pair, columns_of(pair), both);
     finish(both, scale, sums);
   }
 

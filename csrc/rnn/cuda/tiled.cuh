@@ -26,56 +26,68 @@ namespace highway_ext::rnn::cuda::tiled {
 inline constexpr int kThreads = 2 * kWarpgroupThreads + kTiledCellThreads;
 inline constexpr int kUnits = kTiledCellUnits;
 
+// Copies an item's panels, each of `rows` rows, to `offset` in the next stages.
+__device__ __forceinline__ void fill_stages(Ring& ring, int offset, const std::byte* panels,
+                                            int rows, int count, int stage_panels) {
+  const int bytes = rows * kPanelBytes;
+#pragma unroll 1
+  for (; count > 0; count -= stage_panels, panels += stage_panels * bytes, ring.advance()) {
+    ring.fill(offset, panels, min(count, stage_panels) * bytes);
+  }
+}
+
 __device__ inline void produce_weights(const Plan& plan, const TiledLaunch& launch) {
   Ring ring = SharedMemory(plan).ring();
   for_each_item(plan, launch, 1, [&](const Item& item) {
     const TiledProduct& product = item.phase.product;
-    const int bytes = product.columns * kPanelBytes;
-    const std::byte* next =
-        item.phase.weights +
-        (int64_t{item.column_tile} * product.panels + item.first_panel()) * bytes;
-#pragma unroll 1
-    for (int left = item.panels(); left > 0; --left, next += bytes, ring.advance()) {
-      ring.fill(plan.rows * kPanelBytes, next, bytes);
-    }
+    const int64_t first = int64_t{item.column_tile} * product.panels + item.first_panel();
+    fill_stages(ring, product.stage_panels * plan.rows * kPanelBytes,
+                item.phase.weights + first * product.columns * kPanelBytes, product.columns,
+                item.panels(), product.stage_panels);
   });
 }
 
 __device__ inline void produce_operands(const Plan& plan, const TiledLaunch& launch) {
   Ring ring = SharedMemory(plan).ring();
   for_each_item(plan, launch, 1, [&](const Item& item) {
-    const int bytes = plan.rows * kPanelBytes, panels = item.panels();
-    const std::byte* next =
-        operand_of(plan, item.phase, item.row_tile) + item.first_panel() * bytes;
-    await_count(counter_at(launch.row_counters, item.row_tile), item.earlier);
+    const int panels = item.panels();
+    const std::byte* first =
+        operand_of(plan, item.phase, item.row_tile) + item.first_panel() * plan.rows * kPanelBytes;
+    await_count(counter_at(launch.row_counters, item.row_tile), item.earlier,
+                launch.phases[(item.round + 1) % 2].product.row_items());
     ptx::fence_proxy_async_global();
-#pragma unroll 1
-    for (int left = panels; left > 0; --left, next += bytes, ring.advance())
-      ring.fill(0, next, bytes);
+    fill_stages(ring, 0, first, plan.rows, panels, item.phase.product.stage_panels);
   });
 }
 
 // `done` counts the items that the block has multiplied before.
 template <typename T, int kColumns, int kHalves>
-__device__ __forceinline__ void multiply(const Plan& plan, int panels, int done, Ring& ring) {
+__device__ __forceinline__ void multiply(const Plan& plan, int panels, int stage_panels, int done,
+                                         Ring& ring) {
   float sums[kHalves][kColumns / 2] = {};
   ptx::Mbarrier* finished = nullptr;
 #pragma unroll
   for (auto& half : sums) ptx::fence_accumulators(half);
 #pragma unroll 1
-  for (int panel = 0; panel < panels; ++panel, ring.advance()) {
-    const Panel operand{ring.address() / 16}, weights = operand + plan.rows * kPanelBytes;
+  for (int left = panels; left > 0; left -= stage_panels, ring.advance()) {
+    Panel operand{ring.address() / 16}, weights = operand + stage_panels * plan.rows * kPanelBytes;
     ring.full().wait(ring.phase());
-    ptx::wgmma_fence();
+    int panel = min(left, stage_panels);
+#pragma unroll 1
+    do {
+      ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kStageSlices * kHalves; ++i) {
-      const int half = i % kHalves, byte = i / kHalves * kSliceBytes;
-      ptx::wgmma_float<T>(sums[half], operand + (half * kBulkTileRows * kPanelBytes + byte),
-                          weights + byte, 1);
-    }
-    ptx::wgmma_commit_group();
-    ptx::wgmma_wait_group<1>();
-    if (panel > 0 && lane_index() == 0) finished->arrive();
+      for (int i = 0; i < kStageSlices * kHalves; ++i) {
+        const int half = i % kHalves, byte = i / kHalves * kSliceBytes;
+        ptx::wgmma_float<T>(sums[half], operand + (half * kBulkTileRows * kPanelBytes + byte),
+                            weights + byte, 1);
+      }
+      operand = operand + plan.rows * kPanelBytes, weights = weights + kColumns * kPanelBytes;
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<1>();
+      if (finished != nullptr && lane_index() == 0) finished->arrive();
+      finished = nullptr;
+    } while (--panel > 0);
     finished = &ring.empty();
   }
   const SharedMemory shared(plan);
@@ -110,13 +122,13 @@ __device__ __forceinline__ void multiply_all(const Plan& plan, const TiledLaunch
   int done = 0;
   for_each_item(plan, launch, 1, [&](const Item& item) {
     const bool is_tall = plan.rows > kBulkTileRows;
-    const int panels = item.panels();
+    const int panels = item.panels(), each = item.phase.product.stage_panels;
     if (kSome == kOthers || item.phase.product.columns == kSome) {
-      is_tall ? multiply<T, kSome, 2>(plan, panels, done, ring)
-              : multiply<T, kSome, 1>(plan, panels, done, ring);
+      is_tall ? multiply<T, kSome, 2>(plan, panels, each, done, ring)
+              : multiply<T, kSome, 1>(plan, panels, each, done, ring);
     } else {
-      is_tall ? multiply<T, kOthers, 2>(plan, panels, done, ring)
-              : multiply<T, kOthers, 1>(plan, panels, done, ring);
+      is_tall ? multiply<T, kOthers, 2>(plan, panels, each, done, ring)
+              : multiply<T, kOthers, 1>(plan, panels, each, done, ring);
     }
     ++done;
   });
@@ -224,7 +236,7 @@ class Share {
   }
 
   __device__ void await_round() const {
-    if (thread() == 0) await_count(row_counter(), item_.earlier);
+    if (thread() == 0) await_count(row_counter(), item_.earlier, 0);
     synchronize();
   }
 
@@ -239,7 +251,7 @@ class Share {
                                   sums_bytes());
       ptx::fence_proxy_async_global();
       ptx::red_release_add_one(stored);
-      await_count(stored, (item_.round + 1U) / 2 * product_.splits);
+      await_count(stored, (item_.round + 1U) / 2 * product_.splits, product_.splits);
     }
     synchronize();
     shared.sums_read().arrive();

@@ -58,9 +58,12 @@ __device__ inline uint32_t* counter_at(std::byte* counters, int index) {
   return reinterpret_cast<uint32_t*>(counters + int64_t{index} * kCounterBytes);
 }
 
-// A count may wrap around.
-__device__ inline void await_count(const uint32_t* counter, uint32_t count) {
-  while (static_cast<int32_t>(ptx::ld_acquire(counter) - count) < 0) {
+// Polls would delay the additions that they wait for, so it rests while more than `near` are still
+// to come. A count may wrap around.
+__device__ inline void await_count(const uint32_t* counter, uint32_t count, int near) {
+  constexpr int kRestNanoseconds = 100;
+  for (int left = 0; (left = static_cast<int>(count - ptx::ld_acquire(counter))) > 0;) {
+    if (left > near) __nanosleep(kRestNanoseconds);
   }
 }
 

@@ -42,7 +42,7 @@ std::vector<TiledProduct> products_for(Pass pass, const Layer& cell, int length,
       const int splits = ceil_div(panels, ceil_div(panels, wanted));
       if (splits == previous) continue;
       previous = splits;
-      TiledProduct product{units, gates * units, column_tiles, panels, splits, 1};
+      TiledProduct product{units, gates * units, column_tiles, panels, splits, 1, 1};
       product.band = band_of(product, row_tiles, device);
       products.push_back(product);
     }
@@ -50,19 +50,50 @@ std::vector<TiledProduct> products_for(Pass pass, const Layer& cell, int length,
   return products;
 }
 
-// A stage holds a panel of the operand, and then one of the weights. A wgmma reads 64 rows of
-// the operand even if there are fewer.
+// A stage holds a few panels of the operand, and then those of the weights. Handing a stage over
+// takes as long as multiplying a small panel. A wgmma reads 64 rows even if there are fewer.
 bool fit_ring(Plan& plan, const Device& device) {
-  const auto& [own, projection] = plan.products;
-  const int columns = std::max(own.columns, projection.columns);
-  plan.blocks =
-      std::min(device.multiprocessors, plan.tiles * (own.row_items() + projection.row_items()));
-  plan.stage_bytes =
-      std::max(plan.rows + columns, round_up(plan.rows, kBulkTileRows)) * kPanelBytes;
-  plan.partial_bytes = plan.rows * columns * 4;
+  constexpr int kStageBytesWanted = 40 << 10, kMostPanels = 4;
+  int items = plan.stage_bytes = plan.partial_bytes = 0;
+  for (TiledProduct& product : plan.products) {
+    if (product.units == 0) break;
+    const int rows = plan.rows + product.columns;
+    const int panels = product.stage_panels =
+        std::clamp(kStageBytesWanted / kPanelBytes / rows, 1, kMostPanels);
+    const int read = (panels - 1) * plan.rows + round_up(plan.rows, kBulkTileRows);
+    plan.stage_bytes = std::max(plan.stage_bytes, std::max(panels * rows, read) * kPanelBytes);
+    plan.partial_bytes = std::max(plan.partial_bytes, plan.rows * product.columns * 4);
+    items += plan.tiles * product.row_items();
+  }
+  plan.blocks = std::min(device.multiprocessors, items);
   const int room = device.shared_bytes - plan.partial_bytes - kTiledBarrierBytes;
   plan.stages = std::min(room / plan.stage_bytes, kTiledMostStages);
   return plan.stages >= kFewestStages;
+}
+
+void add_plans(int most_rows, Pass pass, const Layer& own, const Device& device,
+               std::vector<Plan>& plans) {
+  Plan plan{};
+  plan.path = Path::kTiled;
+  plan.replicas = plan.rounds = 1;
+  plan.rows = round_up(ceil_div(own.batch, ceil_div(own.batch, most_rows)), kTileRows);
+  plan.tiles = ceil_div(own.batch, plan.rows);
+
+  const int written = (pass == Pass::kForward ? 1 : own.cell.gates) * own.padded;
+  std::vector<TiledProduct> seconds{TiledProduct{}};
+  int read = written;
+  if (own.proj_size > 0) {
+    const Layer projection = projection_of(own);
+    seconds = products_for(pass, projection, written, plan.tiles, device);
+    read = projection.padded;
+  }
+  for (const TiledProduct& first : products_for(pass, own, read, plan.tiles, device)) {
+    for (const TiledProduct& second : seconds) {
+      plan.products[0] = first, plan.products[1] = second;
+      plan.cut = static_cast<int>(plans.size());
+      if (fit_ring(plan, device)) plans.push_back(plan);
+    }
+  }
 }
 
 }  // namespace
@@ -76,30 +107,10 @@ std::vector<Plan> tiled_plans(Pass pass, const Layer& layer, const Device& devic
   }
   Layer own = layer;
   own.padded = round_up(layer.hidden, kAlignment);
-  const bool forward = pass == Pass::kForward;
-  const int written = (forward ? 1 : own.cell.gates) * own.padded;  // by the layer's own cell
-  Plan plan{};
-  plan.path = Path::kTiled;
-  plan.replicas = plan.rounds = 1;
-  plan.tiles = ceil_div(layer.batch, kTiledRows);
-  plan.rows = round_up(ceil_div(layer.batch, plan.tiles), kTileRows);
-  plan.tiles = ceil_div(layer.batch, plan.rows);
-
-  std::vector<TiledProduct> seconds{TiledProduct{}};
-  int read = written;
-  if (layer.proj_size > 0) {
-    const Layer projection = projection_of(own);
-    seconds = products_for(pass, projection, written, plan.tiles, device);
-    read = projection.padded;
-  }
   std::vector<Plan> plans;
-  for (const TiledProduct& first : products_for(pass, own, read, plan.tiles, device)) {
-    for (const TiledProduct& second : seconds) {
-      plan.products[0] = first, plan.products[1] = second;
-      plan.cut = static_cast<int>(plans.size());
-      if (fit_ring(plan, device)) plans.push_back(plan);
-    }
-  }
+  add_plans(kTiledRows, pass, own, device, plans);
+  // Shorter tiles read the weights more often, but have more items to overlap.
+  if (layer.batch > kBulkTileRows) add_plans(kBulkTileRows, pass, own, device, plans);
   return plans;
 }
 

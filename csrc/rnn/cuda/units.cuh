@@ -143,36 +143,6 @@ class UserTensor {
   bool is_whole_;
 };
 
-// A thread's units in a [batch, hidden] state. Between the chunks of a 16-bit layer it
-// `is_wide`: it has the sums' type, and is padded.
-template <typename T, int kUnits>
-struct StateTensor {
-  using Values = Vector<AccType<T>, kUnits>;
-
-  const void* data;
-  const Layer& layer;
-  int unit;
-  bool is_wide;
-
-  __device__ Values read(int row) const {
-    if (sizeof(T) == 2 && is_wide) return padded(row);
-    return UserTensor<T, kUnits>(data, layer, unit).read(row);
-  }
-
-  __device__ void write(int row, const Values& values) const {
-    if (sizeof(T) == 2 && is_wide) {
-      padded(row) = values;
-    } else {
-      UserTensor<T, kUnits>(data, layer, unit).write(row, Packed<T, kUnits>::from(values));
-    }
-  }
-
- private:
-  __device__ Values& padded(int row) const {
-    return PaddedBuffer<AccType<T>, kUnits>(data, layer, 1, unit).template at<Values>(row);
-  }
-};
-
 // Prefetches up to eight streams of per-token data into L2. The threads of a group read the same
 // sectors, so they divide the streams between them.
 template <int kUnits>

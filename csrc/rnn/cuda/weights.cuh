@@ -18,6 +18,18 @@ inline constexpr bool kHasMma = HIGHWAY_HAS_AMPERE
                                     ? sizeof(T) <= 4
                                     : (HIGHWAY_HAS_TURING != 0) && std::is_same_v<T, __half>;
 
+// Calls `function` with `count` as a constant from kLeast to kMost, or with the nearer of those.
+template <int kLeast, int kMost, typename Function>
+__device__ __forceinline__ void with_constant(int count, Function function) {
+  if constexpr (kLeast == kMost) {
+    function(std::integral_constant<int, kMost>{});
+  } else {
+    constexpr int kMiddle = (kLeast + kMost) / 2;
+    count <= kMiddle ? with_constant<kLeast, kMiddle>(count, function)
+                     : with_constant<kMiddle + 1, kMost>(count, function);
+  }
+}
+
 // Calls `function` with whether the products are to use only Turing's mma, as a type.
 template <typename T, typename Function>
 __device__ __forceinline__ void with_mma_kind(const Plan& plan, Function function) {
@@ -84,16 +96,18 @@ class Weights {
   __device__ void multiply(const std::byte* operand, float4 (&sums)[kHeight]) const {
     const uint2* columns = reinterpret_cast<const uint2*>(operand) + lane_index();
     float4 accumulators[kAccumulators][kHeight] = {};
-    if (slices_ < kResidentSlices) {
-      multiply_resident(columns, slices_, accumulators);
-    } else {
-      multiply_resident(columns, kResidentSlices, accumulators);
-#pragma unroll(kAccumulators / kTogether)
-      for (int slice = kResidentSlices; slice < slices_; slice += kTogether) {
+    // A branch between slices would keep their loads and products from overlapping.
+    with_constant<1, kResidentSlices / kTogether>(slices_ / kTogether, [&](auto count) {
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          add_spilled(slice + i, columns[(slice + i) * kWarpSize], accumulators[i]);
-        }
+      for (int slice = 0; slice < decltype(count)::value * kTogether; ++slice) {
+        add_resident(slice, columns[slice * kWarpSize], accumulators[slice % kAccumulators]);
+      }
+    });
+#pragma unroll(kAccumulators / kTogether)
+    for (int slice = kResidentSlices; slice < slices_; slice += kTogether) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        add_spilled(slice + i, columns[(slice + i) * kWarpSize], accumulators[i]);
       }
     }
 #pragma unroll
@@ -165,19 +179,6 @@ class Weights {
 
   __device__ uint4& spilled(int fragment_row, int slice) const {
     return spilled_[((slice - kResidentSlices) * kHeight + fragment_row) * kWarpSize];
-  }
-
-  __device__ __forceinline__ void multiply_resident(
-      const uint2* columns, int count, float4 (&accumulators)[kAccumulators][kHeight]) const {
-    // The loads are issued ahead by hand, since the compiler cannot hoist them over the early exit.
-    uint2 loaded[kResidentSlices + kAccumulators] = {};
-#pragma unroll
-    for (int slice = -kAccumulators; slice < kResidentSlices; ++slice) {
-      if (slice % kTogether == 0 && slice >= count) return;
-      if ((slice + kAccumulators) / kTogether * kTogether < count)
-        loaded[slice + kAccumulators] = columns[(slice + kAccumulators) * kWarpSize];
-      if (slice >= 0) add_resident(slice, loaded[slice], accumulators[slice % kAccumulators]);
-    }
   }
 
   uint4 resident_[kResidentSlices][kHeight];
