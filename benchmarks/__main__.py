@@ -27,7 +27,7 @@ ORDER = (
     *("conv.layers", "conv.variations", "conv.gradients", "conv.model"),
     *("histogram.exact", "histogram.binned", "histogram.layouts", "histogram.scenes"),
     *("histogram.loss", "histogram.cub", "histogram.photographs", "histogram.awkward"),
-    *("rnn.errors", "lstm.compiled", "rnn.flashrnn", "int8.models"),
+    *("rnn.float32", "rnn.errors", "lstm.compiled", "rnn.flashrnn", "int8.models"),
     *(f"{family}.cpu" for family in FAMILIES),
 )
 

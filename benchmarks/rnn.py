@@ -24,6 +24,7 @@ STEP_SIZES += [(1024, 3, 1), (2048, 1, 1)]
 # Hidden size and proj_size; and the batch and the steps of those layers.
 PROJECTIONS = (1024, 256), (2048, 640), (4096, 512)
 PROJECTED_TOKENS = 32, 128
+FLOAT32_HIDDEN_SIZES = 32, 64, 128, 192, 256, 512, 1024
 KINDS = LSTM, GRU
 _STEPS_IN_A_GRAPH = 10
 
@@ -110,6 +111,12 @@ def with_resets(_: Shapes, device: str) -> Iterator[Table]:
     yield Table("rnn.resets", "Eager float16 training", *comparison("ms", *times.values()))
 
 
+def _table_of_sizes(suite: str, kind: type, rows: list[list[str]]) -> Table:
+    header = ["hidden", *(f"batch {batch}" for batch in lstm.BATCH_SIZES)]
+    title = f"{kind.__name__}, cuDNN's time over the kernels', in inference / training"
+    return Table(f"{suite}-{kind.__name__.lower()}", title, header, rows)
+
+
 def across_sizes(_: Shapes, device: str, dtype: torch.dtype = torch.float16) -> Iterator[Table]:
     """One layer of 64 steps whose input is as wide as its state, on the kernels at every size."""
     for kind in KINDS:
@@ -119,9 +126,24 @@ def across_sizes(_: Shapes, device: str, dtype: torch.dtype = torch.float16) -> 
                 pair = Pair(kind, lstm.Shape(1, hidden, hidden, batch, 64), device, dtype)
                 times = [pair.check(mode).graph_ms(mode) for mode in lstm.MODES]
             rows[hidden].append(" / ".join(ratio(theirs / ours) for ours, theirs in times))
-        header = ["hidden", *(f"batch {batch}" for batch in lstm.BATCH_SIZES)]
-        title = f"{kind.__name__}, cuDNN's time over the kernels', in inference / training"
-        yield Table(f"rnn.sizes-{kind.__name__.lower()}", title, header, [*rows.values()])
+        yield _table_of_sizes("rnn.sizes", kind, [*rows.values()])
+
+
+def across_sizes_in_float32(_: Shapes, device: str) -> Iterator[Table]:
+    """The same without TF32, against the module that a plain call could be left to."""
+    for kind in KINDS:
+        rows = {hidden: [str(hidden)] for hidden in FLOAT32_HIDDEN_SIZES}
+        for hidden, batch in itertools.product(rows, lstm.BATCH_SIZES):
+            with _paths.prefer_kernels(), harness.tf32(False):
+                pair = Pair(
+                    kind, lstm.Shape(1, hidden, hidden, batch, 64), device, torch.float32
+                ).check()
+                times = [
+                    [measure.graph_ms(pair.work(mode, each)) for each in (pair.ours, pair.theirs)]
+                    for mode in lstm.MODES
+                ]
+            rows[hidden].append(" / ".join(ratio(theirs / ours) for ours, theirs in times))
+        yield _table_of_sizes("rnn.float32", kind, [*rows.values()])
 
 
 SUITES: dict[str, Suite] = {
@@ -134,6 +156,7 @@ SUITES: dict[str, Suite] = {
     "host": host_overhead,
     "resets": with_resets,
     "sizes": across_sizes,
+    "float32": across_sizes_in_float32,
     "cpu": on_cpu,
 }
 

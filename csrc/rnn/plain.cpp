@@ -51,16 +51,16 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
   const auto is_past = [&](int64_t hidden, int64_t batch) {
     return work.hidden >= hidden && work.batch > batch;
   };
-  if (is_past(1280, 128) || (work.is_ragged && is_past(640, 512))) {
+  const bool fills_tiles =
+      !work.trains && !work.is_ragged && !work.has_projection && work.batch > 512;
+  if ((is_past(1280, 128) && !fills_tiles) || (work.is_ragged && is_past(640, 512))) {
     // Under bfloat16 autocast cuDNN computes in float16, where small gradients vanish.
     return work.trains && work.dtype == at::kBFloat16;
   }
-  if (work.is_gru || !work.is_single || work.trains || work.is_ragged) return true;
-  // cuDNN has persistent kernels of its own for these.
-  const bool is_tiny = work.hidden < 96 && work.batch <= 4 && work.steps >= 32;
-  const bool is_narrow = work.hidden >= 96 && work.hidden < 192 && work.batch > 512;
-  const bool is_wide = is_past(640, 4) && work.hidden <= 1024 && work.batch <= 32;
-  return !(is_tiny || is_narrow || is_wide);
+  if (work.is_gru || !work.is_single || work.trains || work.is_ragged || work.has_projection)
+    return true;
+  // cuDNN has a persistent kernel of its own for these.
+  return !(work.hidden < 96 && work.batch <= 4 && work.steps >= 32);
 }
 
 // The bounds come from the CPU's table in docs/performance.md.
@@ -120,7 +120,8 @@ bool PlainCall::is_faster() const {
                   .dtype = computed_dtype(input_),
                   .trains = c10::GradMode::is_enabled(),
                   .is_ragged = batch_sizes_ && input_.size(0) / steps_ != batch_,
-                  .is_single = layer_.layers == 1 && !layer_.bidirectional};
+                  .is_single = layer_.layers == 1 && !layer_.bidirectional,
+                  .has_projection = layer_.proj_size > 0};
   // Joining packed rows costs the host as much as several steps would gain.
   const bool repays_joining =
       input_.is_cuda() ? steps_ > kFewSteps : steps_ >= 12 && (work.is_gru || work.is_ragged);

@@ -21,6 +21,7 @@ struct Work {
   bool trains;
   bool is_ragged;
   bool is_single;  // one layer, in one direction
+  bool has_projection;
 };
 
 bool is_faster_on_gpu(const Work& work, bool tf32);

@@ -63,7 +63,13 @@ def tiny(monkeypatch, fresh_compiler):
 
     change(lstm, HIDDEN_SIZES=(4, 8), BATCH_SIZES=(2,))
     change(lstm, SHAPES=SHAPES["lstm"])
-    change(rnn, STEP_SIZES=[(8, 2, 3)], PROJECTIONS=[(8, 3)], PROJECTED_TOKENS=(2, 5))
+    change(
+        rnn,
+        STEP_SIZES=[(8, 2, 3)],
+        FLOAT32_HIDDEN_SIZES=(4,),
+        PROJECTIONS=[(8, 3)],
+        PROJECTED_TOKENS=(2, 5),
+    )
     change(rnn_flash, SHAPES=[lstm.Shape(1, 64, 64, 8, 4)])
     padded, packed = (rnn_models.Model(3, 8, 2, True, n, 4, 20, n == 1) for n in (2, 1))
     change(rnn_models, MODELS={"padded": padded, "packed": packed})

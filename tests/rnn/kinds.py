@@ -91,3 +91,13 @@ def assert_matches(reference, module, input, hx=None, run=run):
     wide_input, *wide_hx = (t.detach().double().requires_grad_() for t in (input, *(hx or ())))
     expected = results(copy.deepcopy(module).double(), wide_input, wide_hx or None, reference)
     assert_all_near(results(module, input, hx, run), expected)
+
+
+def on_paths(*paths):
+    """Narrows the fixture `everywhere` to the CPU and these."""
+    cases = ["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in paths)]
+    return pytest.mark.parametrize("everywhere", cases, indirect=True)
+
+
+# By default a drop-in may use no TF32, which the other two paths need.
+on_paths_without_tf32 = on_paths("block", "cluster", "grid", "stepwise", "direct")

@@ -20,6 +20,7 @@ from .kinds import (
     make_input,
     make_state,
     masks_of_seed_2,
+    on_paths_without_tf32,
     pack,
     randomised,
     results,
@@ -56,6 +57,7 @@ def test_rows_in_any_order_match_the_reference_and_eval_mode_has_no_dropout(devi
 
 @pytest.mark.parametrize("highway", [True, False])
 @pytest.mark.parametrize("bias", [True, False])
+@on_paths_without_tf32
 def test_the_highway_and_the_input_bias_can_be_left_out(everywhere, highway, bias):
     module = randomised(allennlp.StackedAlternatingLstm(*SIZES, 2, 0.0, highway, bias))
     assert (module.layer_1.input_linearity.bias is not None) == bias
@@ -82,6 +84,7 @@ def test_each_layer_keeps_its_own_dropout_and_mode():
 
 
 @pytest.mark.parametrize("training", [True, False])
+@on_paths_without_tf32
 def test_the_flat_class_masks_its_output_too(everywhere, training):
     module = make("flat", 0.3, everywhere).train(training)
     masks = masks_of_seed_2(0.3, everywhere, (3, 3, HIDDEN))[0] if training else None

@@ -201,7 +201,13 @@ def test_dropout_falls_between_layers_in_training_only(name, options):
 
 
 USUAL = {"is_gru": False, "hidden": 256, "batch": 32, "steps": 128, "dtype": torch.float16}
-USUAL |= {"trains": True, "is_ragged": False, "is_single": False, "tf32": True}
+USUAL |= {
+    "trains": True,
+    "is_ragged": False,
+    "is_single": False,
+    "has_projection": False,
+    "tf32": True,
+}
 SERVED = {"trains": False, "is_single": True}
 
 
@@ -221,11 +227,14 @@ SERVED = {"trains": False, "is_single": True}
         ({"hidden": 768, "batch": 1024, "is_ragged": True}, False),
         (SERVED, True),
         (SERVED | {"hidden": 64, "batch": 1}, False),
-        (SERVED | {"hidden": 128, "batch": 1024}, False),
-        (SERVED | {"hidden": 1024, "batch": 16}, False),
-        (SERVED | {"hidden": 1024, "batch": 16, "is_gru": True}, True),
-        (SERVED | {"hidden": 1024, "batch": 16, "is_single": False}, True),
-        (SERVED | {"hidden": 1024, "batch": 16, "steps": 1}, True),
+        (SERVED | {"hidden": 64, "batch": 1, "is_gru": True}, True),
+        (SERVED | {"hidden": 64, "batch": 1, "is_single": False}, True),
+        (SERVED | {"hidden": 64, "batch": 1, "has_projection": True}, True),
+        (SERVED | {"hidden": 64, "batch": 1, "steps": 1}, True),
+        (SERVED | {"hidden": 128, "batch": 1024}, True),
+        (SERVED | {"hidden": 1024, "batch": 16}, True),
+        (SERVED | {"hidden": 2048, "batch": 256}, False),
+        (SERVED | {"hidden": 2048, "batch": 1024}, True),
     ],
     ids=str,
 )

@@ -21,6 +21,7 @@ from .kinds import (
     make_input,
     make_state,
     masks_of_seed_2,
+    on_paths_without_tf32,
     pack,
     randomised,
     results,
@@ -36,6 +37,7 @@ def formula(masks=None):
 @pytest.mark.parametrize(
     "options", [{}, {"bias": False}, {"bidirectional": True, "highway_func": torch.tanh}], ids=len
 )
+@on_paths_without_tf32
 def test_it_matches_the_reference(everywhere, rec_dropout, options):
     module = randomised(HighwayLSTM(*SIZES, 2, rec_dropout=rec_dropout, **options)).to(everywhere)
     entries = 2 * module.num_directions

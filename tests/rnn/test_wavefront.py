@@ -9,15 +9,12 @@ from highway_ext.rnn import _paths
 from ..cuda import capture, finish
 from .cells import CELLS, assert_matches, build, resets_for
 from .harness import assert_near, make_inputs, make_lstm, ragged, tolerance_for
+from .kinds import on_paths
 from .layers import call, with_gradients
 
 pytestmark = pytest.mark.usefixtures("always_faster")
 
-on_each_path = pytest.mark.parametrize(
-    "everywhere",
-    ["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("block", "cluster", "grid"))],
-    indirect=True,
-)
+on_each_path = on_paths("block", "cluster", "grid")
 
 
 @on_each_path

@@ -32,7 +32,7 @@ __device__ __forceinline__ void recur(const BackwardArgs& args, float* bias_term
       cells.store(thread.row(i), state[i].sequence, step, gradients);
     });
     __syncthreads();
-    weights.multiply(thread.operand(step), sums);
+    multiply_by(weights, thread.operand(step), sums);
   }
   thread.for_each_row(
       [&](int i) { cells.finish(thread.row(i), thread.sums_of(sums[0], i), state[i]); });

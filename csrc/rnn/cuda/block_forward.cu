@@ -27,7 +27,7 @@ __device__ __forceinline__ void recur(const ForwardArgs& args, const block::Thre
       cells.prefetch(state[i].sequence, step + 1 + kPrefetchSteps);
     });
     __syncthreads();
-    weights.multiply(thread.operand(step), sums);
+    multiply_by(weights, thread.operand(step), sums);
     thread.for_each_row([&](int i) {
       auto activations = cells.add_bias(current[i]);
 #pragma unroll

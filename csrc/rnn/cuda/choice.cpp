@@ -34,7 +34,8 @@ Terms stepwise_terms(const Layer& layer, const Device& device) {
   const double weights = row_size(layer) * depth / 1024;
   const double states = layer.hidden / 512.0 * layer.batch / 1024;
   return {has_projection ? 2.0 : 1.0, share * weights, share * states,
-          share * weights * layer.batch / 1024};
+          share * weights * layer.batch / 1024,
+          std::max(layer.cell.gates * weights - kCachedMegabytes, 0.0) / 10};
 }
 
 // Returns how many of the block path's blocks a multiprocessor holds.
@@ -65,8 +66,18 @@ Terms cluster_terms(const Plan& plan, const Layer& layer) {
   const double tiles = plan.tiles, row = row_size(layer), spilled = plan.spilled_bytes / 1e5;
   const double products = plan.height * plan.slices * ceil_div(plan.mma_warps, 4) / 100.0;
   const double partials = plan.partial_bytes / 1e4;
-  return {1,     row,         products,         partials,         spilled,
-          tiles, tiles * row, tiles * products, tiles * partials, tiles * spilled};
+  return {1,
+          row,
+          products,
+          partials,
+          spilled,
+          tiles,
+          tiles * row,
+          tiles * products,
+          tiles * partials,
+          tiles * spilled,
+          tiles * gate_share(layer),
+          std::max(tiles - 2, 0.0)};
 }
 
 Terms bulk_terms(const Plan& plan, const Layer& layer) {
@@ -74,8 +85,16 @@ Terms bulk_terms(const Plan& plan, const Layer& layer) {
   const double row = row_size(layer), gates = gate_share(layer), products = row * gates;
   const double rows =
       std::min(layer.batch, kBulkTileRows) * plan.blocks * plan.replicas * tiles / 1e4;
-  return {1,           row, tiles, tiles * row, gates, products, tiles * gates, tiles * products,
-          rows * gates};
+  return {1,
+          row,
+          tiles,
+          tiles * row,
+          gates,
+          products,
+          tiles * gates,
+          tiles * products,
+          rows * gates,
+          layer.batch * row * gates / 1e3 / plan.rounds};
 }
 
 // With one tile of rows, a round starts only when the last has ended, so its items come in whole
@@ -108,13 +127,14 @@ Terms tiled_terms(const Plan& plan) {
                     missed,
                     missed * ceil_div(plan.tiles, product.band),
                     missed * handoffs,
-                    partials * partials};
+                    partials * partials,
+                    plan.tiles * product.row_items() / kUsualMultiprocessors};
     std::transform(terms.begin(), terms.end(), own.begin(), terms.begin(), std::plus{});
   }
   return terms;
 }
 
-Terms grid_terms(const Plan& plan, Pass pass) {
+Terms grid_terms(const Plan& plan, Pass pass, const Layer& layer) {
   const double tiles = plan.tiles, handoffs = plan.pool > 1 ? 2 : 1;
   const double products = plan.height * plan.slices / 100.0;  // of a warp
   const double spilled = plan.spilled_bytes / 1e5;
@@ -122,9 +142,21 @@ Terms grid_terms(const Plan& plan, Pass pass) {
   const double polls = pass == Pass::kForward ? ceil_div(plan.slices, kPolledSlices)
                        : plan.pool > 1        ? plan.pool * plan.groups
                                               : 0;
+  const double traffic =
+      tiles * row_size(layer) * plan.blocks * plan.replicas / kUsualMultiprocessors;
   const double queued = std::max(tiles - 2, 0.0);  // One tile works while the other is handed on.
-  return {1,      handoffs, products,         plan.partials / 8.0, polls,
-          queued, tiles,    tiles * products, tiles * polls,       tiles * spilled};
+  return {1,
+          handoffs,
+          products,
+          plan.partials / 8.0,
+          polls,
+          queued,
+          tiles,
+          tiles * products,
+          tiles * polls,
+          tiles * spilled,
+          tiles * (plan.groups - 1),
+          traffic};
 }
 
 bool overlaps_its_partner(const Plan& plan, const Layer& layer, const Device& device) {
@@ -195,7 +227,7 @@ Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& de
   if (plan.path == Path::kBlock) return block_terms(plan, layer, device);
   if (plan.path == Path::kTiled) return tiled_terms(plan);
   Terms terms = plan.path == Path::kGrid
-                    ? grid_terms(plan, pass)
+                    ? grid_terms(plan, pass, layer)
                     : (plan.path == Path::kBulk ? bulk_terms : cluster_terms)(plan, layer);
   const int rounds = plan.path == Path::kCluster
                          ? ceil_div(plan.replicas, device.resident_clusters[plan.blocks])

@@ -34,7 +34,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
       const BackwardTile tile(plan, work.tile);
       tile.barriers().operand_ready[0].wait(work.steps_done);
       float4 sums[kHeight];
-      weights.multiply(tile.operand(), sums);
+      multiply_by(weights, tile.operand(), sums);
 #pragma unroll
       for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
         const unsigned group = warp * kHeight + fragment_row, owner = group / kClusterBlockGroups;

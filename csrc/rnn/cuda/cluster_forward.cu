@@ -29,18 +29,20 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
   const int partial_offset = warp * kGates * kPartialBytes + partial_offset_of_lane();
 
   with_weights<T, kGates, kClusterResidentFragments>(plan, share, [&](const auto& weights) {
-    for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
-      const ForwardTile tile(plan, work.tile);
-      tile.barriers().operand_ready[work.buffer()].wait(work.phase());
-      float4 sums[kGates];
-      weights.multiply(tile.operand(work.buffer()) + operand_offset, sums);
+    weights.with_resident_count([&](auto count) {
+      for (TileStep work; work.steps_done < layer.steps; work = work.next(plan)) {
+        const ForwardTile tile(plan, work.tile);
+        tile.barriers().operand_ready[work.buffer()].wait(work.phase());
+        float4 sums[kGates];
+        weights.multiply(count, tile.operand(work.buffer()) + operand_offset, sums);
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) {
-        *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
-            as_partial(sums[gate]);
+        for (int gate = 0; gate < kGates; ++gate) {
+          *reinterpret_cast<uint4*>(tile.partials() + partial_offset + gate * kPartialBytes) =
+              as_partial(sums[gate]);
+        }
+        tile.barriers().multiplied.arrive();
       }
-      tile.barriers().multiplied.arrive();
-    }
+    });
   });
 }
 

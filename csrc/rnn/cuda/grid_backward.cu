@@ -37,7 +37,7 @@ __device__ void multiply(const Layer& layer, const Plan& plan, const Workspace& 
               exchange.contents(exchange.buffer_of(work.tile, 0, work.steps_done)));
           tile.await_cell_warps(work.steps_done);
           float4 sums[kHeight];
-          weights.multiply(tile.operand(), sums);
+          multiply_by(weights, tile.operand(), sums);
 #pragma unroll
           for (int fragment_row = 0; fragment_row < kHeight; ++fragment_row) {
             if (fragment_row >= groups) break;

@@ -38,9 +38,11 @@ __device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
   };
 
   if constexpr (kCounts) {
-    for_each_tile([&](TileStep work, auto& sums) {
-      weights.multiply(GridTile(plan, work.tile).operand() + first_slice * kOperandSliceBytes,
-                       sums);
+    weights.with_resident_count([&](auto count) {
+      for_each_tile([&](TileStep work, auto& sums) {
+        weights.multiply(
+            count, GridTile(plan, work.tile).operand() + first_slice * kOperandSliceBytes, sums);
+      });
     });
   } else {
     // The instructions for slices that a warp does not have would cost as much as those that it

@@ -42,11 +42,22 @@ class SplitWeights {
     }
   }
 
-  __device__ void multiply(const std::byte* operand, float4 (&sums)[kHeight]) const {
+  template <typename Use>
+  __device__ __forceinline__ void with_resident_count(Use use) const {
+    with_constant<1, kResidentPairs>(slices_ / 2, [&](auto pairs) {
+      use(std::integral_constant<int, 2 * decltype(pairs)::value>{});
+    });
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void multiply(std::integral_constant<int, kCount> /*resident*/,
+                                           const std::byte* operand,
+                                           float4 (&sums)[kHeight]) const {
+    const int slices = kCount == kResidentSlices ? slices_ : kCount;
     const uint2* own = reinterpret_cast<const uint2*>(operand) + lane_index();
     float most = 0;
 #pragma unroll 4
-    for (int slice = 0; slice < slices_; slice += 2) {
+    for (int slice = 0; slice < slices; slice += 2) {
       most = fmaxf(
           most, fmaxf(magnitude(own[slice * kWarpSize]), magnitude(own[(slice + 1) * kWarpSize])));
     }
@@ -55,13 +66,10 @@ class SplitWeights {
       return split_pair(scale, own[2 * pair * kWarpSize], own[(2 * pair + 1) * kWarpSize]);
     };
     Sums both{};
-    with_constant<1, kResidentPairs>(slices_ / 2, [&](auto count) {
 #pragma unroll
-      for (int pair = 0; pair < decltype(count)::value; ++pair)
-        add<true>(pair, columns_of(pair), both);
-    });
+    for (int pair = 0; pair < kCount / 2; ++pair) add<true>(pair, columns_of(pair), both);
 #pragma unroll 2
-    for (int pair = kResidentPairs; 2 * pair < slices_; ++pair)
+    for (int pair = kResidentPairs; 2 * pair < slices; ++pair)
       add<false>(pair, columns_of(pair), both);
     finish(both, scale, sums);
   }

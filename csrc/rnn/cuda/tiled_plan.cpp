@@ -71,31 +71,6 @@ bool fit_ring(Plan& plan, const Device& device) {
   return plan.stages >= kFewestStages;
 }
 
-void add_plans(int most_rows, Pass pass, const Layer& own, const Device& device,
-               std::vector<Plan>& plans) {
-  Plan plan{};
-  plan.path = Path::kTiled;
-  plan.replicas = plan.rounds = 1;
-  plan.rows = round_up(ceil_div(own.batch, ceil_div(own.batch, most_rows)), kTileRows);
-  plan.tiles = ceil_div(own.batch, plan.rows);
-
-  const int written = (pass == Pass::kForward ? 1 : own.cell.gates) * own.padded;
-  std::vector<TiledProduct> seconds{TiledProduct{}};
-  int read = written;
-  if (own.proj_size > 0) {
-    const Layer projection = projection_of(own);
-    seconds = products_for(pass, projection, written, plan.tiles, device);
-    read = projection.padded;
-  }
-  for (const TiledProduct& first : products_for(pass, own, read, plan.tiles, device)) {
-    for (const TiledProduct& second : seconds) {
-      plan.products[0] = first, plan.products[1] = second;
-      plan.cut = static_cast<int>(plans.size());
-      if (fit_ring(plan, device)) plans.push_back(plan);
-    }
-  }
-}
-
 }  // namespace
 
 std::vector<Plan> tiled_plans(Pass pass, const Layer& layer, const Device& device) {
@@ -107,10 +82,28 @@ std::vector<Plan> tiled_plans(Pass pass, const Layer& layer, const Device& devic
   }
   Layer own = layer;
   own.padded = round_up(layer.hidden, kAlignment);
+  Plan plan{};
+  plan.path = Path::kTiled;
+  plan.replicas = plan.rounds = 1;
+  plan.rows = round_up(ceil_div(own.batch, ceil_div(own.batch, kTiledRows)), kTileRows);
+  plan.tiles = ceil_div(own.batch, plan.rows);
+
+  const int written = (pass == Pass::kForward ? 1 : own.cell.gates) * own.padded;
+  std::vector<TiledProduct> seconds{TiledProduct{}};
+  int read = written;
+  if (own.proj_size > 0) {
+    const Layer projection = projection_of(own);
+    seconds = products_for(pass, projection, written, plan.tiles, device);
+    read = projection.padded;
+  }
   std::vector<Plan> plans;
-  add_plans(kTiledRows, pass, own, device, plans);
-  // Shorter tiles read the weights more often, but have more items to overlap.
-  if (layer.batch > kBulkTileRows) add_plans(kBulkTileRows, pass, own, device, plans);
+  for (const TiledProduct& first : products_for(pass, own, read, plan.tiles, device)) {
+    for (const TiledProduct& second : seconds) {
+      plan.products[0] = first, plan.products[1] = second;
+      plan.cut = static_cast<int>(plans.size());
+      if (fit_ring(plan, device)) plans.push_back(plan);
+    }
+  }
   return plans;
 }
 

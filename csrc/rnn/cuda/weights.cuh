@@ -92,19 +92,28 @@ class Weights {
     }
   }
 
+  // Calls `use` with the number of slices to multiply from registers, as a type. A branch between
+  // slices would keep their loads and products from overlapping.
+  template <typename Use>
+  __device__ __forceinline__ void with_resident_count(Use use) const {
+    with_constant<1, kResidentSlices / kTogether>(slices_ / kTogether, [&](auto count) {
+      use(std::integral_constant<int, decltype(count)::value * kTogether>{});
+    });
+  }
+
   // `operand` points at the first of this warp's slices.
-  __device__ void multiply(const std::byte* operand, float4 (&sums)[kHeight]) const {
+  template <int kCount>
+  __device__ __forceinline__ void multiply(std::integral_constant<int, kCount> /*resident*/,
+                                           const std::byte* operand,
+                                           float4 (&sums)[kHeight]) const {
     const uint2* columns = reinterpret_cast<const uint2*>(operand) + lane_index();
     float4 accumulators[kAccumulators][kHeight] = {};
-    // A branch between slices would keep their loads and products from overlapping.
-    with_constant<1, kResidentSlices / kTogether>(slices_ / kTogether, [&](auto count) {
 #pragma unroll
-      for (int slice = 0; slice < decltype(count)::value * kTogether; ++slice) {
-        add_resident(slice, columns[slice * kWarpSize], accumulators[slice % kAccumulators]);
-      }
-    });
+    for (int slice = 0; slice < kCount; ++slice) {
+      add_resident(slice, columns[slice * kWarpSize], accumulators[slice % kAccumulators]);
+    }
 #pragma unroll(kAccumulators / kTogether)
-    for (int slice = kResidentSlices; slice < slices_; slice += kTogether) {
+    for (int slice = kCount; kCount == kResidentSlices && slice < slices_; slice += kTogether) {
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         add_spilled(slice + i, columns[(slice + i) * kWarpSize], accumulators[i]);
@@ -185,5 +194,12 @@ class Weights {
   int slices_;
   uint4* spilled_;
 };
+
+// For a loop that is too long to have a copy for each count.
+template <typename AnyWeights, int kHeight>
+__device__ __forceinline__ void multiply_by(const AnyWeights& weights, const std::byte* operand,
+                                            float4 (&sums)[kHeight]) {
+  weights.with_resident_count([&](auto count) { weights.multiply(count, operand, sums); });
+}
 
 }  // namespace highway_ext::rnn::cuda
