@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
+_SCALES = 1, 0.98, 1.02, 0.95, 1.05, 0.92, 1.08, 0.88, 1.12, 0.85, 1.16
+
 
 class Timed(NamedTuple):
     """One way to run a layer."""
@@ -29,6 +31,25 @@ def rates_of(timed: list[Timed]) -> dict[str, np.ndarray]:
         weights = np.array([best[each.layer] / each.time for each in own])
         shares = np.array([np.divide(each.terms, each.time) for each in own])
         rates[line], _ = nnls(shares * weights[:, None], weights)
+    return _scaled_to_choose_well(timed, rates)
+
+
+def _scaled_to_choose_well(
+    timed: list[Timed], rates: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """A line that fits well overall may lean one way just where it meets a rival."""
+    layers = np.unique([hash(each.layer) for each in timed], return_inverse=True)[1]
+    lines, times = np.array([each.line for each in timed]), np.array([each.time for each in timed])
+    expected = np.array([rates[each.line] @ each.terms for each in timed])
+
+    def loss(expected: np.ndarray) -> float:
+        order = np.lexsort((expected, layers))
+        return float(np.log(times[order[np.unique(layers[order], return_index=True)[1]]]).sum())
+
+    for line in rates:
+        own = lines == line
+        scale = min(_SCALES, key=lambda s: loss(np.where(own, s * expected, expected)))
+        rates[line], expected = scale * rates[line], np.where(own, scale * expected, expected)
     return rates
 
 

@@ -21,7 +21,6 @@ from . import fitting
 HIDDEN_SIZES = 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096
 BATCH_SIZES = 1, 16, 32, 64, 128, 256, 512, 1024
 PROJECTIONS = (512, 128), (1024, 256), (2048, 640), (4096, 512)
-STEPS = 64
 _CELLS: dict[str, Any] = {"highway": HighwayLSTM, "lstm": LSTM, "gru": GRU}
 _PRECISIONS = {"float16": torch.float16, "tf32": torch.float32, "float32": torch.float32}
 # The card waits this many cycles while the host queues the first steps of a stepwise pass.
@@ -33,6 +32,11 @@ class Kind(NamedTuple):
     precision: str
     hidden: int
     proj_size: int = 0
+
+    @property
+    def steps(self) -> int:
+        """Enough that the start of a launch, which the rates leave out, counts for little."""
+        return 256 if self.hidden <= 128 else 64
 
 
 class Sample(NamedTuple):
@@ -70,16 +74,16 @@ def _run(work: Any, plan: Any, mark: Tensor) -> None:
         mark.neg_()
 
 
-def _recurrence(kernels: list[Any], is_stepwise: bool) -> float:
+def _recurrence(kernels: list[Any], steps: int, is_stepwise: bool) -> float:
     """A step's microseconds. A stepwise pass has gaps too, and then sums the biases' gradients."""
     own = [kernel for kernel in kernels if "rnn_" in kernel.name()]
     if not is_stepwise:
-        return next(k.duration_ns() for k in own if "ward" in k.name()) / 1000 / STEPS
+        return next(k.duration_ns() for k in own if "ward" in k.name()) / 1000 / steps
     ends = [kernel.start_ns() + kernel.duration_ns() for kernel in own if "_step" in kernel.name()]
-    each = round(len(ends) / STEPS)
+    each = round(len(ends) / steps)
     # The host may fall behind the card, but not in the first steps.
     step = (ends[(_TIMED_STEPS + 1) * each] - ends[each]) / _TIMED_STEPS
-    return (step + own[-1].duration_ns() * ("stage" in own[-1].name()) / STEPS) / 1000
+    return (step + own[-1].duration_ns() * ("stage" in own[-1].name()) / steps) / 1000
 
 
 def samples_of(kind: Kind, batches: tuple[int, ...] = BATCH_SIZES) -> Iterator[Sample]:
@@ -95,7 +99,7 @@ def samples_of(kind: Kind, batches: tuple[int, ...] = BATCH_SIZES) -> Iterator[S
         profile(activities=[ProfilerActivity.CUDA]) as recording,
     ):
         for batch in batches:
-            forward = partial(layer, torch.randn(STEPS, batch, 8, device="cuda", dtype=dtype))
+            forward = partial(layer, torch.randn(kind.steps, batch, 8, device="cuda", dtype=dtype))
             output = forward()[0]
             backward = partial(torch.autograd.grad, output, biases, output.detach(), True)
             for pass_, work in zip(_paths.PASSES, (forward, backward), strict=True):
@@ -109,7 +113,11 @@ def samples_of(kind: Kind, batches: tuple[int, ...] = BATCH_SIZES) -> Iterator[S
     )
     marks = [number for number, kernel in enumerate(kernels) if "neg_kernel" in kernel.name()]
     for (key, plan), first, end in zip(tried, marks[::2], marks[1::2], strict=True):
-        yield Sample(key, plan, _recurrence(kernels[first + 1 : end], plan.path.name == "stepwise"))
+        yield Sample(
+            key,
+            plan,
+            _recurrence(kernels[first + 1 : end], kind.steps, plan.path.name == "stepwise"),
+        )
 
 
 def _line_of(sample: Sample) -> str:

@@ -46,14 +46,15 @@ bool is_dense_float(const at::Tensor& tensor) {
 bool is_faster_on_gpu(const Work& work, bool tf32) {
   if (work.steps <= kFewSteps) return true;
   if (work.dtype == at::kDouble) return false;  // It has only the stepwise path.
-  if (work.dtype == at::kFloat && !tf32) return true;
+  if (work.dtype == at::kFloat && !tf32) {
+    // cuDNN's persistent kernel for small layers needs no tensor cores, and takes only full rows.
+    return work.is_ragged || work.has_projection || work.hidden >= 96 ||
+           work.hidden * work.batch >= 1 << 14;
+  }
   // Here matrix products take all the time, and cuDNN leaves out the rows that have ended.
-  const auto is_past = [&](int64_t hidden, int64_t batch) {
-    return work.hidden >= hidden && work.batch > batch;
-  };
-  const bool fills_tiles =
-      !work.trains && !work.is_ragged && !work.has_projection && work.batch > 512;
-  if ((is_past(1280, 128) && !fills_tiles) || (work.is_ragged && is_past(640, 512))) {
+  const bool is_wide = work.hidden >= 1280 && work.batch > 128, is_tall = work.batch > 512;
+  if ((is_wide && (work.is_ragged || work.has_projection || (is_tall && work.trains))) ||
+      (work.is_ragged && work.hidden >= 640 && is_tall)) {
     // Under bfloat16 autocast cuDNN computes in float16, where small gradients vanish.
     return work.trains && work.dtype == at::kBFloat16;
   }

@@ -99,7 +99,7 @@ Terms bulk_terms(const Plan& plan, const Layer& layer) {
 
 // With one tile of rows, a round starts only when the last has ended, so its items come in whole
 // waves and its last cells are exposed. With many, the cells hide behind other tiles' products.
-Terms tiled_terms(const Plan& plan) {
+Terms tiled_terms(const Plan& plan, const Layer& layer) {
   Terms terms{};
   for (const TiledProduct& product : plan.products) {
     if (product.units == 0) break;
@@ -114,6 +114,10 @@ Terms tiled_terms(const Plan& plan) {
         1e-6 * product.column_tiles * product.columns * product.panels * kPanelBytes;
     const double missed = std::max(megabytes - kCachedMegabytes, 0.0) / 10;
     const double partials = plan.tiles * product.row_items() * handoffs * sums / 100;
+    // The operands and what the cells read and write push the weights out of L2.
+    const double tokens = 1e-6 * layer.batch * product.panels * kPanelBytes +
+                          layer.batch * row_size(layer) * gate_share(layer) / 100;
+    const double spilt = std::max(megabytes + 2 * tokens - kCachedMegabytes, 0.0) / 10;
     const Terms own{exposed,
                     waves,
                     panels,
@@ -128,7 +132,10 @@ Terms tiled_terms(const Plan& plan) {
                     missed * ceil_div(plan.tiles, product.band),
                     missed * handoffs,
                     partials * partials,
-                    plan.tiles * product.row_items() / kUsualMultiprocessors};
+                    plan.tiles * product.row_items() / kUsualMultiprocessors,
+                    exposed * passes * gate_share(layer),
+                    exposed * product.splits * handoffs * sums / plan.rows * 100,
+                    spilt};
     std::transform(terms.begin(), terms.end(), own.begin(), terms.begin(), std::plus{});
   }
   return terms;
@@ -178,7 +185,8 @@ std::vector<Plan> crowded_plans(Pass pass, const Layer& layer, const Target& tar
     if (is_crowded && fit_side_by_side(plan, layer, target.device)) plans.push_back(plan);
   }
   for (const Plan& plan : plans_on(Path::kTiled, pass, layer, half)) {
-    if (fit_side_by_side(plan, layer, target.device)) plans.push_back(plan);
+    // With more rows, the directions would share L2's bandwidth, which is then the limit.
+    if (plan.tiles == 1 && fit_side_by_side(plan, layer, target.device)) plans.push_back(plan);
   }
   return plans;
 }
@@ -225,7 +233,7 @@ bool fit_side_by_side(const Plan& plan, const Layer& layer, const Device& device
 Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
   if (!is_persistent(plan.path)) return stepwise_terms(layer, device);
   if (plan.path == Path::kBlock) return block_terms(plan, layer, device);
-  if (plan.path == Path::kTiled) return tiled_terms(plan);
+  if (plan.path == Path::kTiled) return tiled_terms(plan, layer);
   Terms terms = plan.path == Path::kGrid
                     ? grid_terms(plan, pass, layer)
                     : (plan.path == Path::kBulk ? bulk_terms : cluster_terms)(plan, layer);

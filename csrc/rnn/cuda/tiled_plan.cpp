@@ -33,12 +33,19 @@ std::vector<TiledProduct> products_for(Pass pass, const Layer& cell, int length,
   std::vector<TiledProduct> products;
   for (const int units : {kNarrowUnits, kWideUnits}) {
     const int column_tiles = ceil_div(cell.padded, units), tiles = column_tiles * row_tiles;
+    // Narrow tiles read the operand more often, but where they just fill the card need no splits.
     const bool is_narrow = units == kNarrowUnits;
-    if (gates > 1 ? !is_narrow : is_narrow && tiles > 2 * device.multiprocessors) continue;
+    const int narrow_tiles = ceil_div(cell.padded, kNarrowUnits) * row_tiles;
+    const bool are_few = narrow_tiles <= 2 * device.multiprocessors;
+    if (gates > 1   ? !is_narrow
+        : is_narrow ? !are_few
+                    : are_few && narrow_tiles > device.multiprocessors)
+      continue;
     int previous = 0;
     for (const int waves : {0, 1, 2}) {
       const int most = std::min({kTiledMostSplits, ceil_div(panels, 2), device.multiprocessors});
       const int wanted = std::clamp(waves * device.multiprocessors / tiles, 1, most);
+      if (gates > 1 && wanted > 1 && 3 * tiles > device.multiprocessors) break;  // Too many sums.
       const int splits = ceil_div(panels, ceil_div(panels, wanted));
       if (splits == previous) continue;
       previous = splits;
