@@ -42,7 +42,7 @@ bool is_dense_float(const at::Tensor& tensor) {
 
 }  // namespace
 
-// The bounds come from the tables of sizes in docs/performance.md.
+// The bounds come from measurements: see "Which code runs" in docs/reference/rnn.md.
 bool is_faster_on_gpu(const Work& work, bool tf32) {
   if (work.steps <= kFewSteps) return true;
   if (work.dtype == at::kDouble) return false;  // It has only the stepwise path.
@@ -58,10 +58,13 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
     // Under bfloat16 autocast cuDNN computes in float16, where small gradients vanish.
     return work.trains && work.dtype == at::kBFloat16;
   }
-  if (work.is_gru || !work.is_single || work.trains || work.is_ragged || work.has_projection)
-    return true;
-  // cuDNN has a persistent kernel of its own for these.
-  return !(work.hidden < 96 && work.batch <= 4 && work.steps >= 32);
+  if (work.trains || work.is_ragged || work.has_projection) return true;
+  // cuDNN has a persistent kernel of its own for small layers, whose steps are quicker than ours.
+  if (work.dtype == at::kFloat && work.hidden <= 96 && work.hidden * work.batch <= 1 << 12 &&
+      work.steps >= 512) {
+    return false;
+  }
+  return work.is_gru || !work.is_single || work.hidden >= 96 || work.batch > 4 || work.steps < 32;
 }
 
 // The bounds come from the CPU's table in docs/performance.md.

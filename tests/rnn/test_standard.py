@@ -209,6 +209,7 @@ USUAL |= {
     "tf32": True,
 }
 SERVED = {"trains": False, "is_single": True}
+LONG = {"hidden": 32, "batch": 64, "steps": 1024, "dtype": torch.float32}
 
 
 @pytest.mark.parametrize(
@@ -237,6 +238,13 @@ SERVED = {"trains": False, "is_single": True}
         (SERVED | {"hidden": 64, "batch": 1, "is_single": False}, True),
         (SERVED | {"hidden": 64, "batch": 1, "has_projection": True}, True),
         (SERVED | {"hidden": 64, "batch": 1, "steps": 1}, True),
+        (SERVED | LONG, False),
+        (SERVED | LONG | {"is_gru": True, "is_single": False}, False),
+        (SERVED | LONG | {"steps": 64}, True),
+        (SERVED | LONG | {"hidden": 128}, True),
+        (SERVED | LONG | {"batch": 256}, True),
+        (SERVED | LONG | {"trains": True}, True),
+        (SERVED | LONG | {"dtype": torch.float16}, True),
         (SERVED | {"hidden": 128, "batch": 1024}, True),
         (SERVED | {"hidden": 1024, "batch": 16}, True),
         (SERVED | {"hidden": 2048, "batch": 1024}, True),
