@@ -20,9 +20,9 @@ namespace highway_ext::rnn::cuda {
 namespace {
 
 constexpr int kThreads = 2 * kWarpgroupThreads, kRows = 2 * kBulkTileRows;
-constexpr int kSliceTerms = kSplitDepth / kStageSlices;
+[[maybe_unused]] constexpr int kSliceTerms = kSplitDepth / kStageSlices;
 constexpr int kHalfBytes = kSplitColumns * kPanelBytes;
-constexpr int kStages = 4, kAhead = kStages - 2;
+[[maybe_unused]] constexpr int kStages = 4, kAhead = kStages - 2;
 constexpr int kSplitThreads = kSplitColumns * kStageSlices;
 constexpr int kSums = kSplitColumns / 2;
 

@@ -61,9 +61,12 @@ __device__ inline uint32_t* counter_at(std::byte* counters, int index) {
 // Polls would delay the additions that they wait for, so it rests while more than `near` are still
 // to come. A count may wrap around.
 __device__ inline void await_count(const uint32_t* counter, uint32_t count, int near) {
-  constexpr int kRestNanoseconds = 100;
-  for (int left = 0; (left = static_cast<int>(count - ptx::ld_acquire(counter))) > 0;) {
+  for ([[maybe_unused]] int left = 0;
+       (left = static_cast<int>(count - ptx::ld_acquire(counter))) > 0;) {
+#if __CUDA_ARCH__ >= 700
+    constexpr int kRestNanoseconds = 100;
     if (left > near) __nanosleep(kRestNanoseconds);
+#endif
   }
 }
 
