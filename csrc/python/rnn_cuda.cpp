@@ -44,6 +44,7 @@ void bind_rnn_paths(py::module_& module) {
       .value("forward", Pass::kForward)
       .value("backward", Pass::kBackward);
   py::enum_<Path>(module, "_LstmPath", py::module_local())
+      .value("row", Path::kRow)
       .value("block", Path::kBlock)
       .value("cluster", Path::kCluster)
       .value("grid", Path::kGrid)
@@ -68,6 +69,8 @@ void bind_rnn_paths(py::module_& module) {
       .def_readonly("slices", &Plan::slices)
       .def_readonly("is_split", &Plan::is_split)
       .def_readonly("rows", &Plan::rows)
+      .def_readonly("across", &Plan::across)
+      .def_readonly("down", &Plan::down)
       .def_readonly("stages", &Plan::stages)
       .def_property_readonly("products",
                              [](const PlanWithTerms& plan) {

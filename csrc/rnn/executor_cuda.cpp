@@ -56,6 +56,10 @@ class GpuExecutor final : public Executor {
   Recurrence prepare(const Source& weight_hh, const Source& weight_hr, Scratch& scratch,
                      Spare spare) override {
     if (!is_persistent(plan_.path)) return stepper_.prepare(weight_hh, weight_hr, scratch);
+    if (plan_.path == Path::kRow) {
+      const Matrix padded = scratch.padded(weight_hh, layer_.padded, layer_.padded);
+      return {.packed = static_cast<std::byte*>(padded.data)};
+    }
     std::byte* packed = scratch.borrow(cuda::packed_bytes(plan_, layer_), spare);
     return {weight_hh.as_matrix(), weight_hr.as_matrix(),
             scratch.borrow(cuda::exchange_bytes(plan_, layer_), spare), packed};
@@ -68,7 +72,7 @@ class GpuExecutor final : public Executor {
   void stage(const Staging& staging, at::ArrayRef<Recurrence> recurrences) override {
     cuda::WeightJobs jobs;
     for (const Recurrence& each : recurrences) {
-      if (!is_persistent(plan_.path)) break;
+      if (!is_persistent(plan_.path) || plan_.path == Path::kRow) break;
       cuda::add_weight_jobs(pass_, layer_, plan_, {each.weight_hh, each.weight_hr},
                             workspace_of(each), jobs);
     }
@@ -85,16 +89,16 @@ class GpuExecutor final : public Executor {
 
   void recur(ForwardArgs args, const Recurrence& recurrence, const InputFactors& input) override {
     if (!is_persistent(plan_.path)) return stepper_.recur(args, recurrence, input);
-    constexpr std::array kKernels{cuda::block_forward, cuda::cluster_forward, cuda::grid_forward,
-                                  cuda::bulk_forward, cuda::tiled_forward};
+    constexpr std::array kKernels{cuda::row_forward,  cuda::block_forward, cuda::cluster_forward,
+                                  cuda::grid_forward, cuda::bulk_forward,  cuda::tiled_forward};
     kKernels.at(static_cast<int>(plan_.path))(args, plan_, workspace_of(recurrence),
                                               lanes_.stream());
   }
 
   void recur(BackwardArgs args, const Recurrence& recurrence, const Matrix& bias_terms) override {
     if (!is_persistent(plan_.path)) return stepper_.recur(args, recurrence);
-    constexpr std::array kKernels{cuda::block_backward, cuda::cluster_backward, cuda::grid_backward,
-                                  cuda::bulk_backward, cuda::tiled_backward};
+    constexpr std::array kKernels{cuda::row_backward,  cuda::block_backward, cuda::cluster_backward,
+                                  cuda::grid_backward, cuda::bulk_backward,  cuda::tiled_backward};
     kKernels.at(static_cast<int>(plan_.path))(args, plan_, workspace_of(recurrence),
                                               static_cast<float*>(bias_terms.data),
                                               lanes_.stream());

@@ -8,7 +8,7 @@ import torch
 
 from .._core.loader import native
 
-PATHS = ("block", "cluster", "grid", "bulk", "tiled", "stepwise", "direct")
+PATHS = ("row", "block", "cluster", "grid", "bulk", "tiled", "stepwise", "direct")
 PASSES = ("forward", "backward")
 
 

@@ -11,7 +11,7 @@ HAS_NO_ROOM, PATH = pytest.StashKey[bool](), pytest.StashKey[str]()
 
 
 def is_a_lesser_card():
-    """A whole H100 has every path but the block path for every layer that these tests force."""
+    """A whole H100 has every path but the row and block paths for every layer that these tests force."""
     device = native._current_device()
     return device.tier.name != "hopper" or device.multiprocessors < 132
 
@@ -22,7 +22,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except NotImplementedError as error:
-        is_small = item.stash.get(PATH, None) == "block"
+        is_small = item.stash.get(PATH, None) in ("row", "block")
         if "forced path cannot run" not in str(error) or not (is_small or is_a_lesser_card()):
             raise
         item.stash[HAS_NO_ROOM] = True

@@ -100,4 +100,4 @@ def on_paths(*paths):
 
 
 # By default a drop-in may use no TF32, which the other two paths need.
-on_paths_without_tf32 = on_paths("block", "cluster", "grid", "stepwise", "direct")
+on_paths_without_tf32 = on_paths("row", "block", "cluster", "grid", "stepwise", "direct")

@@ -35,7 +35,9 @@ def card(name):
 @pytest.mark.parametrize(
     ("name", "hidden", "batch", "dtype", "path"),
     [
-        ("H100", 1, 1, torch.float16, "block"),
+        ("H100", 1, 1, torch.float16, "row"),
+        ("H100", 64, 1024, torch.float16, "block"),
+        ("T4", 50, 32, torch.float32, "row"),
         ("H100", 320, 32, torch.bfloat16, "cluster"),
         ("H100", 512, 512, torch.bfloat16, "bulk"),
         ("H100", 513, 8, torch.float16, "grid"),
@@ -122,7 +124,7 @@ def test_float32_without_tf32_is_split_on_any_tensor_cores_that_it_uses(name, pa
 
 @pytest.mark.parametrize("path", _paths.PATHS)
 def test_every_path_can_be_asked_for_by_name(path):
-    assert _paths.plan(128, 32, torch.half, path=path, device=card("H100")).path.name == path
+    assert _paths.plan(64, 32, torch.half, path=path, device=card("H100")).path.name == path
 
 
 @settings(max_examples=300)
@@ -167,7 +169,7 @@ def test_a_plan_covers_the_layer_and_fits_the_card(name, path, pass_, hidden, ba
     device = card(name)
     options = {"pass_": pass_, "cell": cell, "device": device}
     candidates = _paths.plans(hidden, batch, dtype, both_ways=True, **options)
-    persistent = [plan for plan in candidates if plan.path.name not in ("stepwise", "tiled")]
+    persistent = [plan for plan in candidates if plan.path.name not in ("row", "stepwise", "tiled")]
     for plan in _paths.plans(hidden, batch, dtype, path=path, **options) + persistent:
         assert_covers_and_fits(plan, device, hidden, batch, dtype, cell)
 

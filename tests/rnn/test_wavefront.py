@@ -14,7 +14,7 @@ from .layers import call, with_gradients
 
 pytestmark = pytest.mark.usefixtures("always_faster")
 
-on_each_path = on_paths("block", "cluster", "grid")
+on_each_path = on_paths("row", "block", "cluster", "grid")
 
 
 @on_each_path

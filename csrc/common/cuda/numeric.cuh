@@ -74,4 +74,24 @@ struct Packed {
   }
 };
 
+// A lone 16-bit element fills only half a word.
+template <typename T>
+struct Packed<T, 1> {
+  static constexpr int kPerWord = 1;
+  Vector<std::conditional_t<sizeof(T) == 2, uint16_t, T>, 1> words;
+
+  __device__ static Packed from(const Vector<AccType<T>, 1>& values) {
+    if constexpr (sizeof(T) == 2) {
+      return {static_cast<uint16_t>(Packed<T, 2>::from({values[0], 0}).words[0])};
+    } else {
+      return {values[0]};
+    }
+  }
+
+  __device__ AccType<T> operator[](int /*i*/) const { return widen<T>(words[0]); }
+  __device__ void store_element(int /*i*/, std::byte* place) const {
+    *reinterpret_cast<Packed*>(place) = *this;
+  }
+};
+
 }  // namespace highway_ext

@@ -38,6 +38,20 @@ Terms stepwise_terms(const Layer& layer, const Device& device) {
           std::max(layer.cell.gates * weights - kCachedMegabytes, 0.0) / 10};
 }
 
+// A multiprocessor holds as many blocks as it has registers for.
+Terms row_terms(const Plan& plan, const Layer& layer, const Device& device) {
+  constexpr int kRegisters = 1 << 16, kOtherRegisters = 56;
+  const int threads = plan.groups * kGroupUnits * kRowTurns;
+  const int weights = plan.height * plan.slices * kRowRunUnits / kRowTurns;
+  const int each = ceil_div(plan.replicas, device.multiprocessors);
+  const int resident = std::max(kRegisters / (threads * (weights + kOtherRegisters)), 1);
+  const double waves = ceil_div(each, resident),
+               warps = ceil_div(each * threads, kWarpgroupThreads);
+  const double products = weights / 100.0, wide = size_of(layer.dtype) - 2;
+  return {waves,        waves * products,         waves * wide, warps, warps * products,
+          warps * wide, warps * gate_share(layer)};
+}
+
 // Returns how many of the block path's blocks a multiprocessor holds.
 int resident_blocks(const Plan& plan, const Device& device) {
   return std::min(kBlockMostGroups / plan.groups, device.shared_bytes / plan.shared_bytes());
@@ -135,7 +149,10 @@ Terms tiled_terms(const Plan& plan, const Layer& layer) {
                     plan.tiles * product.row_items() / kUsualMultiprocessors,
                     exposed * passes * gate_share(layer),
                     exposed * product.splits * handoffs * sums / plan.rows * 100,
-                    spilt};
+                    spilt,
+                    panels * (plan.rows / plan.across + product.columns / plan.down) / 256 *
+                        plan.blocks / kUsualMultiprocessors,
+                    plan.cluster_blocks() > 1 ? panels : 0};
     std::transform(terms.begin(), terms.end(), own.begin(), terms.begin(), std::plus{});
   }
   return terms;
@@ -146,9 +163,9 @@ Terms grid_terms(const Plan& plan, Pass pass, const Layer& layer) {
   const double products = plan.height * plan.slices / 100.0;  // of a warp
   const double spilled = plan.spilled_bytes / 1e5;
   // The round trips to L2 that a warp makes one after another, for an operand.
-  const double polls = pass == Pass::kForward ? ceil_div(plan.slices, kPolledSlices)
-                       : plan.pool > 1        ? plan.pool * plan.groups
-                                              : 0;
+  const int runs =
+      plan.slices <= longest_run(plan.is_split) ? 1 : ceil_div(plan.slices, kPolledSlices);
+  const double polls = pass == Pass::kForward ? runs : plan.pool > 1 ? plan.pool * plan.groups : 0;
   const double traffic =
       tiles * row_size(layer) * plan.blocks * plan.replicas / kUsualMultiprocessors;
   const double queued = std::max(tiles - 2, 0.0);  // One tile works while the other is handed on.
@@ -163,7 +180,8 @@ Terms grid_terms(const Plan& plan, Pass pass, const Layer& layer) {
           tiles * polls,
           tiles * spilled,
           tiles * (plan.groups - 1),
-          traffic};
+          traffic,
+          gate_share(layer) / plan.group_warps};
 }
 
 bool overlaps_its_partner(const Plan& plan, const Layer& layer, const Device& device) {
@@ -232,6 +250,7 @@ bool fit_side_by_side(const Plan& plan, const Layer& layer, const Device& device
 
 Terms terms_of(const Plan& plan, Pass pass, const Layer& layer, const Device& device) {
   if (!is_persistent(plan.path)) return stepwise_terms(layer, device);
+  if (plan.path == Path::kRow) return row_terms(plan, layer, device);
   if (plan.path == Path::kBlock) return block_terms(plan, layer, device);
   if (plan.path == Path::kTiled) return tiled_terms(plan, layer);
   Terms terms = plan.path == Path::kGrid
@@ -266,7 +285,8 @@ std::vector<Plan> ranked_plans_on(Path path, Pass pass, const Layer& layer, cons
 std::vector<Plan> candidate_plans(Pass pass, const Layer& layer, const Target& target) {
   const Device& device = target.device;
   std::vector<Plan> plans = plans_on(Path::kStepwise, pass, layer, target);
-  for (const Path path : {Path::kBlock, Path::kCluster, Path::kGrid, Path::kBulk, Path::kTiled}) {
+  for (const Path path :
+       {Path::kRow, Path::kBlock, Path::kCluster, Path::kGrid, Path::kBulk, Path::kTiled}) {
     if (layer.steps == 1) break;  // Packing the weights would take longer than using them.
     for (const Plan& plan : plans_on(path, pass, layer, target)) plans.push_back(plan);
   }

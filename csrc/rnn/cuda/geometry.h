@@ -42,8 +42,10 @@ inline constexpr int kGridMostGroups = 2;
 // shared memory. The cluster kernels move registers from the cell warps to the MMA warps.
 inline constexpr int kClusterResidentFragments = 40;
 inline constexpr int kGridResidentFragments = 30;
-// A warp that polls for its own operand needs registers for a *run* of so many slices.
+// A warp that polls for its own operand needs registers for a *run* of so many slices. It has a few
+// more to spare if the run is its only one.
 inline constexpr int kPolledSlices = 8;
+HIGHWAY_INLINE constexpr int longest_run(bool is_split) { return is_split ? kPolledSlices : 10; }
 
 HIGHWAY_INLINE constexpr int forward_resident_fragments(bool is_counted, bool moves_registers) {
   return !is_counted ? 25 : moves_registers ? kClusterResidentFragments : kGridResidentFragments;
@@ -69,6 +71,13 @@ inline constexpr int kBackwardPartialsAtOnce = 8;
 // thread's state. The state is an odd number of 8-byte words, which avoids bank conflicts.
 inline constexpr int kBarrierBytes = 128;
 inline constexpr int kStateBytes = 40;
+
+// On the row path a replica is one block, and takes one row. Its threads hold the weights as
+// floats, in *runs* of units. Those of more runs or gates would not fit in their registers.
+inline constexpr int kRowTurns = 4, kRowRunUnits = 32, kRowMostRuns = 3;
+HIGHWAY_INLINE constexpr bool fits_row_path(int gates, int runs) {
+  return runs <= kRowMostRuns && gates * runs <= 12;
+}
 
 // On the block path a replica is one block, with a warp for each group, which has both roles.
 inline constexpr int kBlockMostGroups = 8;

@@ -2,6 +2,7 @@
 //
 // A round trip through L2 takes several times as long as a tile's product. So each cell warp owns
 // one group of one tile, and the MMA warps work on the other tiles while that one is on its way.
+// In the forward pass, two warps divide a group's rows if there are enough.
 #pragma once
 
 #include "common/cuda/launch.cuh"
@@ -23,7 +24,7 @@ class GridTile {
     if (!uses_mbarriers(plan)) return;
     if (threadIdx.x < plan.tiles) {
       const GridTile tile(plan, threadIdx.x);
-      tile.mbarrier(kToMmaWarps).init(plan.groups * kWarpSize);
+      tile.mbarrier(kToMmaWarps).init(plan.groups * plan.group_warps * kWarpSize);
       tile.mbarrier(kToCellWarps).init(plan.mma_warps * kWarpSize);
     }
     __syncthreads();
@@ -51,7 +52,9 @@ class GridTile {
     return reinterpret_cast<ptx::Mbarrier*>(base())[direction];
   }
   __device__ int name(int direction) const { return 1 + direction * kCellWarps + index_; }
-  __device__ int threads() const { return (plan_.mma_warps + plan_.groups) * kWarpSize; }
+  __device__ int threads() const {
+    return (plan_.mma_warps + plan_.groups * plan_.group_warps) * kWarpSize;
+  }
 
   __device__ void arrive(int direction) const {
     if (uses_mbarriers(plan_)) return mbarrier(direction).arrive();
@@ -91,15 +94,15 @@ __device__ inline void store_partial(std::byte* shared, const float4& sums) {
 }
 
 // Adds `count` sets of kSums adjacent partials in shared memory, in a fixed order. `first` points
-// at the thread's quad.
-template <int kSums>
-__device__ void add_quads(Vector<float, 4>* sums, const std::byte* first, int count) {
+// at the thread's units of a quad.
+template <int kSums, int kUnits>
+__device__ void add_quads(Vector<float, kUnits>* sums, const std::byte* first, int count) {
   const auto add = [&](int sets) {
 #pragma unroll
     for (int i = 0; i < sets * kSums; ++i, first += kPartialBytes) {
-      const auto terms = *reinterpret_cast<const Vector<float, 4>*>(first);
+      const auto terms = *reinterpret_cast<const Vector<float, kUnits>*>(first);
 #pragma unroll
-      for (int unit = 0; unit < 4; ++unit) sums[i % kSums][unit] += terms[unit];
+      for (int unit = 0; unit < kUnits; ++unit) sums[i % kSums][unit] += terms[unit];
     }
   };
 #pragma unroll 1
@@ -122,7 +125,7 @@ __device__ __forceinline__ void run_grid_roles(const Plan& plan, Multiply multip
                                                RunCells run_cells) {
   if constexpr (kHasMma<T>) {
     GridTile::init_all(plan);
-    const int warp = warp_index(), cell_warp = warp - kMmaWarps;
+    const int warp = warp_index(), cell_warp = (warp - kMmaWarps) / plan.group_warps;
     if (warp < kMmaWarps) {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<200>();
       if (warp >= plan.mma_warps) return;

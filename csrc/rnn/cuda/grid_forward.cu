@@ -49,7 +49,8 @@ __device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
     // has.
     constexpr int kAtOnce = AnyWeights::kSlicesAtOnce;
     const int slices = min(plan.slices, plan.exchanged_slices - first_slice);
-    with_constant<1, kPolledSlices / kAtOnce>(slices / kAtOnce, [&](auto run) {
+    const int first_run = slices <= AnyWeights::kLongestRun ? slices : kPolledSlices;
+    with_constant<1, AnyWeights::kLongestRun / kAtOnce>(first_run / kAtOnce, [&](auto run) {
       constexpr int kRun = decltype(run)::value * kAtOnce;
       for_each_tile([&](TileStep work, auto& sums) {
         const OperandBuffer buffer =
@@ -63,17 +64,18 @@ __device__ __forceinline__ void multiply(const Layer& layer, const Plan& plan,
   }
 }
 
-template <typename T, typename Cell, bool kCounts>
+template <typename T, typename Cell, bool kCounts, int kUnits>
 __device__ void run_cells(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                           int index, int own_group) {
-  using ThreadCells = ForwardCells<T, Cell, kGridCellUnits>;
+  using ThreadCells = ForwardCells<T, Cell, kUnits>;
   const int group = blockIdx.x * plan.groups + own_group;
-  const CellCoords<T, kGridCellUnits> coords(plan, lane_index());
+  const CellCoords<T, kUnits> coords(plan, threadIdx.x % (kGroupUnits * kTileRows / kUnits));
   const ThreadCells cells(args, group * kGroupUnits + coords.unit);
   const GridTile tile(plan, index);
   const std::byte* partials = tile.partials() +
                               own_group * plan.partials * ThreadCells::kGates * kPartialBytes +
-                              quad_offset(coords.row, coords.unit / kGridCellUnits);
+                              quad_offset(coords.row, coords.unit / kGridCellUnits) +
+                              coords.unit % kGridCellUnits * sizeof(float);
   const auto exchange = Exchange::for_operands(plan, workspace);
   const auto publish = [&](int steps_done, const typename ThreadCells::Stored& h) {
     if constexpr (kCounts) {
@@ -131,7 +133,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
           });
         },
         [&](auto tile, int group) {
-          run_cells<T, Cell, kCounts>(args, plan, workspace, tile, group);
+          if constexpr (!kCounts) {
+            if (plan.group_warps == 2)
+              return run_cells<T, Cell, false, kGridCellUnits / 2>(args, plan, workspace, tile,
+                                                                   group);
+          }
+          run_cells<T, Cell, kCounts, kGridCellUnits>(args, plan, workspace, tile, group);
         });
   }
 }

@@ -12,6 +12,8 @@ namespace highway_ext::rnn::cuda {
 
 // The persistent paths
 
+void row_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
+                 cudaStream_t stream);
 void block_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                    cudaStream_t stream);
 void cluster_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
@@ -27,10 +29,13 @@ void tiled_forward(const ForwardArgs& args, const Plan& plan, const Workspace& w
 inline int bias_term_rows(const Plan& plan) {
   const TiledProduct& product = plan.products[0];
   if (plan.path == Path::kTiled) return plan.tiles * product.splits * product.cell_rows();
+  if (plan.path == Path::kRow) return plan.replicas * kRowTurns;
   if (plan.path == Path::kBlock) return plan.replicas * kTileRows / 2;
   if (plan.path == Path::kBulk) return plan.replicas * plan.tiles * kBulkTileRows / 2;
   return plan.replicas * (plan.path == Path::kGrid ? plan.tiles : 1) * kTileRows;
 }
+void row_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
+                  float* bias_terms, cudaStream_t stream);
 void block_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                     float* bias_terms, cudaStream_t stream);
 void cluster_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,

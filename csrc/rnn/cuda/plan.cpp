@@ -37,6 +37,19 @@ bool share_rows(Plan& plan, int batch, int resident_replicas, int max_tiles, con
   return true;
 }
 
+std::optional<Plan> plan_row(const Layer& layer) {
+  Plan plan{};
+  plan.path = Path::kRow;
+  plan.blocks = plan.tiles = plan.rounds = 1;
+  plan.replicas = layer.batch;
+  plan.groups = ceil_div(layer.hidden, kGroupUnits);
+  plan.height = layer.cell.gates;
+  plan.slices = ceil_div(layer.hidden, kRowRunUnits);
+  const bool fits = fits_row_path(plan.height, plan.slices) && layer.dtype != Dtype::kFloat64 &&
+                    layer.batch <= kMaxGridHeight;
+  return fits ? std::optional(plan) : std::nullopt;
+}
+
 // A thread has one row in the first cut, which is the quicker while the blocks are few, and two in
 // the second. Its operand has two buffers.
 std::vector<Plan> plan_block(Plan plan, Pass pass, const Layer& layer, const Device& device) {
@@ -150,6 +163,7 @@ std::optional<Plan> plan_grid_with(Plan plan, int groups, int variant, Pass pass
                                                  : kGridResidentFragments);
   const int replicas = device.multiprocessors / plan.blocks;
   if (!share_rows(plan, layer.batch, replicas, kCellWarps / groups, device)) return std::nullopt;
+  if (pass == Pass::kForward && 2 * plan.tiles * groups <= kCellWarps) plan.group_warps = 2;
   return plan;
 }
 
@@ -259,10 +273,12 @@ std::vector<Plan> plans_on(Path path, Pass pass, const Layer& layer, const Targe
   const bool tensor_cores = may_use_tensor_cores(layer.dtype, target);
   Plan blank{};
   blank.path = path == Path::kDirect && pass == Pass::kBackward ? Path::kStepwise : path;
+  blank.group_warps = 1;
   blank.as_turing = device.tier == Tier::kBasic;
   blank.is_split = tensor_cores && layer.dtype == Dtype::kFloat32 && !target.tf32;
   if (blank.path == Path::kStepwise) return {blank};
   if (layer.proj_size > 0 && path != Path::kTiled) return {};
+  if (path == Path::kRow) return listed(plan_row(layer));
   if (path == Path::kDirect) {
     return listed(
         plan_direct(layer, tensor_cores && !blank.is_split && device.tier != Tier::kBasic));

@@ -13,6 +13,7 @@ namespace highway_ext::rnn::cuda {
 enum class Pass : uint8_t { kForward, kBackward };
 
 enum class Path : uint8_t {
+  kRow,       // persistent; one block takes one row, without tensor cores
   kBlock,     // persistent; one block holds all the weights
   kCluster,   // persistent; a replica is a cluster, and exchanges through shared memory
   kGrid,      // persistent; a replica is any set of blocks, and exchanges through L2
@@ -54,6 +55,8 @@ struct TiledProduct {
   int band;  // tiles of rows that take a column of weights one after the other
 
   HIGHWAY_INLINE int split_panels() const { return ceil_div(panels, splits); }
+  // Returns how many of a tile's rows each split applies the cell to.
+  HIGHWAY_INLINE int split_rows(int rows) const { return ceil_div(rows, splits); }
   HIGHWAY_INLINE int row_items() const { return column_tiles * splits; }
   // Returns how many rows the cell threads take at once.
   HIGHWAY_INLINE int cell_rows() const { return kTiledCellThreads * kTiledCellUnits / units; }
@@ -70,7 +73,7 @@ struct Plan {
 
   int mma_warps;  // that hold weights; on the direct path, zero unless it uses tensor cores
   int height;     // fragments that an MMA warp holds for each of its slices
-  int slices;     // that an MMA warp holds
+  int slices;     // that an MMA warp holds; on the row path, the runs
   int partials;   // that add up to one sum
 
   int groups;  // that a block owns, on the block, grid and bulk paths
@@ -80,6 +83,7 @@ struct Plan {
   // These are the grid path's.
   int cut;               // numbers the ways to cut the layer, alike for any card and batch
   int pool;              // blocks that share an operand, in the backward pass
+  int group_warps;       // cell warps that divide a group's rows
   int exchanged_slices;  // in an operand that travels through L2
   bool moves_registers;  // from the cell warps to the MMA warps, as Hopper can
   bool as_turing;        // whether to use only the mma and the barriers that Turing has
@@ -87,6 +91,7 @@ struct Plan {
   // These are the tiled path's. Its `tiles` are those of rows, and its `cut` numbers its plans.
   TiledProduct products[2];  // the layer's own cell's, and any Projection's
   int stage_bytes;
+  int across, down;  // the tiles that a cluster takes at once
 
   // A block's shared memory holds the spilled weights, and then each tile's barriers, operands,
   // partials and state. The sizes of an operand and of a set of partials are for one buffer.
@@ -102,6 +107,7 @@ struct Plan {
     if (path == Path::kTiled) return stages * stage_bytes + partial_bytes + kTiledBarrierBytes;
     return spilled_bytes + tiles * tile_bytes;
   }
+  HIGHWAY_INLINE int cluster_blocks() const { return across * down; }
   HIGHWAY_INLINE bool is_counted() const { return path == Path::kGrid && cut == kCountedCut; }
   // Returns whether a launch leaves the workspace fit for another, as a wavefront needs.
   HIGHWAY_INLINE bool runs_in_chunks() const { return path <= Path::kGrid && !is_counted(); }

@@ -17,12 +17,16 @@ struct Line {
 
 // clang-format off
 constexpr Line kTable[]{
+    {Tier::kBasic, Path::kRow, Pass::kForward, false, false, {0.15, 0, 0.01, 0.04, 0.06}},
+    {Tier::kBasic, Path::kRow, Pass::kBackward, false, false, {0.15, 0, 0.01, 0.04, 0.06}},
     {Tier::kBasic, Path::kBlock, Pass::kForward, false, false, {0, 0.315, 0.307, 0, 0.0638, 0.351, 0.24, 0.0891, 0, 0.135}},
     {Tier::kBasic, Path::kBlock, Pass::kBackward, false, false, {0, 0.213, 0.0691, 0, 0.0756, 0.467, 0.63, 0.746, 0, 0.188}},
     {Tier::kBasic, Path::kGrid, Pass::kForward, false, false, {0.118, 0, 0.385, 0.513, 0.378, 0.31, 0, 1.06, 0.0485, 0.348, 0.0768, 0.0482}},
     {Tier::kBasic, Path::kGrid, Pass::kBackward, false, false, {0.0408, 0.707, 1.19, 0.287, 0, 0.0574, 0.0158, 0.4, 0, 0.306, 0, 0.0238}},
     {Tier::kBasic, Path::kStepwise, Pass::kForward, false, false, {6.97, 0.601, 13.6, 4.03, 1.66}},
     {Tier::kBasic, Path::kStepwise, Pass::kBackward, false, false, {18.6, 0, 12, 3.27, 2.27}},
+    {Tier::kAmpere, Path::kRow, Pass::kForward, false, false, {0.15, 0, 0.01, 0.04, 0.06}},
+    {Tier::kAmpere, Path::kRow, Pass::kBackward, false, false, {0.15, 0, 0.01, 0.04, 0.06}},
     {Tier::kAmpere, Path::kBlock, Pass::kForward, false, false, {0, 0.296, 0.0914, 0, 0.0657, 0.18, 0.332, 0.228, 0, 0.149}},
     {Tier::kAmpere, Path::kBlock, Pass::kForward, false, true, {0, 0.421, 0.0425, 0.0314, 0.0585, 0, 0.961, 0, 0.206}},
     {Tier::kAmpere, Path::kBlock, Pass::kBackward, false, false, {0, 0.165, 0.598, 0.00646, 0.12, 0.111, 0.621, 0.515, 0, 0.125}},
@@ -37,6 +41,8 @@ constexpr Line kTable[]{
     {Tier::kAmpere, Path::kStepwise, Pass::kForward, false, true, {13.7, 1.25, 15.6, 52.5}},
     {Tier::kAmpere, Path::kStepwise, Pass::kBackward, false, false, {19.7, 0, 11.6, 3.26, 2.24}},
     {Tier::kAmpere, Path::kStepwise, Pass::kBackward, false, true, {20.2, 0.839, 15, 50.3}},
+    {Tier::kHopper, Path::kRow, Pass::kForward, false, false, {0.15, 0, 0.01, 0.04, 0.06}},
+    {Tier::kHopper, Path::kRow, Pass::kBackward, false, false, {0.15, 0, 0.01, 0.04, 0.06}},
     {Tier::kHopper, Path::kBlock, Pass::kForward, false, false, {0, 0.296, 0, 0, 0.0614, 0.184, 0.372, 0.261, 0.146, 0.147}},
     {Tier::kHopper, Path::kBlock, Pass::kForward, false, true, {0, 0.41, 0.154, 0.026, 0.066, 0, 0.932, 0, 0.2}},
     {Tier::kHopper, Path::kBlock, Pass::kBackward, false, false, {0, 0.133, 0, 0, 0.132, 0.26, 0.471, 0.572, 0.0925, 0.172}},

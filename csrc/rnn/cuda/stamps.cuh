@@ -67,22 +67,36 @@ struct OperandBuffer {
            lane_index() / kHalfWarp * sizeof(uint32_t);
   }
 
-  // The whole warp sends the operand's `index`-th set of 16 columns.
+  // The whole warp sends the operand's `index`-th set of 16 columns, in those halves that `sends`.
   template <typename T>
-  __device__ void send(const CellCoords<T, 4>& coords, int index,
-                       const Packed<T, 4>& values) const {
+  __device__ void send(const CellCoords<T, 4>& coords, int index, const Packed<T, 4>& values,
+                       bool sends = true) const {
     std::byte* place = contents + coords.operand_offset(index);
     if constexpr (sizeof(T) == 2) {
-      ptx::st_relaxed(place, stamp.on(uint2{values.words[0], values.words[1]}));
+      if (sends) ptx::st_relaxed(place, stamp.on(uint2{values.words[0], values.words[1]}));
       const uint32_t bits = __ballot_sync(~0u, is_odd(values.words[0]));
-      if (lane_index() % kHalfWarp == 0) {
+      if (sends && lane_index() % kHalfWarp == 0) {
         ptx::st_relaxed(displaced(index), stamp.on(bits >> lane_index() << 1));
       }
-    } else {
+    } else if (sends) {
       const Packed<T, 4> rounded = coords.rounded(values);
       const uint4 bits = reinterpret_cast<const uint4&>(rounded);
       ptx::st_relaxed(place, uint4{stamp.on(bits.x), bits.y, stamp.on(bits.z), bits.w});
     }
+  }
+
+  // The same for a warp that has half of the rows. It sends them as that half of a warp would.
+  template <typename T>
+  __device__ void send(const CellCoords<T, 2>& coords, int index,
+                       const Packed<T, 2>& values) const {
+    constexpr int kWords = 2 / Packed<T, 2>::kPerWord;
+    Packed<T, 4> quad;
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i) {
+      quad.words[i] = __shfl_sync(~0u, values.words[i % kWords], 2 * lane_index() + i / kWords);
+    }
+    send(CellCoords<T, 4>(coords.plan, lane_index()), index, quad,
+         lane_index() / kHalfWarp == coords.row / (kTileRows / 2));
   }
 };
 

@@ -28,11 +28,12 @@ inline constexpr int kUnits = kTiledCellUnits;
 
 // Copies an item's panels, each of `rows` rows, to `offset` in the next stages.
 __device__ __forceinline__ void fill_stages(Ring& ring, int offset, const std::byte* panels,
-                                            int rows, int count, int stage_panels) {
+                                            int rows, int count, int stage_panels,
+                                            Sharers sharers) {
   const int bytes = rows * kPanelBytes;
 #pragma unroll 1
   for (; count > 0; count -= stage_panels, panels += stage_panels * bytes, ring.advance()) {
-    ring.fill(offset, panels, min(count, stage_panels) * bytes);
+    ring.fill(offset, panels, min(count, stage_panels) * bytes, sharers);
   }
 }
 
@@ -43,7 +44,7 @@ __device__ inline void produce_weights(const Plan& plan, const TiledLaunch& laun
     const int64_t first = int64_t{item.column_tile} * product.panels + item.first_panel();
     fill_stages(ring, product.stage_panels * plan.rows * kPanelBytes,
                 item.phase.weights + first * product.columns * kPanelBytes, product.columns,
-                item.panels(), product.stage_panels);
+                item.panels(), product.stage_panels, sharers_of_weights(plan));
   });
 }
 
@@ -56,7 +57,8 @@ __device__ inline void produce_operands(const Plan& plan, const TiledLaunch& lau
     await_count(counter_at(launch.row_counters, item.row_tile), item.earlier,
                 launch.phases[(item.round + 1) % 2].product.row_items());
     ptx::fence_proxy_async_global();
-    fill_stages(ring, 0, first, plan.rows, panels, item.phase.product.stage_panels);
+    fill_stages(ring, 0, first, plan.rows, panels, item.phase.product.stage_panels,
+                sharers_of_operand(plan));
   });
 }
 
@@ -66,6 +68,11 @@ __device__ __forceinline__ void multiply(const Plan& plan, int panels, int stage
                                          Ring& ring) {
   float sums[kHalves][kColumns / 2] = {};
   ptx::Mbarrier* finished = nullptr;
+  const bool tells =
+      (sharers_of_operand(plan).mask | sharers_of_weights(plan).mask) >> lane_index() & 1;
+  const auto release = [&] {
+    if (tells) plan.cluster_blocks() == 1 ? finished->arrive() : finished->arrive_in(lane_index());
+  };
 #pragma unroll
   for (auto& half : sums) ptx::fence_accumulators(half);
 #pragma unroll 1
@@ -85,7 +92,7 @@ __device__ __forceinline__ void multiply(const Plan& plan, int panels, int stage
       operand = operand + plan.rows * kPanelBytes, weights = weights + kColumns * kPanelBytes;
       ptx::wgmma_commit_group();
       ptx::wgmma_wait_group<1>();
-      if (finished != nullptr && lane_index() == 0) finished->arrive();
+      if (finished != nullptr) release();
       finished = nullptr;
     } while (--panel > 0);
     finished = &ring.empty();
@@ -95,7 +102,7 @@ __device__ __forceinline__ void multiply(const Plan& plan, int panels, int stage
   ptx::wgmma_wait_group<0>();
 #pragma unroll
   for (auto& half : sums) ptx::fence_accumulators(half);
-  if (lane_index() == 0) finished->arrive();
+  release();
 
   const int warp = threadIdx.x / kWarpSize, line = lane_index() / 4;
 #pragma unroll
@@ -141,7 +148,7 @@ class Share {
   __device__ Share(const Plan& plan, const TiledLaunch& launch, const Item& item,
                    const Layer& layer, int done)
       : plan_(plan), launch_(launch), item_(item), product_(item.phase.product), done_(done) {
-    const int row_threads = product_.units / kUnits, rows = ceil_div(plan.rows, product_.splits);
+    const int row_threads = product_.units / kUnits, rows = product_.split_rows(plan.rows);
     top_ = item.row_tile * plan.rows;
     column_ = thread() % row_threads * kUnits;
     unit = item.column_tile * product_.units + column_;
@@ -157,12 +164,13 @@ class Share {
   int term_row;                    // among the bias terms
 
   // Calls `take(row, load(row))` for each row, with each load a row ahead if kLoadsAhead.
-  template <bool kLoadsAhead, typename Load, typename Take>
+  // The rows have sums for kBlocks blocks.
+  template <int kBlocks, bool kLoadsAhead, typename Load, typename Take>
   __device__ __forceinline__ void for_each_row(Load load, Take take) const {
     await_round();
     decltype(load(0)) next{};
     if (first_row < end_row) next = load(first_row);
-    await_sums();
+    await_sums<kBlocks>();
 #pragma unroll 1
     for (int row = first_row; row < end_row; row += stride) {
       const auto loaded = next;
@@ -175,33 +183,17 @@ class Share {
   // Adds the sums of a row's first kBlocks blocks.
   template <int kBlocks>
   __device__ __forceinline__ void add_sums(int row, Vector<float, kUnits>* totals) const {
-    const int place = place_of_sum(product_.columns, row - top_, column_);
-    const auto add = [&](const std::byte* sums) {
+    const std::byte* sums =
+        SharedMemory(plan_).sums() + place_of(row) - item_.split * share_bytes();
+#pragma unroll(kBlocks == 1 ? 2 : 1)
+    for (int split = 0; split < product_.splits; ++split, sums += share_bytes()) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const auto terms = *reinterpret_cast<const Vector<float, kUnits>*>(
-            sums + place + block * kNarrowUnits * sizeof(float));
+        const auto terms =
+            *reinterpret_cast<const Vector<float, kUnits>*>(sums + block * kBlockBytes);
 #pragma unroll
         for (int i = 0; i < kUnits; ++i) totals[block][i] += terms[i];
       }
-    };
-    if (product_.splits == 1) return add(SharedMemory(plan_).sums());
-    const std::byte* first = partial(0);
-    if constexpr (kBlocks == 1) {
-      Vector<float, kUnits> terms[kTiledMostSplits] = {};
-#pragma unroll
-      for (int split = 0; split < kTiledMostSplits; ++split) {
-        if (split < product_.splits) {
-          terms[split] =
-              *reinterpret_cast<const Vector<float, kUnits>*>(first + split * sums_bytes() + place);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kTiledMostSplits * kUnits; ++i)
-        totals[0][i % kUnits] += terms[i / kUnits][i % kUnits];
-    } else {
-#pragma unroll 1
-      for (int split = 0; split < product_.splits; ++split) add(first + split * sums_bytes());
     }
   }
 
@@ -215,12 +207,14 @@ class Share {
   }
 
   __device__ void finish() const {
-    if (item_.round > 0 && product_.splits == 1) SharedMemory(plan_).sums_read().arrive();
+    if (item_.round > 0) SharedMemory(plan_).sums_read().arrive();
     synchronize();
     if (thread() == 0) ptx::red_release_add_one(row_counter());
   }
 
  private:
+  static constexpr int kBlockBytes = kNarrowUnits * sizeof(float);
+
   __device__ static int thread() { return threadIdx.x - kWarpgroupThreads; }
   __device__ static void synchronize() {
     __syncwarp();
@@ -231,6 +225,12 @@ class Share {
     return counter_at(launch_.row_counters, item_.row_tile);
   }
   __device__ int sums_bytes() const { return plan_.rows * product_.columns * sizeof(float); }
+  __device__ int share_bytes() const {
+    return product_.split_rows(plan_.rows) * product_.columns * sizeof(float);
+  }
+  __device__ int place_of(int row) const {
+    return place_of_sum(product_.columns, row - top_, column_);
+  }
   __device__ std::byte* partial(int split) const {
     return item_.phase.partials + (int64_t{item_.tile()} * product_.splits + split) * sums_bytes();
   }
@@ -240,6 +240,7 @@ class Share {
     synchronize();
   }
 
+  template <int kBlocks>
   __device__ void await_sums() const {
     if (item_.round == 0) return;
     const SharedMemory shared(plan_);
@@ -254,7 +255,29 @@ class Share {
       await_count(stored, (item_.round + 1U) / 2 * product_.splits, product_.splits);
     }
     synchronize();
-    shared.sums_read().arrive();
+    gather<kBlocks>();
+  }
+
+  // The other splits' sums for the thread's rows take the place of this split's for their rows. All
+  // are on their way at once, and the thread reads only what it has copied itself.
+  template <int kBlocks>
+  __device__ void gather() const {
+#pragma unroll 1
+    for (int row = first_row; row < end_row; row += stride) {
+      std::byte* to = SharedMemory(plan_).sums() + place_of(row) - item_.split * share_bytes();
+      const std::byte* from = partial(0) + place_of(row);
+#pragma unroll 1
+      for (int split = 0; split < product_.splits;
+           ++split, to += share_bytes(), from += sums_bytes()) {
+        if (split == item_.split) continue;
+#pragma unroll
+        for (int byte = 0; byte < kBlocks * kBlockBytes; byte += kBlockBytes) {
+          ptx::cp_async(reinterpret_cast<uint4*>(to + byte),
+                        reinterpret_cast<const uint4*>(from + byte));
+        }
+      }
+    }
+    ptx::cp_async_wait_all();
   }
 
   const Plan& plan_;
@@ -272,12 +295,17 @@ __device__ __forceinline__ void run_roles(const TwoCells<Args>& args, const Plan
                                           const TiledLaunch& launch, Apply apply) {
   if (threadIdx.x == 0) {
     const SharedMemory shared(plan);
-    shared.ring().init(/*copies=*/2, kWarpgroupWarps);
+    shared.ring().init(/*copies=*/2, (plan.across + plan.down - 1) * kWarpgroupWarps);
     shared.sums_written().init(kWarpgroupThreads);
     shared.sums_read().init(kTiledCellThreads);
     ptx::fence_proxy_async_shared();
   }
+  // A block must not use another's barriers before they are ready, or after that one has ended.
+  const auto meet_cluster = [&] {
+    if (plan.cluster_blocks() > 1) ptx::barrier_cluster_sync();
+  };
   __syncthreads();
+  meet_cluster();
   // A block starts with 128 registers a thread.
   constexpr int kMultiplierRegisters = std::max({kSome, kOthers, kWideUnits}) + 32,
                 kProducerRegisters = 32;
@@ -287,6 +315,7 @@ __device__ __forceinline__ void run_roles(const TwoCells<Args>& args, const Plan
   if (warp < kWarpgroupWarps) {
     ptx::setmaxnreg_inc<kMultiplierRegisters>();
     multiply_all<T, kSome, kOthers>(plan, launch);
+    meet_cluster();
   } else if (warp < kFirstProducer) {
     ptx::setmaxnreg_inc<kCellRegisters>();
     int done = 0;
@@ -303,20 +332,22 @@ __device__ __forceinline__ void run_roles(const TwoCells<Args>& args, const Plan
       }
       done += item.round > 0 ? 1 : 0;
     });
+    meet_cluster();
   } else {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp < kFirstProducer + 2 && ptx::elect_sync()) {
       warp == kFirstProducer ? produce_weights(plan, launch) : produce_operands(plan, launch);
     }
+    __syncwarp();
+    meet_cluster();
   }
 }
 
 template <typename Kernel, typename... Arguments>
 void launch(Kernel kernel, const Plan& plan, cudaStream_t stream, const Arguments&... arguments) {
-  Launch(plan.blocks, kThreads, stream)
-      .with_shared(plan.shared_bytes())
-      .cooperatively()
-      .run(kernel, arguments...);
+  Launch launch(plan.blocks, kThreads, stream);
+  if (plan.cluster_blocks() > 1) launch.in_clusters_of(plan.cluster_blocks());
+  launch.with_shared(plan.shared_bytes()).cooperatively().run(kernel, arguments...);
 }
 
 }  // namespace highway_ext::rnn::cuda::tiled

@@ -13,7 +13,7 @@ __device__ __forceinline__ void apply(const BackwardArgs& args, void* carried, f
                                       const tiled::Share& share, int step) {
   BackwardStep<T, Cell, tiled::kUnits> cells(args, carried, share.unit, step);
   for (int row = share.first_row; row < share.end_row; row += share.stride) cells.prefetch(row);
-  share.for_each_row<sizeof(T) == 2>(
+  share.for_each_row<1, sizeof(T) == 2>(
       [&](int row) { return cells.load(row); },
       [&](int row, const auto& loaded) {
         const auto read_sums = [&] {

@@ -16,7 +16,7 @@ __device__ __forceinline__ void apply(const ForwardArgs& args, void* carried,
     step < 0 ? hand_on(row, cells.first_operand(row)) : cells.prefetch(row);
   }
   if (step < 0) return;
-  share.for_each_row<sizeof(T) == 2>(
+  share.for_each_row<Cell::shape().gates, sizeof(T) == 2>(
       // A Projection's last operand is in the buffer that it writes again.
       [&](int row) {
         return cells.load(row, share.operand<T>(kIsProjection<Cell>, row, share.unit));

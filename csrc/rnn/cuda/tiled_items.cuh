@@ -33,25 +33,37 @@ struct Item {
 template <typename Take>
 __device__ __forceinline__ void for_each_item(const Plan& plan, const TiledLaunch& launch,
                                               int first_round, Take take) {
-  uint32_t index = blockIdx.x, earlier = 0;
+  const int size = plan.cluster_blocks(), rank = blockIdx.x % size, tiles = plan.tiles / plan.down;
+  uint32_t index = blockIdx.x / size, earlier = 0;
 #pragma unroll 1
   for (int round = 0; round < launch.rounds; ++round) {
     const TiledPhase& phase = launch.phases[round % 2];
     const TiledProduct& product = phase.product;
-    const uint32_t count = plan.tiles * product.row_items();
+    const uint32_t count = plan.tiles * product.row_items() / size;
 #pragma unroll 1
-    for (; index < count; index += gridDim.x) {
+    for (; index < count; index += gridDim.x / size) {
       if (round < first_round) continue;
       const uint32_t tile = index / product.splits,
-                     band_tiles = product.band * product.column_tiles;
-      const int top = tile / band_tiles * product.band,
-                height = min(product.band, plan.tiles - top);
+                     band_tiles = product.band * product.column_tiles / plan.across;
+      const int top = tile / band_tiles * product.band, height = min(product.band, tiles - top);
       const int within = tile % band_tiles;
-      take(Item{phase, round, top + within % height, within / height,
+      take(Item{phase, round, (top + within % height) * plan.down + rank / plan.across,
+                within / height * plan.across + rank % plan.across,
                 static_cast<int>(index % product.splits), earlier});
     }
     index -= count, earlier += product.row_items();
   }
+}
+
+__device__ inline Sharers sharers_of_operand(const Plan& plan) {
+  const int rank = blockIdx.x % plan.cluster_blocks(), own = rank % plan.across;
+  return {plan.across, own, static_cast<uint16_t>((1 << plan.across) - 1 << rank - own)};
+}
+
+__device__ inline Sharers sharers_of_weights(const Plan& plan) {
+  const int rank = blockIdx.x % plan.cluster_blocks();
+  return {plan.down, rank / plan.across,
+          static_cast<uint16_t>((plan.down - 1 << plan.across | 1) << rank % plan.across)};
 }
 
 __device__ inline uint32_t* counter_at(std::byte* counters, int index) {
@@ -99,7 +111,7 @@ class SharedMemory {
 };
 
 // The sums are [rows, columns] floats, swizzled so that a wgmma's layout has no bank conflicts.
-__device__ inline int place_of_sum(int columns, int row, int column) {
+__device__ inline int place_of_sum(uint32_t columns, uint32_t row, uint32_t column) {
   return (row * columns + (column ^ row % 4 * 8)) * sizeof(float);
 }
 

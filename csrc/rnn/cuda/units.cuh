@@ -168,7 +168,7 @@ class Prefetcher {
 
  private:
   static constexpr int kSharers = kGroupUnits / kUnits;
-  static constexpr int kStreams = 8 / kSharers;
+  static constexpr int kStreams = ceil_div(8, kSharers);
 
   const std::byte* bases_[kStreams] = {};
   uint32_t strides_[kStreams] = {};
