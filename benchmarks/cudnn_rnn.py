@@ -118,6 +118,15 @@ class _Static:
         _call("RNNBackwardWeights_v8", *own, 0, self.lengths, *x, self.state, None, *y, *sums)
 
 
+class LayerByLayer(nn.ModuleList):
+    """A stack of single layers. PyTorch picks cuDNN's persistent kernels only for those."""
+
+    def forward(self, input: Tensor) -> tuple[Tensor]:
+        for layer in self:
+            input, _ = layer(input)
+        return (input,)
+
+
 def static_ms(module: nn.Module, input: Tensor, grad: Tensor | None, to_beat: float) -> float:
     """`PERSIST_STATIC`'s time in a graph, or infinity if it is refused or far over `to_beat`."""
     with ExitStack() as owner:

@@ -140,17 +140,9 @@ class Case:
         return best, min(best, cudnn_rnn.static_ms(self.plain, self.input, grad, best))
 
     def cudnn_by_layer(self, mode: str) -> Work:
-        """PyTorch picks cuDNN's persistent kernels only for a module of one layer."""
         layers, features, *_ = self.shape
         sizes = [features] + [self.outputs] * (layers - 1)
-        stack = nn.ModuleList(self._plain(size, 1) for size in sizes)
-
-        def run(input: Tensor) -> tuple[Tensor]:
-            for layer in stack:
-                input, _ = layer(input)
-            return (input,)
-
-        return self.work(mode, stack, run)
+        return self.work(mode, cudnn_rnn.LayerByLayer(self._plain(size, 1) for size in sizes))
 
 
 @cache
@@ -215,7 +207,7 @@ def across_sizes(_: Shapes, device: str) -> Iterator[Table]:
         for mode, pass_ in zip(MODES, _paths.PASSES, strict=True):
             ours, path = measure.graph_ms(case.ours(mode)), _paths.last_taken(pass_) or ""
             speed = ratio(case.graph_ms_of_peers(mode)[1] / ours)
-            cells.setdefault((mode, hidden), []).append(f"{ours:.2f} {path[0]} ({speed})")
+            cells.setdefault((mode, hidden), []).append(f"{ours:.2f} {path[:2]} ({speed})")
     for mode in MODES:
         title = f"float16, {mode}, in CUDA graphs: our ms, our path, and cuDNN's time over ours"
         header = [f"{mode}: hidden", *(f"batch {batch}" for batch in BATCH_SIZES)]

@@ -47,22 +47,12 @@ class Pair:
 
         return train
 
-    def by_layer(self, mode: str) -> Work:
-        """PyTorch picks cuDNN's persistent kernels only for a module of one layer."""
-        stack = nn.ModuleList(build() for build in self._singles)
-
-        def run(input: Tensor) -> tuple[Tensor]:
-            for layer in stack:
-                input, _ = layer(input)
-            return (input,)
-
-        return self.work(mode, stack, run)
-
     def graph_ms(self, mode: str) -> tuple[float, float]:
         """Our time, and that of cuDNN at its best."""
         ours, best = (measure.graph_ms(self.work(mode, each)) for each in (self.ours, self.theirs))
         if self.ours.num_layers > 1:
-            best = min(best, measure.graph_ms(self.by_layer(mode)))
+            stack = cudnn_rnn.LayerByLayer(build() for build in self._singles)
+            best = min(best, measure.graph_ms(self.work(mode, stack)))
         if self.ours.proj_size:  # cuDNN's persistent kernels take none.
             return ours, best
         grad = self.grad if mode == "training" else None

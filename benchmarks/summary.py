@@ -1,11 +1,12 @@
 """The chart and the README's figures. Both are read from the tables in docs/performance.md."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from . import page
-from .tables import MEAN, TIMES, WORST, Table
+from .tables import MEAN, TIMES, Table, ratio
 
 
 class Headline(NamedTuple):
@@ -18,43 +19,64 @@ class Headline(NamedTuple):
 
 
 _CUDNN_LSTM = "cuDNN's plain LSTM, in a CUDA graph"
-_FLOAT16 = "float16, in a CUDA graph"
+_INT8 = "23 quantized models, batch 32"
+_RESNET = "Instrumented ResNet-50, inference"
+# The README has those that are nearest to a user's whole call.
+_whole = partial(Headline, in_readme=True)
 HEADLINES = (
-    Headline(
-        "accelerate_rnns, training steps", "nn.LSTM", "rnn.models", "float32: before", MEAN, True
+    _whole(
+        "18 models' training steps, after accelerate_rnns",
+        "nn.LSTM",
+        "rnn.models",
+        "float32: before",
     ),
-    Headline("GRU, float16, training", "cuDNN, in a CUDA graph", "rnn.gru", "training: cuDNN"),
-    Headline("LSTM, float16, inference", _CUDNN_LSTM, "lstm.float16", "inference: cuDNN"),
-    Headline("LSTM, float16, training", _CUDNN_LSTM, "lstm.float16", "training: cuDNN", MEAN, True),
-    Headline("LSTM, float16, training", "nn.LSTM", "lstm.float16-eager", "training: nn.LSTM"),
-    Headline("LSTM, packed rows, training", "nn.LSTM", "lstm.ragged", "nn.LSTM"),
-    Headline("LSTM, TF32, training", _CUDNN_LSTM, "lstm.tf32", "training: cuDNN"),
-    Headline("LSTM, no TF32, training", _CUDNN_LSTM, "lstm.float32", "training: cuDNN"),
+    _whole(
+        "6 highway stacks, float16, training", "nn.LSTM", "lstm.float16-eager", "training: nn.LSTM"
+    ),
+    _whole("The same", _CUDNN_LSTM, "lstm.float16", "training: cuDNN"),
+    Headline("Highway stacks, float16, inference", _CUDNN_LSTM, "lstm.float16", "inference: cuDNN"),
+    Headline("Highway stacks, packed rows, training", "nn.LSTM", "lstm.ragged", "nn.LSTM"),
+    Headline("Highway stacks, TF32, training", _CUDNN_LSTM, "lstm.tf32", "training: cuDNN"),
+    Headline("Highway stacks, no TF32, training", _CUDNN_LSTM, "lstm.float32", "training: cuDNN"),
     Headline(
-        "Exact histogram matching", "torch.sort", "histogram.exact", "sort recipe", MEAN, True
+        "GRU stacks, float16, training", "cuDNN, in a CUDA graph", "rnn.gru", "training: cuDNN"
+    ),
+    _whole(
+        "Exact histogram matching", "torch.sort, in a CUDA graph", "histogram.exact", "sort recipe"
+    ),
+    _whole(
+        "HistogramLoss, both passes",
+        "torch.sort and mse_loss",
+        "histogram.loss",
+        "sort and mse_loss",
     ),
     Headline("int8 layers", "cuDNN's best int8 engine", "int8.layers", "packed once"),
-    Headline("23 quantized models", _FLOAT16, "int8.models", "graph, batch 32", MEAN, True),
-    Headline("The worst of the 23", _FLOAT16, "int8.models", "graph, batch 32", WORST, True),
-    Headline(
-        "23 quantized models", "float16, compiled", "int8.models", "graph, batch 32, peer compiled"
+    _whole(_INT8, "float16", "int8.models", "eager, batch 32"),
+    _whole(
+        "The same",
+        "float16, compiled, in a CUDA graph",
+        "int8.models",
+        "graph, batch 32, peer compiled",
     ),
-    Headline("Instrumentable conv2d", "cuDNN in float32", "conv.layers", "cuDNN", MEAN, True),
+    Headline(_INT8, "float16, in a CUDA graph", "int8.models", "graph, batch 32"),
+    Headline("Instrumentable conv2d", "cuDNN in float32", "conv.layers", "cuDNN"),
     Headline("Instrumentable conv2d", "cuDNN in float16", "conv.variations", "cuDNN", "float16"),
-    Headline("Instrumented ResNet-50", "cuDNN with TF32", "conv.model", "with TF32", "inference"),
+    _whole(_RESNET, "cuDNN without TF32", "conv.model", "cuDNN", "inference"),
+    _whole("The same", "cuDNN with TF32, its default", "conv.model", "with TF32", "inference"),
     Headline("Fault campaign, ResNet-18", "PyTorchFI", "faults.speed", "ResNet-18", "output"),
-    Headline("Fault campaign, ResNet-50", "PyTorchFI", "faults.speed", "ResNet-50", "output", True),
+    _whole("Fault campaign, ResNet-50", "PyTorchFI", "faults.speed", "ResNet-50", "output"),
 )
 
 
 class Result(NamedTuple):
     headline: Headline
     speed: float  # the peer's time over ours
+    worst: tuple[float, str]  # the lowest speed in its column, and that row's name
     card: str
 
     @property
     def figure(self) -> str:
-        return f"{self.speed:.2f}{TIMES}"
+        return ratio(self.speed)
 
 
 def results(root: Path) -> list[Result]:
@@ -63,19 +85,27 @@ def results(root: Path) -> list[Result]:
     for headline in HEADLINES:
         if measured := page.read(root / "docs" / "performance.md", headline.table):
             table, stamp = measured
-            [row] = [row for row in table.rows if row[0] == headline.row]
-            [speed] = re.findall(rf"([\d.]+){TIMES}", row[table.header.index(headline.column)])
-            found.append(Result(headline, float(speed), stamp.split(": ", 1)[1].split(", ")[0]))
+            column = table.header.index(headline.column)
+            speeds = {
+                row[0]: float(speed)
+                for row in table.rows
+                for speed in re.findall(rf"([\d.]+){TIMES}", row[column])
+            }
+            worst, card = (
+                min(speeds, key=speeds.__getitem__),
+                stamp.split(": ", 1)[1].split(", ")[0],
+            )
+            found.append(Result(headline, speeds[headline.row], (speeds[worst], worst), card))
     return found
 
 
 def figures(found: list[Result]) -> str:
     rows = [
-        [r.headline.work, f"{r.figure} as fast", r.headline.peer, r.card]
+        [r.headline.work, r.headline.peer, r.figure, f"{ratio(r.worst[0])}: {r.worst[1]}", r.card]
         for r in found
         if r.headline.in_readme
     ]
-    return Table("", "", ["work", "speed", "against", "on"], rows).markdown()
+    return Table("", "", ["work", "against", "our speed", "at worst", "on"], rows).markdown()
 
 
 def _chart(found: list[Result], path: Path) -> None:

@@ -38,13 +38,13 @@ def test_the_chart_and_the_readme_agree_with_the_tables(root):
 
 
 def test_a_new_table_reaches_the_chart_and_the_readme_with_its_card_though_it_loses(root):
-    times = {"a": {"ours": 4, "cuDNN": 1}, "b": {"ours": 1, "cuDNN": 1}}
-    table = Table("conv.layers", "", *comparison("µs", times))
-    page.write(page.PAGE, table, "`conv.layers`: Some Card, torch 3")
+    times = {name: {"ours": ms, "sort recipe": 1} for name, ms in [("a", 1), ("b", 4)]}
+    table = Table("histogram.exact", "", *comparison("ms", times))
+    page.write(page.PAGE, table, "`histogram.exact`: Some Card, torch 3")
     command.main(["--draw"])
     readme, chart = drawn(root)
-    assert f"| 0.50{TIMES} as fast | cuDNN in float32 | Some Card |" in readme
-    assert {f"0.50{TIMES}", "against cuDNN in float32 (Some Card)"} <= set(chart)
+    assert f"| 0.50{TIMES} | 0.25{TIMES}: b | Some Card |" in readme
+    assert {f"0.50{TIMES}", "against torch.sort, in a CUDA graph (Some Card)"} <= set(chart)
 
 
 def test_a_failed_suite_costs_only_what_it_had_not_measured(root, monkeypatch, capsys):
