@@ -11,7 +11,7 @@ HAS_NO_ROOM, PATH = pytest.StashKey[bool](), pytest.StashKey[str]()
 
 
 def is_a_lesser_card():
-    """A whole H100 has every path but the row and block paths for every layer that these tests force."""
+    """A whole H100 runs every layer that these tests force, but for the row and block paths."""
     device = native._current_device()
     return device.tier.name != "hopper" or device.multiprocessors < 132
 

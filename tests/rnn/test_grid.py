@@ -33,7 +33,9 @@ def assert_cut_matches(cut, dtype, hidden, batch, steps, one_replica=False):
 
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize(("hidden", "batch"), [(65, 1), (300, 90), (530, 33), (1030, 17), (1270, 9)])
+@pytest.mark.parametrize(
+    ("hidden", "batch"), [(65, 1), (300, 90), (530, 33), (1030, 17), (1270, 9)]
+)
 def test_each_cut_matches_the_reference(cut, dtype, hidden, batch):
     assert_cut_matches(cut, dtype, hidden, batch, steps=7)
 

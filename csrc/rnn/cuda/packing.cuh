@@ -91,36 +91,42 @@ __device__ void run(const Packing& job, uint32_t thread) {
   }
 }
 
-HIGHWAY_INLINE int64_t vectors_of(const Tiling& job) {
-  return int64_t{job.column_tiles} * job.panels * job.columns * (kPanelBytes / 16);
+HIGHWAY_INLINE int64_t threads_of(const Tiling& job) {
+  return int64_t{job.column_tiles} * job.panels * job.columns * 2;
 }
 
-// A thread writes 16 bytes. A warp takes 32 bytes of each of 16 columns, so that it reads whole
-// sectors whichever way the weight lies.
+// A thread writes half of each slice in a row of a panel. A warp takes 16 columns, so that it reads
+// whole sectors whichever way the weight lies.
 template <typename T>
 __device__ void run(const Tiling& job, uint32_t thread) {
-  if (thread >= vectors_of(job)) return;
-  const uint32_t slice = thread / 2 / job.columns, tile_slices = job.panels * kStageSlices;
-  const int column = thread / 2 % job.columns, tile = slice / tile_slices;
-  const int byte = slice % tile_slices * kSliceBytes + thread % 2 * 16;
-  const int padded = round_up(job.terms, kAlignment), along = byte / sizeof(T);
-  const int term_gate = along / padded, term = along % padded;
-  const int unit = tile * job.units + column % job.units;
-  float values[kCopied] = {};
-  Vector<T, 16 / sizeof(T)> vector;
-  if (unit < job.all_units && term_gate < job.term_gates) {
-    const int64_t first = job.cell.gate_of(column / job.units + term_gate) * job.gate_stride +
-                          unit * job.unit_stride + term * job.term_stride;
-    with_typed<T>(job.weight, job.dtype, [&](const auto* weight) {
-      read_run(weight + first, job.term_stride, min(job.terms - term, int{16 / sizeof(T)}), values);
-    });
-  }
+  constexpr int kCount = 16 / sizeof(T), kPerSlice = kSliceBytes / sizeof(T);
+  if (thread >= threads_of(job)) return;
+  const uint32_t panel = thread / 2 / job.columns, column = thread / 2 % job.columns;
+  const uint32_t along = panel % job.panels * kStageSlices * kPerSlice + thread % 2 * kCount;
+  const int padded = round_up(job.terms, kAlignment),
+            unit = panel / job.panels * job.units + column % job.units;
+  int term_gate = along / padded, term = along % padded;
+  int gate = job.cell.gate_of(column / job.units + term_gate);
+  std::byte* tile = static_cast<std::byte*>(job.tiles) + int64_t{panel} * job.columns * kPanelBytes;
+#pragma unroll 1
+  for (int byte = thread % 2 * 16; byte < kPanelBytes; byte += kSliceBytes) {
+    float values[kCopied] = {};
+    if (unit < job.all_units && term_gate < job.term_gates) {
+      const int64_t first =
+          gate * job.gate_stride + unit * job.unit_stride + term * job.term_stride;
+      with_typed<T>(job.weight, job.dtype, [&](const auto* weight) {
+        read_run(weight + first, job.term_stride, min(job.terms - term, kCount), values);
+      });
+    }
+    Vector<T, kCount> vector;
 #pragma unroll
-  for (int i = 0; i < 16 / sizeof(T); ++i) vector[i] = ptx::cvt_rna_tf32(from_acc<T>(values[i]));
-  const int64_t panel = int64_t{tile} * job.panels + byte / kPanelBytes;
-  *reinterpret_cast<decltype(vector)*>(
-      static_cast<std::byte*>(job.tiles) + panel * job.columns * kPanelBytes +
-      place_in_panels(job.columns, column, byte % kPanelBytes)) = vector;
+    for (int i = 0; i < kCount; ++i) vector[i] = ptx::cvt_rna_tf32(from_acc<T>(values[i]));
+    *reinterpret_cast<decltype(vector)*>(tile + place_in_panels(job.columns, column, byte)) =
+        vector;
+    term += kPerSlice;
+    if (term >= padded)
+      term -= padded, ++term_gate, gate = gate + 1 < job.cell.gates ? gate + 1 : 0;
+  }
 }
 
 }  // namespace highway_ext::rnn::cuda

@@ -177,7 +177,7 @@ void stage(const Staging& staging, const WeightJobs& weights, Dtype dtype, cudaS
     batcher.add(Kind::kPacking, lanes + job.zeroed_vectors).packing = job;
   }
   for (const Tiling& job : weights.tilings)
-    batcher.add(Kind::kTiling, vectors_of(job)).tiling = job;
+    batcher.add(Kind::kTiling, threads_of(job)).tiling = job;
   for (const Copy& job : staging.copies) {
     const int64_t runs = int64_t{job.planes} * job.rows * ceil_div(job.columns, kCopied);
     batcher.add(Kind::kCopy, runs).copy = job;
