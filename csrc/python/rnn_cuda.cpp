@@ -69,8 +69,6 @@ void bind_rnn_paths(py::module_& module) {
       .def_readonly("slices", &Plan::slices)
       .def_readonly("is_split", &Plan::is_split)
       .def_readonly("rows", &Plan::rows)
-      .def_readonly("across", &Plan::across)
-      .def_readonly("down", &Plan::down)
       .def_readonly("stages", &Plan::stages)
       .def_property_readonly("products",
                              [](const PlanWithTerms& plan) {

@@ -55,6 +55,8 @@ struct Layer {
   // prepare_lengths has checked a user's lengths. The clamps keep a direct call of the operator,
   // which skips that check, inside its buffers.
   HIGHWAY_INLINE Sequence sequence_of(int row) const {
+    if (lengths == nullptr && !is_joined())
+      return {steps, reverse ? row - (steps - 1) * token_stride : row};
     const int start = is_joined() ? clamp(starts[row], 0, tokens) : row;
     int length =
         lengths != nullptr ? clamp(lengths[row], skipped, skipped + steps) - skipped : steps;

@@ -3,7 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <array>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -29,7 +28,7 @@ inline void check_cuda(cudaError_t status, const char* doing) {
 class Launch {
  public:
   Launch(dim3 blocks, dim3 threads, cudaStream_t stream)
-      : config_{blocks, threads, 0, stream, attributes_.data(), 0} {}
+      : config_{blocks, threads, 0, stream, &attribute_, 0} {}
   Launch(const Launch&) = delete;
 
   Launch& with_shared(int bytes) {
@@ -38,14 +37,17 @@ class Launch {
   }
 
   Launch& in_clusters_of(unsigned blocks) {
-    add(cudaLaunchAttributeClusterDimension).clusterDim = {blocks, 1, 1};
-    is_clustered_ = true;
+    attribute_.id = cudaLaunchAttributeClusterDimension;
+    attribute_.val.clusterDim = {blocks, 1, 1};
+    config_.numAttrs = 1;
     return *this;
   }
 
   // The kernel starts only when all its blocks can be resident, so they may wait for each other.
   Launch& cooperatively() {
-    add(cudaLaunchAttributeCooperative).cooperative = 1;
+    attribute_.id = cudaLaunchAttributeCooperative;
+    attribute_.val.cooperative = 1;
+    config_.numAttrs = 1;
     return *this;
   }
 
@@ -53,9 +55,9 @@ class Launch {
   // stream has ended. It must call ptx::griddepcontrol_launch_and_wait before it uses global
   // memory.
   Launch& with_dependent_launch() {
-    if (current_device().tier != Tier::kHopper) return *this;
-    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
-        1;
+    attribute_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute_.val.programmaticStreamSerializationAllowed = 1;
+    config_.numAttrs = current_device().tier == Tier::kHopper ? 1 : 0;
     return *this;
   }
 
@@ -71,7 +73,7 @@ class Launch {
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "raising a kernel's shared memory limit");
-    if (is_clustered_) {
+    if (is_clustered()) {
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                  "raising a kernel's cluster size limit");
     }
@@ -79,7 +81,7 @@ class Launch {
 
   template <typename Kernel, typename... Arguments>
   void run(Kernel kernel, const Arguments&... arguments) const {
-    if (config_.dynamicSmemBytes > kDefaultSharedBytes || is_clustered_) raise_limits_once(kernel);
+    if (config_.dynamicSmemBytes > kDefaultSharedBytes || is_clustered()) raise_limits_once(kernel);
     check_cuda(cudaLaunchKernelEx(&config_, kernel, arguments...), "launching a kernel");
   }
 
@@ -87,11 +89,7 @@ class Launch {
   // Any kernel may have 48 KB of shared memory, of which its static variables take a little.
   static constexpr size_t kDefaultSharedBytes = 44 << 10;
 
-  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
-    cudaLaunchAttribute& attribute = attributes_.at(config_.numAttrs++);
-    attribute.id = id;
-    return attribute.val;
-  }
+  bool is_clustered() const { return attribute_.id == cudaLaunchAttributeClusterDimension; }
 
   // The limits last as long as the card's context. Each thread keeps its own record of the kernels
   // that it has prepared, so no lock is needed.
@@ -99,14 +97,13 @@ class Launch {
   void raise_limits_once(Kernel kernel) const {
     thread_local std::set<std::tuple<const Device*, const void*, bool>> raised;
     const Device& device = current_device();
-    const std::tuple key(&device, reinterpret_cast<const void*>(kernel), is_clustered_);
+    const std::tuple key(&device, reinterpret_cast<const void*>(kernel), is_clustered());
     if (raised.count(key) > 0) return;
     raise_limits(kernel, device.shared_bytes);
     raised.insert(key);
   }
 
-  std::array<cudaLaunchAttribute, 2> attributes_{};
-  bool is_clustered_ = false;
+  cudaLaunchAttribute attribute_{};
   cudaLaunchConfig_t config_;
 };
 

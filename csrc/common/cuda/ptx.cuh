@@ -233,15 +233,7 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(cvta_to_shared(this)) : "memory");
   }
 
-  // Arrives at this barrier's place in a block of the cluster. This and the next need Hopper.
-  __device__ void arrive_in(int block) {
-    asm volatile(
-        "{.reg .u32 place; mapa.shared::cluster.u32 place, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [place];}" ::"r"(cvta_to_shared(this)),
-        "r"(block)
-        : "memory");
-  }
-
+  // It needs Hopper.
   __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(cvta_to_shared(this)),
                  "r"(bytes)

@@ -41,17 +41,6 @@ __device__ inline void cp_async_bulk(uint32_t shared, const void* global, int by
       : "memory");
 }
 
-// The same, to that address and that barrier in each of the cluster's blocks that has a bit in
-// `blocks`.
-__device__ inline void cp_async_bulk_multicast(uint32_t shared, const void* global, int bytes,
-                                               const Mbarrier& arrived, uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(shared),
-      "l"(global), "r"(bytes), "r"(cvta_to_shared(&arrived)), "h"(blocks)
-      : "memory");
-}
-
 // Copies the other way, and returns once global memory has been written.
 __device__ inline void cp_async_bulk_and_wait(void* global, uint32_t shared, int bytes) {
   asm volatile(

@@ -120,8 +120,8 @@ Terms tiled_terms(const Plan& plan, const Layer& layer) {
     const double share = 1.0 * plan.tiles * product.row_items() / plan.blocks;
     const double waves = plan.tiles == 1 ? std::ceil(share) : std::max(share, 1.0);
     const double exposed = plan.tiles == 1 ? 1 : std::clamp(2 - share, 0.0, 1.0);
-    const double panels = waves * product.split_panels() / 10;
-    const double passes = ceil_div(ceil_div(plan.rows, product.splits), product.cell_rows());
+    const double panels = waves * product.split_panels / 10;
+    const double passes = ceil_div(product.split_rows, product.cell_rows());
     const double handoffs = product.splits > 1 ? 1 : 0;
     const double sums = plan.rows * product.columns / 1e4;
     const double megabytes =
@@ -149,10 +149,7 @@ Terms tiled_terms(const Plan& plan, const Layer& layer) {
                     plan.tiles * product.row_items() / kUsualMultiprocessors,
                     exposed * passes * gate_share(layer),
                     exposed * product.splits * handoffs * sums / plan.rows * 100,
-                    spilt,
-                    panels * (plan.rows / plan.across + product.columns / plan.down) / 256 *
-                        plan.blocks / kUsualMultiprocessors,
-                    plan.cluster_blocks() > 1 ? panels : 0};
+                    spilt};
     std::transform(terms.begin(), terms.end(), own.begin(), terms.begin(), std::plus{});
   }
   return terms;

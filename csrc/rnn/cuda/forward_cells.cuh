@@ -49,15 +49,17 @@ class ForwardCells {
         gates_(args.gates, args.layer, kSaved, unit),
         cells_(args.cells, args.layer, 1, unit),
         output_({args.output, args.output_stride, 1}, args.layer, unit) {
+    if constexpr (kFirstProjection < kBlocks) {
+      user_tensor(args.bias_ih)
+          .template add_rows<kBlocks - kFirstProjection>(bias_ + kFirstProjection,
+                                                         [](int row) { return row; });
+    }
+    user_tensor(args.bias_hh).template add_rows<kGates>(bias_, [](int block) {
+      return Cell::shape().gate_of(block);
+    });
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const bool projects = block >= kFirstProjection;
-      const Values input =
-          user_tensor(projects ? args.bias_ih : nullptr).read(block - kFirstProjection);
-      const Values recurrent =
-          user_tensor(block < kGates ? args.bias_hh : nullptr).read(Cell::shape().gate_of(block));
-#pragma unroll
-      for (int i = 0; i < kUnits; ++i) bias_[block][i] = input[i] + recurrent[i];
       prefetcher_.template assign<T>(block, unit, projects ? args.gates : nullptr,
                                      kSaved * args.layer.padded, block * args.layer.padded);
     }
@@ -200,7 +202,7 @@ class ForwardCells {
   const PaddedBuffer<AccType<T>, kUnits> cells_;
   const UserTensor<T, kUnits> output_;
   Prefetcher<kUnits> prefetcher_;
-  Values bias_[kBlocks];
+  Values bias_[kBlocks] = {};
 };
 
 }  // namespace highway_ext::rnn::cuda

@@ -105,7 +105,7 @@ inline constexpr int kTiledRows = 2 * kBulkTileRows;
 inline constexpr int kNarrowUnits = 32, kWideUnits = 128;
 inline constexpr int kTiledCellThreads = 2 * kWarpgroupThreads, kTiledCellUnits = 4;
 inline constexpr int kTiledMostSplits = 8, kTiledMostStages = 8;
-inline constexpr int kTiledBarrierBytes = 16 * (kTiledMostStages + 1);
+inline constexpr int kTiledBarrierBytes = 16 * (kTiledMostStages + 3);
 
 // A block of the direct path owns this many units, of a tile whose rows depend on how it
 // multiplies.

@@ -14,13 +14,6 @@ __device__ inline uint32_t place_in_panels(uint32_t rows, uint32_t row, uint32_t
   return (byte / kPanelBytes * rows + row) * kPanelBytes + (byte % kPanelBytes ^ row % 8 * 16);
 }
 
-// The blocks of a cluster that multiply by the same factor. Each copies a part of it to them all.
-struct Sharers {
-  int count = 1;
-  int own = 0;        // this block's place among them
-  uint16_t mask = 0;  // has a bit for each one's place in the cluster
-};
-
 // A position in a ring of stages, through which its producers and consumers advance alike. The
 // barrier `full` counts a stage's bytes, and `empty` counts the warps that are done with it.
 class Ring {
@@ -44,15 +37,11 @@ class Ring {
   __device__ uint32_t address() const { return first_ + stage_ * stage_bytes_; }
   __device__ int phase() const { return phase_; }
 
-  // Waits until the stage is free, and starts a copy to `offset` in it. With sharers, `empty` must
-  // count their warps too.
-  __device__ void fill(int offset, const std::byte* global, int bytes, Sharers sharers = {}) const {
+  // Waits until the stage is free, and starts a copy to `offset` in it.
+  __device__ void fill(int offset, const void* global, int bytes) const {
     if (phase_ != 0) empty().wait(phase_ - 1);
     full().arrive_expect_tx(bytes);
-    if (sharers.count == 1) return ptx::cp_async_bulk(address() + offset, global, bytes, full());
-    const int part = bytes >> sharers.count / 2, skipped = sharers.own * part;
-    ptx::cp_async_bulk_multicast(address() + offset + skipped, global + skipped, part, full(),
-                                 sharers.mask);
+    ptx::cp_async_bulk(address() + offset, global, bytes, full());
   }
 
   __device__ void advance() {

@@ -40,9 +40,8 @@ std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, Target
   if (path == Path::kRow) return plan;
   if (path == Path::kBlock) return first_with(/*cut=*/1, plans);
   if (path == Path::kTiled) {
-    plan->blocks = std::min(plan->blocks,
-                            plan->cluster_blocks() *
-                                (std::max(plan->products[0].splits, plan->products[1].splits) + 1));
+    plan->blocks =
+        std::min(plan->blocks, std::max(plan->products[0].splits, plan->products[1].splits) + 1);
     return plan;
   }
   target.device.multiprocessors = plan->blocks;

@@ -51,15 +51,17 @@ struct TiledProduct {
   int column_tiles;
   int panels;  // in the K dimension
   int splits;
+  int split_panels;
+  int split_rows;  // of a tile, to which each split applies the cell
   int stage_panels;
   int band;  // tiles of rows that take a column of weights one after the other
 
-  HIGHWAY_INLINE int split_panels() const { return ceil_div(panels, splits); }
-  // Returns how many of a tile's rows each split applies the cell to.
-  HIGHWAY_INLINE int split_rows(int rows) const { return ceil_div(rows, splits); }
   HIGHWAY_INLINE int row_items() const { return column_tiles * splits; }
   // Returns how many rows the cell threads take at once.
-  HIGHWAY_INLINE int cell_rows() const { return kTiledCellThreads * kTiledCellUnits / units; }
+  HIGHWAY_INLINE int cell_rows() const {
+    constexpr int kAll = kTiledCellThreads * kTiledCellUnits;
+    return units == kNarrowUnits ? kAll / kNarrowUnits : kAll / kWideUnits;
+  }
 };
 
 struct Plan {
@@ -91,7 +93,6 @@ struct Plan {
   // These are the tiled path's. Its `tiles` are those of rows, and its `cut` numbers its plans.
   TiledProduct products[2];  // the layer's own cell's, and any Projection's
   int stage_bytes;
-  int across, down;  // the tiles that a cluster takes at once
 
   // A block's shared memory holds the spilled weights, and then each tile's barriers, operands,
   // partials and state. The sizes of an operand and of a set of partials are for one buffer.
@@ -107,7 +108,6 @@ struct Plan {
     if (path == Path::kTiled) return stages * stage_bytes + partial_bytes + kTiledBarrierBytes;
     return spilled_bytes + tiles * tile_bytes;
   }
-  HIGHWAY_INLINE int cluster_blocks() const { return across * down; }
   HIGHWAY_INLINE bool is_counted() const { return path == Path::kGrid && cut == kCountedCut; }
   // Returns whether a launch leaves the workspace fit for another, as a wavefront needs.
   HIGHWAY_INLINE bool runs_in_chunks() const { return path <= Path::kGrid && !is_counted(); }

@@ -23,9 +23,9 @@ struct Item {
   uint32_t earlier;  // items of these rows in the rounds before
 
   __device__ int tile() const { return row_tile * phase.product.column_tiles + column_tile; }
-  __device__ int first_panel() const { return split * phase.product.split_panels(); }
+  __device__ int first_panel() const { return split * phase.product.split_panels; }
   __device__ int panels() const {
-    return min(phase.product.split_panels(), phase.product.panels - first_panel());
+    return min(phase.product.split_panels, phase.product.panels - first_panel());
   }
 };
 
@@ -33,37 +33,25 @@ struct Item {
 template <typename Take>
 __device__ __forceinline__ void for_each_item(const Plan& plan, const TiledLaunch& launch,
                                               int first_round, Take take) {
-  const int size = plan.cluster_blocks(), rank = blockIdx.x % size, tiles = plan.tiles / plan.down;
-  uint32_t index = blockIdx.x / size, earlier = 0;
+  uint32_t index = blockIdx.x, earlier = 0;
 #pragma unroll 1
   for (int round = 0; round < launch.rounds; ++round) {
     const TiledPhase& phase = launch.phases[round % 2];
     const TiledProduct& product = phase.product;
-    const uint32_t count = plan.tiles * product.row_items() / size;
+    const uint32_t count = plan.tiles * product.row_items();
 #pragma unroll 1
-    for (; index < count; index += gridDim.x / size) {
+    for (; index < count; index += gridDim.x) {
       if (round < first_round) continue;
-      const uint32_t tile = index / product.splits,
-                     band_tiles = product.band * product.column_tiles / plan.across;
-      const int top = tile / band_tiles * product.band, height = min(product.band, tiles - top);
-      const int within = tile % band_tiles;
-      take(Item{phase, round, (top + within % height) * plan.down + rank / plan.across,
-                within / height * plan.across + rank % plan.across,
-                static_cast<int>(index % product.splits), earlier});
+      const auto [tile, split] = phase.splits.divide(index);
+      const auto [band, within] = phase.band_tiles.divide(tile);
+      const int top = band * product.band;
+      const uint32_t height = min(product.band, plan.tiles - top);
+      const int column_tile = height == 1 ? within : within / height;
+      take(Item{phase, round, static_cast<int>(top + within - column_tile * height), column_tile,
+                split, earlier});
     }
     index -= count, earlier += product.row_items();
   }
-}
-
-__device__ inline Sharers sharers_of_operand(const Plan& plan) {
-  const int rank = blockIdx.x % plan.cluster_blocks(), own = rank % plan.across;
-  return {plan.across, own, static_cast<uint16_t>((1 << plan.across) - 1 << rank - own)};
-}
-
-__device__ inline Sharers sharers_of_weights(const Plan& plan) {
-  const int rank = blockIdx.x % plan.cluster_blocks();
-  return {plan.down, rank / plan.across,
-          static_cast<uint16_t>((plan.down - 1 << plan.across | 1) << rank % plan.across)};
 }
 
 __device__ inline uint32_t* counter_at(std::byte* counters, int index) {
@@ -87,28 +75,51 @@ __device__ inline std::byte* operand_of(const Plan& plan, const TiledPhase& phas
   return phase.operand + int64_t{row_tile} * phase.product.panels * plan.rows * kPanelBytes;
 }
 
+// Each has a phase for every item, but those of the sums have none for the first round's.
+struct ItemBarriers {
+  ptx::Mbarrier round_begun;    // the round before has ended, in the item's rows
+  ptx::Mbarrier sums_written;   // by this block's multiplier
+  ptx::Mbarrier splits_stored;  // by all the tile's blocks, if it has splits
+  ptx::Mbarrier sums_read;
+  ptx::Mbarrier cells_taken;
+};
+static_assert(sizeof(ItemBarriers) + 2 * kTiledMostStages * sizeof(ptx::Mbarrier) <=
+              kTiledBarrierBytes);
+
+// The items that one of a block's roles has behind it, which are those barriers' phases.
+struct Progress {
+  int items = 0, products = 0;
+
+  __device__ void pass(const Item& item) { ++items, products += item.round > 0 ? 1 : 0; }
+};
+
 // The ring is followed by one item's sums, and then by the barriers.
 class SharedMemory {
  public:
   __device__ explicit SharedMemory(const Plan& plan) : plan_(plan) {}
 
   __device__ Ring ring() const {
-    return {shared_memory(), barriers() + 2 * sizeof(ptx::Mbarrier), plan_.stages,
+    return {shared_memory(), reinterpret_cast<std::byte*>(&barriers() + 1), plan_.stages,
             plan_.stage_bytes};
   }
   __device__ std::byte* sums() const { return shared_memory() + plan_.stages * plan_.stage_bytes; }
-  __device__ ptx::Mbarrier& sums_written() const {
-    return reinterpret_cast<ptx::Mbarrier*>(barriers())[0];
-  }
-  __device__ ptx::Mbarrier& sums_read() const {
-    return reinterpret_cast<ptx::Mbarrier*>(barriers())[1];
+  __device__ ItemBarriers& barriers() const {
+    return *reinterpret_cast<ItemBarriers*>(sums() + plan_.partial_bytes);
   }
 
  private:
-  __device__ std::byte* barriers() const { return sums() + plan_.partial_bytes; }
-
   const Plan& plan_;
 };
+
+__device__ inline int sums_bytes(const Plan& plan, const Item& item) {
+  return plan.rows * item.phase.product.columns * sizeof(float);
+}
+
+// Returns where one of the splits of the item's tile stores its sums.
+__device__ inline std::byte* partial_of(const Plan& plan, const Item& item, int split) {
+  return item.phase.partials +
+         int64_t{item.tile() * item.phase.product.splits + split} * sums_bytes(plan, item);
+}
 
 // The sums are [rows, columns] floats, swizzled so that a wgmma's layout has no bank conflicts.
 __device__ inline int place_of_sum(uint32_t columns, uint32_t row, uint32_t column) {

@@ -49,7 +49,8 @@ std::vector<TiledProduct> products_for(Pass pass, const Layer& cell, int length,
       const int splits = ceil_div(panels, ceil_div(panels, wanted));
       if (splits == previous) continue;
       previous = splits;
-      TiledProduct product{units, gates * units, column_tiles, panels, splits, 1, 1};
+      TiledProduct product{units,  gates * units, column_tiles,
+                           panels, splits,        ceil_div(panels, splits)};
       product.band = band_of(product, row_tiles, device);
       products.push_back(product);
     }
@@ -69,14 +70,12 @@ bool fit_ring(Plan& plan, const Device& device) {
         std::clamp(kStageBytesWanted / kPanelBytes / rows, 1, kMostPanels);
     const int read = (panels - 1) * plan.rows + round_up(plan.rows, kBulkTileRows);
     plan.stage_bytes = std::max(plan.stage_bytes, std::max(panels * rows, read) * kPanelBytes);
-    plan.partial_bytes = std::max(
-        plan.partial_bytes, product.splits * product.split_rows(plan.rows) * product.columns * 4);
+    product.split_rows = ceil_div(plan.rows, product.splits);
+    plan.partial_bytes =
+        std::max(plan.partial_bytes, product.splits * product.split_rows * product.columns * 4);
     items += plan.tiles * product.row_items();
   }
-  const int size = plan.cluster_blocks();
-  plan.blocks = std::min(device.multiprocessors / size * size, items);
-  if (size > 1) plan.blocks = std::min(plan.blocks, device.resident_clusters[size] * size);
-  if (plan.blocks < size * plan.products[0].splits) return false;
+  plan.blocks = std::min(device.multiprocessors, items);
   const int room = device.shared_bytes - plan.partial_bytes - kTiledBarrierBytes;
   plan.stages = std::min(room / plan.stage_bytes, kTiledMostStages);
   return plan.stages >= kFewestStages;
@@ -110,15 +109,9 @@ std::vector<Plan> tiled_plans(Pass pass, const Layer& layer, const Device& devic
   std::vector<Plan> plans;
   for (const TiledProduct& first : products_for(pass, own, read, plan.tiles, device)) {
     for (const TiledProduct& second : seconds) {
-      for (const auto& [across, down] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}}) {
-        if (first.column_tiles % across != 0 || plan.tiles % down != 0) continue;
-        if (across * down > 1 && (own.proj_size > 0 || plan.rows <= kBulkTileRows)) continue;
-        plan.products[0] = first, plan.products[1] = second;
-        plan.across = across, plan.down = down;
-        plan.products[0].band = std::max(first.band / down, 1);
-        plan.cut = static_cast<int>(plans.size());
-        if (fit_ring(plan, device)) plans.push_back(plan);
-      }
+      plan.products[0] = first, plan.products[1] = second;
+      plan.cut = static_cast<int>(plans.size());
+      if (fit_ring(plan, device)) plans.push_back(plan);
     }
   }
   return plans;

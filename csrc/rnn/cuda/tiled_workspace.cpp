@@ -41,8 +41,13 @@ TiledLaunch TiledLayout::launch(const Workspace& workspace, bool takes_last_roun
   std::byte* const exchange = workspace.counters;
   const auto phase = [&](int parity) -> TiledPhase {
     const int index = product_in(parity);
-    return {plan_.products[index], workspace.packed + weights.at(index),
-            exchange + operands_.at(parity), exchange + partials_.at(index),
+    const TiledProduct& product = plan_.products[index];
+    return {product,
+            Divisor(product.splits),
+            Divisor(product.band * product.column_tiles),
+            workspace.packed + weights.at(index),
+            exchange + operands_.at(parity),
+            exchange + partials_.at(index),
             exchange + tile_counters_.at(parity)};
   };
   return {{phase(0), phase(1)},

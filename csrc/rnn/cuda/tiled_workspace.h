@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "common/divisor.h"
 #include "rnn/cuda/workspace.h"
 
 namespace highway_ext::rnn::cuda {
@@ -10,6 +11,7 @@ namespace highway_ext::rnn::cuda {
 // What the even rounds use, or the odd ones.
 struct TiledPhase {
   TiledProduct product;
+  Divisor splits, band_tiles;
   const std::byte* weights;
   std::byte* operand;        // [tiles, panels, rows] rows of a panel
   std::byte* partials;       // each item's sums, if the product has splits

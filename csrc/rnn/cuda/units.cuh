@@ -111,12 +111,41 @@ class UserTensor {
 
   // Gives `otherwise` if the tensor is null, and zero for a unit that does not exist.
   __device__ Values read(int row, AccType<T> otherwise = 0) const {
-    Words words = {};
-    load(row, words);
     Values values;
 #pragma unroll
-    for (int i = 0; i < kUnits; ++i) values[i] = present_ ? element(words, i) : otherwise;
+    for (int i = 0; i < kUnits; ++i) values[i] = otherwise;
+    if (!present_) return values;
+    Words words = {};
+    load(row, words);
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) values[i] = element(words, i);
     return values;
+  }
+
+  // Adds row `row_of(i)` to each of kCount totals. Separate reads would each wait for the last.
+  template <int kCount, typename RowOf>
+  __device__ void add_rows(Values* totals, RowOf row_of) const {
+    if (!present_) return;
+    if (is_whole_) {
+#pragma unroll
+      for (int at = 0; at < kCount; ++at) {
+        const Whole whole = *reinterpret_cast<const Whole*>(place(row_of(at), 0));
+#pragma unroll
+        for (int i = 0; i < kUnits; ++i) totals[at][i] += whole[i];
+      }
+      return;
+    }
+    Words words[kCount] = {};
+#pragma unroll
+    for (int at = 0; at < kCount * kUnits; ++at) {
+      if (at / kCount < units_)
+        words[at % kCount][at / kCount] =
+            ptx::ld_global<T>(place(row_of(at % kCount), at / kCount));
+    }
+#pragma unroll
+    for (int at = 0; at < kCount * kUnits; ++at) {
+      totals[at / kUnits][at % kUnits] += widen<T>(words[at / kUnits][at % kUnits]);
+    }
   }
 
   __device__ void write(int row, const Whole& values) const {
