@@ -178,7 +178,9 @@ Terms grid_terms(const Plan& plan, Pass pass, const Layer& layer) {
           tiles * spilled,
           tiles * (plan.groups - 1),
           traffic,
-          gate_share(layer) / plan.group_warps};
+          gate_share(layer) / plan.group_warps,
+          plan.groups - 1.0,
+          1.0 / plan.group_warps};
 }
 
 bool overlaps_its_partner(const Plan& plan, const Layer& layer, const Device& device) {
