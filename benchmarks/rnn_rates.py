@@ -18,7 +18,8 @@ from tests.rnn import harness
 
 from . import fitting
 
-HIDDEN_SIZES = 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096
+SMALL_SIZES = 32, 64, 96, 128
+HIDDEN_SIZES = 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096
 BATCH_SIZES = 1, 16, 32, 64, 128, 256, 512, 1024
 PROJECTIONS = (512, 128), (1024, 256), (2048, 640), (4096, 512)
 _CELLS: dict[str, Any] = {"highway": HighwayLSTM, "lstm": LSTM, "gru": GRU}
@@ -36,7 +37,7 @@ class Kind(NamedTuple):
     @property
     def steps(self) -> int:
         """Enough that the start of a launch, which the rates leave out, counts for little."""
-        return 256 if self.hidden <= 128 else 64
+        return 256 if self.hidden in SMALL_SIZES else 64
 
 
 class Sample(NamedTuple):
@@ -46,7 +47,8 @@ class Sample(NamedTuple):
 
 
 def kinds() -> Iterator[Kind]:
-    """Every cell in float16. In float32 they take turns."""
+    """Every cell in float16. In float32 they take turns, except in small layers."""
+    yield from itertools.starmap(Kind, itertools.product(_CELLS, _PRECISIONS, SMALL_SIZES))
     for hidden, one in zip(HIDDEN_SIZES, itertools.cycle(_CELLS)):
         yield from (Kind(cell, "float16", hidden) for cell in _CELLS)
         yield from (Kind(one, precision, hidden) for precision in ("tf32", "float32"))

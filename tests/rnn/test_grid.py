@@ -6,6 +6,7 @@ import torch
 from highway_ext.rnn import _paths
 
 from ..cuda import assert_host_does_not_wait, capture
+from . import cells
 from .harness import (
     assert_matches_reference,
     assert_near,
@@ -40,10 +41,26 @@ def test_each_cut_matches_the_reference(cut, dtype, hidden, batch):
     assert_cut_matches(cut, dtype, hidden, batch, steps=7)
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    ("dtype", "hidden"), [(torch.half, 1400), (torch.bfloat16, 1536), (torch.float32, 760)], ids=str
+)
+def test_the_longest_runs_of_an_operand_match_the_reference(cell, dtype, hidden):
+    layer = cells.build(cell, 5, hidden, device="cuda", dtype=dtype)
+    with _paths.force("grid", cut=0):
+        cells.assert_matches(layer, 5, 9, lengths=ragged(5, 9))
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("cut", [0, 3, COUNTED])
 def test_blocks_that_take_several_tiles_and_rounds_match_the_reference(cut):
     assert_cut_matches(cut, torch.float16, 70, 41, steps=3, one_replica=True)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_two_warps_that_divide_a_group_match_the_reference(dtype):
+    assert_cut_matches(0, dtype, 70, 13, steps=3, one_replica=True)
 
 
 @pytest.mark.parametrize("cut", CUTS)

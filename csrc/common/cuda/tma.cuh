@@ -41,13 +41,16 @@ __device__ inline void cp_async_bulk(uint32_t shared, const void* global, int by
       : "memory");
 }
 
-// Copies the other way, and returns once global memory has been written.
-__device__ inline void cp_async_bulk_and_wait(void* global, uint32_t shared, int bytes) {
-  asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-      " cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::"l"(global),
-      "r"(shared), "r"(bytes)
-      : "memory");
+// Copies the other way.
+__device__ inline void cp_async_bulk_to_global(void* global, uint32_t shared, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
+               "r"(shared), "r"(bytes)
+               : "memory");
+}
+
+// Returns once this thread's copies have written global memory.
+__device__ inline void cp_async_bulk_wait_all() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 // The address and the size must be multiples of 16 bytes.

@@ -160,8 +160,9 @@ Terms grid_terms(const Plan& plan, Pass pass, const Layer& layer) {
   const double products = plan.height * plan.slices / 100.0;  // of a warp
   const double spilled = plan.spilled_bytes / 1e5;
   // The round trips to L2 that a warp makes one after another, for an operand.
-  const int runs =
-      plan.slices <= longest_run(plan.is_split) ? 1 : ceil_div(plan.slices, kPolledSlices);
+  const int runs = plan.slices <= longest_run(plan.height, plan.is_split)
+                       ? 1
+                       : ceil_div(plan.slices, kPolledSlices);
   const double polls = pass == Pass::kForward ? runs : plan.pool > 1 ? plan.pool * plan.groups : 0;
   const double traffic =
       tiles * row_size(layer) * plan.blocks * plan.replicas / kUsualMultiprocessors;

@@ -45,7 +45,9 @@ inline constexpr int kGridResidentFragments = 30;
 // A warp that polls for its own operand needs registers for a *run* of so many slices. It has a few
 // more to spare if the run is its only one.
 inline constexpr int kPolledSlices = 8;
-HIGHWAY_INLINE constexpr int longest_run(bool is_split) { return is_split ? kPolledSlices : 10; }
+HIGHWAY_INLINE constexpr int longest_run(int height, bool is_split) {
+  return is_split ? kPolledSlices : height > 4 ? 10 : 12;
+}
 
 HIGHWAY_INLINE constexpr int forward_resident_fragments(bool is_counted, bool moves_registers) {
   return !is_counted ? 25 : moves_registers ? kClusterResidentFragments : kGridResidentFragments;
@@ -73,10 +75,12 @@ inline constexpr int kBarrierBytes = 128;
 inline constexpr int kStateBytes = 40;
 
 // On the row path a replica is one block, and takes one row. Its threads hold the weights as
-// floats, in *runs* of units. Those of more runs or gates would not fit in their registers.
-inline constexpr int kRowTurns = 4, kRowRunUnits = 32, kRowMostRuns = 3;
-HIGHWAY_INLINE constexpr bool fits_row_path(int gates, int runs) {
-  return runs <= kRowMostRuns && gates * runs <= 12;
+// floats, in *runs* of units. More runs or gates would not fit in their registers, and in 16 bits
+// the last run would gain nothing.
+inline constexpr int kRowTurns = 4, kRowRunUnits = 32, kRowMostRuns = 4;
+HIGHWAY_INLINE constexpr bool fits_row_path(int gates, int runs, int element_bytes) {
+  return element_bytes <= 4 && runs <= kRowMostRuns - (element_bytes == 2 ? 1 : 0) &&
+         gates * runs <= 12;
 }
 
 // On the block path a replica is one block, with a warp for each group, which has both roles.

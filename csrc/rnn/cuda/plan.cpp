@@ -11,6 +11,8 @@ namespace {
 constexpr int kMaxPersistentHidden = 4096;
 // The last round's rows, which may run past the batch, must still be counted in an int.
 constexpr int kMaxPersistentBatch = 1 << 30;
+// The row path has a few bias terms for each row, which are slow to add up beyond this.
+constexpr int kMaxRowBatch = 4096;
 constexpr int kMaxGridHeight = 65535;
 constexpr int kGridVariants = 2;
 static_assert(kCountedCut == kGridMostGroups * kGridVariants);
@@ -45,8 +47,8 @@ std::optional<Plan> plan_row(const Layer& layer) {
   plan.groups = ceil_div(layer.hidden, kGroupUnits);
   plan.height = layer.cell.gates;
   plan.slices = ceil_div(layer.hidden, kRowRunUnits);
-  const bool fits = fits_row_path(plan.height, plan.slices) && layer.dtype != Dtype::kFloat64 &&
-                    layer.batch <= kMaxGridHeight;
+  const bool fits =
+      fits_row_path(plan.height, plan.slices, size_of(layer.dtype)) && layer.batch <= kMaxRowBatch;
   return fits ? std::optional(plan) : std::nullopt;
 }
 

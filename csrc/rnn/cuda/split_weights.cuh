@@ -15,7 +15,7 @@ template <int kHeight, int kResidentFragments>
 class SplitWeights {
  public:
   static constexpr int kResidentSlices = resident_slices(kResidentFragments, kHeight, true);
-  static constexpr int kLongestRun = longest_run(true);
+  static constexpr int kLongestRun = longest_run(kHeight, true);
   static constexpr int kSlicesAtOnce = 2;
 
   __device__ explicit SplitWeights(const WeightShare& share)

@@ -96,6 +96,7 @@ __device__ void run(const BiasSums& job, uint32_t block) {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) rnn_stage(const HIGHWAY_GRID_CONSTANT Jobs jobs) {
+  ptx::griddepcontrol_launch_and_wait();  // The product that follows can set itself up meanwhile.
   const int index = first_where(0, kMostJobs - 1, [&](int i) { return blockIdx.x < jobs.ends[i]; });
   const uint32_t block = blockIdx.x - (index > 0 ? jobs.ends[index - 1] : 0);
   const Jobs::Job& job = jobs.jobs[index];

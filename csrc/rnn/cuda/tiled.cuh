@@ -72,10 +72,15 @@ __device__ inline void run_herald(const Plan& plan, const TiledLaunch& launch) {
     barriers.round_begun.arrive();
     if (item.round > 0 && splits > 1) {
       uint32_t* stored = counter_at(item.phase.tile_counters, item.tile());
+      // No other block reads the sums of this split's own rows.
+      const int all = sums_bytes(plan, item), before = min(item.split * share_bytes(item), all);
+      const int after = before + share_bytes(item);
       std::byte* partial = partial_of(plan, item, item.split);
+      const uint32_t sums = ptx::cvta_to_shared(shared.sums());
       barriers.sums_written.wait(progress.products);
-      ptx::cp_async_bulk_and_wait(partial, ptx::cvta_to_shared(shared.sums()),
-                                  sums_bytes(plan, item));
+      if (before > 0) ptx::cp_async_bulk_to_global(partial, sums, before);
+      if (after < all) ptx::cp_async_bulk_to_global(partial + after, sums + after, all - after);
+      ptx::cp_async_bulk_wait_all();
       ptx::fence_proxy_async_global();
       ptx::red_release_add_one(stored);
       await_count(stored, (item.round + 1U) / 2 * splits, splits);

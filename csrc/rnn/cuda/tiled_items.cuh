@@ -115,6 +115,11 @@ __device__ inline int sums_bytes(const Plan& plan, const Item& item) {
   return plan.rows * item.phase.product.columns * sizeof(float);
 }
 
+// Returns the size of the sums to which each split applies the cell.
+__device__ inline int share_bytes(const Item& item) {
+  return item.phase.product.split_rows * item.phase.product.columns * sizeof(float);
+}
+
 // Returns where one of the splits of the item's tile stores its sums.
 __device__ inline std::byte* partial_of(const Plan& plan, const Item& item, int split) {
   return item.phase.partials +

@@ -11,7 +11,11 @@ class Share {
  public:
   __device__ Share(const Plan& plan, const TiledLaunch& launch, const Item& item,
                    const Layer& layer, Progress progress)
-      : plan_(plan), launch_(launch), item_(item), product_(item.phase.product), progress_(progress) {
+      : plan_(plan),
+        launch_(launch),
+        item_(item),
+        product_(item.phase.product),
+        progress_(progress) {
     const bool is_narrow = product_.units == kNarrowUnits;
     const uint32_t own = (threadIdx.x - kWarpgroupThreads) * kUnits;
     const int line = is_narrow ? own / kNarrowUnits : own / kWideUnits, rows = product_.split_rows;
@@ -54,7 +58,7 @@ class Share {
   __device__ __forceinline__ void add_sums(int row, Vector<float, kUnits>* totals) const {
     const std::byte* sums = first_sums(row);
 #pragma unroll(kBlocks == 1 ? 2 : 1)
-    for (int split = 0; split < product_.splits; ++split, sums += share_bytes()) {
+    for (int split = 0; split < product_.splits; ++split, sums += share_bytes(item_)) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const auto terms =
@@ -85,10 +89,11 @@ class Share {
   static constexpr int kBlockBytes = kNarrowUnits * sizeof(float);
 
   __device__ ItemBarriers& barriers() const { return SharedMemory(plan_).barriers(); }
-  __device__ int share_bytes() const { return product_.split_rows * product_.columns * sizeof(float); }
-  __device__ int place_of(int row) const { return place_of_sum(product_.columns, row - top_, column_); }
+  __device__ int place_of(int row) const {
+    return place_of_sum(product_.columns, row - top_, column_);
+  }
   __device__ std::byte* first_sums(int row) const {
-    return SharedMemory(plan_).sums() + place_of(row) - item_.split * share_bytes();
+    return SharedMemory(plan_).sums() + place_of(row) - item_.split * share_bytes(item_);
   }
 
   // The other splits' sums for the thread's rows take the place of this split's for their rows. All
@@ -104,11 +109,12 @@ class Share {
 #pragma unroll(kBlocks == 1 ? 2 : 1)
       for (int split = 0; split < product_.splits; ++split) {
 #pragma unroll
-        for (int byte = 0; byte < kBlocks * kBlockBytes && split != item_.split; byte += kBlockBytes) {
+        for (int byte = 0; byte < kBlocks * kBlockBytes && split != item_.split;
+             byte += kBlockBytes) {
           ptx::cp_async(reinterpret_cast<uint4*>(to + byte),
                         reinterpret_cast<const uint4*>(from + byte));
         }
-        to += share_bytes(), from += sums_bytes(plan_, item_);
+        to += share_bytes(item_), from += sums_bytes(plan_, item_);
       }
     }
     ptx::cp_async_wait_all();

@@ -74,7 +74,7 @@ template <typename T, int kHeight, int kResidentFragments, bool kAsTuring = fals
 class Weights {
  public:
   static constexpr int kResidentSlices = resident_slices(kResidentFragments, kHeight, false);
-  static constexpr int kLongestRun = longest_run(false);
+  static constexpr int kLongestRun = longest_run(kHeight, false);
   static constexpr int kSlicesAtOnce = 1;
 
   __device__ explicit Weights(const WeightShare& share)
