@@ -226,8 +226,8 @@ def _compiled_cell_ms(shape: Shape, device: str) -> float:
 
 
 def against_compiled_cell(shapes: Shapes, device: str) -> Iterator[Table]:
-    ours = [measure.graph_ms(Case(s, device).check().ours("training")) for s in shapes.values()]
     peers = apart.each_apart(partial(_compiled_cell_ms, device=device), [*shapes.values()])
+    ours = [measure.graph_ms(Case(s, device).check().ours("training")) for s in shapes.values()]
     times = {
         name: {"ours": a, "compiled cell": b}
         for name, a, b in zip(shapes, ours, peers, strict=True)

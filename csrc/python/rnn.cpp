@@ -136,14 +136,12 @@ void bind_rnn(py::module_& module) {
   module.def(
       "_rnn_is_faster_on_gpu",
       [](bool is_gru, int64_t hidden, int64_t batch, int64_t steps, at::ScalarType dtype,
-         bool trains, bool is_ragged, bool is_single, bool has_projection, bool tf32) {
+         bool trains, bool is_ragged, bool has_projection, bool tf32) {
         return rnn::is_faster_on_gpu(
-            {is_gru, hidden, batch, steps, dtype, trains, is_ragged, is_single, has_projection},
-            tf32);
+            {is_gru, hidden, batch, steps, dtype, trains, is_ragged, has_projection}, tf32);
       },
       py::arg("is_gru"), py::arg("hidden"), py::arg("batch"), py::arg("steps"), py::arg("dtype"),
-      py::arg("trains"), py::arg("is_ragged"), py::arg("is_single"), py::arg("has_projection"),
-      py::arg("tf32"));
+      py::arg("trains"), py::arg("is_ragged"), py::arg("has_projection"), py::arg("tf32"));
 }
 
 }  // namespace highway_ext

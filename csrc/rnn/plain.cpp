@@ -47,9 +47,10 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
   if (work.steps <= kFewSteps) return true;
   if (work.dtype == at::kDouble) return false;  // It has only the stepwise path.
   if (work.dtype == at::kFloat && !tf32) {
-    // cuDNN's persistent kernel for small layers needs no tensor cores, and takes only full rows.
-    return work.is_ragged || work.has_projection || work.hidden >= 96 ||
-           work.hidden * work.batch >= 1 << 14;
+    // cuDNN has a persistent GRU for these sizes, which the row path cannot hold.
+    const bool is_small_gru =
+        work.is_gru && work.hidden > 96 && work.hidden <= 128 && work.batch <= 64;
+    return !is_small_gru || work.trains || work.is_ragged || work.steps < 512;
   }
   // Here matrix products take all the time, and cuDNN leaves out the rows that have ended.
   const bool is_wide = work.hidden >= 1280 && work.batch > 128, is_tall = work.batch > 512;
@@ -58,13 +59,7 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
     // Under bfloat16 autocast cuDNN computes in float16, where small gradients vanish.
     return work.trains && work.dtype == at::kBFloat16;
   }
-  if (work.trains || work.is_ragged || work.has_projection) return true;
-  // cuDNN has a persistent kernel of its own for small layers, whose steps are quicker than ours.
-  if (work.dtype == at::kFloat && work.hidden <= 96 && work.hidden * work.batch <= 1 << 12 &&
-      work.steps >= 512) {
-    return false;
-  }
-  return work.is_gru || !work.is_single || work.hidden >= 96 || work.batch > 4 || work.steps < 32;
+  return true;
 }
 
 // The bounds come from the CPU's table in docs/performance.md.
@@ -124,7 +119,6 @@ bool PlainCall::is_faster() const {
                   .dtype = computed_dtype(input_),
                   .trains = c10::GradMode::is_enabled(),
                   .is_ragged = batch_sizes_ && input_.size(0) / steps_ != batch_,
-                  .is_single = layer_.layers == 1 && !layer_.bidirectional,
                   .has_projection = layer_.proj_size > 0};
   // Joining packed rows costs the host as much as several steps would gain.
   const bool repays_joining =

@@ -20,7 +20,6 @@ struct Work {
   at::ScalarType dtype;  // under autocast, autocast's
   bool trains;
   bool is_ragged;
-  bool is_single;  // one layer, in one direction
   bool has_projection;
 };
 

@@ -10,9 +10,7 @@ from .harness import ragged, tf32
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("always_faster")]
 
-
-def widest(cell, dtype):
-    return {"gru": 128 if dtype == torch.float32 else 96, "lstm": 96, "highway": 64}[cell]
+WIDEST = {"gru": 96, "lstm": 96, "highway": 64}
 
 
 def assert_row_path_matches(cell, dtype, hidden, steps):
@@ -27,8 +25,8 @@ def assert_row_path_matches(cell, dtype, hidden, steps):
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_each_size_matches_the_reference(cell, dtype):
-    for steps, hidden in enumerate([128, 100, 96, 81, 65, 64, 48, 33, 32, 17, 16, 1], start=1):
-        if hidden <= widest(cell, dtype):
+    for steps, hidden in enumerate([96, 81, 65, 64, 48, 33, 32, 17, 16, 1], start=1):
+        if hidden <= WIDEST[cell]:
             assert_row_path_matches(cell, dtype, hidden, steps)
 
 
@@ -43,4 +41,4 @@ def test_a_last_run_that_is_half_empty_matches_the_reference(cell, dtype, hidden
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_wider_layer_has_no_such_path(cell, dtype):
-    assert not _paths.plans(widest(cell, dtype) + 1, 1, dtype, path="row", cell=cell)
+    assert not _paths.plans(WIDEST[cell] + 1, 1, dtype, path="row", cell=cell)

@@ -204,12 +204,12 @@ USUAL = {"is_gru": False, "hidden": 256, "batch": 32, "steps": 128, "dtype": tor
 USUAL |= {
     "trains": True,
     "is_ragged": False,
-    "is_single": False,
     "has_projection": False,
     "tf32": True,
 }
-SERVED = {"trains": False, "is_single": True}
-LONG = {"hidden": 32, "batch": 64, "steps": 1024, "dtype": torch.float32}
+SERVED = {"trains": False}
+STRICT = {"dtype": torch.float32, "tf32": False}
+LONG_GRU = SERVED | STRICT | {"is_gru": True, "hidden": 100, "batch": 1, "steps": 1024}
 
 
 @pytest.mark.parametrize(
@@ -218,11 +218,8 @@ LONG = {"hidden": 32, "batch": 64, "steps": 1024, "dtype": torch.float32}
         ({}, True),
         ({"is_gru": True}, True),
         ({"dtype": torch.float32}, True),
-        ({"dtype": torch.float32, "tf32": False}, True),
-        ({"dtype": torch.float32, "tf32": False, "steps": 1}, True),
-        ({"dtype": torch.float32, "tf32": False, "hidden": 64}, False),
-        ({"dtype": torch.float32, "tf32": False, "hidden": 64, "batch": 256}, True),
-        ({"dtype": torch.float32, "tf32": False, "hidden": 64, "is_ragged": True}, True),
+        (STRICT, True),
+        (STRICT | {"hidden": 64}, True),
         ({"dtype": torch.float64}, False),
         ({"hidden": 2048, "batch": 100}, True),
         ({"hidden": 2048, "batch": 256}, True),
@@ -233,18 +230,16 @@ LONG = {"hidden": 32, "batch": 64, "steps": 1024, "dtype": torch.float32}
         ({"hidden": 768, "batch": 1024}, True),
         ({"hidden": 768, "batch": 1024, "is_ragged": True}, False),
         (SERVED, True),
-        (SERVED | {"hidden": 64, "batch": 1}, False),
-        (SERVED | {"hidden": 64, "batch": 1, "is_gru": True}, True),
-        (SERVED | {"hidden": 64, "batch": 1, "is_single": False}, True),
-        (SERVED | {"hidden": 64, "batch": 1, "has_projection": True}, True),
-        (SERVED | {"hidden": 64, "batch": 1, "steps": 1}, True),
-        (SERVED | LONG, False),
-        (SERVED | LONG | {"is_gru": True, "is_single": False}, False),
-        (SERVED | LONG | {"steps": 64}, True),
-        (SERVED | LONG | {"hidden": 128}, True),
-        (SERVED | LONG | {"batch": 256}, True),
-        (SERVED | LONG | {"trains": True}, True),
-        (SERVED | LONG | {"dtype": torch.float16}, True),
+        (SERVED | {"hidden": 64, "batch": 1}, True),
+        (LONG_GRU, False),
+        (LONG_GRU | {"is_gru": False}, True),
+        (LONG_GRU | {"hidden": 96}, True),
+        (LONG_GRU | {"hidden": 129}, True),
+        (LONG_GRU | {"batch": 200}, True),
+        (LONG_GRU | {"steps": 64}, True),
+        (LONG_GRU | {"trains": True}, True),
+        (LONG_GRU | {"is_ragged": True}, True),
+        (LONG_GRU | {"tf32": True}, True),
         (SERVED | {"hidden": 128, "batch": 1024}, True),
         (SERVED | {"hidden": 1024, "batch": 16}, True),
         (SERVED | {"hidden": 2048, "batch": 1024}, True),

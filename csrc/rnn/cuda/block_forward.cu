@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(block::kMostThreads, 1)
 
 void block_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                    cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     block::launch(rnn_block_forward<decltype(element), decltype(cell)>, plan, stream, args, plan,
                   workspace);
   });

@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
 
 void bulk_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     bulk::launch(rnn_bulk_backward<decltype(element), decltype(cell)>, plan, stream, args, plan,
                  workspace, bias_terms);
   });

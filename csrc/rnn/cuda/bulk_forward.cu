@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(bulk::kThreads, 1)
 
 void bulk_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                   cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     bulk::launch(rnn_bulk_forward<decltype(element), decltype(cell)>, plan, stream, args, plan,
                  workspace);
   });

@@ -180,7 +180,7 @@ Terms grid_terms(const Plan& plan, Pass pass, const Layer& layer) {
           tiles * (plan.groups - 1),
           traffic,
           gate_share(layer) / plan.group_warps,
-          plan.groups - 1.0,
+          (plan.groups - 1) * plan.partials / 8.0,
           1.0 / plan.group_warps};
 }
 

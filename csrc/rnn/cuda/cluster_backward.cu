@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void cluster_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                       float* bias_terms, cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .in_clusters_of(plan.blocks)

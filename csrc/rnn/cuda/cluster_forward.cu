@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void cluster_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                      cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     Launch(dim3(plan.blocks, plan.replicas), kBlockThreads, stream)
         .with_shared(plan.shared_bytes())
         .in_clusters_of(plan.blocks)

@@ -75,12 +75,10 @@ inline constexpr int kBarrierBytes = 128;
 inline constexpr int kStateBytes = 40;
 
 // On the row path a replica is one block, and takes one row. Its threads hold the weights as
-// floats, in *runs* of units. More runs or gates would not fit in their registers, and in 16 bits
-// the last run would gain nothing.
-inline constexpr int kRowTurns = 4, kRowRunUnits = 32, kRowMostRuns = 4;
-HIGHWAY_INLINE constexpr bool fits_row_path(int gates, int runs, int element_bytes) {
-  return element_bytes <= 4 && runs <= kRowMostRuns - (element_bytes == 2 ? 1 : 0) &&
-         gates * runs <= 12;
+// floats, in *runs* of units. More runs or gates would not fit in their registers.
+inline constexpr int kRowTurns = 4, kRowRunUnits = 32, kRowMostRuns = 3;
+HIGHWAY_INLINE constexpr bool fits_row_path(int gates, int runs) {
+  return runs <= kRowMostRuns && gates * runs <= 12;
 }
 
 // On the block path a replica is one block, with a warp for each group, which has both roles.

@@ -105,6 +105,7 @@ __device__ void add_quads(Vector<float, kUnits>* sums, const std::byte* first, i
       for (int unit = 0; unit < kUnits; ++unit) sums[i % kSums][unit] += terms[unit];
     }
   };
+  if (kUnits < kGridCellUnits && count == kMmaWarps) return add(kMmaWarps);
 #pragma unroll 1
   for (; count >= 4; count -= 4) add(4);
 #pragma unroll 1

@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void grid_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                    float* bias_terms, cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     launch_grid(rnn_grid_backward<decltype(element), decltype(cell)>, plan, stream, args, plan,
                 workspace, bias_terms);
   });

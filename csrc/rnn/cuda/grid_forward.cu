@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void grid_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                   cudaStream_t stream) {
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     using T = decltype(element);
     using Cell = decltype(cell);
     const auto kernel = !plan.is_counted()     ? rnn_grid_forward<T, Cell, false, false>

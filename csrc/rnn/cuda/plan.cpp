@@ -47,8 +47,8 @@ std::optional<Plan> plan_row(const Layer& layer) {
   plan.groups = ceil_div(layer.hidden, kGroupUnits);
   plan.height = layer.cell.gates;
   plan.slices = ceil_div(layer.hidden, kRowRunUnits);
-  const bool fits =
-      fits_row_path(plan.height, plan.slices, size_of(layer.dtype)) && layer.batch <= kMaxRowBatch;
+  const bool fits = fits_row_path(plan.height, plan.slices) && layer.dtype != Dtype::kFloat64 &&
+                    layer.batch <= kMaxRowBatch;
   return fits ? std::optional(plan) : std::nullopt;
 }
 

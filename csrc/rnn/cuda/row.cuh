@@ -55,8 +55,8 @@ void launch(KernelFor kernel_for, const Plan& plan, cudaStream_t stream, const A
   if constexpr (kRuns < kRowMostRuns) {
     if (plan.slices > kRuns) return launch<kRuns + 1>(kernel_for, plan, stream, args, others...);
   }
-  dispatch_cell(args.layer, [&](auto element, auto cell) {
-    if constexpr (fits_row_path(decltype(cell)::shape().gates, kRuns, sizeof(element))) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
+    if constexpr (fits_row_path(decltype(cell)::shape().gates, kRuns)) {
       Launch(plan.replicas, args.layer.padded * kRowTurns, stream)
           .run(kernel_for(element, cell, std::integral_constant<int, kRuns>{}), args, others...);
     }

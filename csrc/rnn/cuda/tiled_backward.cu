@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(tiled::kThreads, 1)
 void tiled_backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
                     float* bias_terms, cudaStream_t stream) {
   const TiledLaunch launch = TiledLayout(plan, args.layer).launch(workspace, args.wants_state);
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     tiled::launch(rnn_tiled_backward<decltype(element), decltype(cell)>, plan, stream,
                   share_out(args, launch.unread), plan, launch, bias_terms);
   });

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(tiled::kThreads, 1)
 void tiled_forward(const ForwardArgs& args, const Plan& plan, const Workspace& workspace,
                    cudaStream_t stream) {
   const TiledLaunch launch = TiledLayout(plan, args.layer).launch(workspace, true);
-  dispatch_tensor_core_cell(args.layer, [&](auto element, auto cell) {
+  dispatch_persistent_cell(args.layer, [&](auto element, auto cell) {
     tiled::launch(rnn_tiled_forward<decltype(element), decltype(cell)>, plan, stream,
                   share_out(args, launch.unread), plan, launch);
   });

@@ -230,9 +230,9 @@ void dispatch_cell(const Layer& layer, Function function) {
   });
 }
 
-// The same, for kernels that need tensor cores. No plan gives them a float64 layer.
+// The same, for the persistent kernels. No plan gives them a float64 layer.
 template <typename Function>
-void dispatch_tensor_core_cell(const Layer& layer, Function function) {
+void dispatch_persistent_cell(const Layer& layer, Function function) {
   dispatch_cell(layer, [&](auto element, auto cell) {
     if constexpr (sizeof(element) <= 4) function(element, cell);
   });
