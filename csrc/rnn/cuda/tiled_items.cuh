@@ -79,7 +79,7 @@ __device__ inline std::byte* operand_of(const Plan& plan, const TiledPhase& phas
 struct ItemBarriers {
   ptx::Mbarrier round_begun;    // the round before has ended, in the item's rows
   ptx::Mbarrier sums_written;   // by this block's multiplier
-  ptx::Mbarrier splits_stored;  // by all the tile's blocks, if it has splits
+  ptx::Mbarrier splits_stored;  // by all the tile's blocks, or at once if it has no splits
   ptx::Mbarrier sums_read;
   ptx::Mbarrier cells_taken;
 };

@@ -41,6 +41,7 @@ class Share {
     decltype(load(0)) next{};
     if (first_row < end_row) next = load(first_row);
     if (item_.round > 0) {
+      barriers().splits_stored.wait(progress_.products);
       barriers().sums_written.wait(progress_.products);
       if (product_.splits > 1) gather<kBlocks>();
     }
@@ -101,7 +102,6 @@ class Share {
   template <int kBlocks>
   __device__ void gather() const {
     const std::byte* partials = partial_of(plan_, item_, 0);
-    barriers().splits_stored.wait(progress_.products);
 #pragma unroll 1
     for (int row = first_row; row < end_row; row += stride) {
       std::byte* to = first_sums(row);
