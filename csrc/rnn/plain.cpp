@@ -54,7 +54,8 @@ bool is_faster_on_gpu(const Work& work, bool tf32) {
   }
   // Here matrix products take all the time, and cuDNN leaves out the rows that have ended.
   const bool is_wide = work.hidden >= 1280 && work.batch > 128, is_tall = work.batch > 512;
-  if ((is_wide && (work.is_ragged || work.has_projection || (is_tall && work.trains))) ||
+  if ((is_wide && (work.is_ragged || work.has_projection)) ||
+      (work.hidden > 2048 && is_tall && work.trains) ||
       (work.is_ragged && work.hidden >= 640 && is_tall)) {
     // Under bfloat16 autocast cuDNN computes in float16, where small gradients vanish.
     return work.trains && work.dtype == at::kBFloat16;
