@@ -20,7 +20,6 @@ class Headline(NamedTuple):
 
 _CUDNN_LSTM = "cuDNN's plain LSTM, in a CUDA graph"
 _INT8 = "23 quantized models, batch 32"
-_RESNET = "Instrumented ResNet-50, inference"
 # The README has those that are nearest to a user's whole call.
 _whole = partial(Headline, in_readme=True)
 HEADLINES = (
@@ -61,7 +60,7 @@ HEADLINES = (
     Headline(_INT8, "float16, in a CUDA graph", "int8.models", "graph, batch 32"),
     Headline("Instrumentable conv2d", "cuDNN in float32", "conv.layers", "cuDNN"),
     Headline("Instrumentable conv2d", "cuDNN in float16", "conv.variations", "cuDNN", "float16"),
-    _whole(_RESNET, "cuDNN without TF32", "conv.model", "cuDNN", "inference"),
+    _whole("Instrumented ResNet-50", "cuDNN without TF32", "conv.model", "cuDNN", "inference"),
     _whole("The same", "cuDNN with TF32, its default", "conv.model", "with TF32", "inference"),
     Headline("Fault campaign, ResNet-18", "PyTorchFI", "faults.speed", "ResNet-18", "output"),
     _whole("Fault campaign, ResNet-50", "PyTorchFI", "faults.speed", "ResNet-50", "output"),
@@ -101,7 +100,7 @@ def results(root: Path) -> list[Result]:
 
 def figures(found: list[Result]) -> str:
     rows = [
-        [r.headline.work, r.headline.peer, r.figure, f"{ratio(r.worst[0])}: {r.worst[1]}", r.card]
+        [r.headline.work, r.headline.peer, r.figure, f"{ratio(r.worst[0])} ({r.worst[1]})", r.card]
         for r in found
         if r.headline.in_readme
     ]
@@ -114,7 +113,7 @@ def _chart(found: list[Result], path: Path) -> None:
 
     cards = {result.card for result in found}
     speeds, places = [result.speed for result in found], range(len(found))
-    figure = Figure((9, 0.9 + 0.3 * len(found)), layout="constrained")
+    figure = Figure((11.5, 0.9 + 0.3 * len(found)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2b7bba" if speed >= 1 else "#d9622b" for speed in speeds]
     axes.barh(places, [speed - 1 for speed in speeds], 0.65, left=1, color=colours)

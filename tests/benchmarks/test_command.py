@@ -43,7 +43,7 @@ def test_a_new_table_reaches_the_chart_and_the_readme_with_its_card_though_it_lo
     page.write(page.PAGE, table, "`histogram.exact`: Some Card, torch 3")
     command.main(["--draw"])
     readme, chart = drawn(root)
-    assert f"| 0.50{TIMES} | 0.25{TIMES}: b | Some Card |" in readme
+    assert f"| 0.50{TIMES} | 0.25{TIMES} (b) | Some Card |" in readme
     assert {f"0.50{TIMES}", "against torch.sort, in a CUDA graph (Some Card)"} <= set(chart)
 
 
