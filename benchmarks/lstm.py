@@ -226,8 +226,9 @@ def _compiled_cell_ms(shape: Shape, device: str) -> float:
 
 
 def against_compiled_cell(shapes: Shapes, device: str) -> Iterator[Table]:
+    cases = [Case(shape, device).check() for shape in shapes.values()]
     peers = apart.each_apart(partial(_compiled_cell_ms, device=device), [*shapes.values()])
-    ours = [measure.graph_ms(Case(s, device).check().ours("training")) for s in shapes.values()]
+    ours = [measure.graph_ms(case.ours("training")) for case in cases]
     times = {
         name: {"ours": a, "compiled cell": b}
         for name, a, b in zip(shapes, ours, peers, strict=True)
