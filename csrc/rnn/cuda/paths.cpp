@@ -37,7 +37,6 @@ std::optional<Plan> forced_plan(Path path, Pass pass, const Layer& layer, Target
     cut = std::min(cut, static_cast<int>(plans.size()) - 1);
   std::optional<Plan> plan = first_with(cut, plans);
   if (!plan || !forced_one_replica || !is_persistent(path)) return plan;
-  if (path == Path::kRow) return plan;
   if (path == Path::kBlock) return first_with(/*cut=*/1, plans);
   if (path == Path::kTiled) {
     plan->blocks =
