@@ -90,10 +90,8 @@ def results(root: Path) -> list[Result]:
                 for row in table.rows
                 for speed in re.findall(rf"([\d.]+){TIMES}", row[column])
             }
-            worst, card = (
-                min(speeds, key=speeds.__getitem__),
-                stamp.split(": ", 1)[1].split(", ")[0],
-            )
+            worst = min(speeds, key=speeds.__getitem__)
+            card = stamp.split(": ", 1)[1].split(", ")[0]
             found.append(Result(headline, speeds[headline.row], (speeds[worst], worst), card))
     return found
 
